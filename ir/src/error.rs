@@ -1,0 +1,66 @@
+//! What can be wrong with a graph, and with a call of one.
+
+use std::ops::Range;
+
+/// A graph that cannot be read or built.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum GraphError {
+    /// The text form is wrong at `span`, a range of bytes that starts at `line` and `column`.
+    #[error("{line}:{column}: {message}")]
+    #[non_exhaustive]
+    Text { message: String, span: Range<usize>, line: usize, column: usize },
+    /// The JSON form is malformed.
+    #[error("not a JSON graph: {0}")]
+    Json(String),
+    /// An op does not accept its operands or attributes.
+    #[error("{op}: {message}")]
+    #[non_exhaustive]
+    Op { op: String, message: String },
+    /// The inputs and outputs do not make a callable graph.
+    #[error("{0}")]
+    Signature(String),
+}
+
+/// A call that cannot be carried out.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RunError {
+    #[error("expected {expected}, but found {found}")]
+    #[non_exhaustive]
+    Inputs { expected: String, found: String },
+    #[error("input `{name}`: expected {expected}, but found {found}")]
+    #[non_exhaustive]
+    Input { name: String, expected: String, found: String },
+    /// The inputs' sizes break what an op needs of them.
+    #[error("`{node}` needs {needs}, but the inputs give {found}")]
+    #[non_exhaustive]
+    Sizes { node: String, needs: String, found: String },
+    #[error(
+        "gather `{node}`: an index is out of range; the axis has {len} entries, so indices lie in -{len}..{len}"
+    )]
+    #[non_exhaustive]
+    Index { node: String, len: i64 },
+    /// The data given for a tensor does not fill its shape.
+    #[error("a tensor of type {ty} takes {expected} bytes, but found {found}")]
+    #[non_exhaustive]
+    Data { ty: String, expected: usize, found: usize },
+    #[error("cannot allocate {0}; use smaller inputs")]
+    Memory(String),
+}
+
+impl RunError {
+    #[doc(hidden)]
+    pub fn index(node: &str, len: i64) -> Self {
+        Self::Index { node: node.into(), len }
+    }
+}
+
+/// "; did you mean `x`?" if a candidate is close to `name`, and otherwise nothing.
+pub(crate) fn suggestion<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> String {
+    candidates
+        .map(|candidate| (strsim::jaro_winkler(name, candidate), candidate))
+        .filter(|(likeness, _)| *likeness > 0.8)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map_or_else(String::new, |(_, best)| format!("; did you mean `{best}`?"))
+}

@@ -1,0 +1,334 @@
+//! Graphs, and building them.
+
+use std::fmt;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::error::suggestion;
+use crate::{DType, GraphError, Op, Size, Tensor, op};
+
+/// The dtype and symbolic shape of a value.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Type {
+    pub dtype: DType,
+    pub shape: Vec<Size>,
+}
+
+impl Type {
+    pub fn new(dtype: DType, shape: impl IntoIterator<Item = Size>) -> Self {
+        Self { dtype, shape: shape.into_iter().collect() }
+    }
+
+    pub fn of(tensor: &Tensor) -> Self {
+        Self::new(tensor.dtype(), tensor.shape().iter().map(|&size| Size::from(size as i64)))
+    }
+
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> Size {
+        Size::product(&self.shape)
+    }
+
+    /// The shape, if it has no symbols.
+    pub fn static_shape(&self) -> Option<Vec<usize>> {
+        self.shape.iter().map(|size| size.as_constant()?.try_into().ok()).collect()
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
+/// The result of a node. It means something only to the graph that made it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value(u32);
+
+impl Value {
+    /// The node's position in its graph, which is after those of its operands.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Node {
+    pub op: Op,
+    pub args: Vec<Value>,
+    pub ty: Type,
+    /// What messages call the node. Nodes that come from one source op share a name.
+    pub name: Arc<str>,
+}
+
+/// A pure function of tensors. Every node is checked as it is added.
+///
+/// ```
+/// # use opweld_ir::{Binary, DType, Graph, Size, Type};
+/// let mut graph = Graph::new("double");
+/// let x = graph.input("x", Type::new(DType::F32, [Size::symbol("n")]));
+/// let y = graph.add(Binary::Add, &[x, x])?;
+/// graph.output("y", y);
+/// graph.verify()?;
+/// # Ok::<(), opweld_ir::GraphError>(())
+/// ```
+#[derive(Debug, Clone, PartialEq)]
+pub struct Graph {
+    name: String,
+    nodes: Vec<Node>,
+    inputs: Vec<Value>,
+    outputs: Vec<(String, Value)>,
+    label: Option<Arc<str>>,
+}
+
+impl Graph {
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            nodes: Vec::new(),
+            inputs: Vec::new(),
+            outputs: Vec::new(),
+            label: None,
+        }
+    }
+
+    pub fn input(&mut self, name: &str, ty: Type) -> Value {
+        let node =
+            Node { op: Op::Input(self.inputs.len()), args: Vec::new(), ty, name: name.into() };
+        let value = self.push(node);
+        self.inputs.push(value);
+        value
+    }
+
+    /// Gives this name to the nodes added from now on.
+    pub fn label(&mut self, name: &str) {
+        self.label = Some(name.into());
+    }
+
+    pub fn constant(&mut self, tensor: Tensor) -> Value {
+        let (ty, op) = (Type::of(&tensor), Op::Constant(tensor));
+        self.push(Node { name: self.name_for(&op), op, args: Vec::new(), ty })
+    }
+
+    /// A constant of rank 0: `value` cast to `dtype`.
+    pub fn scalar(&mut self, dtype: DType, value: f64) -> Value {
+        self.constant(Tensor::scalar(dtype, value))
+    }
+
+    pub fn add(&mut self, op: impl Into<Op>, args: &[Value]) -> Result<Value, GraphError> {
+        let op = op.into();
+        let (ty, _) = self.infer(&op, args)?;
+        Ok(self.push(Node { name: self.name_for(&op), op, args: args.to_vec(), ty }))
+    }
+
+    pub fn output(&mut self, name: &str, value: Value) {
+        self.outputs.push((name.into(), value));
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Every value, operands before their users.
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + ExactSizeIterator + use<> {
+        (0..self.nodes.len() as u32).map(Value)
+    }
+
+    pub fn node(&self, value: Value) -> &Node {
+        &self.nodes[value.index()]
+    }
+
+    pub fn ty(&self, value: Value) -> &Type {
+        &self.node(value).ty
+    }
+
+    pub fn inputs(&self) -> &[Value] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[(String, Value)] {
+        &self.outputs
+    }
+
+    /// Checks what single nodes cannot show: that the graph can be called.
+    pub fn verify(&self) -> Result<(), GraphError> {
+        let fail = |message| Err(GraphError::Signature(message));
+        if self.outputs.is_empty() {
+            return fail(format!("graph `{}` has no outputs", self.name));
+        }
+        if let Some((name, _)) =
+            self.outputs.iter().find(|(_, value)| value.index() >= self.nodes.len())
+        {
+            return fail(format!("output `{name}` belongs to another graph"));
+        }
+        if let Some(name) =
+            self.inputs.iter().map(|&input| &self.node(input).name).duplicates().next()
+        {
+            return fail(format!("two inputs are named `{name}`"));
+        }
+        if let Some(name) = self.outputs.iter().map(|(name, _)| name).duplicates().next() {
+            return fail(format!("two outputs are named `{name}`"));
+        }
+        self.values().try_for_each(|value| self.verify_sizes(value).map_err(GraphError::Signature))
+    }
+
+    pub(crate) fn verify_sizes(&self, value: Value) -> Result<(), String> {
+        let Node { op, ty, name, .. } = self.node(value);
+        let mut sizes = op.sizes();
+        if let Op::Input(_) = op {
+            if ty.shape.iter().skip(1).any(|size| size.symbols().contains(&Size::ELLIPSIS)) {
+                return Err(format!("input `{name}` is {ty}, but `...` can only come first"));
+            }
+            if ty.count().overflowed()
+                || ty.shape.iter().any(|size| size.as_constant().is_some_and(|size| size < 0))
+            {
+                return Err(format!(
+                    "input `{name}` is {ty}, but sizes must be at least 0 and fit in 64 bits"
+                ));
+            }
+            sizes.extend(ty.shape.iter().cloned());
+        }
+        match sizes.iter().flat_map(Size::symbols).find(|symbol| !self.symbols().contains(symbol)) {
+            Some(symbol) => Err(format!(
+                "`{name}` uses the size `{symbol}`, but no input has an axis of just that size"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The symbols that a call binds, in the order that the inputs show them.
+    pub fn symbols(&self) -> impl Iterator<Item = &str> {
+        self.inputs
+            .iter()
+            .flat_map(|&input| &self.ty(input).shape)
+            .filter_map(Size::as_symbol)
+            .unique()
+    }
+
+    /// The graph with the named inputs turned into constants, which can be folded and packed.
+    /// Symbols in their types take the tensors' sizes.
+    pub fn with_constants(&self, constants: &[(&str, &Tensor)]) -> Result<Graph, GraphError> {
+        let mut sizes = Vec::new();
+        for &(name, tensor) in constants {
+            let names = self.inputs.iter().map(|&input| &*self.node(input).name);
+            let Some(position) = names.clone().position(|input| input == name) else {
+                return Err(GraphError::Signature(format!(
+                    "there is no input `{name}`{}",
+                    suggestion(name, names)
+                )));
+            };
+            let declared = self.ty(self.inputs[position]).shape.iter().zip(tensor.shape());
+            sizes.extend(declared.filter_map(|(size, &found)| Some((size.as_symbol()?, found))));
+        }
+        self.specialised(&sizes, constants)
+    }
+
+    /// The graph with the named symbols fixed.
+    pub fn with_sizes(&self, sizes: &[(&str, usize)]) -> Result<Graph, GraphError> {
+        match sizes.iter().find(|(name, _)| !self.symbols().contains(name)) {
+            Some((name, _)) => Err(GraphError::Signature(format!(
+                "there is no size `{name}`; the graph's sizes are [{}]",
+                self.symbols().join(", ")
+            ))),
+            None => self.specialised(sizes, &[]),
+        }
+    }
+
+    fn specialised(
+        &self,
+        sizes: &[(&str, usize)],
+        constants: &[(&str, &Tensor)],
+    ) -> Result<Graph, GraphError> {
+        let known = |symbol: &str| {
+            let (_, size) = sizes.iter().find(|(name, _)| *name == symbol)?;
+            Some(Size::from(i64::try_from(*size).unwrap_or(i64::MAX)))
+        };
+        let fix = |size: &Size| size.substitute(&known);
+        self.verify()?;
+        let graph = self.rebuild(|graph, value, args| {
+            let Node { op, ty, name, .. } = self.node(value);
+            let Op::Input(_) = op else { return graph.add(op.map_sizes(fix), args) };
+            let ty = Type::new(ty.dtype, ty.shape.iter().map(fix));
+            match constants.iter().find(|(constant, _)| *constant == &**name) {
+                None => Ok(graph.input(name, ty)),
+                Some((_, tensor)) if Type::of(tensor) == ty => {
+                    Ok(graph.constant((*tensor).clone()))
+                }
+                Some((_, tensor)) => Err(GraphError::Signature(format!(
+                    "input `{name}`: expected {ty}, but found {tensor:?}"
+                ))),
+            }
+        })?;
+        graph.verify().map(|()| graph)
+    }
+
+    /// A new graph in which `visit` stands in for each node, given its operands' new values.
+    #[doc(hidden)]
+    pub fn rebuild<E>(
+        &self,
+        mut visit: impl FnMut(&mut Graph, Value, &[Value]) -> Result<Value, E>,
+    ) -> Result<Graph, E> {
+        let mut graph = Graph::new(&self.name);
+        let mut new: Vec<Value> = Vec::with_capacity(self.nodes.len());
+        for (value, node) in self.values().zip(&self.nodes) {
+            let args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
+            graph.label = Some(node.name.clone());
+            new.push(visit(&mut graph, value, &args)?);
+        }
+        graph.label = None;
+        graph.outputs =
+            self.outputs.iter().map(|(name, value)| (name.clone(), new[value.index()])).collect();
+        Ok(graph)
+    }
+
+    /// Adds a node of another graph, on operands of the types that it had there.
+    #[doc(hidden)]
+    pub fn copy(&mut self, node: &Node, args: &[Value]) -> Value {
+        match node.op {
+            Op::Input(_) => self.input(&node.name, node.ty.clone()),
+            _ => self.push(Node { args: args.to_vec(), ..node.clone() }),
+        }
+    }
+
+    /// For each value, whether an output depends on it.
+    #[doc(hidden)]
+    pub fn liveness(&self) -> Vec<bool> {
+        let mut live = vec![false; self.nodes.len()];
+        self.outputs.iter().for_each(|(_, value)| live[value.index()] = true);
+        for (index, node) in self.nodes.iter().enumerate().rev() {
+            if live[index] {
+                node.args.iter().for_each(|arg| live[arg.index()] = true);
+            }
+        }
+        live
+    }
+
+    pub(crate) fn infer(
+        &self,
+        op: &Op,
+        args: &[Value],
+    ) -> Result<(Type, Vec<op::Condition>), GraphError> {
+        let types: Option<Vec<_>> =
+            args.iter().map(|arg| Some(&self.nodes.get(arg.index())?.ty)).collect();
+        types
+            .ok_or_else(|| "an operand belongs to another graph".to_owned())
+            .and_then(|types| op::infer(op, &types))
+            .map_err(|message| GraphError::Op { op: op.name().into(), message })
+    }
+
+    fn name_for(&self, op: &Op) -> Arc<str> {
+        self.label.clone().unwrap_or_else(|| format!("{}_{}", op.name(), self.nodes.len()).into())
+    }
+
+    fn push(&mut self, node: Node) -> Value {
+        self.nodes.push(node);
+        Value(self.nodes.len() as u32 - 1)
+    }
+}

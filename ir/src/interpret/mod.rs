@@ -1,0 +1,118 @@
+//! The reference interpreter, which is the specification of every op: plain loops, wide
+//! accumulators, and no code in common with the schedules.
+
+mod arithmetic;
+mod movement;
+mod numbers;
+
+use arithmetic::Wide;
+
+use crate::{Bindings, DType, Graph, Node, Op, RunError, Size, Tensor, Type, expand};
+
+/// Runs a verified graph on inputs in the order of its signature.
+pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
+    let bindings = graph.signature().bind(inputs)?;
+    let outputs = run(graph, inputs, &bindings)?.into_iter().zip(graph.outputs());
+    outputs
+        .map(|(tensor, (_, value))| tensor.reshaped(&bindings.outer_shape(graph.ty(*value))?))
+        .collect()
+}
+
+fn run(graph: &Graph, inputs: &[&Tensor], bindings: &Bindings) -> Result<Vec<Tensor>, RunError> {
+    let live = graph.liveness();
+    let needed = || graph.values().filter(|value| live[value.index()]);
+    let mut uses = vec![0usize; live.len()];
+    let outputs = graph.outputs().iter().map(|(_, value)| value);
+    needed()
+        .flat_map(|value| &graph.node(value).args)
+        .chain(outputs.clone())
+        .for_each(|arg| uses[arg.index()] += 1);
+
+    let mut tensors: Vec<Option<Tensor>> = vec![None; live.len()];
+    for value in needed() {
+        let node = graph.node(value);
+        let args: Vec<_> = node.args.iter().flat_map(|arg| &tensors[arg.index()]).collect();
+        tensors[value.index()] = Some(match node.op {
+            Op::Input(position) => inputs[position].reshaped(&bindings.shape(&node.ty)?)?,
+            _ => evaluate(node, &args, bindings)?,
+        });
+        for arg in &node.args {
+            uses[arg.index()] -= 1;
+            tensors[arg.index()].take_if(|_| uses[arg.index()] == 0);
+        }
+    }
+    Ok(outputs.flat_map(|value| tensors[value.index()].clone()).collect())
+}
+
+/// The value of any node but an input, given those of its operands.
+pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Tensor, RunError> {
+    let shape = &bindings.shape(&node.ty)?;
+    // Fail here, with an error, if the result cannot exist.
+    drop(Tensor::zeros(node.ty.dtype, shape)?);
+    match &node.op {
+        Op::Constant(tensor) => Ok(tensor.clone()),
+        Op::Size { of } => Tensor::new(&[], &[bindings.value(of)?]),
+        Op::Iota { .. } => Tensor::new(shape, &(0..shape[0] as i64).collect::<Vec<_>>()),
+        Op::Select => movement::select(args[0], args[1], args[2], shape),
+        Op::Reshape { .. } => args[0].reshaped(shape),
+        Op::Transpose { perm } => movement::transpose(args[0], perm),
+        Op::Broadcast { .. } => movement::broadcast(args[0], shape),
+        Op::Slice { axis, start, step, .. } => {
+            let start = bindings.value(start)?;
+            movement::take(
+                args[0],
+                *axis,
+                (0..shape[*axis]).map(|i| (start + i as i64 * step) as usize),
+            )
+        }
+        Op::Pad { pads, mode } => {
+            let amounts = |(before, after): &(Size, Size)| {
+                Ok((bindings.value(before)?, bindings.value(after)?))
+            };
+            let pads = pads.iter().map(amounts).collect::<Result<Vec<_>, RunError>>()?;
+            movement::pad(args[0], args.get(1).copied(), &pads, *mode, shape)
+        }
+        Op::Concat { axis } => movement::concat(args, *axis, shape),
+        Op::Gather { .. } if shape.contains(&0) => Tensor::zeros(node.ty.dtype, shape),
+        Op::Gather { axis } => {
+            let (len, indices) = (args[0].shape()[*axis] as i128, args[1].to_i128());
+            if !indices.iter().all(|index| (-len..len).contains(index)) {
+                return Err(RunError::index(&node.name, len as i64));
+            }
+            movement::take(
+                args[0],
+                *axis,
+                indices.iter().map(|index| index.rem_euclid(len) as usize),
+            )?
+            .reshaped(shape)
+        }
+        op if op.is_named() => evaluate_expansion(node, args),
+        op if args[0].dtype().is_float() => compute::<f64>(op, args, node.ty.dtype, shape),
+        op => compute::<i128>(op, args, node.ty.dtype, shape),
+    }
+}
+
+fn compute<W: Wide>(
+    op: &Op,
+    args: &[&Tensor],
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Tensor, RunError> {
+    match op {
+        Op::Unary(op) => arithmetic::unary::<W>(*op, args[0]),
+        Op::Binary(op) => arithmetic::binary::<W>(*op, args[0], args[1], dtype, shape),
+        Op::Cast { .. } => W::write(dtype, shape, &W::read(args[0])),
+        Op::Reduce { kind, axes, .. } => arithmetic::reduce::<W>(*kind, args[0], axes, shape),
+        Op::Matmul => arithmetic::matmul::<W>(args[0], args[1], shape),
+        _ => unreachable!("{} does no arithmetic", op.name()),
+    }
+}
+
+fn evaluate_expansion(node: &Node, args: &[&Tensor]) -> Result<Tensor, RunError> {
+    let mut graph = Graph::new(&node.name);
+    let inputs: Vec<_> = args.iter().map(|arg| graph.input("", Type::of(arg))).collect();
+    let result = expand(&mut graph, &node.op, &inputs)
+        .expect("what a named op accepts, its expansion accepts");
+    graph.output("", result);
+    Ok(run(&graph, args, &Bindings::default())?.remove(0))
+}

@@ -1,0 +1,26 @@
+//! What opweld's programs are: types, symbolic sizes, ops and graphs, their text and JSON forms,
+//! and the reference interpreter that specifies them.
+//!
+//! Programs should use these types through the crates `opweld` and `opweld-runtime`. What only this
+//! crate exports is shared between opweld's own crates and may change in any release.
+
+mod dtype;
+mod error;
+mod graph;
+mod interpret;
+mod json;
+pub mod kernel;
+mod op;
+mod signature;
+mod size;
+mod tensor;
+mod text;
+
+pub use dtype::{DType, Element};
+pub use error::{GraphError, RunError};
+pub use graph::{Graph, Node, Type, Value};
+pub use interpret::{evaluate, interpret};
+pub use op::{Binary, Float, NanRows, Op, PadMode, Reduction, Unary, broadcast_shapes, expand};
+pub use signature::{Bindings, Port, Signature};
+pub use size::{Atom, Size, Term};
+pub use tensor::{Buffer, Tensor};

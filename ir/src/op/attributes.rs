@@ -1,0 +1,77 @@
+//! An op as a name and attributes, which is how both the text and JSON forms spell it.
+
+use serde_json::{Value as Json, json};
+use strum::VariantNames;
+
+use super::{Binary, Op, Reduction, Unary};
+use crate::error::suggestion;
+
+pub(crate) type Attributes = serde_json::Map<String, Json>;
+
+/// Variants of [`Op`] that the stored forms spell in some other way.
+const UNSPELLED: [&str; 4] = ["input", "unary", "binary", "reduce"];
+
+impl Op {
+    /// The attributes of any op but an input or a constant.
+    pub(crate) fn attributes(&self) -> Attributes {
+        let Ok(Json::Object(tagged)) = serde_json::to_value(self) else { return Attributes::new() };
+        let fields = tagged.into_iter().filter_map(|(_, fields)| fields.as_object().cloned());
+        fields.flatten().filter(|(key, _)| key != "kind").collect()
+    }
+
+    /// `rank` is that of the first operand: negative axes count back from it.
+    pub(crate) fn from_attributes(
+        name: &str,
+        mut attributes: Attributes,
+        rank: usize,
+    ) -> Result<Self, String> {
+        let names = [Op::VARIANTS, Unary::VARIANTS, Binary::VARIANTS, Reduction::VARIANTS].concat();
+        let names = names.into_iter().filter(|name| !UNSPELLED.contains(name));
+        if !names.clone().any(|known| known == name) {
+            return Err(format!("unknown op `{name}`{}", suggestion(name, names)));
+        }
+        let plain = name.parse().map(Op::Unary).or(name.parse().map(Op::Binary)).ok();
+        if let Some(op) = plain.or_else(|| serde_json::from_value(json!(name)).ok()) {
+            return match attributes.keys().next() {
+                None => Ok(op),
+                Some(key) => Err(format!("{name} takes no attributes, but found `{key}`")),
+            };
+        }
+
+        let mut default = |key: &str, value: Json| _ = attributes.entry(key).or_insert(value);
+        let mut variant = name;
+        if let Some(kind) = name.strip_prefix("reduce_") {
+            variant = "reduce";
+            default("kind", json!(kind));
+            default("axes", (0..rank).collect());
+        }
+        if matches!(name, "softmax" | "layer_norm" | "rms_norm") {
+            default("axis", json!(-1));
+        }
+        if matches!(name, "layer_norm" | "rms_norm") {
+            default("eps", json!(1e-5));
+        }
+        for (key, value) in &mut attributes {
+            match (key.as_str(), value) {
+                ("axis", axis) => count_from_front(axis, rank),
+                ("axes" | "perm", Json::Array(axes)) => {
+                    axes.iter_mut().try_for_each(|axis| count_from_front(axis, rank))
+                }
+                _ => Ok(()),
+            }
+            .map_err(|message| format!("{name}: {message}"))?;
+        }
+        serde_json::from_value(json!({ variant: attributes }))
+            .map_err(|error| format!("{name}: {}", error.to_string().replace("field", "attribute")))
+    }
+}
+
+fn count_from_front(axis: &mut Json, rank: usize) -> Result<(), String> {
+    if let Some(back) = axis.as_i64().filter(|axis| *axis < 0) {
+        let front = rank.checked_add_signed(back as isize);
+        *axis = json!(
+            front.ok_or(format!("axis {back} is out of range for an operand of rank {rank}"))?
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,350 @@
+//! The ops: primitives, and named ops that mean their expansion into primitives.
+
+mod attributes;
+mod named;
+mod types;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use attributes::Attributes;
+pub use named::expand;
+pub use types::broadcast_shapes;
+pub(crate) use types::{Condition, infer};
+
+use crate::{DType, Size, Tensor};
+
+/// A float attribute. Make one with `.into()`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Float(ordered_float::OrderedFloat<f64>);
+
+impl Float {
+    pub fn get(self) -> f64 {
+        self.0.0
+    }
+}
+
+impl From<f64> for Float {
+    fn from(value: f64) -> Self {
+        Self(value.into())
+    }
+}
+
+/// What a node computes. `docs/ir.md` defines each op and its operands.
+#[derive(
+    Debug,
+    Clone,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Op {
+    /// The graph's input at this position.
+    #[serde(skip)]
+    Input(usize),
+    #[serde(skip)]
+    Constant(Tensor),
+    /// A size as an i64 scalar.
+    Size {
+        of: Size,
+    },
+    /// The i64 vector 0, 1, ... `len` - 1.
+    Iota {
+        len: Size,
+    },
+
+    #[serde(skip)]
+    Unary(Unary),
+    #[serde(skip)]
+    Binary(Binary),
+    /// `(condition, if_true, if_false)`
+    Select,
+    Cast {
+        to: DType,
+    },
+
+    Reduce {
+        kind: Reduction,
+        axes: Vec<usize>,
+        #[serde(default)]
+        keep: bool,
+    },
+    Matmul,
+
+    Reshape {
+        shape: Vec<Size>,
+    },
+    /// Axis `i` of the result is axis `perm[i]` of the operand.
+    Transpose {
+        perm: Vec<usize>,
+    },
+    Broadcast {
+        shape: Vec<Size>,
+    },
+    /// Entry `i` along `axis` is the operand's entry `start + i * step`.
+    Slice {
+        axis: usize,
+        #[serde(default)]
+        start: Size,
+        len: Size,
+        #[serde(default = "one")]
+        step: i64,
+    },
+    /// `(x)`, or `(x, fill)` in constant mode. `pads` has a `(before, after)` for each axis.
+    Pad {
+        pads: Vec<(Size, Size)>,
+        #[serde(default)]
+        mode: PadMode,
+    },
+    Concat {
+        axis: usize,
+    },
+    /// `(x, indices)`
+    Gather {
+        #[serde(default)]
+        axis: usize,
+    },
+
+    Relu,
+    Sigmoid,
+    Silu,
+    Softplus,
+    Gelu,
+    GeluTanh,
+    Softmax {
+        axis: usize,
+    },
+    /// `(x)`, `(x, weight)` or `(x, weight, bias)`, normalised over `axis` and all after it.
+    LayerNorm {
+        axis: usize,
+        eps: Float,
+    },
+    /// `(x)` or `(x, weight)`, normalised over `axis` and all after it.
+    RmsNorm {
+        axis: usize,
+        eps: Float,
+    },
+    /// `(q, k, v)` or `(q, k, v, mask)`. The scale defaults to 1 / sqrt(depth).
+    Attention {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        scale: Option<Float>,
+        #[serde(default)]
+        causal: bool,
+        #[serde(default)]
+        nan_rows: NanRows,
+    },
+}
+
+fn one() -> i64 {
+    1
+}
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Unary {
+    Neg,
+    Abs,
+    Not,
+    Floor,
+    Ceil,
+    /// To the nearest integer, ties to even.
+    Round,
+    Sqrt,
+    Exp,
+    Log,
+    Log1p,
+    Sin,
+    Cos,
+    Tanh,
+    Erf,
+    Erfc,
+}
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Integers round toward zero, and give zero when divided by zero.
+    Div,
+    Pow,
+    Min,
+    Max,
+    And,
+    Or,
+    Xor,
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+}
+
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", prefix = "reduce_")]
+#[non_exhaustive]
+pub enum Reduction {
+    Sum,
+    Mean,
+    Prod,
+    Min,
+    Max,
+}
+
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum PadMode {
+    #[default]
+    Constant,
+    Reflect,
+    Replicate,
+    Circular,
+    Symmetric,
+}
+
+/// What attention does with a row whose softmax is NaN.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum NanRows {
+    /// A row whose scores are all `-inf` has zero weights. Other NaNs stay.
+    #[default]
+    ZeroMasked,
+    /// Every such row has zero weights, whatever made it NaN.
+    ZeroAll,
+    Keep,
+}
+
+impl Op {
+    /// The op's name in the text form.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Unary(op) => op.into(),
+            Self::Binary(op) => op.into(),
+            Self::Reduce { kind, .. } => kind.into(),
+            other => other.into(),
+        }
+    }
+
+    /// Whether each element of the result depends on one element of each (broadcast) operand.
+    #[doc(hidden)]
+    pub fn is_elementwise(&self) -> bool {
+        self.is_activation()
+            || matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast { .. })
+    }
+
+    /// Whether the op is defined by an expansion into primitives.
+    #[doc(hidden)]
+    pub fn is_named(&self) -> bool {
+        self.is_activation()
+            || matches!(
+                self,
+                Self::Softmax { .. }
+                    | Self::LayerNorm { .. }
+                    | Self::RmsNorm { .. }
+                    | Self::Attention { .. }
+            )
+    }
+
+    fn is_activation(&self) -> bool {
+        matches!(
+            self,
+            Self::Relu | Self::Sigmoid | Self::Silu | Self::Softplus | Self::Gelu | Self::GeluTanh
+        )
+    }
+
+    /// The op with `change` applied to each size among its attributes.
+    #[doc(hidden)]
+    pub fn map_sizes(&self, mut change: impl FnMut(&Size) -> Size) -> Op {
+        let mut op = self.clone();
+        let sizes = match &mut op {
+            Self::Size { of: size } | Self::Iota { len: size } => vec![size],
+            Self::Reshape { shape } | Self::Broadcast { shape } => shape.iter_mut().collect(),
+            Self::Slice { start, len, .. } => vec![start, len],
+            Self::Pad { pads, .. } => {
+                pads.iter_mut().flat_map(|(before, after)| [before, after]).collect()
+            }
+            _ => Vec::new(),
+        };
+        sizes.into_iter().for_each(|size| *size = change(size));
+        op
+    }
+
+    /// The sizes among the op's attributes.
+    #[doc(hidden)]
+    pub fn sizes(&self) -> Vec<Size> {
+        let mut sizes = Vec::new();
+        self.map_sizes(|size| {
+            sizes.push(size.clone());
+            size.clone()
+        });
+        sizes
+    }
+}
+
+impl Binary {
+    #[doc(hidden)]
+    pub fn is_comparison(self) -> bool {
+        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
+    }
+}
+
+impl From<Unary> for Op {
+    fn from(op: Unary) -> Self {
+        Self::Unary(op)
+    }
+}
+
+impl From<Binary> for Op {
+    fn from(op: Binary) -> Self {
+        Self::Binary(op)
+    }
+}

@@ -1,0 +1,367 @@
+//! Type rules: what each op accepts, what it gives, and what it needs of sizes at run time.
+
+use std::ops::RangeInclusive;
+
+use itertools::{EitherOrBoth, Itertools};
+use serde::{Deserialize, Serialize};
+
+use super::{Binary, Op, PadMode, Reduction, Unary};
+use crate::{DType, Size, Type};
+
+type Result<T> = std::result::Result<T, String>;
+
+/// Something that an op needs of its sizes and that only a call can settle.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Condition {
+    /// Negative when the condition is broken.
+    pub slack: Size,
+    pub needs: String,
+}
+
+/// The type of `op`'s result, and the conditions under which it has one.
+pub(crate) fn infer(op: &Op, args: &[&Type]) -> Result<(Type, Vec<Condition>)> {
+    let arity = arity(op);
+    if !arity.contains(&args.len()) {
+        let expected = match arity.into_inner() {
+            (least, usize::MAX) => format!("at least {least}"),
+            (least, most) if least == most => least.to_string(),
+            (least, most) => format!("{least} to {most}"),
+        };
+        return Err(format!("expected {expected} operand(s), but found {}", args.len()));
+    }
+    let mut rules = Rules { args, conditions: Vec::new() };
+    let ty = rules.result(op)?;
+    if op.sizes().iter().chain([&ty.count()]).any(Size::overflowed) {
+        return Err("a size is too large for 64 bits".into());
+    }
+    Ok((ty, rules.conditions))
+}
+
+fn arity(op: &Op) -> RangeInclusive<usize> {
+    match op {
+        Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => 0..=0,
+        Op::Binary(_) | Op::Matmul | Op::Gather { .. } => 2..=2,
+        Op::Select => 3..=3,
+        Op::Pad { mode: PadMode::Constant, .. } | Op::RmsNorm { .. } => 1..=2,
+        Op::LayerNorm { .. } => 1..=3,
+        Op::Attention { .. } => 3..=4,
+        Op::Concat { .. } => 1..=usize::MAX,
+        _ => 1..=1,
+    }
+}
+
+/// NumPy's rule. Only a literal 1 stretches: a symbol that happens to be 1 does not.
+pub fn broadcast_shapes(a: &[Size], b: &[Size]) -> Option<Vec<Size>> {
+    let backwards = a.iter().rev().zip_longest(b.iter().rev()).map(|pair| match pair {
+        EitherOrBoth::Both(a, b) if *a == 1 => Some(b.clone()),
+        EitherOrBoth::Both(a, b) => (a == b || *b == 1).then(|| a.clone()),
+        EitherOrBoth::Left(only) | EitherOrBoth::Right(only) => Some(only.clone()),
+    });
+    backwards.rev().collect()
+}
+
+struct Rules<'a> {
+    args: &'a [&'a Type],
+    conditions: Vec<Condition>,
+}
+
+impl Rules<'_> {
+    fn result(&mut self, op: &Op) -> Result<Type> {
+        let args = self.args;
+        match op {
+            Op::Input(_) => Err("inputs are made with `Graph::input`".into()),
+            Op::Constant(tensor) => Ok(Type::of(tensor)),
+            Op::Size { .. } => Ok(Type::new(DType::I64, [])),
+            Op::Iota { len } => self.shaped(DType::I64, vec![len.clone()]),
+            Op::Unary(Unary::Neg | Unary::Abs) | Op::Relu => numbers(args).map(|_| args[0].clone()),
+            Op::Unary(Unary::Not) => bits(args).map(|_| args[0].clone()),
+            Op::Unary(_) | Op::Sigmoid | Op::Silu | Op::Softplus | Op::Gelu | Op::GeluTanh => {
+                floats(args).map(|_| args[0].clone())
+            }
+            Op::Binary(op) => {
+                let dtype = match op {
+                    Binary::Add | Binary::Sub | Binary::Mul | Binary::Div => numbers(args)?,
+                    Binary::Pow => floats(args)?,
+                    Binary::And | Binary::Or | Binary::Xor => bits(args)?,
+                    _ => alike(args)?,
+                };
+                Ok(Type::new(
+                    if op.is_comparison() { DType::Bool } else { dtype },
+                    self.broadcast(0)?,
+                ))
+            }
+            Op::Select => {
+                of_kind(&args[..1], "a bool condition", |dtype| dtype == DType::Bool)?;
+                Ok(Type::new(alike(&args[1..])?, self.broadcast(0)?))
+            }
+            Op::Cast { to } => Ok(Type { dtype: *to, ..args[0].clone() }),
+            Op::Reduce { kind, axes, keep } => self.reduce(*kind, axes, *keep),
+            Op::Matmul => self.matmul(),
+            Op::Reshape { shape } => self.reshape(shape),
+            Op::Transpose { perm } => {
+                let x = args[0];
+                if !perm.iter().copied().sorted().eq(0..x.rank()) {
+                    return Err(format!(
+                        "expected a permutation of the axes of {x}, but found {perm:?}"
+                    ));
+                }
+                Ok(Type::new(x.dtype, perm.iter().map(|&axis| x.shape[axis].clone())))
+            }
+            Op::Broadcast { shape } => {
+                stretches(args[0], shape)?;
+                self.shaped(args[0].dtype, shape.clone())
+            }
+            Op::Slice { axis, start, len, step } => self.slice(*axis, start, len, *step),
+            Op::Pad { pads, mode } => self.pad(pads, *mode),
+            Op::Concat { axis } => self.concat(*axis),
+            Op::Gather { axis } => {
+                of_kind(&args[1..], "integer indices", DType::is_integer)?;
+                indexable(args[0], *axis)?;
+                let mut ty = args[0].clone();
+                ty.shape.splice(axis..=axis, args[1].shape.iter().cloned());
+                Ok(ty)
+            }
+            Op::Softmax { axis } => {
+                floats(args).and(size_of_axis(args[0], *axis)).map(|_| args[0].clone())
+            }
+            Op::LayerNorm { axis, eps } | Op::RmsNorm { axis, eps } => {
+                size_of_axis(args[0], *axis)?;
+                finite("eps", eps.get())?;
+                for arg in args {
+                    floats(&[arg])?;
+                    stretches(arg, &args[0].shape)?;
+                }
+                Ok(args[0].clone())
+            }
+            Op::Attention { scale, .. } => {
+                scale.map_or(Ok(()), |scale| finite("scale", scale.get()))?;
+                self.attention()
+            }
+        }
+    }
+
+    fn require(&mut self, slack: Size, needs: impl FnOnce() -> String) -> Result<()> {
+        if !slack.is_never_negative() {
+            if slack.as_constant().is_some() {
+                return Err(format!("needs {}", needs()));
+            }
+            self.conditions.push(Condition { slack, needs: needs() });
+        }
+        Ok(())
+    }
+
+    fn shaped(&mut self, dtype: DType, shape: Vec<Size>) -> Result<Type> {
+        for size in &shape {
+            self.require(size.clone(), || format!("sizes of at least 0, not {size}"))?;
+        }
+        Ok(Type { dtype, shape })
+    }
+
+    /// The operands' common shape, leaving out the last `skip` axes of each.
+    fn broadcast(&self, skip: usize) -> Result<Vec<Size>> {
+        let mut shapes = self.args.iter().map(|arg| &arg.shape[..arg.rank().saturating_sub(skip)]);
+        shapes.try_fold(Vec::new(), |common, shape| broadcast_shapes(&common, shape)).ok_or_else(
+            || {
+                let operands = self.args.iter().join(" and ");
+                format!(
+                    "{operands} do not broadcast; counted from the last, sizes must be equal or 1"
+                )
+            },
+        )
+    }
+
+    fn reduce(&self, kind: Reduction, axes: &[usize], keep: bool) -> Result<Type> {
+        let x = self.args[0];
+        match kind {
+            Reduction::Mean => floats(self.args)?,
+            Reduction::Sum | Reduction::Prod => numbers(self.args)?,
+            Reduction::Min | Reduction::Max => x.dtype,
+        };
+        axes.iter().try_for_each(|&axis| size_of_axis(x, axis).map(drop))?;
+        if !axes.iter().all_unique() {
+            return Err(format!("expected distinct axes, but found {axes:?}"));
+        }
+        let sizes =
+            x.shape.iter().enumerate().filter_map(|(axis, size)| match axes.contains(&axis) {
+                true => keep.then(|| 1.into()),
+                false => Some(size.clone()),
+            });
+        Ok(Type::new(x.dtype, sizes))
+    }
+
+    fn matmul(&self) -> Result<Type> {
+        let (a, b, dtype) = (self.args[0], self.args[1], numbers(self.args)?);
+        if a.rank() == 0 || b.rank() == 0 {
+            return Err(format!("expected operands of rank 1 or more, but found {a} and {b}"));
+        }
+        let (left, right) = (&a.shape[a.rank() - 1], &b.shape[b.rank().saturating_sub(2)]);
+        if left != right {
+            return Err(format!(
+                "cannot multiply {a} by {b}: the inner sizes {left} and {right} must be equal"
+            ));
+        }
+        let mut shape = self.broadcast(2)?;
+        shape.extend((a.rank() > 1).then(|| a.shape[a.rank() - 2].clone()));
+        shape.extend((b.rank() > 1).then(|| b.shape[b.rank() - 1].clone()));
+        Ok(Type { dtype, shape })
+    }
+
+    fn reshape(&mut self, shape: &[Size]) -> Result<Type> {
+        let x = self.args[0];
+        let ty = self.shaped(x.dtype, shape.to_vec())?;
+        let excess = x.count() - ty.count();
+        for slack in [-&excess, excess] {
+            self.require(slack, || format!("{x} and {ty} to have the same number of elements"))?;
+        }
+        Ok(ty)
+    }
+
+    fn slice(&mut self, axis: usize, start: &Size, len: &Size, step: i64) -> Result<Type> {
+        let x = self.args[0];
+        let size = indexable(x, axis)?;
+        if step == 0 {
+            return Err("the step cannot be 0".into());
+        }
+        for end in [start.clone(), start + (len - 1) * step] {
+            // An empty slice reads nothing, wherever it starts.
+            for slack in [size - &end - 1, end] {
+                self.require(slack.maximum(-len), || {
+                    format!("{len} entries from {start} in steps of {step} to lie within axis {axis} of {x}")
+                })?;
+            }
+        }
+        let mut shape = x.shape.clone();
+        shape[axis] = len.clone();
+        self.shaped(x.dtype, shape)
+    }
+
+    fn pad(&mut self, pads: &[(Size, Size)], mode: PadMode) -> Result<Type> {
+        let (x, dtype) = (self.args[0], alike(self.args)?);
+        if pads.len() != x.rank() {
+            return Err(format!(
+                "expected a [before, after] for each axis of {x}, but found {}",
+                pads.len()
+            ));
+        }
+        if let Some(fill) = self.args.get(1).filter(|fill| fill.rank() > 0) {
+            return Err(format!("expected a scalar to fill with, but found {fill}"));
+        }
+        let mut shape = x.shape.clone();
+        for (axis, (before, after)) in
+            pads.iter().enumerate().filter(|(_, (a, b))| *a != 0 || *b != 0)
+        {
+            let size = indexable(x, axis)?;
+            shape[axis] = size + before + after;
+            let what = format!("axis {axis} of size {size} with {mode} pads [{before}, {after}]");
+            self.require(shape[axis].clone(), || {
+                format!("{what} to lose no more entries than it has")
+            })?;
+            let source = match mode {
+                PadMode::Constant => continue,
+                PadMode::Circular => size + before.minimum(0) + after.minimum(0),
+                _ => size.clone(),
+            };
+            let slack = (source - 1).maximum(-&shape[axis]);
+            self.require(slack, || {
+                format!("{what} to have an entry to copy; only constant mode pads an empty axis")
+            })?;
+        }
+        Ok(Type { dtype, shape })
+    }
+
+    fn concat(&self, axis: usize) -> Result<Type> {
+        alike(self.args)?;
+        let mut ty = self.args[0].clone();
+        let mut total = Size::default();
+        for &arg in self.args {
+            total = total + indexable(arg, axis)?;
+            ty.shape[axis] = arg.shape[axis].clone();
+            if ty != *arg {
+                return Err(format!(
+                    "{} and {arg} must be alike on every axis but {axis}",
+                    self.args[0]
+                ));
+            }
+        }
+        ty.shape[axis] = total;
+        Ok(ty)
+    }
+
+    fn attention(&self) -> Result<Type> {
+        let dtype = floats(&self.args[..3])?;
+        let (q, k, v) = (self.args[0], self.args[1], self.args[2]);
+        let layout = || {
+            format!("expected [.., s, d], [.., t, d] and [.., t, e], but found {q}, {k} and {v}")
+        };
+        let ([.., s, d], [.., t, key_depth], [.., values, e]) =
+            (&q.shape[..], &k.shape[..], &v.shape[..])
+        else {
+            return Err(layout());
+        };
+        if d != key_depth || t != values {
+            return Err(layout());
+        }
+        let batch = self.broadcast(2)?;
+        if let Some(mask) = self.args.get(3) {
+            of_kind(&[mask], &format!("a mask of bool or {dtype}"), |mask| {
+                mask == dtype || mask == DType::Bool
+            })?;
+            stretches(mask, &[&batch[..], &[s.clone(), t.clone()]].concat())?;
+        }
+        Ok(Type::new(dtype, batch.into_iter().chain([s.clone(), e.clone()])))
+    }
+}
+
+fn alike(args: &[&Type]) -> Result<DType> {
+    args.iter().map(|arg| arg.dtype).all_equal_value().map_err(|_| {
+        format!(
+            "expected operands of one dtype, but found {}; add a cast",
+            args.iter().join(" and ")
+        )
+    })
+}
+
+fn of_kind(args: &[&Type], kind: &str, accepts: impl Fn(DType) -> bool) -> Result<DType> {
+    let dtype = alike(args)?;
+    if accepts(dtype) { Ok(dtype) } else { Err(format!("expected {kind}, but found {}", args[0])) }
+}
+
+fn floats(args: &[&Type]) -> Result<DType> {
+    of_kind(args, "floats", DType::is_float)
+}
+
+fn numbers(args: &[&Type]) -> Result<DType> {
+    of_kind(args, "floats or integers", |dtype| dtype != DType::Bool)
+}
+
+fn bits(args: &[&Type]) -> Result<DType> {
+    of_kind(args, "bools or integers", |dtype| !dtype.is_float())
+}
+
+fn finite(attribute: &str, value: f64) -> Result<()> {
+    if value.is_finite() {
+        Ok(())
+    } else {
+        Err(format!("expected a finite {attribute}, but found {value}"))
+    }
+}
+
+fn size_of_axis(x: &Type, axis: usize) -> Result<&Size> {
+    x.shape.get(axis).ok_or_else(|| format!("axis {axis} is out of range for {x}"))
+}
+
+fn indexable(x: &Type, axis: usize) -> Result<&Size> {
+    match size_of_axis(x, axis)? {
+        size if size.as_symbol() == Some(Size::ELLIPSIS) => {
+            Err(format!("cannot index into the `...` of {x}; give those axes names"))
+        }
+        size => Ok(size),
+    }
+}
+
+fn stretches(x: &Type, shape: &[Size]) -> Result<()> {
+    match broadcast_shapes(&x.shape, shape) {
+        Some(common) if common == shape => Ok(()),
+        _ => Err(format!("{x} does not broadcast to {shape:?}")),
+    }
+}

@@ -1,0 +1,208 @@
+//! How a graph is called: checking inputs against its types and binding its symbols.
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use crate::error::suggestion;
+use crate::op::Condition;
+use crate::{Graph, Op, RunError, Size, Tensor, Type};
+
+/// A named input or output.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Port {
+    pub name: String,
+    #[serde(flatten)]
+    pub ty: Type,
+}
+
+/// The inputs and outputs of a graph, and what its ops need of their sizes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Signature {
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    conditions: Vec<(String, Condition)>,
+}
+
+/// The sizes that one call gives to the symbols.
+#[derive(Debug, Clone, Default)]
+pub struct Bindings {
+    symbols: Vec<(String, i64)>,
+    /// The axes that `...` stands for.
+    leading: Option<Vec<usize>>,
+}
+
+impl Graph {
+    pub fn signature(&self) -> Signature {
+        let port = |name: &str, value| Port { name: name.into(), ty: self.ty(value).clone() };
+        let mut conditions: Vec<(String, Condition)> = Vec::new();
+        for node in self
+            .values()
+            .map(|value| self.node(value))
+            .filter(|node| !matches!(node.op, Op::Input(_)))
+        {
+            for condition in self.infer(&node.op, &node.args).map_or(Vec::new(), |(_, needs)| needs)
+            {
+                if conditions.iter().all(|(_, known)| known.slack != condition.slack) {
+                    conditions.push((node.name.to_string(), condition));
+                }
+            }
+        }
+        Signature {
+            inputs: self
+                .inputs()
+                .iter()
+                .map(|&input| port(&self.node(input).name, input))
+                .collect(),
+            outputs: self.outputs().iter().map(|(name, value)| port(name, *value)).collect(),
+            conditions,
+        }
+    }
+}
+
+impl Signature {
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// Puts tensors that come by name in the order of the inputs.
+    pub fn arrange<'t>(&self, named: &[(&str, &'t Tensor)]) -> Result<Vec<&'t Tensor>, RunError> {
+        let (expected, found) = (self.input_names(), named.iter().map(|(name, _)| *name));
+        let mismatch = |detail: String| RunError::Inputs {
+            expected: format!("the inputs [{}]", expected.clone().join(", ")),
+            found: format!("[{}]: {detail}", found.clone().join(", ")),
+        };
+        if let Some(name) = found.clone().find(|name| !expected.clone().contains(name)) {
+            return Err(mismatch(format!(
+                "there is no input `{name}`{}",
+                suggestion(name, expected.clone())
+            )));
+        }
+        if let Some(name) = found.clone().duplicates().next() {
+            return Err(mismatch(format!("`{name}` is given twice")));
+        }
+        let find = |name| named.iter().find(|(given, _)| *given == name).map(|(_, tensor)| *tensor);
+        expected
+            .clone()
+            .map(|name| find(name).ok_or_else(|| mismatch(format!("`{name}` is missing"))))
+            .collect()
+    }
+
+    fn input_names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.inputs.iter().map(|port| port.name.as_str())
+    }
+
+    /// Checks the inputs of a call and reads the symbols off them.
+    #[doc(hidden)]
+    pub fn bind(&self, inputs: &[&Tensor]) -> Result<Bindings, RunError> {
+        if inputs.len() != self.inputs.len() {
+            let expected = format!("the inputs [{}]", self.input_names().join(", "));
+            return Err(RunError::Inputs {
+                expected,
+                found: format!("{} tensor(s)", inputs.len()),
+            });
+        }
+        let mut bindings = Bindings::default();
+        for (port, tensor) in self.inputs.iter().zip(inputs) {
+            if !bindings.learn(&port.ty, tensor.shape()) || port.ty.dtype != tensor.dtype() {
+                return Err(RunError::Input {
+                    name: port.name.clone(),
+                    expected: port.ty.to_string(),
+                    found: format!("{tensor:?}"),
+                });
+            }
+        }
+        for (port, tensor) in self.inputs.iter().zip(inputs) {
+            if bindings.outer_shape(&port.ty).ok().as_deref() != Some(tensor.shape()) {
+                let known = bindings.describe(&port.ty.shape);
+                let expected = if known.is_empty() {
+                    port.ty.to_string()
+                } else {
+                    format!("{} with {known}", port.ty)
+                };
+                return Err(RunError::Input {
+                    name: port.name.clone(),
+                    expected,
+                    found: format!("{tensor:?}"),
+                });
+            }
+        }
+        for (node, Condition { slack, needs }) in &self.conditions {
+            if bindings.value(slack)? < 0 {
+                let found = bindings.describe(std::slice::from_ref(slack));
+                return Err(RunError::Sizes { node: node.clone(), needs: needs.clone(), found });
+            }
+        }
+        Ok(bindings)
+    }
+}
+
+impl Bindings {
+    pub fn get(&self, symbol: &str) -> Option<i64> {
+        self.symbols.iter().find(|(name, _)| name == symbol).map(|&(_, value)| value)
+    }
+
+    /// The first value that a symbol is given stands.
+    pub fn insert(&mut self, symbol: &str, value: i64) {
+        if self.get(symbol).is_none() {
+            self.symbols.push((symbol.into(), value));
+        }
+    }
+
+    pub fn value(&self, size: &Size) -> Result<i64, RunError> {
+        size.evaluate(&|symbol| self.get(symbol))
+            .ok_or_else(|| RunError::Memory(format!("{size} elements")))
+    }
+
+    pub fn len(&self, size: &Size) -> Result<usize, RunError> {
+        self.value(size)?.try_into().map_err(|_| RunError::Memory(format!("{size} elements")))
+    }
+
+    /// The shape that ops see, in which `...` is one axis.
+    pub fn shape(&self, ty: &Type) -> Result<Vec<usize>, RunError> {
+        ty.shape.iter().map(|size| self.len(size)).collect()
+    }
+
+    /// The shape that callers see.
+    pub fn outer_shape(&self, ty: &Type) -> Result<Vec<usize>, RunError> {
+        let axes = ty.shape.iter().map(|size| match &self.leading {
+            Some(leading) if size.as_symbol() == Some(Size::ELLIPSIS) => Ok(leading.clone()),
+            _ => self.len(size).map(|len| vec![len]),
+        });
+        axes.flatten_ok().collect()
+    }
+
+    /// False if the rank is wrong.
+    fn learn(&mut self, ty: &Type, shape: &[usize]) -> bool {
+        let flexible = ty.shape.first().and_then(Size::as_symbol) == Some(Size::ELLIPSIS);
+        let sizes = &ty.shape[usize::from(flexible)..];
+        let Some(extra) =
+            shape.len().checked_sub(sizes.len()).filter(|&extra| flexible || extra == 0)
+        else {
+            return false;
+        };
+        let (leading, rest) = shape.split_at(extra);
+        if flexible {
+            self.leading.get_or_insert_with(|| leading.to_vec());
+            self.insert(Size::ELLIPSIS, leading.iter().product::<usize>() as i64);
+        }
+        for (size, &found) in sizes.iter().zip(rest) {
+            size.as_symbol().into_iter().for_each(|symbol| self.insert(symbol, found as i64));
+        }
+        true
+    }
+
+    fn describe(&self, sizes: &[Size]) -> String {
+        let mut symbols = sizes.iter().flat_map(Size::symbols).unique().filter_map(|symbol| {
+            match &self.leading {
+                Some(leading) if symbol == Size::ELLIPSIS => Some(format!("... = {leading:?}")),
+                _ => Some(format!("{symbol} = {}", self.get(symbol)?)),
+            }
+        });
+        symbols.join(", ")
+    }
+}
