@@ -1,0 +1,368 @@
+//! The graph under construction, and the steps that translations are written in.
+
+use std::collections::HashSet;
+
+use itertools::Itertools;
+use opweld_ir::{Binary, DType, Graph, Op, Reduction, Size, Tensor, Type, Value};
+
+use crate::error::{Fault, Result, refuse};
+use crate::known::{Knowledge, Known};
+
+/// Longer results of shape arithmetic are data, such as positions, and stay as their ops.
+const LONGEST_SHAPE: i64 = 64;
+
+pub(crate) struct Builder {
+    pub graph: Graph,
+    knowledge: Knowledge,
+    from_shapes: HashSet<Value>,
+}
+
+/// A value, or a number that takes the dtype of the operand beside it.
+#[derive(Clone, Copy)]
+pub(crate) enum Operand {
+    Value(Value),
+    Number(f64),
+}
+
+impl From<Value> for Operand {
+    fn from(value: Value) -> Self {
+        Self::Value(value)
+    }
+}
+
+impl From<f64> for Operand {
+    fn from(number: f64) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl Builder {
+    pub fn new(name: &str) -> Self {
+        Self {
+            graph: Graph::new(name),
+            knowledge: Knowledge::default(),
+            from_shapes: HashSet::new(),
+        }
+    }
+
+    /// The graph without what no output needs, which is most of its shape arithmetic.
+    pub fn finish(self) -> Graph {
+        let (live, mut graph) = (self.graph.liveness(), Graph::new(self.graph.name()));
+        let mut copies: Vec<Option<Value>> = Vec::new();
+        for value in self.graph.values() {
+            let node = self.graph.node(value);
+            let args = node.args.iter().flat_map(|arg| copies[arg.index()]).collect_vec();
+            let keep = live[value.index()] || matches!(node.op, Op::Input(_));
+            copies.push(keep.then(|| graph.copy(node, &args)));
+        }
+        for (name, value) in self.graph.outputs() {
+            graph.output(name, copies[value.index()].expect("outputs are live"));
+        }
+        graph
+    }
+
+    pub fn ty(&self, x: Value) -> &Type {
+        self.graph.ty(x)
+    }
+
+    pub fn dtype(&self, x: Value) -> DType {
+        self.ty(x).dtype
+    }
+
+    pub fn rank(&self, x: Value) -> usize {
+        self.ty(x).rank()
+    }
+
+    pub fn shape(&self, x: Value) -> Vec<Size> {
+        self.ty(x).shape.clone()
+    }
+
+    /// The sizes of an operand that must have rank `N`.
+    pub fn dims<const N: usize>(&self, x: Value) -> Result<[Size; N]> {
+        let wrong = |_| format!("expected an operand of rank {N}, but found {}", self.ty(x)).into();
+        self.shape(x).try_into().map_err(wrong)
+    }
+
+    /// The shape of an operand that must have rank `least` or more.
+    pub fn shape_of_rank(&self, x: Value, least: usize) -> Result<Vec<Size>> {
+        if self.rank(x) < least {
+            refuse!("expected an operand of rank {least} or more, but found {}", self.ty(x));
+        }
+        Ok(self.shape(x))
+    }
+}
+
+/// Arithmetic.
+impl Builder {
+    pub fn add(&mut self, op: impl Into<Op>, args: &[Value]) -> Result<Value> {
+        Ok(self.graph.add(op, args)?)
+    }
+
+    pub fn binary(
+        &mut self,
+        op: Binary,
+        a: impl Into<Operand>,
+        b: impl Into<Operand>,
+    ) -> Result<Value> {
+        let mut args = self.pair(a.into(), b.into());
+        self.broadcast_together(&mut args, 0)?;
+        self.add(op, &args)
+    }
+
+    pub fn select(
+        &mut self,
+        condition: Value,
+        yes: impl Into<Operand>,
+        no: impl Into<Operand>,
+    ) -> Result<Value> {
+        let [yes, no] = self.pair(yes.into(), no.into());
+        let mut args = [condition, yes, no];
+        self.broadcast_together(&mut args, 0)?;
+        self.add(Op::Select, &args)
+    }
+
+    fn pair(&mut self, a: Operand, b: Operand) -> [Value; 2] {
+        let dtype = match (a, b) {
+            (Operand::Value(x), _) | (_, Operand::Value(x)) => self.dtype(x),
+            _ => DType::F32,
+        };
+        [a, b].map(|operand| match operand {
+            Operand::Value(value) => value,
+            Operand::Number(number) => self.graph.scalar(dtype, number),
+        })
+    }
+
+    /// `x * factor`, or just `x` if the factor is 1.
+    pub fn scale(&mut self, x: Value, factor: f64) -> Result<Value> {
+        if factor == 1.0 { Ok(x) } else { self.binary(Binary::Mul, x, factor) }
+    }
+
+    pub fn cast(&mut self, x: Value, to: DType) -> Result<Value> {
+        if self.dtype(x) == to { Ok(x) } else { self.add(Op::Cast { to }, &[x]) }
+    }
+
+    /// Runs a formula of several steps in f32 if `x` is a half float, so that it rounds once.
+    pub fn widened(
+        &mut self,
+        x: Value,
+        formula: impl FnOnce(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        let dtype = self.dtype(x);
+        let wide = self.cast(x, dtype.widened())?;
+        let result = formula(self, wide)?;
+        self.cast(result, dtype)
+    }
+
+    pub fn reduce(
+        &mut self,
+        kind: Reduction,
+        x: Value,
+        axes: &[usize],
+        keep: bool,
+    ) -> Result<Value> {
+        if axes.is_empty() {
+            return Ok(x);
+        }
+        self.add(Op::Reduce { kind, axes: axes.iter().copied().sorted().collect(), keep }, &[x])
+    }
+
+    pub fn matmul(&mut self, a: Value, b: Value) -> Result<Value> {
+        let mut args = [a, b];
+        let inner = [self.rank(a).checked_sub(1), Some(self.rank(b).saturating_sub(2))];
+        if self.rank(b) > 0 {
+            self.equate(&mut args, &inner)?;
+        }
+        self.broadcast_together(&mut args, 2)?;
+        self.add(Op::Matmul, &args)
+    }
+}
+
+/// Movement. A step that would change nothing adds no node.
+impl Builder {
+    pub fn reshape(&mut self, x: Value, shape: impl Into<Vec<Size>>) -> Result<Value> {
+        let shape = shape.into();
+        if self.ty(x).shape == shape { Ok(x) } else { self.add(Op::Reshape { shape }, &[x]) }
+    }
+
+    pub fn broadcast(&mut self, x: Value, shape: impl Into<Vec<Size>>) -> Result<Value> {
+        let shape = shape.into();
+        if self.ty(x).shape == shape { Ok(x) } else { self.add(Op::Broadcast { shape }, &[x]) }
+    }
+
+    pub fn transpose(&mut self, x: Value, perm: impl Into<Vec<usize>>) -> Result<Value> {
+        let perm = perm.into();
+        match perm.iter().copied().eq(0..self.rank(x)) {
+            true => Ok(x),
+            false => self.add(Op::Transpose { perm }, &[x]),
+        }
+    }
+
+    pub fn slice(
+        &mut self,
+        x: Value,
+        axis: usize,
+        start: Size,
+        len: Size,
+        step: i64,
+    ) -> Result<Value> {
+        match start == 0 && step == 1 && self.ty(x).shape.get(axis) == Some(&len) {
+            true => Ok(x),
+            false => self.add(Op::Slice { axis, start, len, step }, &[x]),
+        }
+    }
+
+    pub fn concat(&mut self, mut parts: Vec<Value>, axis: usize) -> Result<Value> {
+        for other in (0..self.rank(parts[0])).filter(|&other| other != axis) {
+            let axes = parts.iter().map(|&part| (other < self.rank(part)).then_some(other));
+            let axes = axes.collect_vec();
+            self.equate(&mut parts, &axes)?;
+        }
+        if let [only] = parts[..] { Ok(only) } else { self.add(Op::Concat { axis }, &parts) }
+    }
+
+    /// `x` with `count` more axes of size 1, after its own.
+    pub fn append_axes(&mut self, x: Value, count: usize) -> Result<Value> {
+        self.reshape(x, [self.shape(x), vec![1.into(); count]].concat())
+    }
+
+    pub fn iota(&mut self, len: &Size) -> Result<Value> {
+        self.add(Op::Iota { len: len.clone() }, &[])
+    }
+}
+
+/// Sizes that ONNX takes to be equal although they are spelled differently. A reshape renames
+/// one to the other, and its condition turns a real mismatch into an error at the call.
+impl Builder {
+    /// One axis at a time: equal counts would not show that several sizes are each equal.
+    pub fn resize(&mut self, x: Value, axis: usize, size: &Size) -> Result<Value> {
+        let mut shape = self.shape(x);
+        if (&shape[axis] - size).as_constant().is_some_and(|excess| excess != 0) {
+            refuse!("expected size {size} on axis {axis}, but found {}", self.ty(x));
+        }
+        shape[axis] = size.clone();
+        self.reshape(x, shape)
+    }
+
+    /// Prepares `x` to be broadcast to `shape`.
+    pub fn fit(&mut self, mut x: Value, shape: &[Size]) -> Result<Value> {
+        if self.rank(x) > shape.len() {
+            refuse!("{} does not broadcast to {shape:?}", self.ty(x));
+        }
+        let targets = &shape[shape.len() - self.rank(x)..];
+        for (axis, (size, target)) in self.shape(x).iter().zip(targets).enumerate() {
+            let stretches = size != target && is_at_most_one(size);
+            x = self.resize(x, axis, &if stretches { 1.into() } else { target.clone() })?;
+        }
+        Ok(x)
+    }
+
+    /// Gives each operand that has an entry in `axes` the simplest of their sizes on it.
+    pub fn equate(&mut self, args: &mut [Value], axes: &[Option<usize>]) -> Result<()> {
+        let size = |(&arg, &axis): (&Value, &Option<usize>)| Some(&self.ty(arg).shape[axis?]);
+        let sizes = args.iter().zip(axes).filter_map(size);
+        let simplest = sizes.min_by_key(|size| (size.symbols().len(), size.terms().len(), *size));
+        let Some(simplest) = simplest.cloned() else { return Ok(()) };
+        for (arg, axis) in args.iter_mut().zip(axes) {
+            // Constants that differ are left for the op's own error, which shows every operand.
+            if let Some(axis) =
+                axis.filter(|&axis| self.ty(*arg).shape[axis].as_constant().is_none())
+            {
+                *arg = self.resize(*arg, axis, &simplest)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes operands broadcast against each other, leaving out the last `skip` axes of each.
+    pub fn broadcast_together(&mut self, args: &mut [Value], skip: usize) -> Result<()> {
+        let rank = args.iter().map(|&arg| self.rank(arg)).max().unwrap_or(0);
+        for back in skip + 1..=rank {
+            let rigid = |g: &Self, arg| {
+                let axis = g.rank(arg).checked_sub(back)?;
+                Some((axis, g.ty(arg).shape[axis].clone())).filter(|(_, size)| *size != 1)
+            };
+            if args.iter().filter_map(|&arg| rigid(self, arg)).map(|(_, size)| size).all_equal() {
+                continue;
+            }
+            for arg in &mut *args {
+                if let Some((axis, _)) = rigid(self, *arg).filter(|(_, size)| is_at_most_one(size))
+                {
+                    *arg = self.resize(*arg, axis, &1.into())?;
+                }
+            }
+            let axes = args.iter().map(|&arg| Some(rigid(self, arg)?.0)).collect_vec();
+            self.equate(args, &axes)?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether a size is 1 unless its tensor is empty, as `min(1, n)` is after `x[-1:]`.
+fn is_at_most_one(size: &Size) -> bool {
+    *size != 0 && (-size + 1).is_never_negative()
+}
+
+/// Values that decide shapes, and shapes that become values.
+impl Builder {
+    pub fn known(&mut self, x: Value) -> Result<Known> {
+        self.knowledge.of(&self.graph, x)
+    }
+
+    /// The elements of an integer operand.
+    pub fn sizes(&mut self, x: Value) -> Result<Vec<Size>> {
+        if !self.dtype(x).is_integer() {
+            refuse!("expected integers for sizes or axes, but found {}", self.ty(x));
+        }
+        Ok(self.known(x)?.sizes())
+    }
+
+    /// The only element of an operand, which cannot be symbolic.
+    pub fn number(&mut self, x: Value) -> Result<f64> {
+        let scalar = self.reshape(x, [])?;
+        Ok(self.known(scalar)?.constant()?.to_f64()[0])
+    }
+
+    /// A size as an i64 scalar.
+    pub fn size(&mut self, size: &Size) -> Result<Value> {
+        match size.as_constant() {
+            Some(n) => Ok(self.graph.constant(Tensor::new(&[], &[n])?)),
+            None => self.add(Op::Size { of: size.clone() }, &[]),
+        }
+    }
+
+    /// A tensor of type `ty` with these elements.
+    pub fn materialise(&mut self, ty: Type, sizes: Vec<Size>) -> Result<Value> {
+        let shape = ty.static_shape().ok_or_else(|| Fault::needs_sizes(&ty.shape))?;
+        let known = Known::new(ty.dtype, &shape, sizes)?;
+        let value = match &known {
+            Known::Constant(tensor) => self.graph.constant(tensor.clone()),
+            Known::Sizes(sizes) => {
+                let mut parts = Vec::new();
+                for size in sizes {
+                    let scalar = self.size(size)?;
+                    parts.push(self.append_axes(scalar, usize::from(sizes.len() > 1))?);
+                }
+                let joined = self.concat(parts, 0)?;
+                let shaped = self.reshape(joined, ty.shape)?;
+                self.cast(shaped, ty.dtype)?
+            }
+        };
+        self.knowledge.record(value, known);
+        self.from_shapes.insert(value);
+        Ok(value)
+    }
+
+    pub fn is_from_a_shape(&self, x: Value) -> bool {
+        self.from_shapes.contains(&x)
+    }
+
+    /// A result of shape arithmetic as its elements, free of the ops that computed them.
+    pub fn simplified(&mut self, x: Value) -> Result<Value> {
+        let ty = self.ty(x).clone();
+        let short = ty.count().as_constant().is_some_and(|count| count <= LONGEST_SHAPE);
+        if !short || !matches!(ty.dtype, DType::I64 | DType::I32 | DType::Bool) {
+            return Ok(x);
+        }
+        self.known(x).map_or(Ok(x), |known| self.materialise(ty, known.sizes()))
+    }
+}

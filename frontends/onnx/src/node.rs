@@ -1,0 +1,205 @@
+//! One ONNX node as its translation sees it.
+
+use std::cell::{Cell, RefCell};
+
+use itertools::Itertools;
+use opweld_ir::{DType, Size, Tensor, Value};
+
+use crate::builder::Builder;
+use crate::error::{Fault, Result, refuse};
+use crate::proto::{self, Attribute, Kind};
+use crate::tensors::{self, Storage};
+
+/// It notes what is read from it. An attribute or input that a translation never asks for might
+/// change the op's meaning, so the node is then refused.
+pub(crate) struct Node<'m> {
+    pub opset: i64,
+    proto: &'m proto::Node,
+    inputs: Vec<Option<Value>>,
+    storage: &'m Storage<'m>,
+    inputs_read: Cell<usize>,
+    unread: RefCell<Vec<&'m str>>,
+}
+
+impl<'m> Node<'m> {
+    pub fn new(
+        proto: &'m proto::Node,
+        opset: i64,
+        inputs: Vec<Option<Value>>,
+        storage: &'m Storage<'m>,
+    ) -> Self {
+        let unread = RefCell::new(proto.attribute.iter().map(|a| a.name.as_str()).collect());
+        Self { opset, proto, inputs, storage, inputs_read: Cell::new(0), unread }
+    }
+
+    pub fn check_all_read(&self) -> Result<()> {
+        if let Some(name) = self.unread.borrow().first() {
+            refuse!("the attribute `{name}` is not supported");
+        }
+        let read = self.inputs_read.get();
+        if self.inputs.iter().skip(read).any(Option::is_some) {
+            refuse!("expected at most {read} input(s), but found {}", self.inputs.len());
+        }
+        Ok(())
+    }
+
+    pub fn output_count(&self) -> usize {
+        self.proto.output.len()
+    }
+
+    pub fn has_output(&self, position: usize) -> bool {
+        self.proto.output.get(position).is_some_and(|name| !name.is_empty())
+    }
+
+    pub fn optional(&self, position: usize) -> Option<Value> {
+        self.inputs_read.update(|read| read.max(position + 1));
+        *self.inputs.get(position)?
+    }
+
+    pub fn input(&self, position: usize) -> Result<Value> {
+        self.optional(position).ok_or_else(|| format!("input {position} is missing").into())
+    }
+
+    /// The first `N` inputs.
+    pub fn inputs<const N: usize>(&self) -> Result<[Value; N]> {
+        let inputs: Vec<_> = (0..N).map(|position| self.input(position)).try_collect()?;
+        Ok(std::array::from_fn(|position| inputs[position]))
+    }
+
+    /// All inputs, of which there is at least one.
+    pub fn variadic(&self) -> Result<Vec<Value>> {
+        (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
+    }
+
+    /// Accepts attributes that cannot change the result.
+    pub fn ignore(&self, names: &[&str]) {
+        self.unread.borrow_mut().retain(|name| !names.contains(name));
+    }
+
+    fn attribute(&self, name: &str, kind: Kind) -> Result<Option<&'m Attribute>> {
+        self.ignore(&[name]);
+        match self.proto.attribute.iter().find(|attribute| attribute.name == name) {
+            Some(found) if found.kind() != kind => {
+                refuse!("expected `{name}` to be of type {kind:?}, but found {:?}", found.kind())
+            }
+            found => Ok(found),
+        }
+    }
+
+    pub fn int(&self, name: &str) -> Result<Option<i64>> {
+        Ok(self.attribute(name, Kind::Int)?.map(|attribute| attribute.i))
+    }
+
+    pub fn required_int(&self, name: &str) -> Result<i64> {
+        self.int(name)?.ok_or_else(|| missing(name))
+    }
+
+    /// A count of blocks, groups or heads.
+    pub fn positive(&self, name: &str) -> Result<i64> {
+        match self.required_int(name)? {
+            count @ 1.. => Ok(count),
+            other => refuse!("expected a positive `{name}`, but found {other}"),
+        }
+    }
+
+    pub fn flag(&self, name: &str, default: bool) -> Result<bool> {
+        Ok(self.int(name)?.map_or(default, |value| value != 0))
+    }
+
+    pub fn ints(&self, name: &str) -> Result<Option<&'m [i64]>> {
+        Ok(self.attribute(name, Kind::Ints)?.map(|attribute| &*attribute.ints))
+    }
+
+    pub fn float(&self, name: &str) -> Result<Option<f64>> {
+        Ok(self.attribute(name, Kind::Float)?.map(|attribute| attribute.f.into()))
+    }
+
+    /// Defaults are f32, as stored values are.
+    pub fn float_or(&self, name: &str, default: f32) -> Result<f64> {
+        Ok(self.float(name)?.unwrap_or(default.into()))
+    }
+
+    pub fn floats(&self, name: &str) -> Result<Option<&'m [f32]>> {
+        Ok(self.attribute(name, Kind::Floats)?.map(|attribute| &*attribute.floats))
+    }
+
+    pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
+        Ok(self.int(name)?.map(tensors::dtype).transpose()?)
+    }
+
+    pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+        let stored = self.attribute(name, Kind::Tensor)?.and_then(|attribute| attribute.t.as_ref());
+        Ok(stored.map(|tensor| self.storage.read(tensor)).transpose()?)
+    }
+
+    pub fn text(&self, name: &str) -> Result<Option<String>> {
+        let attribute = self.attribute(name, Kind::String)?;
+        Ok(attribute.map(|attribute| String::from_utf8_lossy(&attribute.s).into()))
+    }
+
+    /// What a string attribute selects among `choices`, of which the first is the default.
+    pub fn choice<T: Clone>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let found = self.text(name)?.unwrap_or_else(|| choices[0].0.into());
+        match choices.iter().find(|(spelling, _)| *spelling == found) {
+            Some((_, choice)) => Ok(choice.clone()),
+            None => {
+                let spellings = choices.iter().map(|(spelling, _)| spelling).join(", ");
+                refuse!("expected `{name}` to be one of {spellings}, but found `{found}`")
+            }
+        }
+    }
+
+    /// The attribute `axis`, counted from the front.
+    pub fn axis(&self, default: i64, rank: usize) -> Result<usize> {
+        axis(self.int("axis")?.unwrap_or(default), rank)
+    }
+
+    /// A list that older opsets give as the attribute `name`, and newer ones as an input.
+    pub fn sizes(&self, g: &mut Builder, name: &str, position: usize) -> Result<Option<Vec<Size>>> {
+        match (self.optional(position), self.ints(name)?) {
+            (Some(input), _) => g.sizes(input).map(Some),
+            (None, list) => Ok(list.map(|list| list.iter().map(|&n| n.into()).collect())),
+        }
+    }
+
+    pub fn required_sizes(
+        &self,
+        g: &mut Builder,
+        name: &str,
+        position: usize,
+    ) -> Result<Vec<Size>> {
+        self.sizes(g, name, position)?.ok_or_else(|| missing(name))
+    }
+
+    /// Like [`Self::sizes`], for a list that cannot be symbolic.
+    pub fn integers(
+        &self,
+        g: &mut Builder,
+        name: &str,
+        position: usize,
+    ) -> Result<Option<Vec<i64>>> {
+        let constant = |size: &Size| size.as_constant().ok_or_else(|| Fault::needs_sizes([size]));
+        self.sizes(g, name, position)?.map(|sizes| sizes.iter().map(constant).collect()).transpose()
+    }
+}
+
+pub(crate) fn missing(name: &str) -> Fault {
+    format!("`{name}` is missing").into()
+}
+
+/// An axis that may count from the back, counted from the front.
+pub(crate) fn axis(axis: i64, rank: usize) -> Result<usize> {
+    let rank = rank as i64;
+    if !(-rank..rank).contains(&axis) {
+        refuse!("axis {axis} is out of range for rank {rank}");
+    }
+    Ok(axis.rem_euclid(rank) as usize)
+}
+
+pub(crate) fn axes(listed: &[i64], rank: usize) -> Result<Vec<usize>> {
+    let axes: Vec<_> = listed.iter().map(|&listed| axis(listed, rank)).try_collect()?;
+    if !axes.iter().all_unique() {
+        refuse!("expected distinct axes, but found {listed:?}");
+    }
+    Ok(axes)
+}

@@ -1,0 +1,146 @@
+//! Activation functions.
+
+use opweld_ir::Binary::{Add, Div, Gt, Lt, Max, Min, Mul, Sub};
+use opweld_ir::Unary::{Abs, Exp, Log, Tanh};
+use opweld_ir::{Op, Reduction, Size, Value};
+
+use super::Table;
+use super::Translation::One;
+use super::elementwise::unary;
+use crate::builder::{Builder, Operand};
+use crate::error::Result;
+use crate::node::Node;
+
+pub(super) const OPS: Table = &[
+    ("Celu", One(|g, n| formula(g, n, celu))),
+    ("Elu", One(|g, n| formula(g, n, |g, n, x| elu(g, x, n.float_or("alpha", 1.0)?)))),
+    ("Gelu", One(gelu)),
+    ("HardSigmoid", One(|g, n| formula(g, n, hard_sigmoid))),
+    ("HardSwish", One(|g, n| formula(g, n, hard_swish))),
+    ("LeakyRelu", One(|g, n| formula(g, n, |g, n, x| leaky(g, x, n.float_or("alpha", 0.01)?)))),
+    ("LogSoftmax", One(|g, n| along_axis(g, n, log_softmax))),
+    ("Mish", One(|g, n| formula(g, n, mish))),
+    ("PRelu", One(prelu)),
+    ("Relu", One(|g, n| unary(g, n, Op::Relu))),
+    ("Selu", One(|g, n| formula(g, n, selu))),
+    ("Sigmoid", One(|g, n| unary(g, n, Op::Sigmoid))),
+    ("Softmax", One(|g, n| along_axis(g, n, |g, x, axis| g.add(Op::Softmax { axis }, &[x])))),
+    ("Softplus", One(|g, n| unary(g, n, Op::Softplus))),
+    ("Softsign", One(|g, n| formula(g, n, softsign))),
+    ("Swish", One(|g, n| formula(g, n, swish))),
+    ("ThresholdedRelu", One(|g, n| formula(g, n, thresholded_relu))),
+];
+
+fn formula(
+    g: &mut Builder,
+    n: &Node,
+    steps: fn(&mut Builder, &Node, Value) -> Result<Value>,
+) -> Result<Value> {
+    g.widened(n.input(0)?, |g, x| steps(g, n, x))
+}
+
+fn gelu(g: &mut Builder, n: &Node) -> Result<Value> {
+    unary(g, n, n.choice("approximate", &[("none", Op::Gelu), ("tanh", Op::GeluTanh)])?)
+}
+
+fn leaky(g: &mut Builder, x: Value, slope: impl Into<Operand>) -> Result<Value> {
+    let (negative, scaled) = (g.binary(Lt, x, 0.0)?, g.binary(Mul, x, slope)?);
+    g.select(negative, scaled, x)
+}
+
+fn prelu(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, slope] = n.inputs()?;
+    let slope = g.fit(slope, &g.shape(x))?;
+    leaky(g, x, slope)
+}
+
+/// `x`, but `alpha * (exp(exponent) - 1)` where it is negative.
+fn saturating(g: &mut Builder, x: Value, exponent: Value, alpha: f64) -> Result<Value> {
+    let (negative, growth) = (g.binary(Lt, x, 0.0)?, g.add(Exp, &[exponent])?);
+    let drop = g.binary(Sub, growth, 1.0)?;
+    let tail = g.scale(drop, alpha)?;
+    g.select(negative, tail, x)
+}
+
+fn elu(g: &mut Builder, x: Value, alpha: f64) -> Result<Value> {
+    saturating(g, x, x, alpha)
+}
+
+fn celu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+    let alpha = n.float_or("alpha", 1.0)?;
+    let exponent = g.binary(Div, x, alpha)?;
+    saturating(g, x, exponent, alpha)
+}
+
+fn selu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+    let unscaled = elu(g, x, n.float_or("alpha", 1.673_263_2)?)?;
+    g.scale(unscaled, n.float_or("gamma", 1.050_701)?)
+}
+
+/// `slope * x + offset`, held between 0 and 1.
+fn ramp(g: &mut Builder, x: Value, slope: f64, offset: f64) -> Result<Value> {
+    let scaled = g.scale(x, slope)?;
+    let line = g.binary(Add, scaled, offset)?;
+    let capped = g.binary(Min, line, 1.0)?;
+    g.binary(Max, capped, 0.0)
+}
+
+fn hard_sigmoid(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+    ramp(g, x, n.float_or("alpha", 0.2)?, n.float_or("beta", 0.5)?)
+}
+
+fn hard_swish(g: &mut Builder, _: &Node, x: Value) -> Result<Value> {
+    let gate = ramp(g, x, 1.0 / 6.0, 0.5)?;
+    g.binary(Mul, x, gate)
+}
+
+fn mish(g: &mut Builder, _: &Node, x: Value) -> Result<Value> {
+    let smooth = g.add(Op::Softplus, &[x])?;
+    let gate = g.add(Tanh, &[smooth])?;
+    g.binary(Mul, x, gate)
+}
+
+fn softsign(g: &mut Builder, _: &Node, x: Value) -> Result<Value> {
+    let magnitude = g.add(Abs, &[x])?;
+    let denominator = g.binary(Add, magnitude, 1.0)?;
+    g.binary(Div, x, denominator)
+}
+
+fn swish(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+    let scaled = g.scale(x, n.float_or("alpha", 1.0)?)?;
+    let gate = g.add(Op::Sigmoid, &[scaled])?;
+    g.binary(Mul, x, gate)
+}
+
+fn thresholded_relu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+    let passes = g.binary(Gt, x, n.float_or("alpha", 1.0)?)?;
+    g.select(passes, x, 0.0)
+}
+
+/// Before opset 13, the softmax ops treat `axis` and all after it as one.
+fn along_axis(
+    g: &mut Builder,
+    n: &Node,
+    apply: fn(&mut Builder, Value, usize) -> Result<Value>,
+) -> Result<Value> {
+    let x = n.input(0)?;
+    let shape = g.shape(x);
+    if n.opset >= 13 {
+        return apply(g, x, n.axis(-1, shape.len())?);
+    }
+    let axis = n.axis(1, shape.len())?;
+    let rows = g.reshape(x, [&shape[..axis], &[Size::product(&shape[axis..])]].concat())?;
+    let result = apply(g, rows, axis)?;
+    g.reshape(result, shape)
+}
+
+fn log_softmax(g: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+    g.widened(x, |g, x| {
+        let peak = g.reduce(Reduction::Max, x, &[axis], true)?;
+        let shifted = g.binary(Sub, x, peak)?;
+        let weights = g.add(Exp, &[shifted])?;
+        let total = g.reduce(Reduction::Sum, weights, &[axis], true)?;
+        let offset = g.add(Log, &[total])?;
+        g.binary(Sub, shifted, offset)
+    })
+}

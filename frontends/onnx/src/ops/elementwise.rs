@@ -1,0 +1,191 @@
+//! Arithmetic, comparisons, logic and casts.
+
+use itertools::izip;
+use opweld_ir::Binary::{self, *};
+use opweld_ir::Unary::*;
+use opweld_ir::{DType, Op, Size, Value};
+
+use super::Table;
+use super::Translation::{Many, One};
+use crate::builder::Builder;
+use crate::error::{Result, refuse};
+use crate::node::{Node, missing};
+
+pub(super) const OPS: Table = &[
+    ("Abs", One(|g, n| unary(g, n, Abs))),
+    ("Add", One(|g, n| binary(g, n, Add))),
+    ("And", One(|g, n| binary(g, n, And))),
+    ("BitwiseAnd", One(|g, n| binary(g, n, And))),
+    ("BitwiseNot", One(|g, n| unary(g, n, Not))),
+    ("BitwiseOr", One(|g, n| binary(g, n, Or))),
+    ("BitwiseXor", One(|g, n| binary(g, n, Xor))),
+    ("Cast", One(|g, n| cast(g, n, n.dtype("to")?.ok_or_else(|| missing("to"))?))),
+    ("CastLike", One(|g, n| cast(g, n, g.dtype(n.input(1)?)))),
+    ("Ceil", One(|g, n| unary(g, n, Ceil))),
+    ("Clip", One(clip)),
+    ("Cos", One(|g, n| unary(g, n, Cos))),
+    ("Div", One(|g, n| binary(g, n, Div))),
+    ("Dropout", Many(dropout)),
+    ("Equal", One(|g, n| binary(g, n, Eq))),
+    ("Erf", One(|g, n| unary(g, n, Erf))),
+    ("Exp", One(|g, n| unary(g, n, Exp))),
+    ("Floor", One(|g, n| unary(g, n, Floor))),
+    ("Greater", One(|g, n| binary(g, n, Gt))),
+    ("GreaterOrEqual", One(|g, n| binary(g, n, Ge))),
+    ("Identity", One(|_, n| n.input(0))),
+    ("IsInf", One(is_inf)),
+    ("IsNaN", One(|g, n| g.binary(Ne, n.input(0)?, n.input(0)?))),
+    ("Less", One(|g, n| binary(g, n, Lt))),
+    ("LessOrEqual", One(|g, n| binary(g, n, Le))),
+    ("Log", One(|g, n| unary(g, n, Log))),
+    ("Max", One(|g, n| fold(g, Max, &n.variadic()?))),
+    ("Mean", One(|g, n| sum(g, n, true))),
+    ("Min", One(|g, n| fold(g, Min, &n.variadic()?))),
+    ("Mod", One(modulo)),
+    ("Mul", One(|g, n| binary(g, n, Mul))),
+    ("Neg", One(|g, n| unary(g, n, Neg))),
+    ("Not", One(|g, n| unary(g, n, Not))),
+    ("Or", One(|g, n| binary(g, n, Or))),
+    ("Pow", One(pow)),
+    ("Reciprocal", One(|g, n| g.binary(Div, 1.0, n.input(0)?))),
+    ("Round", One(|g, n| unary(g, n, Round))),
+    ("Sign", One(sign)),
+    ("Sin", One(|g, n| unary(g, n, Sin))),
+    ("Sqrt", One(|g, n| unary(g, n, Sqrt))),
+    ("Sub", One(|g, n| binary(g, n, Sub))),
+    ("Sum", One(|g, n| sum(g, n, false))),
+    ("Tanh", One(|g, n| unary(g, n, Tanh))),
+    ("Where", One(|g, n| g.select(n.input(0)?, n.input(1)?, n.input(2)?))),
+    ("Xor", One(|g, n| binary(g, n, Xor))),
+];
+
+pub(super) fn unary(g: &mut Builder, n: &Node, op: impl Into<Op>) -> Result<Value> {
+    g.add(op, &[n.input(0)?])
+}
+
+fn binary(g: &mut Builder, n: &Node, op: Binary) -> Result<Value> {
+    g.binary(op, n.input(0)?, n.input(1)?)
+}
+
+fn fold(g: &mut Builder, op: Binary, args: &[Value]) -> Result<Value> {
+    args[1..].iter().try_fold(args[0], |total, &arg| g.binary(op, total, arg))
+}
+
+fn sum(g: &mut Builder, n: &Node, average: bool) -> Result<Value> {
+    let args = n.variadic()?;
+    g.widened(args[0], |g, mut total| {
+        for &arg in &args[1..] {
+            let arg = g.cast(arg, g.dtype(arg).widened())?;
+            total = g.binary(Add, total, arg)?;
+        }
+        if average { g.binary(Div, total, args.len() as f64) } else { Ok(total) }
+    })
+}
+
+fn cast(g: &mut Builder, n: &Node, to: DType) -> Result<Value> {
+    // These concern only 8-bit floats.
+    n.ignore(&["saturate", "round_mode"]);
+    g.cast(n.input(0)?, to)
+}
+
+fn clip(g: &mut Builder, n: &Node) -> Result<Value> {
+    let mut x = n.input(0)?;
+    for (op, name, position, default) in [(Max, "min", 1, f32::MIN), (Min, "max", 2, f32::MAX)] {
+        if n.opset < 11 {
+            x = g.binary(op, x, n.float_or(name, default)?)?;
+        } else if let Some(bound) = n.optional(position) {
+            let bound = g.reshape(bound, [])?;
+            x = g.binary(op, x, bound)?;
+        }
+    }
+    Ok(x)
+}
+
+fn dropout(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    n.ignore(&["ratio", "seed"]);
+    let x = n.input(0)?;
+    let training = match n.optional(2) {
+        Some(mode) => g.number(mode)? != 0.0,
+        None => n.opset < 7 && !n.flag("is_test", false)?,
+    };
+    if training {
+        refuse!("training mode is not supported; export the model for inference");
+    }
+    let kept = g.graph.scalar(if n.opset < 10 { g.dtype(x) } else { DType::Bool }, 1.0);
+    Ok(vec![x, g.broadcast(kept, g.shape(x))?])
+}
+
+fn is_inf(g: &mut Builder, n: &Node) -> Result<Value> {
+    let x = n.input(0)?;
+    match (n.flag("detect_negative", true)?, n.flag("detect_positive", true)?) {
+        (true, true) => {
+            let magnitude = g.add(Abs, &[x])?;
+            g.binary(Eq, magnitude, f64::INFINITY)
+        }
+        (true, false) => g.binary(Eq, x, f64::NEG_INFINITY),
+        (false, true) => g.binary(Eq, x, f64::INFINITY),
+        (false, false) => g.binary(Lt, x, x),
+    }
+}
+
+/// Zeros and NaN pass through.
+fn sign(g: &mut Builder, n: &Node) -> Result<Value> {
+    let x = n.input(0)?;
+    let (negative, positive) = (g.binary(Lt, x, 0.0)?, g.binary(Gt, x, 0.0)?);
+    let bounded = g.select(negative, -1.0, x)?;
+    g.select(positive, 1.0, bounded)
+}
+
+/// ONNX lets the base and the exponent differ in type, and either be an integer.
+fn pow(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [base, exponent] = n.inputs()?;
+    let (dtype, exponent_dtype) = (g.dtype(base), g.dtype(exponent));
+    let common = match dtype {
+        _ if dtype.is_integer() || exponent_dtype == DType::F64 => DType::F64,
+        _ if dtype == exponent_dtype => dtype,
+        _ => dtype.widened(),
+    };
+    let (base, exponent) = (g.cast(base, common)?, g.cast(exponent, common)?);
+    let mut power = g.binary(Pow, base, exponent)?;
+    if dtype.is_integer() && exponent_dtype.is_integer() {
+        // The cast truncates, so an error in the last place would cost a whole unit.
+        power = g.add(Round, &[power])?;
+    }
+    g.cast(power, dtype)
+}
+
+fn modulo(g: &mut Builder, n: &Node) -> Result<Value> {
+    let ([a, b], truncates) = (n.inputs()?, n.flag("fmod", false)?);
+    if !g.dtype(a).is_integer() {
+        refuse!("expected integers, but found {}; opweld has no exact float remainder", g.ty(a));
+    }
+    let quotient = g.binary(Div, a, b)?;
+    let multiple = g.binary(Mul, quotient, b)?;
+    let rest = g.binary(Sub, a, multiple)?;
+    if truncates || !g.dtype(a).is_signed_integer() {
+        return Ok(rest);
+    }
+    if let Some(sizes) = modulo_of_sizes(g, a, b, rest) {
+        return g.materialise(g.ty(rest).clone(), sizes);
+    }
+    // The result takes the sign of the divisor.
+    let (rest_negative, divisor_negative) = (g.binary(Lt, rest, 0.0)?, g.binary(Lt, b, 0.0)?);
+    let opposed = g.binary(Xor, rest_negative, divisor_negative)?;
+    let inexact = g.binary(Ne, rest, 0.0)?;
+    let (wraps, wrapped) = (g.binary(And, opposed, inexact)?, g.binary(Add, rest, b)?);
+    g.select(wraps, wrapped, rest)
+}
+
+/// Sizes divide rounding down, which gives a far shorter expression than the general formula.
+fn modulo_of_sizes(g: &mut Builder, a: Value, b: Value, like: Value) -> Option<Vec<Size>> {
+    if !g.is_from_a_shape(a) && !g.is_from_a_shape(b) {
+        return None;
+    }
+    let [a, b] = [a, b].map(|x| g.broadcast(x, g.shape(like)).and_then(|x| g.sizes(x)).ok());
+    let rest = |(a, b): (Size, Size)| {
+        let quotient = a.exact_div(&b).unwrap_or_else(|| a.floor_div(&b));
+        let usable = b.is_never_negative() && b != 0 && !a.overflowed() && !b.overflowed();
+        usable.then(|| a - quotient * b)
+    };
+    izip!(a?, b?).map(rest).collect()
+}
