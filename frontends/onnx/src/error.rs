@@ -12,9 +12,9 @@ use crate::ops::NEWEST_OPSET;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    #[error("cannot read {}", path.display())]
+    #[error("cannot read {}: {cause}", path.display())]
     #[non_exhaustive]
-    Read { path: PathBuf, source: io::Error },
+    Read { path: PathBuf, cause: io::Error },
     /// The bytes are not a well-formed model.
     #[error("not a valid ONNX model: {0}")]
     Malformed(String),
@@ -77,10 +77,7 @@ pub(crate) use refuse;
 impl Fault {
     pub fn needs_sizes<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> Self {
         let symbols = sizes.into_iter().flat_map(Size::symbols).unique();
-        match symbols.map(String::from).collect_vec() {
-            symbols if symbols.is_empty() => Self::Invalid("a size is too large".into()),
-            symbols => Self::NeedsSizes(symbols),
-        }
+        Self::NeedsSizes(symbols.map(String::from).collect())
     }
 
     pub fn at(self, op: &str, node: &str) -> Error {

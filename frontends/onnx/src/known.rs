@@ -15,7 +15,7 @@ use crate::error::{Fault, Result, refuse};
 /// The largest tensor that is computed at import.
 const MOST_ELEMENTS: usize = 1 << 16;
 /// Nested expressions can double with every op, so one that mentions more symbols is given up.
-const MOST_MENTIONS: usize = 64;
+const MOST_MENTIONS: usize = 256;
 
 #[derive(Clone)]
 pub(crate) enum Known {
@@ -175,8 +175,12 @@ fn reduced(kind: Reduction, sizes: Vec<Size>) -> Option<Size> {
     rest.iter().try_fold(first.clone(), |total, size| elementwise(&op, DType::I64, &[&total, size]))
 }
 
+pub(crate) fn is_unwieldy(size: &Size) -> bool {
+    size.symbols().len() > MOST_MENTIONS
+}
+
 fn elementwise(op: &Op, dtype: DType, operands: &[&Size]) -> Option<Size> {
-    let tractable = |size: &Size| !size.overflowed() && size.symbols().len() <= MOST_MENTIONS;
+    let tractable = |size: &Size| !size.overflowed() && !is_unwieldy(size);
     let is_bool = dtype == DType::Bool;
     let result = match (op, operands) {
         (Op::Select, &[holds, yes, _]) if *holds == 1 => return Some(yes.clone()),

@@ -56,7 +56,7 @@ impl Options {
 /// The files are mapped, not copied, and must not change while the graph's constants live.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Graph, Error> {
     let path = path.as_ref();
-    let model = tensors::map(path).map_err(|source| Error::Read { path: path.into(), source })?;
+    let model = tensors::map(path).map_err(|cause| Error::Read { path: path.into(), cause })?;
     model::import(model, path.parent(), options)
 }
 

@@ -10,6 +10,7 @@ use prost::Message;
 
 use crate::builder::Builder;
 use crate::error::{Fault, Result};
+use crate::known::is_unwieldy;
 use crate::node::Node;
 use crate::ops::{self, NEWEST_OPSET, Translation};
 use crate::tensors::{self, Storage};
@@ -154,6 +155,10 @@ impl<'m> Model<'m> {
         let node = Node::new(proto, self.opset, inputs, &self.storage);
         let results = translation.apply(g, &node)?;
         node.check_all_read()?;
+        let mut sizes = results.iter().flat_map(|&result| &g.ty(result).shape);
+        if let Some(size) = sizes.find(|size| is_unwieldy(size)) {
+            return Err(Fault::needs_sizes([size]));
+        }
         match uses_a_shape {
             true => results.into_iter().map(|result| g.simplified(result)).collect(),
             false => Ok(results),

@@ -1,7 +1,7 @@
 //! Activation functions.
 
-use opweld_ir::Binary::{Add, Div, Gt, Lt, Max, Min, Mul, Sub};
-use opweld_ir::Unary::{Abs, Exp, Log, Tanh};
+use opweld_ir::Binary::{Add, Div, Eq, Gt, Lt, Max, Min, Mul, Sub};
+use opweld_ir::Unary::{Abs, Exp, Log1p, Tanh};
 use opweld_ir::{Op, Reduction, Size, Value};
 
 use super::Table;
@@ -139,8 +139,15 @@ fn log_softmax(g: &mut Builder, x: Value, axis: usize) -> Result<Value> {
         let peak = g.reduce(Reduction::Max, x, &[axis], true)?;
         let shifted = g.binary(Sub, x, peak)?;
         let weights = g.add(Exp, &[shifted])?;
-        let total = g.reduce(Reduction::Sum, weights, &[axis], true)?;
-        let offset = g.add(Log, &[total])?;
+        // A peak's weight of 1 is summed apart, or it would absorb the small weights on which
+        // its own result depends.
+        let is_peak = g.binary(Eq, shifted, 0.0)?;
+        let ones = g.cast(is_peak, g.dtype(x))?;
+        let lesser = g.binary(Sub, weights, ones)?;
+        let [peaks, rest] = [ones, lesser].map(|x| g.reduce(Reduction::Sum, x, &[axis], true));
+        let ties = g.binary(Sub, peaks?, 1.0)?;
+        let excess = g.binary(Add, ties, rest?)?;
+        let offset = g.add(Log1p, &[excess])?;
         g.binary(Sub, shifted, offset)
     })
 }

@@ -6,12 +6,16 @@ use opweld_ir::Value;
 
 use super::Table;
 use super::Translation::One;
+use super::einsum::einsum;
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
 use crate::node::Node;
 
-pub(super) const OPS: Table =
-    &[("Gemm", One(gemm)), ("MatMul", One(|g, n| g.matmul(n.input(0)?, n.input(1)?)))];
+pub(super) const OPS: Table = &[
+    ("Einsum", One(einsum)),
+    ("Gemm", One(gemm)),
+    ("MatMul", One(|g, n| g.matmul(n.input(0)?, n.input(1)?))),
+];
 
 fn gemm(g: &mut Builder, n: &Node) -> Result<Value> {
     let [a, b] = n.inputs()?;

@@ -73,8 +73,8 @@ fn split(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
         let last = if n.opset < 18 { len.clone() } else { size - &len * (count - 1) };
         (1..count).map(|_| len.clone()).chain([last]).collect()
     });
-    let parts = n.int("num_outputs")?.unwrap_or(lens.len() as i64);
-    if parts != count || lens.len() as i64 != count {
+    let mut stated = n.int("num_outputs")?.into_iter().chain([lens.len() as i64]);
+    if let Some(parts) = stated.find(|&parts| parts != count) {
         refuse!("expected {count} parts, one for each output, but found {parts}");
     }
     let x = g.resize(x, axis, &lens.iter().fold(Size::default(), |total, len| total + len))?;
@@ -104,7 +104,7 @@ fn pad(g: &mut Builder, n: &Node) -> Result<Value> {
         refuse!("expected {} pads, two for each axis, but found {amounts:?}", 2 * axes.len());
     }
     if amounts.iter().any(Size::overflowed) {
-        return Err(Fault::needs_sizes([]));
+        refuse!("expected pads below 2^62, but found {amounts:?}");
     }
     let mut pads = vec![(Size::default(), Size::default()); rank];
     for (&axis, before, after) in izip!(&axes, &amounts, &amounts[axes.len()..]) {

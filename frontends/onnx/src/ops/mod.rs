@@ -1,11 +1,14 @@
 //! The translation of each ONNX op, in tables by family.
 
 mod activation;
+mod attention;
 mod contraction;
+mod einsum;
 mod elementwise;
 mod indexing;
 mod layout;
 mod norm;
+mod quantization;
 mod reduction;
 mod source;
 
@@ -29,11 +32,13 @@ type Table = &'static [(&'static str, Translation)];
 
 const FAMILIES: &[Table] = &[
     activation::OPS,
+    attention::OPS,
     contraction::OPS,
     elementwise::OPS,
     indexing::OPS,
     layout::OPS,
     norm::OPS,
+    quantization::OPS,
     reduction::OPS,
     source::OPS,
 ];
