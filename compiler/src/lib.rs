@@ -1,1 +1,35 @@
+//! A tensor op-graph compiler: fused, vectorised, threaded kernels, compiled once for all shapes.
+//!
+//! ```
+//! use opweld::{Graph, Module, Options, Tensor};
+//!
+//! let graph: Graph = "graph f(x: f32[..., n]) -> (y) { y = softmax(mul(x, 0.5)) }".parse()?;
+//! let module = Module::new(opweld::compile(&graph, &Options::default())?)?;
+//! let outputs = module.run(&[&Tensor::new(&[1, 2], &[3f32, 3.0])?])?;
+//! assert_eq!(outputs[0].to_vec::<f32>(), Some(vec![0.5, 0.5]));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
+mod assemble;
+mod canonical;
+mod cost;
+mod error;
+mod explain;
+mod fold;
+mod fuse;
+mod machine;
+mod options;
+mod pipeline;
+mod rewrite;
+mod schedule;
+mod search;
+
+pub use error::Error;
+pub use explain::{Boundary, Explanation, LaunchReport};
+pub use options::Options;
+pub use opweld_ir::{
+    Binary, DType, Element, Float, Graph, GraphError, NanRows, Node, Op, PadMode, Port, Reduction,
+    RunError, Signature, Size, Tensor, Type, Unary, Value, interpret,
+};
+pub use opweld_runtime::{Artifact, ArtifactError, LaunchProfile, Module, Target};
+pub use pipeline::{Stage, compile, emit, explain};

@@ -269,18 +269,21 @@ impl Graph {
         graph.verify().map(|()| graph)
     }
 
-    /// A new graph in which `visit` stands in for each node, given its operands' new values.
+    /// A new graph in which `visit` stands in for each input and live node, given its operands' new
+    /// values.
     #[doc(hidden)]
     pub fn rebuild<E>(
         &self,
         mut visit: impl FnMut(&mut Graph, Value, &[Value]) -> Result<Value, E>,
     ) -> Result<Graph, E> {
         let mut graph = Graph::new(&self.name);
-        let mut new: Vec<Value> = Vec::with_capacity(self.nodes.len());
+        let (live, mut new) = (self.liveness(), vec![Value(0); self.nodes.len()]);
         for (value, node) in self.values().zip(&self.nodes) {
-            let args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
-            graph.label = Some(node.name.clone());
-            new.push(visit(&mut graph, value, &args)?);
+            if live[value.index()] || matches!(node.op, Op::Input(_)) {
+                let args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
+                graph.label = Some(node.name.clone());
+                new[value.index()] = visit(&mut graph, value, &args)?;
+            }
         }
         graph.label = None;
         graph.outputs =

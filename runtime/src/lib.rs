@@ -1,1 +1,27 @@
+//! Loads and runs opweld's artifacts, with no compiler, LLVM or linker.
+//!
+//! ```no_run
+//! use opweld_runtime::{Module, Tensor};
+//!
+//! let module = Module::load("block.owa")?;
+//! let x = Tensor::new(&[2, 4], &[0.5f32; 8])?;
+//! let outputs = module.run(&[&x])?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! An artifact holds native code. Loading one is like loading a shared library: trust its source.
 
+mod artifact;
+mod error;
+mod module;
+#[doc(hidden)]
+pub mod plan;
+mod pool;
+mod target;
+mod workspace;
+
+pub use artifact::Artifact;
+pub use error::ArtifactError;
+pub use module::{LaunchProfile, Module};
+pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
+pub use target::Target;

@@ -11,7 +11,7 @@ pub use named::expand;
 pub use types::broadcast_shapes;
 pub(crate) use types::{Condition, infer};
 
-use crate::{DType, Size, Tensor};
+use crate::{DType, Size, Tensor, Type};
 
 /// A float attribute. Make one with `.into()`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -272,6 +272,12 @@ impl Op {
             Self::Reduce { kind, .. } => kind.into(),
             other => other.into(),
         }
+    }
+
+    /// The type of the result, or `None` if the op does not accept such operands.
+    #[doc(hidden)]
+    pub fn result_type(&self, args: &[&Type]) -> Option<Type> {
+        infer(self, args).ok().map(|(ty, _)| ty)
     }
 
     /// Whether each element of the result depends on one element of each (broadcast) operand.

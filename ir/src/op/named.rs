@@ -162,9 +162,10 @@ impl Expansion<'_> {
 
         let (zero, hidden) = (self.number(0.0), self.number(f64::NEG_INFINITY));
         if let Some(&mask) = args.get(3) {
-            let is_bool = self.graph.ty(mask).dtype == DType::Bool;
-            let bias = if is_bool { self.apply(Op::Select, [mask, zero, hidden])? } else { mask };
-            scores = self.apply(Add, [scores, bias])?;
+            scores = match self.graph.ty(mask).dtype {
+                DType::Bool => self.apply(Op::Select, [mask, scores, hidden])?,
+                _ => self.apply(Add, [scores, mask])?,
+            };
         }
         if causal {
             let visible = self.lower_triangle(scores)?;

@@ -1,0 +1,80 @@
+//! The LLVM back end.
+
+mod translate;
+
+use std::sync::Once;
+
+use inkwell::OptimizationLevel;
+use inkwell::context::Context;
+use inkwell::memory_buffer::MemoryBuffer;
+use inkwell::module::Module;
+use inkwell::passes::PassBuilderOptions;
+use inkwell::support::LLVMString;
+use inkwell::targets::{
+    CodeModel, FileType, InitializationConfig, RelocMode, Target, TargetMachine, TargetTriple,
+};
+use opweld_ir::kernel::Kernel;
+
+use crate::{Error, Processor};
+
+/// Schedules have already vectorised, unrolled and hoisted. The standard pipeline would triple the
+/// compile time and leave the code as it is.
+const PASSES: &str = "sroa,early-cse,simplifycfg";
+
+/// The module as the code generator gets it.
+pub fn llvm_ir(kernel: &Kernel, processor: Processor) -> Result<String, Error> {
+    with_module(kernel, processor, |module, _| Ok(module.to_string()))
+}
+
+pub fn assembly(kernel: &Kernel, processor: Processor) -> Result<String, Error> {
+    let text = generate(kernel, processor, FileType::Assembly)?;
+    Ok(String::from_utf8_lossy(&text).trim_end_matches('\0').into())
+}
+
+pub(crate) fn object(kernel: &Kernel, processor: Processor) -> Result<Vec<u8>, Error> {
+    generate(kernel, processor, FileType::Object)
+}
+
+fn generate(kernel: &Kernel, processor: Processor, kind: FileType) -> Result<Vec<u8>, Error> {
+    with_module(kernel, processor, |module, machine| {
+        Ok(machine.write_to_memory_buffer(module, kind)?.as_slice().to_vec())
+    })
+}
+
+fn with_module<T>(
+    kernel: &Kernel,
+    processor: Processor,
+    finish: impl FnOnce(&Module, &TargetMachine) -> Result<T, LLVMString>,
+) -> Result<T, Error> {
+    static INITIALISE: Once = Once::new();
+    INITIALISE.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
+    let refused = |message: &dyn ToString| Error::Llvm {
+        kernel: kernel.name.clone(),
+        message: message.to_string(),
+    };
+
+    let triple = TargetTriple::create(processor.triple);
+    let machine = Target::from_triple(&triple)
+        .map_err(|message| refused(&message))?
+        .create_target_machine(
+            &triple,
+            processor.cpu,
+            "",
+            OptimizationLevel::Default,
+            RelocMode::PIC,
+            CodeModel::Small,
+        )
+        .ok_or_else(|| refused(&format!("it has no target {processor:?}")))?;
+
+    let context = Context::create();
+    let text = translate::module(kernel);
+    let buffer = MemoryBuffer::create_from_memory_range_copy(text.as_bytes(), &kernel.name);
+    let result = context.create_module_from_ir(buffer).and_then(|module| {
+        module.set_triple(&triple);
+        module.set_data_layout(&machine.get_target_data().get_data_layout());
+        module.verify()?;
+        module.run_passes(PASSES, &machine, PassBuilderOptions::create())?;
+        finish(&module, &machine)
+    });
+    result.map_err(|message| refused(&message))
+}

@@ -1,0 +1,323 @@
+//! Kernel IR to the text of LLVM IR, one instruction at a time.
+
+use itertools::Itertools;
+use opweld_ir::kernel::{
+    Argument, BinaryOp, Comparison, Conversion, Instruction, Kernel, Reg, Scalar, Statement, Ty,
+    UnaryOp,
+};
+
+/// No calls to memset or memcpy, and vectors as wide as they are written.
+const ATTRIBUTES: &str =
+    r#"nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512""#;
+
+pub(super) fn module(kernel: &Kernel) -> String {
+    let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
+    let mut function = Function { kernel, operands, text: String::new(), names: 0 };
+    for (var, &ty) in kernel.variables.iter().enumerate() {
+        function.line(format!("%v{var} = alloca {}", type_name(ty)));
+    }
+    function.block(&kernel.body);
+    let parameters = "ptr %buffers, ptr %sizes, ptr %scratch, i64 %first, i64 %end, ptr %fault";
+    format!(
+        "define void @{}({parameters}) {ATTRIBUTES} {{\n{}ret void\n}}\n!0 = !{{i32 1}}\n",
+        kernel.name, function.text
+    )
+}
+
+struct Function<'k> {
+    kernel: &'k Kernel,
+    /// How each register is written: a name or a constant.
+    operands: Vec<String>,
+    text: String,
+    names: usize,
+}
+
+impl Function<'_> {
+    fn line(&mut self, line: String) {
+        self.text += &line;
+        self.text.push('\n');
+    }
+
+    fn fresh(&mut self) -> usize {
+        self.names += 1;
+        self.names
+    }
+
+    /// Emits an instruction and gives the name of its result.
+    fn value(&mut self, instruction: String) -> String {
+        let name = format!("%t{}", self.fresh());
+        self.line(format!("{name} = {instruction}"));
+        name
+    }
+
+    fn ty(&self, reg: Reg) -> Ty {
+        self.kernel.registers[reg.0]
+    }
+
+    fn typed(&self, reg: Reg) -> String {
+        format!("{} {}", type_name(self.ty(reg)), self.operands[reg.0])
+    }
+
+    fn list(&self, regs: &[Reg]) -> String {
+        regs.iter().map(|&reg| self.typed(reg)).join(", ")
+    }
+
+    fn block(&mut self, statements: &[Statement]) {
+        for statement in statements {
+            self.statement(statement);
+        }
+    }
+
+    fn statement(&mut self, statement: &Statement) {
+        let line = match statement {
+            Statement::Let(reg, instruction) => {
+                return self.operands[reg.0] = self.operand(instruction, self.ty(*reg));
+            }
+            Statement::Assign(var, value) => {
+                format!("store {}, ptr %v{}", self.typed(*value), var.0)
+            }
+            &Statement::Store { address, value, mask: None } => {
+                format!("store {}, align 1", self.list(&[value, address]))
+            }
+            &Statement::Store { address, value, mask: Some(mask) } => {
+                format!("call void @llvm.masked.store({})", self.list(&[value, address, mask]))
+            }
+            &Statement::Stream { address, value } => {
+                let Ty { scalar, lanes } = self.ty(value);
+                format!(
+                    "store {}, align {}, !nontemporal !0",
+                    self.list(&[value, address]),
+                    scalar.bytes() * lanes
+                )
+            }
+            Statement::Fence => "call void @llvm.x86.sse.sfence()".into(),
+            Statement::Prefetch(address) => {
+                format!("call void @llvm.prefetch({}, i32 0, i32 2, i32 1)", self.typed(*address))
+            }
+            Statement::Loop { counter, start, end, step, body } => {
+                return self.repeat(*counter, [*start, *end, *step], body);
+            }
+            Statement::If { condition, then, otherwise } => {
+                let id = self.fresh();
+                self.line(format!(
+                    "br {}, label %then{id}, label %else{id}\nthen{id}:",
+                    self.typed(*condition)
+                ));
+                self.block(then);
+                self.line(format!("br label %join{id}\nelse{id}:"));
+                self.block(otherwise);
+                format!("br label %join{id}\njoin{id}:")
+            }
+        };
+        self.line(line);
+    }
+
+    /// Tested once before and then at the bottom, so that an iteration takes one branch.
+    fn repeat(&mut self, counter: Reg, range: [Reg; 3], body: &[Statement]) {
+        let [start, end, step] = range.map(|reg| self.operands[reg.0].clone());
+        let (id, counter) = (self.fresh(), self.operands[counter.0].clone());
+        self.line(format!("br label %enter{id}\nenter{id}:"));
+        let any = self.value(format!("icmp slt i64 {start}, {end}"));
+        self.line(format!("br i1 {any}, label %loop{id}, label %exit{id}\nloop{id}:"));
+        self.line(format!("{counter} = phi i64 [{start}, %enter{id}], [%next{id}, %latch{id}]"));
+        self.block(body);
+        self.line(format!(
+            "br label %latch{id}\nlatch{id}:\n%next{id} = add nsw i64 {counter}, {step}"
+        ));
+        let more = self.value(format!("icmp slt i64 %next{id}, {end}"));
+        self.line(format!("br i1 {more}, label %loop{id}, label %exit{id}\nexit{id}:"));
+    }
+
+    fn operand(&mut self, instruction: &Instruction, ty: Ty) -> String {
+        let result = type_name(ty);
+        let text = match *instruction {
+            Instruction::Argument(Argument::Scratch) => return "%scratch".into(),
+            Instruction::Argument(Argument::FirstTile) => return "%first".into(),
+            Instruction::Argument(Argument::EndTile) => return "%end".into(),
+            Instruction::Argument(Argument::Fault) => return "%fault".into(),
+            Instruction::Argument(Argument::Buffer(index)) => {
+                self.table_entry("%buffers", &result, index)
+            }
+            Instruction::Argument(Argument::Size(index)) => {
+                self.table_entry("%sizes", &result, index)
+            }
+            Instruction::Constant(bits) => return constant(bits, ty),
+            Instruction::Lanes => return lane_list(ty.scalar, 0..ty.lanes),
+            Instruction::Splat(x) => {
+                let first =
+                    self.value(format!("insertelement {result} poison, {}, i32 0", self.typed(x)));
+                format!(
+                    "shufflevector {result} {first}, {result} poison, <{} x i32> zeroinitializer",
+                    ty.lanes
+                )
+            }
+            Instruction::Extract(x, lane) => {
+                format!("extractelement {}, i32 {lane}", self.typed(x))
+            }
+            Instruction::Shuffle(a, b, ref lanes) => {
+                let picks = lane_list(Scalar::I32, lanes.iter().copied());
+                format!("shufflevector {}, <{} x i32> {picks}", self.list(&[a, b]), ty.lanes)
+            }
+            Instruction::Any(x) => format!("call i1 @llvm.vector.reduce.or({})", self.typed(x)),
+            Instruction::Unary(op, x) => match unary_intrinsic(op) {
+                Some(intrinsic) => format!("call {result} @llvm.{intrinsic}({})", self.typed(x)),
+                None => format!("fneg {}", self.typed(x)),
+            },
+            Instruction::Binary(op, a, b) => {
+                format!("{} {}, {}", binary(op, ty.scalar), self.typed(a), self.operands[b.0])
+            }
+            Instruction::Compare(op, a, b) => {
+                format!(
+                    "{} {}, {}",
+                    comparison(op, self.ty(a).scalar),
+                    self.typed(a),
+                    self.operands[b.0]
+                )
+            }
+            Instruction::Fma(a, b, c) => {
+                format!("call {result} @llvm.fma({})", self.list(&[a, b, c]))
+            }
+            Instruction::Select(condition, a, b) => {
+                format!("select {}", self.list(&[condition, a, b]))
+            }
+            Instruction::Convert(conversion, x) => {
+                match cast(conversion, self.ty(x).scalar, ty.scalar) {
+                    intrinsic if intrinsic.starts_with('@') => {
+                        format!("call {result} {intrinsic}({})", self.typed(x))
+                    }
+                    opcode => format!("{opcode} {} to {result}", self.typed(x)),
+                }
+            }
+            Instruction::Element { base, index, of } => {
+                format!("getelementptr {}, {}", scalar_name(of), self.list(&[base, index]))
+            }
+            Instruction::Load { address, mask } => self.load(address, mask, ty),
+            Instruction::Read(var) => format!("load {result}, ptr %v{}", var.0),
+        };
+        self.value(text)
+    }
+
+    fn table_entry(&mut self, table: &str, ty: &str, index: usize) -> String {
+        format!(
+            "load {ty}, ptr {}",
+            self.value(format!("getelementptr {ty}, ptr {table}, i64 {index}"))
+        )
+    }
+
+    fn load(&self, address: Reg, mask: Option<Reg>, ty: Ty) -> String {
+        let (result, is_gather) = (type_name(ty), self.ty(address).lanes > 1);
+        if !is_gather && mask.is_none() {
+            return format!("load {result}, {}, align 1", self.typed(address));
+        }
+        let mask =
+            mask.map_or(format!("<{} x i1> splat (i1 true)", ty.lanes), |mask| self.typed(mask));
+        let intrinsic = if is_gather { "gather" } else { "load" };
+        format!(
+            "call {result} @llvm.masked.{intrinsic}({}, {mask}, {result} zeroinitializer)",
+            self.typed(address)
+        )
+    }
+}
+
+fn scalar_name(scalar: Scalar) -> &'static str {
+    match scalar {
+        Scalar::Bool => "i1",
+        Scalar::I8 => "i8",
+        Scalar::I16 => "i16",
+        Scalar::I32 => "i32",
+        Scalar::I64 => "i64",
+        Scalar::F16 => "half",
+        Scalar::F32 => "float",
+        Scalar::F64 => "double",
+        Scalar::Address => "ptr",
+    }
+}
+
+fn type_name(Ty { scalar, lanes }: Ty) -> String {
+    if lanes == 1 {
+        scalar_name(scalar).into()
+    } else {
+        format!("<{lanes} x {}>", scalar_name(scalar))
+    }
+}
+
+fn constant(bits: u64, Ty { scalar, lanes }: Ty) -> String {
+    let number = match scalar {
+        Scalar::Bool => (bits != 0).to_string(),
+        // LLVM spells a float as the double of the same value.
+        Scalar::F32 => format!("0x{:016X}", f64::from(f64::from_bits(bits) as f32).to_bits()),
+        Scalar::F64 => format!("0x{bits:016X}"),
+        _ => {
+            let unused = 64 - 8 * scalar.bytes();
+            ((bits as i64) << unused >> unused).to_string()
+        }
+    };
+    if lanes == 1 { number } else { format!("splat ({} {number})", scalar_name(scalar)) }
+}
+
+fn lane_list(scalar: Scalar, lanes: impl Iterator<Item = usize>) -> String {
+    format!("<{}>", lanes.map(|lane| format!("{} {lane}", scalar_name(scalar))).join(", "))
+}
+
+fn unary_intrinsic(op: UnaryOp) -> Option<&'static str> {
+    match op {
+        UnaryOp::Neg => None,
+        UnaryOp::Abs => Some("fabs"),
+        UnaryOp::Sqrt => Some("sqrt"),
+        UnaryOp::Floor => Some("floor"),
+        UnaryOp::Ceil => Some("ceil"),
+        UnaryOp::RoundEven => Some("roundeven"),
+    }
+}
+
+fn binary(op: BinaryOp, scalar: Scalar) -> &'static str {
+    match (op, scalar.is_float()) {
+        (BinaryOp::Add, true) => "fadd",
+        (BinaryOp::Sub, true) => "fsub",
+        (BinaryOp::Mul, true) => "fmul",
+        (BinaryOp::Div, true) => "fdiv",
+        (BinaryOp::Add, _) => "add",
+        (BinaryOp::Sub, _) => "sub",
+        (BinaryOp::Mul, _) => "mul",
+        (BinaryOp::Div, _) => "sdiv",
+        (BinaryOp::DivUnsigned, _) => "udiv",
+        (BinaryOp::And, _) => "and",
+        (BinaryOp::Or, _) => "or",
+        (BinaryOp::Xor, _) => "xor",
+        (BinaryOp::ShiftLeft, _) => "shl",
+        (BinaryOp::ShiftRight, _) => "ashr",
+        (BinaryOp::ShiftRightUnsigned, _) => "lshr",
+    }
+}
+
+fn comparison(op: Comparison, scalar: Scalar) -> &'static str {
+    match (op, scalar.is_float()) {
+        (Comparison::Eq, true) => "fcmp oeq",
+        (Comparison::Ne, true) => "fcmp une",
+        (Comparison::Lt, true) => "fcmp olt",
+        (Comparison::Le, true) => "fcmp ole",
+        (Comparison::Eq, _) => "icmp eq",
+        (Comparison::Ne, _) => "icmp ne",
+        (Comparison::Lt, _) => "icmp slt",
+        (Comparison::Le, _) => "icmp sle",
+        (Comparison::LtUnsigned, _) => "icmp ult",
+        (Comparison::LeUnsigned, _) => "icmp ule",
+    }
+}
+
+/// An opcode, or the name of an intrinsic.
+fn cast(conversion: Conversion, from: Scalar, to: Scalar) -> &'static str {
+    let (signed, narrows) = (conversion == Conversion::Signed, to.bytes() < from.bytes());
+    match (from.is_float(), to.is_float()) {
+        _ if conversion == Conversion::Bits => "bitcast",
+        (true, true) if narrows => "fptrunc",
+        (true, true) => "fpext",
+        (true, false) if signed => "@llvm.fptosi.sat",
+        (true, false) => "@llvm.fptoui.sat",
+        (false, true) if signed => "sitofp",
+        (false, true) => "uitofp",
+        (false, false) if narrows => "trunc",
+        (false, false) if signed => "sext",
+        (false, false) => "zext",
+    }
+}

@@ -1,0 +1,253 @@
+//! Schedules the groups of a fused graph, gives every stored value a place, and lists the launches.
+
+use indexmap::IndexSet;
+use itertools::Itertools;
+use opweld_ir::kernel::Kernel;
+use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, Type, Value};
+use opweld_runtime::Target;
+use opweld_runtime::plan::{Launch, Place, Program, THREADS};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::canonical::base;
+use crate::fuse::{Fused, Group, Rows};
+use crate::machine::Machine;
+use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, gathers, schedule};
+use crate::{Error, cost};
+
+/// The data of an artifact. Targets share what is equal.
+pub(crate) type Blobs = IndexSet<Tensor, FxBuildHasher>;
+
+/// A fused graph with its kernels written.
+pub(crate) struct Scheduled {
+    pub fused: Fused,
+    pub target: Target,
+    symbols: Vec<String>,
+    /// One for each set of groups that differ only in their data, as the layers of a model do.
+    schedules: Vec<Schedule>,
+    schedule_of_group: Vec<usize>,
+}
+
+/// All that a group's schedule depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct Likeness {
+    nodes: Vec<(Op, Vec<Value>, Type)>,
+    outputs: Vec<Value>,
+    constants: Vec<bool>,
+    rows: Option<Rows>,
+}
+
+impl Scheduled {
+    pub fn new(fused: Fused, target: Target) -> Result<Self, Error> {
+        let symbols = fused.graph.symbols().chain([THREADS]).map(String::from).collect_vec();
+        let (machine, mut likenesses, mut schedules) =
+            (Machine::of(target), IndexSet::<_, FxBuildHasher>::default(), Vec::new());
+        let mut schedule_of_group = Vec::new();
+        for Group { body, operands, rows, .. } in &fused.groups {
+            let constants = operands
+                .iter()
+                .map(|&operand| constant(&fused.graph, operand).is_some())
+                .collect_vec();
+            let nodes = body
+                .values()
+                .map(|value| body.node(value))
+                .map(|Node { op, args, ty, .. }| (op.clone(), args.clone(), ty.clone()));
+            let outputs = body.outputs().iter().map(|(_, value)| *value).collect();
+            let (index, is_new) = likenesses.insert_full(Likeness {
+                nodes: nodes.collect(),
+                outputs,
+                constants: constants.clone(),
+                rows: rows.clone(),
+            });
+            if is_new {
+                let mut new = schedule(
+                    Task { body, constants: &constants, machine: &machine, symbols: &symbols },
+                    rows.as_ref(),
+                )?;
+                new.stages.iter_mut().for_each(|stage| {
+                    stage.kernel.name = format!("{}_{index}", stage.skeleton.name())
+                });
+                schedules.push(new);
+            }
+            schedule_of_group.push(index);
+        }
+        Ok(Self { fused, target, symbols, schedules, schedule_of_group })
+    }
+
+    pub fn kernels(&self) -> Vec<&Kernel> {
+        self.schedules
+            .iter()
+            .flat_map(|schedule| &schedule.stages)
+            .map(|stage| &stage.kernel)
+            .collect()
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = (&Group, &Schedule)> {
+        self.fused
+            .groups
+            .iter()
+            .zip(self.schedule_of_group.iter().map(|&index| &self.schedules[index]))
+    }
+
+    /// Generates the code, packs the weights, and adds both to `blobs`.
+    pub fn assemble(&self, blobs: &mut Blobs) -> Result<Program, Error> {
+        let (graph, kernels) = (&self.fused.graph, self.kernels());
+        let image = opweld_codegen::compile(&kernels, Machine::of(self.target).processor)
+            .map_err(Error::codegen)?;
+        let entries: FxHashMap<_, _> =
+            kernels.iter().map(|kernel| &kernel.name).zip(image.entries).collect();
+        let code =
+            blobs.insert_full(Tensor::from_bytes(DType::U8, &[image.bytes.len()], image.bytes)?).0;
+
+        let outputs = graph
+            .outputs()
+            .iter()
+            .enumerate()
+            .map(|(position, (_, value))| (base(graph, *value), Place::Output(position)));
+        let mut memory =
+            Memory { graph, blobs, places: outputs.collect(), temporaries: Vec::new() };
+        let mut launches = Vec::new();
+        for (group, schedule) in self.groups() {
+            let buffers = memory.buffers(group, schedule)?;
+            launches.extend(
+                schedule.stages.iter().map(|stage| {
+                    launch(group, stage, entries[&stage.kernel.name], buffers.clone())
+                }),
+            );
+        }
+        Ok(Program {
+            target: self.target,
+            code,
+            symbols: self.symbols.clone(),
+            temporaries: memory.temporaries,
+            launches,
+        })
+    }
+}
+
+fn constant(graph: &Graph, value: Value) -> Option<&Tensor> {
+    match &graph.node(base(graph, value)).op {
+        Op::Constant(tensor) => Some(tensor),
+        _ => None,
+    }
+    .filter(|_| graph.ty(value).static_shape().is_some())
+}
+
+struct Memory<'a> {
+    graph: &'a Graph,
+    blobs: &'a mut Blobs,
+    places: FxHashMap<Value, Place>,
+    temporaries: Vec<Size>,
+}
+
+impl Memory<'_> {
+    fn buffers(&mut self, group: &Group, schedule: &Schedule) -> Result<Vec<Place>, Error> {
+        let (mut panels, mut replaced) = (None, None);
+        match &schedule.panels {
+            Some(PanelSource::Temporary(bytes)) => panels = Some(self.temporary(bytes.clone())),
+            &Some(PanelSource::Constant(position, layout)) => {
+                let (operand, body) = (group.operands[position], &group.body);
+                let (tensor, shape) = constant(self.graph, operand)
+                    .zip(self.graph.ty(operand).static_shape())
+                    .expect("it was scheduled as one");
+                panels = Some(self.blob(layout.pack(tensor, &shape)?));
+                // The artifact keeps the plain layout too only if something else reads it.
+                let uses = body
+                    .values()
+                    .flat_map(|value| &body.node(value).args)
+                    .filter(|&&arg| arg == body.inputs()[position]);
+                replaced = (uses.count() == 1).then_some(operand);
+            }
+            None => {}
+        }
+        let place = |&value: &Value| {
+            panels.filter(|_| replaced == Some(value)).unwrap_or_else(|| self.place(value))
+        };
+        Ok(group.operands.iter().chain(&group.results).map(place).chain(panels).collect())
+    }
+
+    fn place(&mut self, value: Value) -> Place {
+        let value = base(self.graph, value);
+        let node = self.graph.node(value);
+        let place = match (&node.op, self.places.get(&value)) {
+            (_, Some(&place)) => place,
+            (Op::Input(position), _) => Place::Input(*position),
+            (Op::Constant(tensor), _) => self.blob(tensor.clone()),
+            _ => self.temporary(cost::bytes(&node.ty)),
+        };
+        self.places.insert(value, place);
+        place
+    }
+
+    fn blob(&mut self, tensor: Tensor) -> Place {
+        Place::Blob(self.blobs.insert_full(tensor).0)
+    }
+
+    fn temporary(&mut self, bytes: Size) -> Place {
+        self.temporaries.push(bytes);
+        Place::Temporary(self.temporaries.len() - 1)
+    }
+}
+
+fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> Launch {
+    let body = &group.body;
+    let check = |&ordinal: &usize| match gathers(body).nth(ordinal).map(|gather| body.node(gather))
+    {
+        Some(Node { op: Op::Gather { axis }, args, name, .. }) => {
+            (name.to_string(), body.ty(args[0]).shape[*axis].clone())
+        }
+        _ => unreachable!("equal groups have the same gathers"),
+    };
+    let (flops, traffic) = match stage.skeleton {
+        Skeleton::Pack => {
+            let product =
+                body.values().map(|value| body.node(value)).find(|node| node.op == Op::Matmul);
+            (
+                0.into(),
+                product.map_or(0.into(), |product| {
+                    cost::bytes(body.ty(product.args[1])) * 2 * stage.tiles.minimum(1)
+                }),
+            )
+        }
+        _ => work(body),
+    };
+    let (name, kind) = (body.name().into(), stage.skeleton.name().into());
+    let checks = stage.checks.iter().map(check).collect();
+    Launch {
+        name,
+        kind,
+        entry,
+        buffers,
+        tiles: stage.tiles.clone(),
+        scratch: stage.scratch.clone(),
+        flops,
+        traffic,
+        checks,
+    }
+}
+
+/// The flops of a kernel, at one for each elementwise op, and the bytes that it must move.
+fn work(body: &Graph) -> (Size, Size) {
+    let (mut flops, mut read) = (Size::default(), vec![Size::default(); body.values().len()]);
+    for node in body.values().map(|value| body.node(value)) {
+        let args = node.args.iter().map(|&arg| body.ty(arg)).collect_vec();
+        let each = if matches!(node.op, Op::Attention { .. }) {
+            0
+        } else if node.op.is_named() {
+            5
+        } else {
+            node.op.is_elementwise().into()
+        };
+        flops = flops + cost::summing_flops(&node.op, &args, &node.ty) + node.ty.count() * each;
+        for (position, (arg, ty)) in node.args.iter().zip(args).enumerate() {
+            let is_partial =
+                position == 0 && matches!(node.op, Op::Gather { .. } | Op::Slice { .. });
+            read[arg.index()] =
+                &read[arg.index()] + if is_partial { node.ty.count() } else { ty.count() };
+        }
+    }
+    let inputs = body.inputs().iter().map(|&input| {
+        read[input.index()].minimum(body.ty(input).count()) * body.ty(input).dtype.bytes() as i64
+    });
+    let outputs = body.outputs().iter().map(|(_, value)| cost::bytes(body.ty(*value)));
+    (flops, inputs.chain(outputs).fold(Size::default(), |sum, bytes| sum + bytes))
+}

@@ -1,0 +1,132 @@
+//! Brings a graph to the form that the later passes expect: nothing computed twice, no view that
+//! does nothing, matmuls of matrices only, and reductions along the last axes.
+
+use itertools::Itertools;
+use opweld_ir::{Graph, GraphError, Op, Size, Value};
+use rustc_hash::FxHashMap;
+
+type Result<T = Value> = std::result::Result<T, GraphError>;
+
+pub(crate) fn canonicalise(source: &Graph) -> Result<Graph> {
+    let mut known = FxHashMap::default();
+    let graph = source.rebuild(|graph, value, args| {
+        let node = source.node(value);
+        match &node.op {
+            Op::Input(_) => Ok(graph.copy(node, args)),
+            op => Canonical { graph, known: &mut known }.rewrite(op, args, &node.ty.shape),
+        }
+    })?;
+    graph.rebuild(|pruned, value, args| Ok(pruned.copy(graph.node(value), args)))
+}
+
+struct Canonical<'a> {
+    graph: &'a mut Graph,
+    known: &'a mut FxHashMap<(Op, Vec<Value>), Value>,
+}
+
+impl Canonical<'_> {
+    fn rewrite(&mut self, op: &Op, args: &[Value], shape: &[Size]) -> Result {
+        let Some(&x) = args.first() else { return self.add(op.clone(), args) };
+        let (ty, rank) = (self.graph.ty(x).clone(), self.graph.ty(x).rank());
+        match op {
+            Op::Reshape { .. } => self.reshape(x, shape.to_vec()),
+            Op::Transpose { perm } => self.transpose(x, perm.clone()),
+            Op::Cast { to } if *to == ty.dtype => Ok(x),
+            Op::Broadcast { .. } | Op::Slice { step: 1, .. } | Op::Concat { .. }
+                if ty.shape == shape =>
+            {
+                Ok(x)
+            }
+            Op::Reduce { axes, .. } if axes.is_empty() => Ok(x),
+            Op::Reduce { kind, axes, keep } => {
+                let perm = (0..rank).sorted_by_key(|axis| axes.contains(axis)).collect_vec();
+                let x = self.transpose(x, perm)?;
+                let reduced = self.add(
+                    Op::Reduce {
+                        kind: *kind,
+                        axes: (rank - axes.len()..rank).collect(),
+                        keep: *keep,
+                    },
+                    &[x],
+                )?;
+                self.reshape(reduced, shape.to_vec())
+            }
+            Op::Softmax { axis } => {
+                let mut swap = (0..rank).collect_vec();
+                swap.swap(*axis, rank - 1);
+                let x = self.transpose(x, swap.clone())?;
+                let y = self.add(Op::Softmax { axis: rank - 1 }, &[x])?;
+                self.transpose(y, swap)
+            }
+            Op::Matmul => {
+                let (a, b) = (self.matrix(x, 0)?, self.matrix(args[1], 1)?);
+                let product = self.add(Op::Matmul, &[a, b])?;
+                self.reshape(product, shape.to_vec())
+            }
+            _ => self.add(op.clone(), args),
+        }
+    }
+
+    /// Makes a vector a matrix, with size one along `axis`.
+    fn matrix(&mut self, x: Value, axis: usize) -> Result {
+        let mut shape = self.graph.ty(x).shape.clone();
+        if shape.len() == 1 {
+            shape.insert(axis, 1.into());
+        }
+        self.reshape(x, shape)
+    }
+
+    fn reshape(&mut self, mut x: Value, shape: Vec<Size>) -> Result {
+        if let Op::Reshape { .. } = self.graph.node(x).op {
+            x = self.graph.node(x).args[0];
+        }
+        if self.graph.ty(x).shape == shape { Ok(x) } else { self.add(Op::Reshape { shape }, &[x]) }
+    }
+
+    fn transpose(&mut self, mut x: Value, mut perm: Vec<usize>) -> Result {
+        if let Op::Transpose { perm: first } = &self.graph.node(x).op {
+            perm = perm.iter().map(|&axis| first[axis]).collect();
+            x = self.graph.node(x).args[0];
+        }
+        if perm.is_sorted() { Ok(x) } else { self.add(Op::Transpose { perm }, &[x]) }
+    }
+
+    fn add(&mut self, op: Op, args: &[Value]) -> Result {
+        let key = (op, args.to_vec());
+        if let Some(&value) = self.known.get(&key) {
+            return Ok(value);
+        }
+        let value = self.graph.add(key.0.clone(), args)?;
+        self.known.insert(key, value);
+        Ok(value)
+    }
+}
+
+/// Gives each output memory of its own, by copying those that are given or returned twice.
+pub(crate) fn separate_outputs(source: &Graph) -> Result<Graph> {
+    let mut graph = Graph::new(source.name());
+    source.values().for_each(|value| _ = graph.copy(source.node(value), &source.node(value).args));
+    let mut taken = Vec::new();
+    for (name, value) in source.outputs() {
+        let memory = base(source, *value);
+        let is_free = !matches!(source.node(memory).op, Op::Input(_) | Op::Constant(_))
+            && !taken.contains(&memory);
+        taken.push(memory);
+        graph.label(name);
+        let value = if is_free {
+            *value
+        } else {
+            graph.add(Op::Cast { to: source.ty(*value).dtype }, &[*value])?
+        };
+        graph.output(name, value);
+    }
+    Ok(graph)
+}
+
+/// The value whose memory holds `value`.
+pub(crate) fn base(graph: &Graph, value: Value) -> Value {
+    match graph.node(value).op {
+        Op::Reshape { .. } => base(graph, graph.node(value).args[0]),
+        _ => value,
+    }
+}

@@ -1,0 +1,160 @@
+//! What was fused, what was not, and why, in the names of the source graph.
+
+use std::fmt;
+
+use itertools::Itertools;
+use opweld_ir::{Graph, Node, Op};
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::assemble::Scheduled;
+use crate::schedule::Skeleton;
+
+/// Prints as a report, and serialises as the object that `opweld explain --json` gives.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    pub graph: String,
+    pub target: String,
+    /// How many ops the source graph has, inputs and constants aside.
+    pub ops: usize,
+    /// How many different kernels the launches run.
+    pub kernels: usize,
+    pub launches: Vec<LaunchReport>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct LaunchReport {
+    /// `map`, `row`, `contraction`, `attention` or `pack`.
+    pub kind: String,
+    /// The values that it stores.
+    pub results: Vec<String>,
+    /// The names of the source graph's nodes that it stands for.
+    pub ops: Vec<String>,
+    /// What it computes once those are rewritten, views aside.
+    pub computes: Vec<String>,
+    pub precision: String,
+    pub unfused: Vec<Boundary>,
+}
+
+/// A value that a launch reads from memory although an earlier launch computed it.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Boundary {
+    pub value: String,
+    pub reason: String,
+}
+
+fn computed(graph: &Graph) -> impl DoubleEndedIterator<Item = &Node> {
+    graph
+        .values()
+        .map(|value| graph.node(value))
+        .filter(|node| !matches!(node.op, Op::Input(_) | Op::Constant(_)))
+}
+
+impl Explanation {
+    pub(crate) fn of(source: &Graph, scheduled: &Scheduled) -> Self {
+        let owners = owners(source, scheduled);
+        let mut launches = Vec::new();
+        for (number, (group, schedule)) in scheduled.groups().enumerate() {
+            let name = |&value| scheduled.fused.graph.node(value).name.to_string();
+            let owned = computed(source).filter(|node| {
+                owners.get(&*node.name).is_some_and(|owners| owners.contains(&number))
+            });
+            let is_view = |op: &&Op| {
+                matches!(
+                    op,
+                    Op::Reshape { .. }
+                        | Op::Transpose { .. }
+                        | Op::Broadcast { .. }
+                        | Op::Slice { .. }
+                )
+            };
+            let report = LaunchReport {
+                kind: String::new(),
+                results: group.results.iter().map(name).collect(),
+                ops: owned.map(|node| node.name.to_string()).unique().collect(),
+                computes: computed(&group.body)
+                    .map(|node| &node.op)
+                    .filter(|op| !is_view(op))
+                    .map(|op| op.name().into())
+                    .collect(),
+                precision: "fp32".into(),
+                unfused: group
+                    .refusals
+                    .iter()
+                    .map(|(value, reason)| Boundary { value: name(value), reason: reason.clone() })
+                    .collect(),
+            };
+            launches.extend(schedule.stages.iter().map(|stage| {
+                let report = LaunchReport { kind: stage.skeleton.name().into(), ..report.clone() };
+                match stage.skeleton {
+                    Skeleton::Pack => LaunchReport {
+                        ops: Vec::new(),
+                        computes: Vec::new(),
+                        unfused: Vec::new(),
+                        ..report
+                    },
+                    _ => report,
+                }
+            }));
+        }
+        let ops = computed(source).map(|node| &node.name).unique().count();
+        Self {
+            graph: source.name().into(),
+            target: scheduled.target.to_string(),
+            ops,
+            kernels: scheduled.kernels().len(),
+            launches,
+        }
+    }
+}
+
+/// For each name in the source, the groups that compute it. A node that a rewrite absorbed goes
+/// with its first user.
+fn owners<'a>(source: &'a Graph, scheduled: &'a Scheduled) -> FxHashMap<&'a str, Vec<usize>> {
+    let mut owners = FxHashMap::<&str, Vec<usize>>::default();
+    for (number, (group, _)) in scheduled.groups().enumerate() {
+        computed(&group.body).for_each(|node| owners.entry(&node.name).or_default().push(number));
+    }
+    let mut is_variable = Vec::new();
+    for node in source.values().map(|value| source.node(value)) {
+        is_variable.push(
+            matches!(node.op, Op::Input(_)) || node.args.iter().any(|arg| is_variable[arg.index()]),
+        );
+    }
+    let mut inherited: Vec<Vec<usize>> = vec![Vec::new(); is_variable.len()];
+    for value in source.values().rev().filter(|value| is_variable[value.index()]) {
+        let node = source.node(value);
+        let groups = owners.entry(&node.name).or_insert_with(|| inherited[value.index()].clone());
+        node.args
+            .iter()
+            .filter(|_| !groups.is_empty())
+            .for_each(|arg| inherited[arg.index()] = groups[..1].to_vec());
+    }
+    owners
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { graph, target, ops, kernels, launches } = self;
+        writeln!(
+            f,
+            "{graph}: {ops} ops in {} launches of {kernels} kernels, for {target}",
+            launches.len()
+        )?;
+        for (number, launch) in launches.iter().enumerate() {
+            writeln!(f, "\n{number:>3}  {} -> {}", launch.kind, launch.results.join(", "))?;
+            for (label, items) in [("computes", &launch.computes), ("fuses", &launch.ops)] {
+                if !items.is_empty() {
+                    writeln!(f, "     {label}: {}", items.join(", "))?;
+                }
+            }
+            for Boundary { value, reason } in &launch.unfused {
+                writeln!(f, "     not fused with {value}: {reason}")?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! Decides which ops share a kernel.
+
+mod moves;
+mod price;
+mod site;
+mod space;
+#[cfg(test)]
+mod tests;
+
+use egg::{Id, Language};
+use opweld_ir::{Graph, Op, Value};
+use rustc_hash::FxHashMap;
+
+pub(crate) use site::{Rows, keeps_order};
+
+use crate::canonical::base;
+use crate::cost::CostModel;
+use crate::search::{Selection, extract};
+use price::{Launch, Pricing};
+use site::{Site, operand_sites};
+use space::{EGraph, How, Way};
+
+/// A graph, cut into kernels.
+pub(crate) struct Fused {
+    pub graph: Graph,
+    /// In the order that they run.
+    pub groups: Vec<Group>,
+}
+
+/// The ops of one kernel.
+pub(crate) struct Group {
+    /// Reads `operands` as its inputs, and gives `results` as its outputs.
+    pub body: Graph,
+    pub operands: Vec<Value>,
+    pub results: Vec<Value>,
+    /// The rows that every reduction in the body is along.
+    pub rows: Option<Rows>,
+    /// The computed values that it reads, each with the reason why it does not compute them itself.
+    pub refusals: Vec<(Value, String)>,
+}
+
+/// The graph must be canonical. With `enabled` off, each op but a reshape gets a kernel.
+pub(crate) fn fuse(graph: Graph, costs: &CostModel, enabled: bool) -> Fused {
+    let egraph = space::space(&graph, enabled);
+    let mut pricing = Pricing::new(&egraph, costs);
+    let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
+    let launches =
+        pricing.launches(&selection).expect("the search keeps to selections that can run");
+    let best_ns = pricing.total_ns(&selection);
+
+    let mut group = |launch: &Launch| {
+        let (mut group, loads) = Body::of(&egraph, &selection, launch);
+        for (class, value, site) in
+            loads.into_iter().filter(|&(_, value, _)| !is_given(&graph, value))
+        {
+            let reason = match operand_sites(&graph, base(&graph, value), &site) {
+                _ if !enabled => "fusion is off".into(),
+                Err(reason) => reason.into(),
+                Ok(_) => {
+                    let undo = selection.apply(&[(class, egraph[class].len() - 1)]);
+                    let loss_ns = pricing.total_ns(&selection) - best_ns;
+                    selection.apply(&undo);
+                    reason_of_cost(loss_ns)
+                }
+            };
+            if group.refusals.iter().all(|(known, _)| *known != base(&graph, value)) {
+                group.refusals.push((base(&graph, value), reason));
+            }
+        }
+        group
+    };
+    Fused { groups: launches.iter().map(&mut group).collect(), graph }
+}
+
+fn is_given(graph: &Graph, value: Value) -> bool {
+    matches!(graph.node(base(graph, value)).op, Op::Input(_) | Op::Constant(_))
+}
+
+fn reason_of_cost(loss_ns: f64) -> String {
+    match loss_ns {
+        f64::INFINITY => "the kernel would be too large".into(),
+        ..1.0 => "computing it here would gain nothing".into(),
+        _ => format!("computing it here is estimated to take {:.3} us longer", loss_ns / 1000.0),
+    }
+}
+
+/// Copies a kernel's ops out of the e-graph.
+struct Body<'e> {
+    egraph: &'e EGraph,
+    selection: &'e Selection,
+    group: Group,
+    built: FxHashMap<Id, Value>,
+    /// The body's values that line up with its result, under the graph's.
+    aligned: FxHashMap<Value, Value>,
+    loads: Vec<(Id, Value, Site)>,
+}
+
+impl<'e> Body<'e> {
+    fn of(
+        egraph: &'e EGraph,
+        selection: &'e Selection,
+        launch: &Launch,
+    ) -> (Group, Vec<(Id, Value, Site)>) {
+        let graph = &egraph.analysis.graph;
+        let results = [&[launch.root], &launch.beside[..]].concat();
+        let root = egraph.analysis.stored[launch.root.index()];
+        let rows = match &selection.node(egraph, root).how {
+            How::Kernel(Site::Row(rows) | Site::PerRow(rows)) => Some(rows.clone()),
+            _ => None,
+        };
+        let group = Group {
+            rows,
+            body: Graph::new(&graph.node(launch.root).name),
+            operands: Vec::new(),
+            results,
+            refusals: Vec::new(),
+        };
+        let mut body = Self {
+            egraph,
+            selection,
+            group,
+            built: FxHashMap::default(),
+            aligned: FxHashMap::default(),
+            loads: Vec::new(),
+        };
+        body.build(root);
+        for result in &body.group.results {
+            body.group.body.output(&graph.node(*result).name, body.aligned[result]);
+        }
+        (body.group, body.loads)
+    }
+
+    fn build(&mut self, class: Id) -> Value {
+        if let Some(&built) = self.built.get(&class) {
+            return built;
+        }
+        let way @ Way { value, how, .. } = self.selection.node(self.egraph, class);
+        let node = self.egraph.analysis.graph.node(*value);
+        let built = match how {
+            How::Kernel(site) | How::Inline(site) => {
+                let args: Vec<_> =
+                    way.children().iter().map(|&operand| self.build(operand)).collect();
+                let built = self.group.body.copy(node, &args);
+                self.aligned.extend((*site != Site::Anywhere).then_some((*value, built)));
+                built
+            }
+            _ if matches!(&node.op, Op::Constant(tensor) if tensor.count() == 1) => {
+                self.group.body.copy(node, &[])
+            }
+            How::Load(site) => {
+                self.loads.push((class, *value, site.clone()));
+                self.operand(*value)
+            }
+            _ => unreachable!("a kernel's operands are uses"),
+        };
+        self.built.insert(class, built);
+        built
+    }
+
+    fn operand(&mut self, value: Value) -> Value {
+        let Group { body, operands, .. } = &mut self.group;
+        if let Some(position) = operands.iter().position(|&known| known == value) {
+            return body.inputs()[position];
+        }
+        operands.push(value);
+        let node = self.egraph.analysis.graph.node(value);
+        body.input(&node.name, node.ty.clone())
+    }
+}

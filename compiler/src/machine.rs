@@ -1,0 +1,48 @@
+//! What the compiler knows of each target.
+
+use opweld_codegen::Processor;
+use opweld_runtime::Target;
+
+use crate::cost::CostModel;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Machine {
+    pub processor: Processor,
+    pub vector_bytes: usize,
+    /// Register tiles, as rows by vectors, that keep the FMA units busy without spilling. The
+    /// first is the best, padding aside.
+    pub product_tiles: &'static [(usize, usize)],
+    /// Narrow, since heads are.
+    pub attention_tile: (usize, usize),
+    /// The part of the second-level cache that a packed block of the left operand may take.
+    pub block_bytes: usize,
+    /// Results larger than this would only evict other data, and are written past the caches.
+    pub streaming_bytes: i64,
+    pub costs: CostModel,
+}
+
+impl Machine {
+    pub fn of(target: Target) -> Self {
+        let avx2 = Self {
+            processor: Processor { triple: "x86_64-unknown-linux-gnu", cpu: "x86-64-v3" },
+            vector_bytes: 32,
+            product_tiles: &[(6, 2)],
+            attention_tile: (6, 2),
+            block_bytes: 144 << 10,
+            streaming_bytes: 24 << 20,
+            costs: CostModel { launch_ns: 1000.0, bytes_per_ns: 30.0, flops_per_ns: 150.0 },
+        };
+        match target {
+            Target::X86_64V4 => Self {
+                processor: Processor { cpu: "x86-64-v4", ..avx2.processor },
+                vector_bytes: 64,
+                product_tiles: &[(8, 3), (12, 2)],
+                attention_tile: (12, 2),
+                block_bytes: 256 << 10,
+                costs: CostModel { flops_per_ns: 300.0, ..avx2.costs },
+                ..avx2
+            },
+            _ => avx2,
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The whole compiler, stage by stage.
+
+use itertools::Itertools;
+use opweld_ir::Graph;
+use opweld_runtime::plan::Manifest;
+use opweld_runtime::{Artifact, Target};
+
+use crate::assemble::{Blobs, Scheduled};
+use crate::canonical::separate_outputs;
+use crate::explain::Explanation;
+use crate::fold::fold;
+use crate::fuse::fuse;
+use crate::machine::Machine;
+use crate::rewrite::rewrite;
+use crate::{Error, Options};
+
+/// Compiles a graph, for every size of its symbols. The same graph and options give the same bytes.
+pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
+    let mut blobs = Blobs::default();
+    let program = |target| lower(graph, options, target)?.assemble(&mut blobs);
+    let programs = options.targets().into_iter().map(program).try_collect()?;
+    Ok(Artifact::new(
+        Manifest { name: graph.name().into(), signature: graph.signature(), programs },
+        blobs,
+    ))
+}
+
+/// From a graph to kernels in the kernel IR.
+fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
+    let costs = Machine::of(target).costs;
+    graph.verify()?;
+    let mut graph = fold(graph)?;
+    if options.fuse {
+        graph = fold(&rewrite(&graph, &costs)?)?;
+    }
+    let graph = separate_outputs(&graph)?;
+    debug_assert_eq!(graph.verify(), Ok(()));
+    Scheduled::new(fuse(graph, &costs, options.fuse), target)
+}
+
+/// Says what [`compile`] would fuse for the first target, what it would not, and why.
+pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
+    Ok(Explanation::of(graph, &lower(graph, options, options.targets()[0])?))
+}
+
+/// A point in the pipeline whose result can be printed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// One graph for each kernel.
+    Fused,
+    /// The kernel IR.
+    Kernel,
+    Llvm,
+    Assembly,
+}
+
+/// The result of a stage for the first target, as text for people to read.
+pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Error> {
+    let scheduled = lower(graph, options, options.targets()[0])?;
+    let (kernels, processor) =
+        (scheduled.kernels().into_iter(), Machine::of(scheduled.target).processor);
+    let parts: Result<Vec<_>, _> = match stage {
+        Stage::Fused => Ok(scheduled.groups().map(|(group, _)| group.body.to_string()).collect()),
+        Stage::Kernel => Ok(kernels.map(ToString::to_string).collect()),
+        Stage::Llvm => kernels.map(|kernel| opweld_codegen::llvm_ir(kernel, processor)).collect(),
+        Stage::Assembly => {
+            kernels.map(|kernel| opweld_codegen::assembly(kernel, processor)).collect()
+        }
+    };
+    Ok(parts.map_err(Error::codegen)?.join("\n"))
+}

@@ -1,0 +1,158 @@
+//! Recognises norms, activations and attention that arrive as primitives, and merges products.
+//!
+//! Rules only say what is equal. Whether a rewrite pays, when something else still needs the values
+//! that it would absorb, is for the extractor to find.
+
+mod language;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use egg::{Id, Language};
+use itertools::Itertools;
+use opweld_ir::{Graph, GraphError, Op, Value};
+use rustc_hash::FxHashMap;
+
+use crate::cost::{self, CostModel, estimate};
+use crate::search::{Move, Objective, Selection, extract, saturate};
+use language::{EGraph, Term};
+
+/// The graph must be canonical.
+pub(crate) fn rewrite(graph: &Graph, costs: &CostModel) -> Result<Graph, GraphError> {
+    let mut egraph = EGraph::default();
+    egraph.analysis.inputs = graph.inputs().iter().map(|&input| graph.ty(input).clone()).collect();
+    let mut classes: Vec<Id> = Vec::new();
+    for node in graph.values().map(|value| graph.node(value)) {
+        let args = node.args.iter().map(|arg| classes[arg.index()]).collect();
+        classes.push(
+            language::add(&mut egraph, node.op.clone(), args).expect("a graph is well typed"),
+        );
+    }
+    let egraph = saturate(egraph, rules::RULES);
+    classes.iter_mut().for_each(|class| *class = egraph.find(*class));
+
+    let outputs = graph.outputs().iter().map(|(_, value)| classes[value.index()]).collect();
+    let mut objective = Unfused::new(&egraph, outputs, costs);
+    let start = objective.most_rewritten();
+    let selection = extract(&mut objective, start);
+    spell(graph, &classes, &egraph, &selection)
+}
+
+/// Prices a program as one kernel for each op that is not a view.
+struct Unfused<'e> {
+    egraph: &'e EGraph,
+    outputs: Vec<Id>,
+    /// For each class, the cost of each of its nodes.
+    prices: Vec<Vec<f64>>,
+}
+
+impl<'e> Unfused<'e> {
+    fn new(egraph: &'e EGraph, outputs: Vec<Id>, costs: &CostModel) -> Self {
+        let mut prices = vec![Vec::new(); egraph.nodes().len()];
+        for class in egraph.classes() {
+            let price = |term: &Term| {
+                let (op, args) = (
+                    egraph.analysis.op(term),
+                    term.children().iter().map(|&arg| &egraph[arg].data).collect_vec(),
+                );
+                let is_folded = |&arg: &Id| {
+                    matches!(egraph.analysis.op(&egraph[arg].nodes[0]), Op::Constant(_))
+                };
+                let flops = cost::flops(op, &args, &class.data);
+                let bytes = args
+                    .into_iter()
+                    .chain([&class.data])
+                    .map(|ty| estimate(&cost::bytes(ty)))
+                    .sum();
+                if flops == 0.0 || term.children().iter().all(is_folded) {
+                    0.0
+                } else {
+                    costs.kernel_ns(bytes, flops)
+                }
+            };
+            prices[usize::from(class.id)] = class.nodes.iter().map(price).collect();
+        }
+        Self { egraph, outputs, prices }
+    }
+
+    /// Products of a shared input only pay when all of them merge, so the descent starts there.
+    fn most_rewritten(&self) -> Selection {
+        let progress = |term: &&Term| match self.egraph.analysis.op(term) {
+            Op::Attention { causal: true, .. } | Op::LayerNorm { .. } | Op::Slice { .. } => 2,
+            op => u8::from(op.is_named()),
+        };
+        let furthest = self
+            .egraph
+            .classes()
+            .map(|class| (class.id, class.nodes.iter().position_max_by_key(progress).unwrap_or(0)));
+        let mut selection = Selection::new(self.egraph);
+        selection.apply(&furthest.collect_vec());
+        selection
+    }
+}
+
+impl Objective for Unfused<'_> {
+    /// No rule equates a class with one of its own operands, so every selection is a program.
+    fn cost(&mut self, selection: &Selection) -> f64 {
+        let (mut pending, mut seen, mut total) =
+            (self.outputs.clone(), vec![false; self.prices.len()], 0.0);
+        while let Some(class) = pending.pop() {
+            if !std::mem::replace(&mut seen[usize::from(class)], true) {
+                total += self.prices[usize::from(class)][selection.position(class)];
+                pending.extend(selection.node(self.egraph, class).children());
+            }
+        }
+        total
+    }
+
+    fn neighbourhoods(&self) -> Vec<Vec<Move>> {
+        let open = self
+            .egraph
+            .classes()
+            .filter(|class| class.len() > 1)
+            .sorted_by_key(|class| class.id)
+            .rev();
+        open.map(|class| (0..class.len()).map(|choice| vec![(class.id, choice)]).collect())
+            .collect()
+    }
+}
+
+/// The selected program, in the order of `source` and under its names.
+fn spell(
+    source: &Graph,
+    classes: &[Id],
+    egraph: &EGraph,
+    selection: &Selection,
+) -> Result<Graph, GraphError> {
+    fn build(
+        graph: &mut Graph,
+        built: &mut FxHashMap<Id, Value>,
+        class: Id,
+        chosen: (&EGraph, &Selection),
+    ) -> Result<Value, GraphError> {
+        if let Some(&value) = built.get(&class) {
+            return Ok(value);
+        }
+        let term = chosen.1.node(chosen.0, class);
+        let args: Vec<_> =
+            term.children().iter().map(|&arg| build(graph, built, arg, chosen)).try_collect()?;
+        let value = graph.add(chosen.0.analysis.op(term).clone(), &args)?;
+        built.insert(class, value);
+        Ok(value)
+    }
+    let mut graph = Graph::new(source.name());
+    let inputs = source
+        .inputs()
+        .iter()
+        .map(|&input| (classes[input.index()], graph.copy(source.node(input), &[])));
+    let mut built = inputs.collect();
+    for (value, &class) in source.values().zip(classes) {
+        graph.label(&source.node(value).name);
+        build(&mut graph, &mut built, class, (egraph, selection))?;
+    }
+    source
+        .outputs()
+        .iter()
+        .for_each(|(name, value)| graph.output(name, built[&classes[value.index()]]));
+    Ok(graph)
+}

@@ -1,0 +1,103 @@
+//! The state of one kernel being written.
+
+use std::cell::{Cell, RefCell};
+
+use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
+use opweld_ir::{Buffer, Graph, Size, Value};
+
+use super::index::Variable;
+use super::{Skeleton, Stage, Task, gathers, scalar};
+
+pub(super) struct Emitter<'b> {
+    pub b: &'b Builder,
+    pub task: Task<'b>,
+    pub body: &'b Graph,
+    pub lanes: usize,
+    pub variables: RefCell<Vec<Variable<'b>>>,
+    /// A measure of the accesses so far that are not plain vector loads.
+    pub penalty: Cell<u32>,
+    scratch: RefCell<Size>,
+    checks: RefCell<Vec<usize>>,
+}
+
+impl Task<'_> {
+    /// How many of `scalar` a register holds.
+    pub(super) fn lanes(&self, scalar: Scalar) -> usize {
+        self.machine.vector_bytes / scalar.bytes()
+    }
+
+    /// Builds a kernel. `emit` gives its number of tiles.
+    pub(super) fn stage(
+        self,
+        skeleton: Skeleton,
+        lanes: usize,
+        emit: impl FnOnce(&Emitter) -> Size,
+    ) -> Stage {
+        let builder = Builder::default();
+        let emitter = Emitter::new(&builder, self, lanes);
+        let tiles = emit(&emitter);
+        let (scratch, checks) = (emitter.scratch.take(), emitter.checks.take());
+        Stage { skeleton, kernel: builder.finish(skeleton.name()), tiles, scratch, checks }
+    }
+}
+
+impl<'b> Emitter<'b> {
+    fn new(b: &'b Builder, task: Task<'b>, lanes: usize) -> Self {
+        let (variables, penalty, scratch, checks) = Default::default();
+        Self { b, task, body: task.body, lanes, variables, penalty, scratch, checks }
+    }
+
+    /// The penalty of what `emit` writes, which is then thrown away.
+    pub fn rehearse(&self, emit: impl FnOnce(&Emitter)) -> u32 {
+        let builder = Builder::default();
+        let emitter = Emitter::new(&builder, self.task, self.lanes);
+        // Indices made so far stay meaningful, though not their values.
+        let stand_in = builder.argument(Argument::FirstTile);
+        emitter.variables.replace(
+            self.variables.borrow().iter().map(|variable| variable.with_value(stand_in)).collect(),
+        );
+        emit(&emitter);
+        emitter.penalty.get()
+    }
+
+    /// The range of tiles that this call is to compute.
+    pub fn tiles(&self) -> (Val<'b>, Val<'b>) {
+        (self.b.argument(Argument::FirstTile), self.b.argument(Argument::EndTile))
+    }
+
+    pub fn operand(&self, position: usize) -> Pointer<'b> {
+        self.buffer(position, self.body.inputs()[position])
+    }
+
+    pub fn result(&self, position: usize) -> Pointer<'b> {
+        self.buffer(self.body.inputs().len() + position, self.body.outputs()[position].1)
+    }
+
+    pub fn panels(&self, of: Scalar) -> Pointer<'b> {
+        self.b.memory(Argument::Buffer(self.body.inputs().len() + self.body.outputs().len()), of)
+    }
+
+    fn buffer(&self, index: usize, value: Value) -> Pointer<'b> {
+        self.b.memory(Argument::Buffer(index), scalar::stored_as(self.body.ty(value).dtype))
+    }
+
+    /// An array that belongs to the thread and starts on a cache line.
+    pub fn scratch(&self, of: Scalar, len: impl Into<Size>) -> Pointer<'b> {
+        let line = Buffer::ALIGNMENT as i64;
+        let start = self
+            .scratch
+            .replace_with(|used| &*used + (len.into() * of.bytes() as i64).ceil_div(line) * line);
+        self.b.memory(Argument::Scratch, Scalar::I8).at(self.size(&start)).cast(of)
+    }
+
+    /// Reports that `gather` met an index out of range.
+    pub fn fault(&self, gather: Value) {
+        let ordinal = gathers(self.body).take_while(|&earlier| earlier != gather).count();
+        let mut checks = self.checks.borrow_mut();
+        if !checks.contains(&ordinal) {
+            checks.push(ordinal);
+        }
+        let number = 1 + checks.iter().take_while(|&&check| check != ordinal).count();
+        self.b.memory(Argument::Fault, Scalar::I64).store(self.b.index(number as i64));
+    }
+}

@@ -1,0 +1,200 @@
+//! Indices as polynomials over loop variables.
+//!
+//! Views compose by substitution, and the divisions that reshapes bring cancel, or resolve through
+//! the variables' bounds. What is left shows whether an access is contiguous across the lanes.
+
+use itertools::Itertools;
+use opweld_ir::kernel::{Argument, Scalar, Val};
+use opweld_ir::{Atom, Size, Term};
+
+use super::emitter::Emitter;
+
+/// Starts the name of a loop variable, as no size's name does.
+const MARK: char = '\0';
+
+/// A symbol that stands for a value of the kernel, which lies in `0..bound`.
+pub(super) struct Variable<'b> {
+    bound: Size,
+    value: Spread<'b>,
+}
+
+/// How an index varies across the lanes.
+#[derive(Clone, Copy)]
+pub(super) enum Spread<'b> {
+    Uniform(Val<'b>),
+    /// This in the first lane, and one more in each after it.
+    Consecutive(Val<'b>),
+    Scattered(Val<'b>),
+}
+
+impl Variable<'_> {
+    pub fn with_value<'c>(&self, value: Val<'c>) -> Variable<'c> {
+        Variable { bound: self.bound.clone(), value: Spread::Uniform(value) }
+    }
+}
+
+fn variable_number(symbol: &str) -> Option<usize> {
+    symbol.strip_prefix(MARK)?.parse().ok()
+}
+
+fn has_variable(atom: &Atom) -> bool {
+    Size::from(atom.clone()).symbols().into_iter().any(|symbol| variable_number(symbol).is_some())
+}
+
+/// The offset of an element in a row-major array.
+pub(super) fn flatten(index: &[Size], shape: &[Size]) -> Size {
+    index
+        .iter()
+        .zip(shape)
+        .fold(Size::default(), |offset, (position, size)| offset * size + position)
+}
+
+/// The index into an operand of `shape` that is broadcast to be read at `index`.
+pub(super) fn broadcast(index: &[Size], shape: &[Size]) -> Vec<Size> {
+    let index = &index[index.len() - shape.len()..];
+    index
+        .iter()
+        .zip(shape)
+        .map(|(position, size)| if *size == 1 { 0.into() } else { position.clone() })
+        .collect()
+}
+
+impl<'b> Emitter<'b> {
+    /// A symbol for `value`, which lies in `0..bound`.
+    pub fn name(&self, value: Spread<'b>, bound: &Size) -> Size {
+        if *bound == 1 {
+            return 0.into();
+        }
+        let mut variables = self.variables.borrow_mut();
+        variables.push(Variable { bound: bound.clone(), value });
+        Size::symbol(&format!("{MARK}{}", variables.len() - 1))
+    }
+
+    pub fn uniform(&self, value: Val<'b>, bound: &Size) -> Size {
+        self.name(Spread::Uniform(value), bound)
+    }
+
+    /// The index of the element at `offset` in a row-major array.
+    pub fn unflatten(&self, offset: &Size, shape: &[Size]) -> Vec<Size> {
+        let (mut index, mut rest) = (vec![Size::default(); shape.len()], offset.clone());
+        let Some(first) = shape.iter().position(|size| *size != 1) else { return index };
+        for axis in (first + 1..shape.len()).rev() {
+            let quotient = self.divide(&rest, &shape[axis]);
+            index[axis] = rest - &quotient * &shape[axis];
+            rest = quotient;
+        }
+        index[first] = rest;
+        index
+    }
+
+    /// Rounds down. The divisor is an axis of a tensor that has elements, so it is positive.
+    pub fn divide(&self, index: &Size, divisor: &Size) -> Size {
+        let (quotient, rest) = index.div_rem(divisor);
+        if self.lies_below(&rest, divisor) { quotient } else { quotient + rest.floor_div(divisor) }
+    }
+
+    /// True only if the index is sure to be in `0..limit`.
+    pub fn lies_below(&self, index: &Size, limit: &Size) -> bool {
+        index.is_never_negative()
+            && self
+                .greatest(index)
+                .is_some_and(|greatest| (limit - greatest - 1).is_never_negative())
+    }
+
+    fn greatest(&self, index: &Size) -> Option<Size> {
+        let of_atom = |atom: &Atom| match atom {
+            _ if !has_variable(atom) => Some(atom.clone().into()),
+            Atom::Symbol(symbol) => {
+                Some(&self.variables.borrow()[variable_number(symbol)?].bound - 1)
+            }
+            Atom::Div(a, b) if a.is_never_negative() => Some(self.greatest(a)?.floor_div(b)),
+            _ => None,
+        };
+        index.terms().iter().try_fold(Size::default(), |sum, Term { factors, coefficient }| {
+            let steady = Size::product(
+                &factors
+                    .iter()
+                    .filter(|atom| !has_variable(atom))
+                    .cloned()
+                    .map(Size::from)
+                    .collect_vec(),
+            );
+            let rises =
+                !factors.iter().any(has_variable) || (steady * *coefficient).is_never_negative();
+            let product = factors
+                .iter()
+                .try_fold(Size::from(*coefficient), |product, atom| Some(product * of_atom(atom)?));
+            Some(sum + product.filter(|_| rises)?)
+        })
+    }
+
+    /// The value of a size, or of an index that is the same in all lanes.
+    pub fn size(&self, size: &Size) -> Val<'b> {
+        self.lanes_of(self.spread(size))
+    }
+
+    pub fn lanes_of(&self, spread: Spread<'b>) -> Val<'b> {
+        match spread {
+            Spread::Uniform(value) | Spread::Scattered(value) => value,
+            Spread::Consecutive(first) => first + self.b.lane_numbers(Scalar::I64, self.lanes),
+        }
+    }
+
+    pub fn spread(&self, index: &Size) -> Spread<'b> {
+        // Outer variables are older. Adding them first lets the builder hoist the partial sums.
+        let age = |term: &&Term| {
+            let symbols =
+                Size::product(&term.factors.iter().cloned().map(Size::from).collect_vec());
+            symbols.symbols().into_iter().filter_map(variable_number).max()
+        };
+        let terms = index.terms().iter().sorted_by_cached_key(age).map(|term| {
+            let factors = term.factors.iter().map(|atom| self.spread_of_atom(atom));
+            factors.fold(Spread::Uniform(self.b.index(term.coefficient)), |product, factor| match (
+                product, factor,
+            ) {
+                (Spread::Uniform(one), _) if one.as_integer() == Some(1) => factor,
+                _ => self.combine(product, factor, |a, b| a * b),
+            })
+        });
+        terms.fold(Spread::Uniform(self.b.index(0)), |sum, term| match (sum, term) {
+            (Spread::Uniform(a), Spread::Consecutive(b))
+            | (Spread::Consecutive(a), Spread::Uniform(b)) => Spread::Consecutive(a + b),
+            _ => self.combine(sum, term, |a, b| a + b),
+        })
+    }
+
+    fn spread_of_atom(&self, atom: &Atom) -> Spread<'b> {
+        match atom {
+            Atom::Symbol(symbol) => match variable_number(symbol) {
+                Some(number) => self.variables.borrow()[number].value,
+                None => {
+                    let position = self.task.symbols.iter().position(|known| **known == **symbol);
+                    Spread::Uniform(self.b.argument(Argument::Size(
+                        position.expect("a verified graph binds its symbols"),
+                    )))
+                }
+            },
+            Atom::Div(a, b) => {
+                let quotient = self.combine(self.spread(a), self.spread(b), Val::floor_div);
+                self.penalty.update(|penalty| {
+                    penalty + 4 * u32::from(matches!(quotient, Spread::Scattered(_)))
+                });
+                quotient
+            }
+            Atom::Min(a, b) => self.combine(self.spread(a), self.spread(b), Val::min),
+            Atom::Max(a, b) => self.combine(self.spread(a), self.spread(b), Val::max),
+        }
+    }
+
+    fn combine(
+        &self,
+        a: Spread<'b>,
+        b: Spread<'b>,
+        op: fn(Val<'b>, Val<'b>) -> Val<'b>,
+    ) -> Spread<'b> {
+        match (a, b) {
+            (Spread::Uniform(a), Spread::Uniform(b)) => Spread::Uniform(op(a, b)),
+            _ => Spread::Scattered(op(self.lanes_of(a), self.lanes_of(b))),
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Evaluates any value of a kernel's body at any index, a vector at a time.
+
+use itertools::Itertools;
+use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val};
+use opweld_ir::{Binary, DType, Node, Op, PadMode, Size, Value};
+use rustc_hash::FxHashMap;
+
+use super::emitter::Emitter;
+use super::index::{Spread, broadcast, flatten};
+use super::scalar;
+
+/// One place in a loop body. What it has evaluated once, it reuses.
+#[derive(Clone)]
+pub(super) struct Point<'e, 'b> {
+    cx: &'e Emitter<'b>,
+    /// The lanes whose indices are in range, if not all are.
+    mask: Option<Val<'b>>,
+    /// Whether that may be no lane at all.
+    may_be_empty: bool,
+    /// Whether loads only ask for their lines, and give zero.
+    prefetching: bool,
+    /// What the skeleton computed itself: sums, products, and values that it kept.
+    given: FxHashMap<Value, Val<'b>>,
+    known: FxHashMap<(Value, Vec<Size>), Val<'b>>,
+}
+
+impl<'b> Emitter<'b> {
+    /// `tail` masks off the lanes past the end of a loop, and leaves at least one.
+    pub fn point(&self, tail: Option<Val<'b>>) -> Point<'_, 'b> {
+        Point {
+            cx: self,
+            mask: tail,
+            may_be_empty: false,
+            prefetching: false,
+            given: FxHashMap::default(),
+            known: FxHashMap::default(),
+        }
+    }
+}
+
+impl<'e, 'b> Point<'e, 'b> {
+    pub fn give(&mut self, value: Value, result: Val<'b>) {
+        self.given.insert(value, result);
+    }
+
+    /// From here on, loads and stores become prefetches. The arithmetic between them is dead code.
+    pub fn prefetching(self) -> Self {
+        Self { prefetching: true, ..self }
+    }
+
+    /// The elements of `value` at this row-major offset.
+    pub fn at_offset(&mut self, value: Value, offset: &Size) -> Val<'b> {
+        self.at(value, self.cx.unflatten(offset, &self.cx.body.ty(value).shape))
+    }
+
+    /// The elements of `value` that broadcasting puts at `index`.
+    pub fn broadcast_at(&mut self, value: Value, index: &[Size]) -> Val<'b> {
+        self.at(value, broadcast(index, &self.cx.body.ty(value).shape))
+    }
+
+    /// Computes the result at `position`, and stores it at an offset that is consecutive across the lanes.
+    pub fn store(&mut self, position: usize, offset: &Size, streaming: Option<Val<'b>>) {
+        let (cx, value) = (self.cx, self.cx.body.outputs()[position].1);
+        let stored = scalar::encode(self.at_offset(value, offset), cx.body.ty(value).dtype);
+        match cx.spread(offset) {
+            Spread::Consecutive(first) => {
+                self.store_vector(cx.result(position).at(first), stored.splat(cx.lanes), streaming)
+            }
+            _ if self.prefetching => {}
+            only => cx.result(position).at(cx.lanes_of(only)).store(stored.lane(0)),
+        }
+    }
+
+    fn store_vector(&self, to: Pointer<'b>, vector: Val<'b>, streaming: Option<Val<'b>>) {
+        let fills_register =
+            vector.scalar().bytes() * vector.lanes() == self.cx.task.machine.vector_bytes;
+        match streaming.filter(|_| self.mask.is_none() && fills_register) {
+            _ if self.prefetching => to.prefetch(),
+            Some(streaming) => {
+                self.cx.b.branch(streaming, || to.stream(vector), || to.store(vector))
+            }
+            None => to.store_masked(vector, self.mask),
+        }
+    }
+
+    /// A scalar if the value is the same in all lanes.
+    fn at(&mut self, value: Value, index: Vec<Size>) -> Val<'b> {
+        let key = (value, index);
+        if let Some(&result) = self.given.get(&value).or(self.known.get(&key)) {
+            return result;
+        }
+        let result = self.evaluate(value, key.1.clone());
+        self.known.insert(key, result);
+        result
+    }
+
+    fn evaluate(&mut self, value: Value, mut index: Vec<Size>) -> Val<'b> {
+        let (cx, body) = (self.cx, self.cx.body);
+        let node @ Node { op, args, ty, .. } = body.node(value);
+        match op {
+            _ if ty.count() == 0 => self.zero(ty.dtype),
+            Op::Input(position) => {
+                self.load(cx.operand(*position), &flatten(&index, &ty.shape), ty.dtype)
+            }
+            Op::Constant(tensor) => scalar::constant(cx.b, tensor),
+            Op::Size { of } => cx.size(of),
+            Op::Iota { .. } => cx.lanes_of(cx.spread(&index[0])),
+            Op::Reshape { .. } => self.at_offset(args[0], &flatten(&index, &ty.shape)),
+            Op::Transpose { perm } => self.at(
+                args[0],
+                perm.iter().zip(index).sorted().map(|(_, position)| position).collect(),
+            ),
+            Op::Slice { axis, start, step, .. } => {
+                index[*axis] = &index[*axis] * *step + start;
+                self.at(args[0], index)
+            }
+            Op::Concat { axis } => self.concat(args, *axis, index),
+            Op::Gather { axis } => self.gather(value, *axis, index),
+            Op::Pad { pads, mode: PadMode::Constant } => self.constant_pad(args, pads, &index),
+            Op::Pad { pads, mode } => self.copying_pad(args[0], pads, *mode, &index),
+            _ => {
+                let operands = args.iter().map(|&arg| self.broadcast_at(arg, &index)).collect_vec();
+                self.elementwise(node, &operands)
+            }
+        }
+    }
+
+    fn elementwise(&self, node: &Node, operands: &[Val<'b>]) -> Val<'b> {
+        let body = self.cx.body;
+        let (x, dtype) = (operands[0], body.ty(node.args[0]).dtype);
+        if let (Op::Binary(Binary::Pow), Op::Constant(exponent)) =
+            (&node.op, &body.node(node.args[node.args.len() - 1]).op)
+            && let Some(power) = scalar::small_power(x, exponent.to_f64()[0], dtype)
+        {
+            return power;
+        }
+        match node.op {
+            Op::Broadcast { .. } => x,
+            Op::Unary(op) => scalar::unary(op, x, dtype),
+            Op::Binary(op) => scalar::binary(op, x, operands[1], dtype),
+            Op::Select => x.select(operands[1], operands[2]),
+            Op::Cast { to } => scalar::cast(x, dtype, to),
+            _ => unreachable!("the skeleton gives the result of {}", node.op.name()),
+        }
+    }
+
+    fn zero(&self, dtype: DType) -> Val<'b> {
+        self.cx.b.integer(scalar::held_as(dtype), 0)
+    }
+
+    fn load(&self, from: Pointer<'b>, offset: &Size, dtype: DType) -> Val<'b> {
+        let cx = self.cx;
+        let stored = match cx.spread(offset) {
+            spread if self.prefetching => {
+                if let Spread::Consecutive(first) = spread {
+                    from.at(first).prefetch();
+                }
+                return self.zero(dtype);
+            }
+            Spread::Uniform(offset) => {
+                let is_wanted = self.mask.filter(|_| self.may_be_empty).map(Val::any);
+                from.at(is_wanted.map_or(offset, |is_wanted| is_wanted.select(offset, 0))).load(1)
+            }
+            Spread::Consecutive(first) => from.at(first).load_masked(cx.lanes, self.mask),
+            Spread::Scattered(offsets) => {
+                cx.penalty.update(|penalty| penalty + 2);
+                from.at(offsets).load_masked(cx.lanes, self.mask)
+            }
+        };
+        scalar::decode(stored, dtype)
+    }
+
+    /// The same place, with only the lanes where `condition` holds.
+    fn only_where(&self, condition: Val<'b>) -> Self {
+        match condition.as_integer() {
+            Some(1) => self.clone(),
+            _ => Self {
+                mask: Some(self.mask.map_or(condition, |mask| mask & condition)),
+                may_be_empty: true,
+                ..self.clone()
+            },
+        }
+    }
+
+    fn is_within(&self, position: &Size, size: &Size) -> Val<'b> {
+        match self.cx.lies_below(position, size) {
+            true => self.cx.b.integer(Scalar::Bool, 1),
+            false => self.cx.size(position).compare(Comparison::LtUnsigned, self.cx.size(size)),
+        }
+    }
+
+    fn concat(&mut self, parts: &[Value], axis: usize, mut index: Vec<Size>) -> Val<'b> {
+        let mut result = self.zero(self.cx.body.ty(parts[0]).dtype);
+        for &part in parts {
+            let size = &self.cx.body.ty(part).shape[axis];
+            let inside = self.is_within(&index[axis], size);
+            if inside.as_integer() != Some(0) {
+                result = inside.select(self.only_where(inside).at(part, index.clone()), result);
+            }
+            index[axis] = &index[axis] - size;
+        }
+        result
+    }
+
+    fn gather(&mut self, gather: Value, axis: usize, mut index: Vec<Size>) -> Val<'b> {
+        let (cx, args) = (self.cx, &self.cx.body.node(gather).args);
+        let (indices, size) = (cx.body.ty(args[1]), &cx.body.ty(args[0]).shape[axis]);
+        let chosen = self.at(args[1], index.drain(axis..axis + indices.rank()).collect());
+        let mut chosen = scalar::cast(chosen, indices.dtype, DType::I64);
+        if indices.dtype.is_signed_integer() {
+            chosen = chosen.lt(0).select(chosen + cx.size(size), chosen);
+        }
+        let valid = chosen.compare(Comparison::LtUnsigned, cx.size(size));
+        if !self.prefetching {
+            cx.b.when(self.mask.map_or(!valid, |mask| mask & !valid).any(), || cx.fault(gather));
+        }
+        let chosen = valid.select(chosen, 0);
+        index.insert(
+            axis,
+            cx.name(
+                if chosen.lanes() == 1 {
+                    Spread::Uniform(chosen)
+                } else {
+                    Spread::Scattered(chosen)
+                },
+                size,
+            ),
+        );
+        self.only_where(cx.size(size).gt(0)).at(args[0], index)
+    }
+
+    fn constant_pad(&mut self, args: &[Value], pads: &[(Size, Size)], index: &[Size]) -> Val<'b> {
+        let ty = self.cx.body.ty(args[0]);
+        let source =
+            index.iter().zip(pads).map(|(position, (before, _))| position - before).collect_vec();
+        let padded = (0..ty.rank()).filter(|&axis| pads[axis] != Default::default());
+        let inside = padded.fold(self.cx.b.integer(Scalar::Bool, 1), |inside, axis| {
+            inside & self.is_within(&source[axis], &ty.shape[axis])
+        });
+        let fill =
+            args.get(1).map_or(self.zero(ty.dtype), |&fill| self.clone().at(fill, Vec::new()));
+        inside.select(self.only_where(inside).at(args[0], source), fill)
+    }
+
+    /// Vectors that lie wholly in the interior skip the gather that a border needs.
+    fn copying_pad(
+        &mut self,
+        x: Value,
+        pads: &[(Size, Size)],
+        mode: PadMode,
+        index: &[Size],
+    ) -> Val<'b> {
+        let (cx, ty) = (self.cx, self.cx.body.ty(x));
+        let (mut interior, mut border, mut is_interior) = (index.to_vec(), index.to_vec(), None);
+        for (axis, (before, after)) in
+            pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default())
+        {
+            let (shifted, size) = (&index[axis] - before, &ty.shape[axis]);
+            let (first, end) = match mode {
+                PadMode::Circular => ((-before).maximum(0), size + after.minimum(0)),
+                _ => (Size::default(), size.clone()),
+            };
+            let spread = cx.spread(&shifted);
+            let source = padded_source(mode, cx.lanes_of(spread), cx.size(&first), cx.size(&end));
+            border[axis] = cx.name(
+                if source.lanes() == 1 {
+                    Spread::Uniform(source)
+                } else {
+                    Spread::Scattered(source)
+                },
+                size,
+            );
+            interior[axis] = match (spread, is_interior) {
+                (Spread::Consecutive(start), None) => {
+                    is_interior = Some(
+                        start.ge(cx.size(&first)) & (start + cx.lanes as i64).le(cx.size(&end)),
+                    );
+                    cx.name(spread, size)
+                }
+                _ => border[axis].clone(),
+            };
+        }
+        let Some(is_interior) = is_interior else { return self.at(x, border) };
+        let result = cx.b.variable(self.zero(ty.dtype).splat(cx.lanes));
+        cx.b.branch(
+            is_interior,
+            || result.set(self.clone().at(x, interior)),
+            || result.set(self.clone().at(x, border)),
+        );
+        result.get()
+    }
+}
+
+/// The entry in `first..end` that a pad copies to position `i`.
+fn padded_source<'b>(mode: PadMode, i: Val<'b>, first: Val<'b>, end: Val<'b>) -> Val<'b> {
+    let mirrored =
+        |period: Val<'b>, turn: Val<'b>| i.floor_mod(period).min(turn - i.floor_mod(period));
+    match mode {
+        PadMode::Reflect => mirrored(end * 2 - 2, end * 2 - 2),
+        PadMode::Symmetric => mirrored(end * 2, end * 2 - 1),
+        PadMode::Circular => first + (i - first).floor_mod(end - first),
+        _ => i.min(end - 1).max(0),
+    }
+}

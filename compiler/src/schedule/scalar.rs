@@ -1,0 +1,141 @@
+//! The elementwise primitives in the kernel IR. Half floats are held as f32 and rounded after each op.
+
+use opweld_ir::kernel::{BinaryOp, Builder, Comparison, Conversion, Scalar, UnaryOp, Val};
+use opweld_ir::{Binary, DType, Tensor, Unary};
+
+/// The type of an element in memory.
+pub(super) fn stored_as(dtype: DType) -> Scalar {
+    match dtype {
+        DType::F32 => Scalar::F32,
+        DType::F64 => Scalar::F64,
+        _ => Scalar::integer(dtype.bytes()),
+    }
+}
+
+/// The type of an element in a register.
+pub(super) fn held_as(dtype: DType) -> Scalar {
+    if dtype == DType::Bool { Scalar::Bool } else { stored_as(dtype.widened()) }
+}
+
+pub(super) fn decode(stored: Val<'_>, dtype: DType) -> Val<'_> {
+    match dtype {
+        DType::Bool => stored.ne(0),
+        DType::F16 => stored.bits(Scalar::F16).to(Scalar::F32),
+        DType::BF16 => stored.widen_bf16(),
+        _ => stored,
+    }
+}
+
+pub(super) fn encode(held: Val<'_>, dtype: DType) -> Val<'_> {
+    match dtype {
+        DType::Bool => held.convert(Conversion::Unsigned, Scalar::I8),
+        DType::F16 => held.to(Scalar::F16).bits(Scalar::I16),
+        DType::BF16 => held.to_bf16(),
+        _ => held,
+    }
+}
+
+/// A result of any wider type as a value of `dtype`.
+pub(super) fn round(exact: Val<'_>, dtype: DType) -> Val<'_> {
+    let held = exact.to(held_as(dtype));
+    if dtype == dtype.widened() { held } else { decode(encode(held, dtype), dtype) }
+}
+
+/// The first element of `tensor`.
+pub(super) fn constant<'b>(b: &'b Builder, tensor: &Tensor) -> Val<'b> {
+    match held_as(tensor.dtype()) {
+        scalar if scalar.is_float() => b.float(scalar, tensor.to_f64()[0]),
+        scalar => b.integer(scalar, tensor.to_i128()[0] as i64),
+    }
+}
+
+pub(super) fn cast(x: Val<'_>, from: DType, to: DType) -> Val<'_> {
+    let integer = if from.is_float() { to } else { from };
+    let conversion = if integer.is_float() || integer.is_signed_integer() {
+        Conversion::Signed
+    } else {
+        Conversion::Unsigned
+    };
+    if to == DType::Bool { x.ne(0) } else { round(x.convert(conversion, held_as(to)), to) }
+}
+
+pub(super) fn unary(op: Unary, x: Val<'_>, dtype: DType) -> Val<'_> {
+    let exact = match op {
+        Unary::Neg => -x,
+        Unary::Abs if dtype.is_float() => x.abs(),
+        Unary::Abs => less(x, x ^ x, dtype).select(-x, x),
+        Unary::Not => !x,
+        Unary::Floor => x.unary(UnaryOp::Floor),
+        Unary::Ceil => x.unary(UnaryOp::Ceil),
+        Unary::Round => x.unary(UnaryOp::RoundEven),
+        Unary::Sqrt => x.unary(UnaryOp::Sqrt),
+        Unary::Exp => x.exp(),
+        Unary::Log => x.log(),
+        Unary::Log1p => x.log1p(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Tanh => x.tanh(),
+        Unary::Erf => x.erf(),
+        Unary::Erfc => x.erfc(),
+        _ => unreachable!("{op:?} has no lowering"),
+    };
+    round(exact, dtype)
+}
+
+/// `dtype` is that of the operands.
+pub(super) fn binary<'b>(op: Binary, a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
+    let or_nan = |keeps_a: Val<'b>| if dtype.is_float() { keeps_a | a.is_nan() } else { keeps_a };
+    let at_most = |a: Val<'b>, b| if dtype.is_float() { a.le(b) } else { !less(b, a, dtype) };
+    match op {
+        Binary::Add => round(a + b, dtype),
+        Binary::Sub => round(a - b, dtype),
+        Binary::Mul => round(a * b, dtype),
+        Binary::Div if dtype.is_float() => round(a / b, dtype),
+        Binary::Div => quotient(a, b, dtype),
+        Binary::Pow => round(a.pow(b), dtype),
+        Binary::Min => or_nan(less(a, b, dtype)).select(a, b),
+        Binary::Max => or_nan(less(b, a, dtype)).select(a, b),
+        Binary::And => a & b,
+        Binary::Or => a | b,
+        Binary::Xor => a ^ b,
+        Binary::Eq => a.eq(b),
+        Binary::Ne => a.ne(b),
+        Binary::Lt => less(a, b, dtype),
+        Binary::Gt => less(b, a, dtype),
+        Binary::Le => at_most(a, b),
+        Binary::Ge => at_most(b, a),
+        _ => unreachable!("{op:?} has no lowering"),
+    }
+}
+
+/// A power that a few multiplications give to within two roundings, special cases included.
+pub(super) fn small_power(x: Val<'_>, exponent: f64, dtype: DType) -> Option<Val<'_>> {
+    let exact = match exponent {
+        1.0 => x,
+        2.0 => x * x,
+        3.0 => x * x * x,
+        _ => return None,
+    };
+    Some(round(exact, dtype))
+}
+
+fn less<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
+    a.compare(
+        if dtype.is_float() || dtype.is_signed_integer() {
+            Comparison::Lt
+        } else {
+            Comparison::LtUnsigned
+        },
+        b,
+    )
+}
+
+/// The processor traps on a divisor of zero, and of -1 under the least integer.
+fn quotient<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
+    let zero = b ^ b;
+    let quotient = match dtype.is_signed_integer() {
+        true => b.eq(-1).select(-a, a / (b.eq(0) | b.eq(-1)).select(zero + 1, b)),
+        false => a.binary(BinaryOp::DivUnsigned, b.eq(0).select(zero + 1, b)),
+    };
+    b.eq(0).select(zero, quotient)
+}

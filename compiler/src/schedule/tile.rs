@@ -1,0 +1,131 @@
+//! The register tile, where nearly all of a product's time goes.
+
+use itertools::Itertools;
+use opweld_ir::DType;
+use opweld_ir::kernel::{Pointer, Scalar, Val};
+
+use super::emitter::Emitter;
+use super::pack::Matrix;
+use super::scalar;
+
+/// The steps along the inner axis that one iteration takes.
+const UNROLL: i64 = 4;
+
+/// The lines of the next panel that one iteration asks for.
+const PREFETCHES: i64 = 6;
+
+/// A block of sums that stays in registers.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Tile {
+    pub rows: i64,
+    pub vectors: i64,
+    pub lanes: i64,
+}
+
+/// What a tile multiplies.
+#[derive(Clone, Copy)]
+pub(super) struct Operands<'b> {
+    /// The tile's rows of the left operand, and how many of them are wanted.
+    pub left: Matrix<'b>,
+    pub rows: Val<'b>,
+    /// A panel of the right operand, as wide as the tile, and the dtype that it is stored in.
+    pub right: Pointer<'b>,
+    pub right_dtype: DType,
+    pub depth: Val<'b>,
+    /// Memory to fetch meanwhile, and its length in bytes.
+    pub ahead: Option<(Pointer<'b>, Val<'b>)>,
+}
+
+impl Tile {
+    pub fn new((rows, vectors): (usize, usize), lanes: usize) -> Self {
+        Self { rows: rows as i64, vectors: vectors as i64, lanes: lanes as i64 }
+    }
+
+    pub fn columns(self) -> i64 {
+        self.vectors * self.lanes
+    }
+
+    /// The heights that there is code for, so that a few last rows do not cost a whole tile.
+    pub fn heights(self) -> [i64; 3] {
+        [1, self.rows / 2, self.rows]
+    }
+
+    /// Calls `finish(row, column, sums)` for each vector of the product. `total_rows`, if known,
+    /// is what is cut into tiles, and spares the heights that it cannot need.
+    pub fn multiply<'b>(
+        self,
+        cx: &Emitter<'b>,
+        operands: Operands<'b>,
+        total_rows: Option<i64>,
+        finish: impl Fn(i64, i64, Val<'b>),
+    ) {
+        let fitting = |rows: i64| {
+            self.heights().into_iter().find(|&height| height >= rows).unwrap_or(self.rows)
+        };
+        let heights = match total_rows {
+            Some(total) => vec![fitting((total - 1) % self.rows + 1), fitting(total)]
+                .into_iter()
+                .dedup()
+                .collect(),
+            None => self.heights().to_vec(),
+        };
+        self.dispatch(cx, operands, &heights, &finish);
+    }
+
+    fn dispatch<'b>(
+        self,
+        cx: &Emitter<'b>,
+        operands: Operands<'b>,
+        heights: &[i64],
+        finish: &dyn Fn(i64, i64, Val<'b>),
+    ) {
+        let lowest = || Self { rows: heights[0], ..self }.sum(cx, operands, finish);
+        match &heights[1..] {
+            [] => lowest(),
+            higher => cx.b.branch(operands.rows.le(heights[0]), lowest, || {
+                self.dispatch(cx, operands, higher, finish)
+            }),
+        }
+    }
+
+    fn sum<'b>(self, cx: &Emitter<'b>, operands: Operands<'b>, finish: &dyn Fn(i64, i64, Val<'b>)) {
+        let Operands { left, right, right_dtype, depth, ahead, .. } = operands;
+        let places = (0..self.rows).cartesian_product(0..self.vectors).collect_vec();
+        let zero = cx.b.integer(scalar::held_as(right_dtype), 0).splat(cx.lanes);
+        let sums = places.iter().map(|_| cx.b.variable(zero)).collect_vec();
+        let advance = |k: Val<'b>, steps: i64| {
+            let (left, right) =
+                (Matrix { start: left.start.at(k), ..left }, right.at(k * self.columns()));
+            for step in 0..steps {
+                let load = |vector| {
+                    scalar::decode(
+                        right.at(step * self.columns() + vector * self.lanes).load(cx.lanes),
+                        right_dtype,
+                    )
+                };
+                let vectors = (0..self.vectors).map(load).collect_vec();
+                for (row, sums) in sums.chunks(vectors.len()).enumerate() {
+                    let factor = left.row(row as i64).at(step).load(1);
+                    sums.iter()
+                        .zip(&vectors)
+                        .for_each(|(sum, &vector)| sum.set(factor.mul_add(vector, sum.get())));
+                }
+            }
+        };
+
+        let iterations = depth.floor_div(UNROLL);
+        cx.b.repeat(0, iterations * UNROLL, UNROLL, |k| {
+            if let Some((start, bytes)) = ahead {
+                let stride = bytes.ceil_div(iterations * UNROLL * PREFETCHES);
+                let first = start.cast(Scalar::I8).at(k * (stride * PREFETCHES));
+                (0..PREFETCHES).for_each(|line| first.at(stride * (line * UNROLL)).prefetch());
+            }
+            advance(k, UNROLL);
+        });
+        cx.b.repeat(iterations * UNROLL, depth, 1, |k| advance(k, 1));
+        places
+            .into_iter()
+            .zip(sums)
+            .for_each(|((row, vector), sum)| finish(row, vector * self.lanes, sum.get()));
+    }
+}

@@ -1,0 +1,279 @@
+//! Elementary functions of f32 and f64, and the narrow float formats, in the kernel IR.
+//!
+//! The f32 polynomials are minimax fits of the relative error over the ranges given with them. The
+//! f64 ones are Taylor series, which are longer than they need be.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E};
+
+use super::{BinaryOp, Conversion, Operand, Scalar, UnaryOp, Val};
+
+/// (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2.
+const EXP: [f64; 5] = [0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602];
+
+/// erf(x) / x, in x², for |x| <= 0.75.
+const ERF: [f64; 6] =
+    [FRAC_2_SQRT_PI, -0.3761262, 0.11283377, -0.026834628, 0.00511435, -0.00067495427];
+
+/// erfc(x) exp(x²) / t, in t = 3 / (3 + x), for 0 <= x <= 10.2.
+const ERFC: [f64; 8] = [
+    0.18815671,
+    0.18616083,
+    0.19386284,
+    0.08072432,
+    0.33931413,
+    -0.26621196,
+    0.40309128,
+    -0.12509832,
+];
+
+/// The fraction 2 / π in base 2^24.
+const TWO_OVER_PI: [u32; 48] = [
+    0xa2f983, 0x6e4e44, 0x1529fc, 0x2757d1, 0xf534dd, 0xc0db62, 0x95993c, 0x439041, 0xfe5163,
+    0xabdebb, 0xc561b7, 0x246e3a, 0x424dd2, 0xe00649, 0x2eea09, 0xd1921c, 0xfe1deb, 0x1cb129,
+    0xa73ee8, 0x8235f5, 0x2ebb44, 0x84e99c, 0x7026b4, 0x5f7e41, 0x3991d6, 0x398353, 0x39f49c,
+    0x845f8b, 0xbdf928, 0x3b1ff8, 0x97ffde, 0x05980f, 0xef2f11, 0x8b5a0a, 0x6d1f6d, 0x367ecf,
+    0x27cb09, 0xb74f46, 0x3f669e, 0x5fea2d, 0x7527ba, 0xc7ebe5, 0xf17b3d, 0x0739f7, 0x8a5292,
+    0xea6bfb, 0x5fb11f, 0x8d5d08,
+];
+
+/// The layout of a float type.
+struct Format {
+    integer: Scalar,
+    mantissa: i64,
+    bias: i64,
+    /// ln 2 as a float and what that leaves over.
+    ln_2: (f64, f64),
+}
+
+fn factorial(n: u32) -> f64 {
+    (1..=n).map(f64::from).product()
+}
+
+impl<'b> Val<'b> {
+    fn is_single(self) -> bool {
+        self.scalar() == Scalar::F32
+    }
+
+    fn format(self) -> Format {
+        const SHORT: f64 = LN_2 as f32 as f64;
+        match self.is_single() {
+            true => Format {
+                integer: Scalar::I32,
+                mantissa: 23,
+                bias: 127,
+                ln_2: (SHORT, LN_2 - SHORT),
+            },
+            false => Format {
+                integer: Scalar::I64,
+                mantissa: 52,
+                bias: 1023,
+                ln_2: (LN_2, 2.3190468138462996e-17),
+            },
+        }
+    }
+
+    /// Coefficients from the constant term up.
+    fn polynomial(
+        self,
+        coefficients: impl IntoIterator<Item = f64, IntoIter: DoubleEndedIterator>,
+    ) -> Self {
+        let terms = coefficients.into_iter().rev().map(|coefficient| coefficient.like(self));
+        terms.reduce(|sum, coefficient| sum.mul_add(self, coefficient)).unwrap_or(0.like(self))
+    }
+
+    /// `self`, negated where `source` has its sign bit set.
+    fn flipped_by(self, source: Self) -> Self {
+        let integer = self.format().integer;
+        let sign = source.bits(integer) & (-0.0).like(source).bits(integer);
+        (self.bits(integer) ^ sign).bits(self.scalar())
+    }
+
+    /// `(n, p)` such that exp(self) = 2^n (1 + p), with n in the low bits of an integer.
+    fn exp_parts(self) -> (Self, Self) {
+        let Format { integer, mantissa, ln_2, .. } = self.format();
+        // Adding this leaves the nearest integer in the low bits of the mantissa.
+        let rounder = (3i64 << (mantissa - 1)).like(self);
+        let shifted = self.mul_add(LOG2_E, rounder);
+        let n = shifted - rounder;
+        let r = n.mul_add(-ln_2.1, n.mul_add(-ln_2.0, self));
+        let curve = if self.is_single() {
+            r.polynomial(EXP)
+        } else {
+            r.polynomial((2..15).map(|n| 1.0 / factorial(n)))
+        };
+        (shifted.bits(integer), curve.mul_add(r, 1.0) * r)
+    }
+
+    /// 2^n for the n in the low bits of `n`, if that is a normal number of the type of `self`.
+    fn power_of_two(self, n: Self) -> Self {
+        let Format { mantissa, bias, .. } = self.format();
+        ((n + bias) << mantissa).bits(self.scalar())
+    }
+
+    pub fn exp(self) -> Self {
+        let Format { mantissa, bias, .. } = self.format();
+        // Underflow is slow on many CPUs, and masks make it common, so it is never computed.
+        let vanishes = self.lt(-(bias + mantissa) as f64 * LN_2);
+        let (n, p) = vanishes.select(0.like(self), self.min((bias + 2) as f64 * LN_2)).exp_parts();
+        // Two steps reach the subnormals and infinity.
+        let half = n >> 1;
+        let scale = self.power_of_two(half);
+        vanishes.select(0.like(self), p.mul_add(scale, scale) * self.power_of_two(n - half))
+    }
+
+    /// exp of a number that is at most zero, or zero if that would be near the subnormals.
+    pub fn exp_of_nonpositive(self) -> Self {
+        let Format { mantissa, bias, .. } = self.format();
+        let vanishes = self.lt((mantissa + 2 - bias) as f64 * LN_2);
+        let (n, p) = vanishes.select(0.like(self), self).exp_parts();
+        let scale = self.power_of_two(n);
+        vanishes.select(0.like(self), p.mul_add(scale, scale))
+    }
+
+    pub fn tanh(self) -> Self {
+        let (n, p) = (self.abs().min(20.0) * 2.0).exp_parts();
+        let scale = self.power_of_two(n);
+        let grown = p.mul_add(scale, scale - 1.0);
+        (grown / (grown + 2.0)).flipped_by(self)
+    }
+
+    pub fn log(self) -> Self {
+        let Format { integer, mantissa, bias, ln_2 } = self.format();
+        let subnormal = self.lt(2f64.powi(1 - bias as i32));
+        let bits = subnormal.select(self * (1i64 << mantissa), self).bits(integer);
+        // self = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+        let n = (bits - FRAC_1_SQRT_2.like(self).bits(integer)) >> mantissa;
+        let f = (bits - (n << mantissa)).bits(self.scalar()) - 1.0;
+        let n = subnormal.select(n - mantissa, n).to(Scalar::I32).to(self.scalar());
+        // log(1 + f) = 2 atanh(s) = f - s (f - tail)
+        let s = f / (f + 2.0);
+        let terms = 1..if self.is_single() { 5 } else { 11 };
+        let tail = s * s * (s * s).polynomial(terms.map(|k| 2.0 / f64::from(2 * k + 1)));
+        let log = n.mul_add(ln_2.0, n.mul_add(ln_2.1, s.mul_add(tail - f, f)));
+        let special = self
+            .eq(0.0)
+            .select(f64::NEG_INFINITY.like(self), self.lt(0.0).select(f64::NAN.like(self), self));
+        (self.gt(0.0) & self.lt(f64::INFINITY)).select(log, special)
+    }
+
+    pub fn log1p(self) -> Self {
+        let sum = self + 1.0;
+        let lost = (self - (sum - 1.0)) / sum;
+        let log = (sum.gt(0.0) & sum.lt(f64::INFINITY)).select(sum.log() + lost, sum.log());
+        sum.eq(1.0).select(self, log)
+    }
+
+    /// With C's special cases. Computed in f64.
+    pub fn pow(self, exponent: Self) -> Self {
+        let (x, y) = (self.to(Scalar::F64), exponent.to(Scalar::F64));
+        let magnitude = (y * x.abs().log()).exp();
+        let is_whole = |y: Self| y.unary(UnaryOp::Floor).eq(y);
+        let signed = (is_whole(y) & !is_whole(y * 0.5)).select(magnitude.flipped_by(x), magnitude);
+        let complex = x.lt(0.0) & x.gt(f64::NEG_INFINITY) & !is_whole(y);
+        let is_one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.abs().eq(f64::INFINITY));
+        is_one.select(1.like(x), complex.select(f64::NAN.like(x), signed)).to(self.scalar())
+    }
+
+    pub fn sin(self) -> Self {
+        self.sine_after(0)
+    }
+
+    pub fn cos(self) -> Self {
+        self.sine_after(1)
+    }
+
+    /// sin(self + quarters * π/2), computed in f64.
+    fn sine_after(self, quarters: i64) -> Self {
+        let x = self.to(Scalar::F64);
+        let small = x.abs().le(FRAC_PI_4);
+        let (whole, fraction) = small.select(1.like(x), x).quarter_turns(self.is_single());
+        let r = small.select(x, fraction * FRAC_PI_2);
+        let quadrant = (small.select(0.like(x), whole) + quarters).to(Scalar::I32);
+        let terms = if self.is_single() { 6 } else { 10 };
+        let series = |first: u32| {
+            (r * r)
+                .polynomial((0..terms).map(|k| (-1f64).powi(k as i32) / factorial(2 * k + first)))
+        };
+        let value = (quadrant & 1).eq(0).select(r * series(1), series(0));
+        (quadrant & 2).eq(0).select(value, -value).to(self.scalar())
+    }
+
+    /// self * 2/π modulo 4, as an integer and a fraction. Every partial product is exact, and so is
+    /// its remainder, which keeps the result accurate however large `self` is.
+    fn quarter_turns(self, was_single: bool) -> (Self, Self) {
+        let nearest = |x: Self| x.unary(UnaryOp::RoundEven);
+        let (mut scaled, zero) = (self, 0.like(self));
+        let (mut whole, mut fraction, mut lost) = (zero, zero, zero);
+        for &digit in &TWO_OVER_PI[..if was_single { 9 } else { TWO_OVER_PI.len() }] {
+            let digit = f64::from(digit) / f64::from(1 << 24);
+            let high = scaled * digit;
+            let low = (!was_single).then(|| scaled.mul_add(digit, -high));
+            for part in [high].into_iter().chain(low) {
+                let part = nearest(part * 0.25).mul_add(-4.0, part);
+                let sum = fraction + part;
+                let taken = sum - fraction;
+                lost = lost + ((fraction - (sum - taken)) + (part - taken));
+                whole = whole + nearest(sum);
+                fraction = sum - nearest(sum);
+            }
+            scaled = scaled * 2f64.powi(-24);
+        }
+        (whole, fraction + lost)
+    }
+
+    pub fn erf(self) -> Self {
+        let (near, limit) = match self.is_single() {
+            true => (self * (self * self).polynomial(ERF), 0.75),
+            false => (self.erf_series(), 1.0),
+        };
+        self.abs().lt(limit).select(near, (1.like(self) - self.abs().upper_tail()).flipped_by(self))
+    }
+
+    pub fn erfc(self) -> Self {
+        let tail = self.abs().upper_tail();
+        self.lt(0.0).select(2.like(self) - tail, tail)
+    }
+
+    /// erfc of a number that is not negative.
+    fn upper_tail(self) -> Self {
+        let x = self.min(28.0);
+        let square = x * x;
+        let rounded = (-square).exp();
+        let gaussian = rounded.mul_add((-x).mul_add(x, square), rounded);
+        if self.is_single() {
+            let t = 3.like(x) / (x + 3.0);
+            return t * t.polynomial(ERFC) * gaussian;
+        }
+        // Laplace's continued fraction, from the inside out.
+        const DEPTH: i64 = 200;
+        let fraction = self.builder.variable(x);
+        self.builder.repeat(0, DEPTH, 1, |level| {
+            fraction.set(x + (DEPTH.like(level) - level).to(Scalar::F64) * 0.5 / fraction.get());
+        });
+        x.lt(1.0)
+            .select(1.like(x) - x.erf_series(), gaussian * (FRAC_2_SQRT_PI / 2.0) / fraction.get())
+    }
+
+    /// For |self| <= 1.
+    fn erf_series(self) -> Self {
+        let terms = (0..19).map(|k| {
+            FRAC_2_SQRT_PI * (-1f64).powi(k as i32) / (factorial(k) * f64::from(2 * k + 1))
+        });
+        self * (self * self).polynomial(terms)
+    }
+
+    /// The bits of the bf16 nearest to an f32.
+    pub fn to_bf16(self) -> Self {
+        let bits = self.bits(Scalar::I32);
+        let rounded = bits + 0x7fff + ((bits >> 16) & 1);
+        self.is_nan()
+            .select(bits | 0x40_0000, rounded)
+            .binary(BinaryOp::ShiftRightUnsigned, 16)
+            .to(Scalar::I16)
+    }
+
+    /// The f32 that the bits of a bf16 stand for.
+    pub fn widen_bf16(self) -> Self {
+        (self.convert(Conversion::Unsigned, Scalar::I32) << 16).bits(Scalar::F32)
+    }
+}

@@ -1,0 +1,205 @@
+//! The artifact file, `.owa`. `docs/artifacts.md` gives its layout.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use bytes::{Buf, Bytes};
+use itertools::Itertools;
+use opweld_ir::{Signature, Tensor};
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{Manifest, Place, Program};
+use crate::{ArtifactError, Target};
+
+const MAGIC: &[u8; 8] = b"OPWELD\r\n";
+const VERSION: u32 = 1;
+/// The magic, the version, the checksum, and the lengths of the contents and of the file.
+const HEADER: usize = 32;
+const ALIGNMENT: usize = 64;
+
+/// A compiled graph: its signature, weights, and a launch plan and code for each target.
+#[derive(Debug, Clone)]
+pub struct Artifact {
+    pub(crate) manifest: Manifest,
+    pub(crate) blobs: Vec<Bytes>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    #[serde(flatten)]
+    manifest: Manifest,
+    /// The length of each blob.
+    blobs: Vec<usize>,
+}
+
+impl Artifact {
+    #[doc(hidden)]
+    pub fn new(manifest: Manifest, blobs: impl IntoIterator<Item = Tensor>) -> Self {
+        Self { manifest, blobs: blobs.into_iter().map(Bytes::from_owner).collect() }
+    }
+
+    /// Maps the file, which must not be written to while the artifact or a module of it lives.
+    /// Replacing it, as [`Artifact::save`] does, is fine.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, ArtifactError> {
+        let path = path.as_ref();
+        let map = |file: File| match file.metadata()?.is_dir() {
+            true => Err(io::ErrorKind::IsADirectory.into()),
+            // SAFETY: the caller leaves the file as it is, as with any library that is loaded.
+            false => unsafe { memmap2::Mmap::map(&file) },
+        };
+        let bytes = File::open(path).and_then(map);
+        Self::from_bytes(bytes.map_err(|cause| ArtifactError::File {
+            action: "read",
+            path: path.into(),
+            cause,
+        })?)
+    }
+
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self, ArtifactError> {
+        let file = Bytes::from_owner(bytes);
+        let contents_len = check_header(&file)?;
+        let contents = file[HEADER..]
+            .get(..contents_len)
+            .ok_or_else(|| damaged("the contents are cut short"))?;
+        let Contents { manifest, blobs: lengths } =
+            serde_json::from_slice(contents).map_err(damaged)?;
+
+        let mut end = HEADER + contents_len;
+        let blobs = lengths.into_iter().map(|len| {
+            let start = end.next_multiple_of(ALIGNMENT);
+            end = start
+                .checked_add(len)
+                .filter(|&end| end <= file.len())
+                .ok_or_else(|| damaged("a blob is cut short"))?;
+            Ok(file.slice(start..end))
+        });
+        let artifact = Self { manifest, blobs: blobs.try_collect()? };
+        match artifact.manifest.programs.iter().all(|program| artifact.has_all_parts_of(program)) {
+            true => Ok(artifact),
+            false => Err(damaged("the launch plan names a part that is not there")),
+        }
+    }
+
+    fn has_all_parts_of(&self, program: &Program) -> bool {
+        let exists = |place: &Place| match *place {
+            Place::Input(index) => index < self.signature().inputs().len(),
+            Place::Output(index) => index < self.signature().outputs().len(),
+            Place::Blob(index) => index < self.blobs.len(),
+            Place::Temporary(index) => index < program.temporaries.len(),
+        };
+        self.blobs.get(program.code).is_some_and(|code| {
+            program
+                .launches
+                .iter()
+                .all(|launch| launch.entry < code.len() && launch.buffers.iter().all(exists))
+        })
+    }
+
+    /// Writes a new file and renames it to `path`, so that a failure leaves nothing half-written.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), ArtifactError> {
+        let path = path.as_ref();
+        Self::replace_file(path, |file| self.write(file)).map_err(|cause| ArtifactError::File {
+            action: "write",
+            path: path.into(),
+            cause,
+        })
+    }
+
+    /// Makes `path` hold all that `fill` writes, or leaves it alone.
+    #[doc(hidden)]
+    pub fn replace_file(
+        path: &Path,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let fill = |file: &File| {
+            let mut writer = BufWriter::new(file);
+            fill(&mut writer).and_then(|()| writer.flush())
+        };
+        // A device or a pipe is written to, never replaced.
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return fill(&File::create(path)?);
+        }
+        let path = path.canonicalize().unwrap_or_else(|_| path.into());
+        let create = |name: &Path| File::create_new(name);
+        let temporary = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), create)?;
+        fill(temporary.as_file())?;
+        temporary.persist(&path).map(drop).map_err(|failure| failure.error)
+    }
+
+    /// Writes the bytes of the file.
+    pub fn write(&self, mut to: impl Write) -> io::Result<()> {
+        let blobs = self.blobs.iter().map(Bytes::len).collect();
+        let contents = serde_json::to_vec(&Contents { manifest: self.manifest.clone(), blobs })?;
+        let mut parts = vec![&contents[..]];
+        let mut end = HEADER + contents.len();
+        for blob in &self.blobs {
+            let start = end.next_multiple_of(ALIGNMENT);
+            parts.extend([&[0; ALIGNMENT][..start - end], blob]);
+            end = start + blob.len();
+        }
+        let lengths = [contents.len(), end].map(|len| (len as u64).to_le_bytes()).concat();
+        parts.insert(0, &lengths);
+
+        let mut checksum = crc32fast::Hasher::new();
+        parts.iter().for_each(|part| checksum.update(part));
+        to.write_all(
+            &[&MAGIC[..], &VERSION.to_le_bytes(), &checksum.finalize().to_le_bytes()].concat(),
+        )?;
+        parts.into_iter().try_for_each(|part| to.write_all(part))
+    }
+
+    /// The name of the graph.
+    pub fn name(&self) -> &str {
+        &self.manifest.name
+    }
+
+    pub fn signature(&self) -> &Signature {
+        &self.manifest.signature
+    }
+
+    pub fn targets(&self) -> impl Iterator<Item = Target> {
+        self.manifest.programs.iter().map(|program| program.target)
+    }
+
+    #[doc(hidden)]
+    pub fn programs(&self) -> &[Program] {
+        &self.manifest.programs
+    }
+
+    #[doc(hidden)]
+    pub fn blob(&self, index: usize) -> &[u8] {
+        &self.blobs[index]
+    }
+}
+
+fn damaged(what: impl ToString) -> ArtifactError {
+    ArtifactError::Damaged(what.to_string())
+}
+
+/// Gives the length of the contents.
+fn check_header(file: &[u8]) -> Result<usize, ArtifactError> {
+    let Some(mut rest) = file.strip_prefix(MAGIC) else {
+        let text =
+            |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAGIC.len())]).into();
+        return Err(ArtifactError::Magic { expected: text(MAGIC), found: text(file) });
+    };
+    if file.len() < HEADER {
+        return Err(damaged(format!("expected at least {HEADER} bytes, but found {}", file.len())));
+    }
+    let (version, expected_checksum) = (rest.get_u32_le(), rest.get_u32_le());
+    if version != VERSION {
+        return Err(ArtifactError::Version { newest: VERSION, found: version });
+    }
+    let summed = rest;
+    let (contents_len, file_len) = (rest.get_u64_le(), rest.get_u64_le());
+    if file_len != file.len() as u64 {
+        return Err(damaged(format!("expected {file_len} bytes, but found {}", file.len())));
+    }
+    match crc32fast::hash(summed) {
+        checksum if checksum == expected_checksum => Ok(contents_len as usize),
+        checksum => Err(damaged(format!(
+            "expected the checksum {expected_checksum:08x}, but found {checksum:08x}"
+        ))),
+    }
+}

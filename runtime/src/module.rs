@@ -1,0 +1,258 @@
+//! An artifact made ready to run on this machine.
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use memmap2::{Mmap, MmapMut};
+use opweld_ir::{Buffer, RunError, Signature, Tensor};
+
+use crate::plan::{Launch, Place, Program};
+use crate::pool::Pool;
+use crate::workspace::{Address, Workspace};
+use crate::{Artifact, ArtifactError, Target};
+
+/// See [`opweld_ir::kernel::Kernel`].
+type Kernel = unsafe extern "C" fn(*const Address, *const i64, *mut u8, i64, i64, *mut i64);
+
+/// Stands in for empty tensors: a kernel may read the first element of an operand and discard it.
+static NOTHING: [u8; Buffer::ALIGNMENT] = [0; Buffer::ALIGNMENT];
+
+/// A compiled graph that can be called, from any number of threads at once.
+pub struct Module {
+    artifact: Artifact,
+    program: usize,
+    code: Mmap,
+    threads: usize,
+    /// One for each call that has ever run at the same time as another.
+    idle: Mutex<Vec<(Workspace, Option<Arc<Pool>>)>>,
+}
+
+/// What one launch of a call did.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct LaunchProfile {
+    pub name: String,
+    pub kind: String,
+    pub time: Duration,
+    pub flops: f64,
+    /// The size of the operands and results, each counted once.
+    pub bytes: f64,
+}
+
+impl Module {
+    /// More threads than this could only slow a call down.
+    const MOST_THREADS: usize = 1024;
+
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, ArtifactError> {
+        Self::new(Artifact::load(path)?)
+    }
+
+    /// Takes the fastest of the artifact's targets that this machine has, and all the cores that
+    /// the process's affinity and cgroup allow.
+    pub fn new(artifact: Artifact) -> Result<Self, ArtifactError> {
+        let mut runnable = Target::ALL.iter().filter(|target| target.runs_here());
+        let Some(program) =
+            runnable.find_map(|&best| artifact.targets().position(|target| target == best))
+        else {
+            let missing = artifact
+                .targets()
+                .map(Target::missing_features)
+                .min_by_key(Vec::len)
+                .unwrap_or_default();
+            return Err(ArtifactError::Unsupported {
+                targets: artifact.targets().join(" and "),
+                missing: missing.join(", "),
+            });
+        };
+        let image = artifact.blob(artifact.programs()[program].code);
+        let mut code = MmapMut::map_anon(image.len().max(1)).map_err(ArtifactError::Executable)?;
+        code[..image.len()].copy_from_slice(image);
+        let code = code.make_exec().map_err(ArtifactError::Executable)?;
+        let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Ok(Self { artifact, program, code, threads, idle: Mutex::default() })
+    }
+
+    /// Uses this many threads, the caller's included. The results are the same for any number.
+    pub fn with_threads(self, threads: usize) -> Self {
+        Self { threads: threads.clamp(1, Self::MOST_THREADS), idle: Mutex::default(), ..self }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub fn target(&self) -> Target {
+        self.program().target
+    }
+
+    pub fn artifact(&self) -> &Artifact {
+        &self.artifact
+    }
+
+    pub fn signature(&self) -> &Signature {
+        self.artifact.signature()
+    }
+
+    /// Inputs and outputs are in the signature's order; see [`Signature::arrange`] for names.
+    pub fn run(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
+        let mut outputs = Vec::new();
+        self.run_into(inputs, &mut outputs).map(|()| outputs)
+    }
+
+    /// Like [`Module::run`], but writes over those of `outputs` that have the right type and share
+    /// their data with no other tensor. Repeating a call allocates nothing. An error empties `outputs`.
+    pub fn run_into(&self, inputs: &[&Tensor], outputs: &mut Vec<Tensor>) -> Result<(), RunError> {
+        self.call(inputs, outputs, None)
+    }
+
+    /// Like [`Module::run_into`], and times each launch.
+    pub fn profile(
+        &self,
+        inputs: &[&Tensor],
+        outputs: &mut Vec<Tensor>,
+    ) -> Result<Vec<LaunchProfile>, RunError> {
+        let mut profile = Vec::with_capacity(self.program().launches.len());
+        self.call(inputs, outputs, Some(&mut profile)).map(|()| profile)
+    }
+
+    fn program(&self) -> &Program {
+        &self.artifact.programs()[self.program]
+    }
+
+    fn call(
+        &self,
+        inputs: &[&Tensor],
+        outputs: &mut Vec<Tensor>,
+        profile: Option<&mut Vec<LaunchProfile>>,
+    ) -> Result<(), RunError> {
+        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        let (mut workspace, mut pool) = idle().pop().unwrap_or_default();
+        let result = workspace
+            .prepare(self.signature(), self.program(), self.threads, inputs)
+            .and_then(|()| {
+                let is_parallel =
+                    self.threads > 1 && workspace.steps.iter().any(|step| step.parallel);
+                if is_parallel && !pool.as_ref().is_some_and(|pool| pool.belongs_to_this_process())
+                {
+                    pool = Some(Pool::shared(self.threads));
+                }
+                self.provide_outputs(&workspace, outputs)?;
+                self.launch_all(&mut workspace, pool.as_deref(), inputs, outputs, profile)
+            });
+        idle().push((workspace, pool));
+        result.inspect_err(|_| outputs.clear())
+    }
+
+    fn provide_outputs(
+        &self,
+        workspace: &Workspace,
+        outputs: &mut Vec<Tensor>,
+    ) -> Result<(), RunError> {
+        outputs.truncate(workspace.output_shapes.len());
+        for (index, (port, shape)) in
+            self.signature().outputs().iter().zip(&workspace.output_shapes).enumerate()
+        {
+            let dtype = port.ty.dtype;
+            match outputs.get_mut(index) {
+                None => outputs.push(Tensor::zeros(dtype, shape)?),
+                Some(old) => {
+                    if old.dtype() != dtype || old.shape() != shape || old.bytes_mut().is_none() {
+                        *old = Tensor::zeros(dtype, shape)?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn launch_all(
+        &self,
+        workspace: &mut Workspace,
+        pool: Option<&Pool>,
+        inputs: &[&Tensor],
+        outputs: &mut [Tensor],
+        mut profile: Option<&mut Vec<LaunchProfile>>,
+    ) -> Result<(), RunError> {
+        let read_only = |bytes: &[u8]| {
+            if bytes.is_empty() { NOTHING.as_ptr() } else { bytes.as_ptr() }.cast_mut()
+        };
+        let writable =
+            |bytes: &mut [u8]| if bytes.is_empty() { read_only(bytes) } else { bytes.as_mut_ptr() };
+        for (index, launch) in self.program().launches.iter().enumerate() {
+            let started = profile.is_some().then(Instant::now);
+            workspace.addresses.clear();
+            workspace.addresses.extend(launch.buffers.iter().map(|place| {
+                Address(match *place {
+                    Place::Input(index) => read_only(inputs[index].bytes()),
+                    Place::Blob(index) => read_only(self.artifact.blob(index)),
+                    Place::Output(index) => {
+                        writable(outputs[index].bytes_mut().expect("outputs were made unique"))
+                    }
+                    Place::Temporary(index) => {
+                        writable(&mut workspace.arena[workspace.offsets[index]..])
+                    }
+                })
+            }));
+            self.launch(launch, index, workspace, pool)?;
+            if let (Some(profile), Some(started)) = (&mut profile, started) {
+                let time = started.elapsed();
+                let [flops, bytes] = [&launch.flops, &launch.traffic].map(|work| {
+                    workspace.bindings.value(work).map_or(f64::NAN, |work| work as f64)
+                });
+                profile.push(LaunchProfile {
+                    name: launch.name.clone(),
+                    kind: launch.kind.clone(),
+                    time,
+                    flops,
+                    bytes,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn launch(
+        &self,
+        launch: &Launch,
+        index: usize,
+        workspace: &mut Workspace,
+        pool: Option<&Pool>,
+    ) -> Result<(), RunError> {
+        let scratch = Address(workspace.scratch.as_mut_ptr());
+        let Workspace { addresses, sizes, steps, scratch_stride, bindings, .. } = &*workspace;
+        // SAFETY: the compiler put a kernel at this entry, and loading checked that it is in the code.
+        let kernel =
+            unsafe { std::mem::transmute::<*const u8, Kernel>(self.code[launch.entry..].as_ptr()) };
+        let first_fault = AtomicI64::new(i64::MAX);
+        let run = |thread: usize, tiles: Range<usize>| {
+            let (scratch, mut fault) = (scratch.after(thread * scratch_stride), 0);
+            let (first, end) = (tiles.start as i64, tiles.end as i64);
+            // SAFETY: the signature was checked, every buffer has the size that the plan gives it at
+            // these sizes, and no other thread has this part of the scratch memory or these tiles.
+            unsafe { kernel(addresses.as_ptr(), sizes.as_ptr(), scratch, first, end, &mut fault) };
+            if fault != 0 {
+                first_fault.fetch_min(fault, Ordering::Relaxed);
+            }
+        };
+        match (pool, &steps[index]) {
+            (_, step) if step.tiles == 0 => {}
+            (Some(pool), step) if step.parallel => pool.run(step.tiles, &run),
+            (_, step) => run(0, 0..step.tiles),
+        }
+        match launch.checks.get(first_fault.into_inner() as usize - 1) {
+            Some((node, len)) => Err(RunError::index(node, bindings.value(len)?)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::fmt::Debug for Module {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Module({} for {})", self.artifact.name(), self.target())
+    }
+}

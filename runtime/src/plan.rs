@@ -1,0 +1,57 @@
+//! The launch plan: what the compiler tells the runtime. An artifact stores it as JSON, so a change
+//! here is a change of the artifact format.
+
+use opweld_ir::{Signature, Size};
+use serde::{Deserialize, Serialize};
+
+use crate::Target;
+
+/// The symbol for the number of threads, which may decide how work is cut but never its result.
+pub const THREADS: &str = "opweld.threads";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub name: String,
+    pub signature: Signature,
+    pub programs: Vec<Program>,
+}
+
+/// The plan for one target.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Program {
+    pub target: Target,
+    /// The blob that holds the linked code.
+    pub code: usize,
+    /// The sizes that every kernel is given, in order.
+    pub symbols: Vec<String>,
+    /// The size of each intermediate, in bytes.
+    pub temporaries: Vec<Size>,
+    pub launches: Vec<Launch>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Launch {
+    pub name: String,
+    pub kind: String,
+    /// Where the kernel starts in the code.
+    pub entry: usize,
+    pub buffers: Vec<Place>,
+    /// How many independent pieces of work there are.
+    pub tiles: Size,
+    /// The bytes that each thread needs to itself.
+    pub scratch: Size,
+    pub flops: Size,
+    /// The bytes of the operands and results.
+    pub traffic: Size,
+    /// For each fault that the kernel can report: the gather's name and the length of its axis.
+    pub checks: Vec<(String, Size)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Place {
+    Input(usize),
+    Output(usize),
+    Blob(usize),
+    Temporary(usize),
+}

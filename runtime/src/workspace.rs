@@ -1,0 +1,174 @@
+//! What one call needs besides its tensors, kept for the next call with the same shapes.
+
+use std::ops::Range;
+
+use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, Tensor};
+
+use crate::plan::{Launch, Place, Program, THREADS};
+
+/// Launches with less work than either of these are over before another thread could join in.
+const PARALLEL_FLOPS: i64 = 400_000;
+const PARALLEL_BYTES: i64 = 160_000;
+
+#[derive(Default)]
+pub(crate) struct Workspace {
+    /// The inputs' types, if the rest has been prepared for them.
+    prepared_for: Option<Vec<(DType, Vec<usize>)>>,
+    pub bindings: Bindings,
+    pub sizes: Vec<i64>,
+    pub output_shapes: Vec<Vec<usize>>,
+    pub steps: Vec<Step>,
+    /// Where each temporary starts in the arena.
+    pub offsets: Vec<usize>,
+    pub arena: Buffer,
+    /// One part of `scratch_stride` bytes for each thread.
+    pub scratch: Buffer,
+    pub scratch_stride: usize,
+    pub addresses: Vec<Address>,
+}
+
+/// A launch at the sizes of this call.
+pub(crate) struct Step {
+    pub tiles: usize,
+    pub parallel: bool,
+}
+
+/// A buffer that the threads of a launch share.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(crate) struct Address(pub *mut u8);
+
+impl Address {
+    pub fn after(self, bytes: usize) -> *mut u8 {
+        self.0.wrapping_add(bytes)
+    }
+}
+
+// SAFETY: only kernels use the address, and different tiles write different elements.
+unsafe impl Send for Address {}
+// SAFETY: as above.
+unsafe impl Sync for Address {}
+
+impl Workspace {
+    /// Checks the inputs, and lays memory out for them unless they are shaped like the last ones.
+    pub fn prepare(
+        &mut self,
+        signature: &Signature,
+        program: &Program,
+        threads: usize,
+        inputs: &[&Tensor],
+    ) -> Result<(), RunError> {
+        if self.prepared_for.as_ref().is_some_and(|last| {
+            last.iter()
+                .map(|(dtype, shape)| (*dtype, &shape[..]))
+                .eq(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape())))
+        }) {
+            return Ok(());
+        }
+        self.prepared_for = None;
+        let mut bindings = signature.bind(inputs)?;
+        bindings.insert(THREADS, threads as i64);
+
+        self.sizes =
+            program.symbols.iter().map(|symbol| bindings.get(symbol).unwrap_or(0)).collect();
+        self.output_shapes = signature
+            .outputs()
+            .iter()
+            .map(|port| bindings.outer_shape(&port.ty))
+            .collect::<Result<_, _>>()?;
+        let lengths = program
+            .temporaries
+            .iter()
+            .map(|bytes| bindings.len(bytes))
+            .collect::<Result<Vec<_>, _>>()?;
+        let (offsets, arena_len) = pack(&lengths, &lifetimes(program));
+        self.offsets = offsets;
+        reserve(&mut self.arena, arena_len)?;
+
+        self.steps = program
+            .launches
+            .iter()
+            .map(|launch| step(launch, &bindings))
+            .collect::<Result<_, _>>()?;
+        self.scratch_stride = 0;
+        for (launch, _) in
+            program.launches.iter().zip(&self.steps).filter(|(_, step)| step.tiles > 0)
+        {
+            self.scratch_stride = self
+                .scratch_stride
+                .max(bindings.len(&launch.scratch)?.next_multiple_of(Buffer::ALIGNMENT));
+        }
+        reserve(&mut self.scratch, self.scratch_stride.saturating_mul(threads))?;
+
+        self.bindings = bindings;
+        self.prepared_for =
+            Some(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect());
+        Ok(())
+    }
+}
+
+fn step(launch: &Launch, bindings: &Bindings) -> Result<Step, RunError> {
+    let exceeds = |work, limit| !bindings.value(work).is_ok_and(|work| work <= limit);
+    let tiles = bindings.len(&launch.tiles)?;
+    let is_large =
+        exceeds(&launch.flops, PARALLEL_FLOPS) || exceeds(&launch.traffic, PARALLEL_BYTES);
+    Ok(Step { tiles, parallel: tiles > 1 && is_large })
+}
+
+fn reserve(buffer: &mut Buffer, len: usize) -> Result<(), RunError> {
+    if buffer.len() < len {
+        // Let go of the old memory first, so that the two are never held together.
+        *buffer = Buffer::default();
+        *buffer = Buffer::zeroed(len)?;
+    }
+    Ok(())
+}
+
+/// The launches during which each temporary holds its value.
+fn lifetimes(program: &Program) -> Vec<Range<usize>> {
+    let mut lifetimes = vec![0..0; program.temporaries.len()];
+    for (time, launch) in program.launches.iter().enumerate() {
+        for place in &launch.buffers {
+            if let Place::Temporary(index) = *place {
+                let lifetime = &mut lifetimes[index];
+                *lifetime = if lifetime.end == 0 { time } else { lifetime.start }..time + 1;
+            }
+        }
+    }
+    lifetimes
+}
+
+/// Gives each temporary, in order of birth, the lowest offset that is free for it. Low offsets are
+/// reused at once, while they are still in the cache.
+fn pack(lengths: &[usize], lifetimes: &[Range<usize>]) -> (Vec<usize>, usize) {
+    let mut order: Vec<_> = (0..lengths.len()).collect();
+    order.sort_by_key(|&index| lifetimes[index].start);
+    let (mut offsets, mut total) = (vec![0; lengths.len()], 0);
+    // The bytes in use, in order, each with the time of its death.
+    let mut taken: Vec<(Range<usize>, usize)> = Vec::new();
+    for index in order {
+        taken.retain(|&(_, death)| death > lifetimes[index].start);
+        let len = lengths[index].next_multiple_of(Buffer::ALIGNMENT);
+        let (mut start, mut position) = (0usize, 0);
+        while let Some((bytes, _)) =
+            taken.get(position).filter(|(bytes, _)| bytes.start < start.saturating_add(len))
+        {
+            (start, position) = (bytes.end, position + 1);
+        }
+        let end = start.saturating_add(len);
+        taken.insert(position, (start..end, lifetimes[index].end));
+        (offsets[index], total) = (start, end.max(total));
+    }
+    (offsets, total)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pack;
+
+    #[test]
+    fn memory_is_reused_only_after_its_last_reader() {
+        let (offsets, total) = pack(&[100, 64, 128, 200], &[0..2, 1..4, 2..3, 3..4]);
+        assert_eq!((offsets, total), (vec![0, 128, 0, 192], 448));
+    }
+}
