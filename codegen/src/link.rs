@@ -65,7 +65,8 @@ impl Image {
             }
         }
         let symbol = file
-            .symbol_by_name(entry)
+            .symbols()
+            .find(|symbol| symbol.is_global() && symbol.name() == Ok(entry))
             .ok_or_else(|| Error::Link(format!("`{entry}` is missing")))?;
         self.entries.push(address(symbol)?);
         Ok(())

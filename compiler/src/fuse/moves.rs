@@ -107,6 +107,9 @@ impl<'e> Classes<'e> {
         for way in 0..self.egraph[stored].len() {
             let with = |inlined| [vec![(stored, way)], self.inlining(value, inlined)].concat();
             moves.extend([Inlined::Nowhere, Inlined::WhereAligned, Inlined::Everywhere].map(with));
+            for &class in &self.uses[value.index()] {
+                moves.push([with(Inlined::Nowhere), vec![(class, 1)]].concat());
+            }
             for &operand in &operands {
                 moves.push(
                     [with(Inlined::Nowhere), self.inlining(operand, Inlined::Everywhere)].concat(),

@@ -43,13 +43,14 @@ fn rms_norm(y: Class) -> Option<Expr> {
     })
 }
 
-/// rms_norm(x - mean(x))
+/// rms_norm(x - mean(x)), with or without a weight.
 fn layer_norm(y: Class) -> Option<Expr> {
-    y.forms().find_map(|(op, args)| {
-        let (&Op::RmsNorm { axis, eps }, &[centred]) = (op, &args[..]) else { return None };
-        let [x, mean] = centred.of(Sub)?;
+    y.forms().find_map(|(op, mut args)| {
+        let &Op::RmsNorm { axis, eps } = op else { return None };
+        let [x, mean] = args[0].of(Sub)?;
+        args[0] = x;
         (trailing(mean, Reduction::Mean)? == (x, axis))
-            .then(|| Expr::apply(Op::LayerNorm { axis, eps }, [x]))
+            .then(|| Expr::apply(Op::LayerNorm { axis, eps }, args))
     })
 }
 
@@ -208,7 +209,8 @@ fn times(y: Class<'_>, factor: f64) -> Option<Class<'_>> {
 fn with_parameter(norm: Class, count: usize, parameter: Class) -> Option<Expr> {
     norm.forms().find_map(|(op, args)| {
         let (Op::LayerNorm { axis, .. } | Op::RmsNorm { axis, .. }) = op else { return None };
-        (args.len() == count && axis + parameter.ty().rank() <= norm.ty().rank())
+        let has_room = count == 1 || matches!(op, Op::LayerNorm { .. });
+        (has_room && args.len() == count && axis + parameter.ty().rank() <= norm.ty().rank())
             .then(|| Expr::apply(op.clone(), args.into_iter().chain([parameter])))
     })
 }

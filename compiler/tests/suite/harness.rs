@@ -1,0 +1,180 @@
+//! Compares compiled code with the interpreter.
+
+use std::io::Write;
+
+use memmap2::MmapMut;
+use opweld::{DType, Graph, Module, Options, Target, Tensor, compile, interpret};
+
+pub fn parse(text: &str) -> Graph {
+    text.parse().unwrap_or_else(|error| panic!("{error} in\n{text}"))
+}
+
+/// The targets that this CPU runs. The others are reported past the test runner's capture.
+pub fn targets() -> Vec<Target> {
+    static NOTICE: std::sync::Once = std::sync::Once::new();
+    let (present, absent): (Vec<_>, Vec<_>) =
+        Target::ALL.iter().partition(|target| target.runs_here());
+    for target in absent {
+        NOTICE
+            .call_once(|| writeln!(std::io::stderr(), "not run: this CPU lacks {target}").unwrap());
+    }
+    present
+}
+
+pub fn module(graph: &Graph, options: Options) -> Module {
+    Module::new(compile(graph, &options).unwrap_or_else(|error| panic!("{error} in\n{graph:#}")))
+        .unwrap()
+}
+
+/// Floats lie in -2..2, and integers in -3..3, so they can index any axis of three or more.
+pub fn random(rng: &mut fastrand::Rng, dtype: DType, shape: &[usize]) -> Tensor {
+    let value = |_| match dtype {
+        DType::Bool => f64::from(rng.u8(0..4).min(1)),
+        _ if dtype.is_float() => rng.f64() * 4.0 - 2.0,
+        _ => f64::from(rng.i8(-3..3)),
+    };
+    Tensor::from_f64(dtype, shape, &(0..shape.iter().product()).map(value).collect::<Vec<_>>())
+        .unwrap()
+}
+
+/// Memory between two pages that may not be touched, pushed up against one of them.
+struct Fenced {
+    pages: MmapMut,
+    data: std::ops::Range<usize>,
+}
+
+impl AsRef<[u8]> for Fenced {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the range lies in the mapping, between the two closed pages.
+        unsafe {
+            std::slice::from_raw_parts(self.pages.as_ptr().add(self.data.start), self.data.len())
+        }
+    }
+}
+
+/// A copy that makes a kernel crash if it reads past the end, or else before the start.
+fn fenced(tensor: &Tensor, at_end: bool) -> Tensor {
+    const PAGE: usize = 64 << 10;
+    let (len, room) = (tensor.bytes().len(), tensor.bytes().len().next_multiple_of(PAGE));
+    let (mut pages, start) = (
+        MmapMut::map_anon(room + 2 * PAGE).unwrap(),
+        if at_end { PAGE + room - len } else { PAGE },
+    );
+    pages[start..][..len].copy_from_slice(tensor.bytes());
+    for fence in [0, PAGE + room] {
+        // SAFETY: the pages belong to this mapping, and nothing reads them again.
+        assert_eq!(
+            unsafe { libc::mprotect(pages.as_mut_ptr().add(fence).cast(), PAGE, libc::PROT_NONE) },
+            0
+        );
+    }
+    Tensor::from_bytes(tensor.dtype(), tensor.shape(), Fenced { pages, data: start..start + len })
+        .unwrap()
+}
+
+/// Non-finite values and integers must be equal. Half floats may differ by rare roundings.
+pub fn assert_close(found: &Tensor, expected: &Tensor, context: &dyn Fn() -> String) {
+    assert_eq!(
+        (found.dtype(), found.shape()),
+        (expected.dtype(), expected.shape()),
+        "{}",
+        context()
+    );
+    let tolerance = match expected.dtype() {
+        DType::F64 => 1e-13,
+        DType::F32 => 1e-5,
+        DType::F16 => 5e-4,
+        DType::BF16 => 4e-3,
+        _ => return assert_eq!(found.to_i128(), expected.to_i128(), "{}", context()),
+    };
+    let (mut error, mut norm) = (0.0, 0.0);
+    for (position, (a, b)) in found.to_f64().into_iter().zip(expected.to_f64()).enumerate() {
+        if a.is_finite() && b.is_finite() {
+            // The floor keeps a sum that happens to cancel from demanding the impossible.
+            (error, norm) = (error + (a - b).powi(2), norm + b.powi(2).max(0.01));
+        } else {
+            assert!(
+                a == b || a.is_nan() && b.is_nan(),
+                "element {position} is {a}, not {b}: {}",
+                context()
+            );
+        }
+    }
+    assert!(
+        error <= tolerance * tolerance * norm,
+        "relative error {:e}: {}",
+        (error / norm).sqrt(),
+        context()
+    );
+}
+
+/// Every target, fused, and the first of them unfused too.
+pub fn modules(graph: &Graph) -> Vec<(String, Module)> {
+    let targets = targets();
+    let variants = targets
+        .iter()
+        .map(|&target| (target, true))
+        .chain(targets.first().map(|&target| (target, false)));
+    let build = |(target, fuse)| {
+        (
+            format!("{target}, fuse = {fuse}"),
+            module(graph, Options::default().target(target).fuse(fuse)),
+        )
+    };
+    variants.map(build).collect()
+}
+
+pub fn compare(graph: &Graph, modules: &[(String, Module)], inputs: &[Tensor]) {
+    let expected = interpret(graph, &inputs.iter().collect::<Vec<_>>())
+        .unwrap_or_else(|error| panic!("{error} in\n{graph:#}"));
+    for ((variant, module), at_end) in
+        modules.iter().flat_map(|module| [(module, true), (module, false)])
+    {
+        let inputs: Vec<_> = inputs.iter().map(|input| fenced(input, at_end)).collect();
+        // Outputs start as rubbish, so that one which is not written shows.
+        let rubbish = |like: &Tensor| {
+            Tensor::filled(like.dtype(), like.shape(), |bytes| bytes.fill(0x55)).unwrap()
+        };
+        let mut found = expected.iter().map(rubbish).collect();
+        module.run_into(&inputs.iter().collect::<Vec<_>>(), &mut found).unwrap();
+        for ((found, expected), (name, _)) in found.iter().zip(&expected).zip(graph.outputs()) {
+            assert_close(found, expected, &|| {
+                format!("`{name}` on {variant} for {inputs:?} of\n{graph:#}")
+            });
+        }
+    }
+}
+
+/// Random inputs, with the graph's symbols, in order of appearance, at `sizes`.
+pub fn inputs(graph: &Graph, sizes: &[usize]) -> Vec<Tensor> {
+    let fixed =
+        graph.with_sizes(&graph.symbols().zip(sizes.iter().copied()).collect::<Vec<_>>()).unwrap();
+    let mut rng = fastrand::Rng::with_seed(7);
+    let types = fixed.inputs().iter().map(|&input| fixed.ty(input));
+    types.map(|ty| random(&mut rng, ty.dtype, &ty.static_shape().unwrap())).collect()
+}
+
+/// One compilation serves all the sizes. The last of them is also compiled as a static graph,
+/// with the inputs whose names start with `w` as constants.
+pub fn check<const N: usize>(text: &str, sizes: &[[usize; N]]) {
+    let graph = parse(text);
+    let compiled = modules(&graph);
+    sizes.iter().for_each(|sizes| compare(&graph, &compiled, &inputs(&graph, sizes)));
+    check_static(text, sizes[sizes.len() - 1]);
+}
+
+pub fn check_static<const N: usize>(text: &str, sizes: [usize; N]) {
+    let graph = parse(text);
+    let named =
+        graph.inputs().iter().map(|&input| &*graph.node(input).name).zip(inputs(&graph, &sizes));
+    let (weights, rest): (Vec<_>, Vec<_>) = named.partition(|(name, _)| name.starts_with('w'));
+    let fixed = graph.with_sizes(&graph.symbols().zip(sizes).collect::<Vec<_>>()).unwrap();
+    let fixed = fixed
+        .with_constants(&weights.iter().map(|(name, tensor)| (*name, tensor)).collect::<Vec<_>>())
+        .unwrap();
+    compare(
+        &fixed,
+        &modules(&fixed),
+        &rest.into_iter().map(|(_, tensor)| tensor).collect::<Vec<_>>(),
+    );
+}

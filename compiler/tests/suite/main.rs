@@ -1,0 +1,8 @@
+//! One binary, because each links LLVM.
+
+mod artifacts;
+mod calls;
+mod functions;
+mod harness;
+mod random_graphs;
+mod skeletons;

@@ -1,0 +1,169 @@
+//! Seeded random graphs, which find the fusions that nobody thought to write down.
+
+use fastrand::Rng;
+use opweld::{Binary, DType, Graph, NanRows, Op, PadMode, Reduction, Size, Type, Unary, Value};
+
+use crate::harness::{compare, inputs, modules, random};
+
+struct Generator {
+    rng: Rng,
+    graph: Graph,
+    values: Vec<Value>,
+}
+
+impl Generator {
+    fn pick<T: Clone>(&mut self, items: &[T]) -> T {
+        items[self.rng.usize(..items.len())].clone()
+    }
+
+    fn size(&mut self) -> Size {
+        let size = self.pick(&["1", "2", "3", "8", "16", "20", "a", "b", "a", "b"]);
+        size.parse().unwrap()
+    }
+
+    /// An earlier value of this shape, or a new input or constant.
+    fn operand(&mut self, shape: Vec<Size>) -> Value {
+        let ty = Type::new(DType::F32, shape);
+        let earlier: Vec<_> =
+            self.values.iter().copied().filter(|&value| *self.graph.ty(value) == ty).collect();
+        match ty.static_shape() {
+            _ if !earlier.is_empty() && self.rng.u8(..4) > 0 => self.pick(&earlier),
+            Some(shape) if self.rng.bool() => {
+                self.graph.constant(random(&mut self.rng, DType::F32, &shape))
+            }
+            _ => self.graph.input(&format!("x{}", self.graph.inputs().len()), ty),
+        }
+    }
+
+    /// Ops that lose no accuracy on any input, so that every difference is a fault.
+    fn op(&mut self, x: Value) -> Option<(Op, Vec<Value>)> {
+        let mut shape = self.graph.ty(x).shape.clone();
+        let (rank, last) = (shape.len(), shape.len().checked_sub(1)?);
+        let axis = if self.rng.bool() { last } else { self.rng.usize(..rank) };
+        let unary = |op: Op| Some((op, vec![x]));
+        match self.rng.u8(..17) {
+            0 => unary(self.pick(&[Unary::Tanh.into(), Unary::Neg.into(), Op::Relu, Op::Silu])),
+            1..=4 => {
+                let stretched = shape
+                    .into_iter()
+                    .map(|size| if self.rng.u8(..5) == 0 { 1.into() } else { size })
+                    .collect();
+                Some((
+                    self.pick(&[Binary::Add, Binary::Mul, Binary::Max]).into(),
+                    vec![x, self.operand(stretched)],
+                ))
+            }
+            5 => unary(Op::Reduce {
+                kind: self.pick(&[Reduction::Mean, Reduction::Max]),
+                axes: vec![axis],
+                keep: self.rng.u8(..4) > 0,
+            }),
+            6 => unary(self.pick(&[
+                Op::Softmax { axis },
+                Op::LayerNorm { axis, eps: 0.5.into() },
+                Op::RmsNorm { axis, eps: 0.5.into() },
+            ])),
+            7 => {
+                let mut perm: Vec<_> = (0..rank).collect();
+                self.rng.shuffle(&mut perm);
+                unary(Op::Transpose { perm })
+            }
+            8 => {
+                let size = shape.remove(axis);
+                match size.exact_div(2) {
+                    Some(half) if self.rng.bool() => {
+                        drop(shape.splice(axis..axis, [2.into(), half]))
+                    }
+                    _ => {
+                        *shape.get_mut(axis.saturating_sub(1))? =
+                            shape.get(axis.saturating_sub(1))? * size
+                    }
+                }
+                unary(Op::Reshape { shape })
+            }
+            9 => unary(Op::Slice {
+                axis,
+                start: shape[axis].floor_div(2),
+                len: shape[axis].ceil_div(2),
+                step: 1,
+            }),
+            10 => {
+                let mut pads = vec![Default::default(); rank];
+                pads[axis] = (self.rng.i64(0..3).into(), self.rng.i64(0..3).into());
+                unary(Op::Pad {
+                    pads,
+                    mode: self.pick(&[PadMode::Constant, PadMode::Reflect, PadMode::Circular]),
+                })
+            }
+            11 => Some((Op::Concat { axis }, vec![x, self.operand(shape)])),
+            12 => {
+                let indices =
+                    self.graph.constant(opweld::Tensor::new(&[3], &[0i32, -1, 0]).unwrap());
+                Some((Op::Gather { axis }, vec![x, indices]))
+            }
+            13 | 14 => {
+                let (batch, columns) =
+                    (if self.rng.bool() { 0 } else { last.saturating_sub(1) }, self.size());
+                let weights =
+                    self.operand([&shape[..batch], &[shape[last].clone(), columns]].concat());
+                Some((Op::Matmul, vec![x, weights]))
+            }
+            15 => unary(Op::Broadcast { shape: [vec![self.size()], shape].concat() }),
+            _ => {
+                let op = Op::Attention {
+                    scale: Some(0.05.into()),
+                    causal: self.rng.bool(),
+                    nan_rows: NanRows::ZeroMasked,
+                };
+                Some((op, vec![x, self.operand(shape.clone()), self.operand(shape)]))
+            }
+        }
+    }
+}
+
+fn graph(seed: u64) -> Graph {
+    let mut g = Generator {
+        rng: Rng::with_seed(seed),
+        graph: Graph::new(&format!("seed{seed}")),
+        values: Vec::new(),
+    };
+    let first = g.graph.input("x", Type::new(DType::F32, ["a", "b"].map(Size::symbol)));
+    let shape = (0..g.rng.usize(2..4)).map(|_| g.size()).collect();
+    let second = g.operand(shape);
+    g.values = vec![first, second];
+    for _ in 0..g.rng.usize(4..20) {
+        let x = if g.rng.u8(..4) > 0 {
+            g.values[g.values.len() - 1]
+        } else {
+            g.pick(&g.values.clone())
+        };
+        let added = g.op(x).and_then(|(op, args)| g.graph.add(op, &args).ok());
+        let is_small = |value: &Value| {
+            g.graph.ty(*value).count().evaluate(&|_| Some(20)).is_some_and(|count| count < 50_000)
+        };
+        g.values.extend(added.filter(is_small));
+    }
+    let other = g.pick(&g.values.clone());
+    g.graph.output("y", g.values[g.values.len() - 1]);
+    g.graph.output("z", other);
+    g.graph
+}
+
+/// `OPWELD_SEEDS=100..5000` searches further.
+#[test]
+fn random_graphs_agree_with_the_interpreter() {
+    let seeds = std::env::var("OPWELD_SEEDS").unwrap_or("0..60".into());
+    let (first, end) = seeds.split_once("..").expect("OPWELD_SEEDS is a range such as 0..100");
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        let graph = graph(seed);
+        let reread: Graph = graph.to_string().parse().unwrap();
+        assert_eq!(
+            opweld::Graph::from_json(&reread.to_json()).unwrap().to_string(),
+            reread.to_string()
+        );
+        let compiled = modules(&graph);
+        for sizes in [[1, 1], [3, 19], [17, 2]] {
+            compare(&reread, &compiled, &inputs(&graph, &sizes));
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! Each skeleton against the interpreter, at sizes on both sides of every vector, tile and block.
+
+use opweld::{DType, Tensor};
+
+use crate::harness::{check, check_static, compare, inputs, modules, parse};
+
+const PAIRS: [[usize; 2]; 10] =
+    [[0, 5], [5, 0], [1, 1], [3, 7], [2, 16], [5, 17], [70, 1], [33, 129], [2, 9000], [9, 64]];
+
+#[test]
+fn maps_with_broadcasts_and_views() {
+    check(
+        "graph g(x: f32[m, n], row: f32[n], column: f32[m, 1]) -> (y) { y = mul(add(x, row), column) }",
+        &PAIRS,
+    );
+    check(
+        "graph g(x: f32[m, n]) -> (y) { y = neg(reshape(transpose(x, perm=[1, 0]), shape=[m * n])) }",
+        &PAIRS,
+    );
+    check(
+        "graph g(x: f32[m, n]) -> (y) { y = slice(x, axis=1, start=n - 1, len=(n + 1) / 2, step=-2) }",
+        &PAIRS,
+    );
+    check(
+        "graph g(x: f32[m, n]) -> (y) { y = concat(x, abs(x), slice(x, axis=1, len=n / 3), axis=1) }",
+        &PAIRS,
+    );
+    check(
+        "graph g(x: f32[m, n]) -> (y) { y = add(x, cast(add(iota(len=n), size(of=m)), to=f32)) }",
+        &PAIRS,
+    );
+    check(
+        "graph g(x: f32[m, n]) -> (x, y, z = y, c) { y = exp(x)  c = constant(i8[2], [1, -2]) }",
+        &PAIRS,
+    );
+}
+
+#[test]
+fn results_larger_than_the_cache_are_streamed() {
+    let text =
+        "graph g(a: f32[m, 1], b: f32[n]) -> (y, z) { y = mul(a, b)  z = rms_norm(add(a, b)) }";
+    let graph = parse(text);
+    compare(&graph, &modules(&graph)[..1], &inputs(&graph, &[1540, 4096]));
+}
+
+#[test]
+fn pads() {
+    let sizes = [[1, 1], [2, 3], [5, 16], [3, 50]];
+    for mode in ["constant", "reflect", "replicate", "circular", "symmetric"] {
+        check(
+            &format!(
+                "graph g(x: f32[m, n]) -> (y) {{ y = pad(exp(x), pads=[[1, 4], [7, 2]], mode={mode}) }}"
+            ),
+            &sizes,
+        );
+        let cropping = format!(
+            "graph g(x: i32[m, n]) -> (y) {{ y = pad(x, pads=[[2, -1], [-2, 5]], mode={mode}) }}"
+        );
+        check(&cropping, &sizes[1..]);
+    }
+    check(
+        "graph g(x: f32[m, n], fill: f32[]) -> (y) { y = softmax(pad(x, fill, pads=[[1, 0], [2, 1]])) }",
+        &PAIRS,
+    );
+}
+
+#[test]
+fn gathers() {
+    let sizes = [[3, 0, 2], [3, 1, 1], [4, 5, 0], [7, 40, 19], [5, 32, 3]];
+    check(
+        "graph g(w: f32[v, d], ids: i64[n, 2]) -> (y) { y = layer_norm(gather(w, ids)) }",
+        &sizes,
+    );
+    check(
+        "graph g(x: bf16[v, d], ids: i32[n]) -> (y) { y = gather(transpose(x, perm=[1, 0]), ids, axis=1) }",
+        &sizes,
+    );
+}
+
+#[test]
+fn reductions() {
+    for op in ["sum", "mean", "min", "max"] {
+        let text = format!(
+            "graph g(x: f32[m, n]) -> (a, b, c) {{ a = reduce_{op}(x, axes=[1])  b = reduce_{op}(x, axes=[0], keep=true)  c = reduce_{op}(abs(x)) }}"
+        );
+        check(&text, &PAIRS);
+    }
+    check(
+        "graph g(x: i8[m, n]) -> (a, b) { a = reduce_prod(or(x, 1), axes=[1])  b = reduce_max(gt(x, 1), axes=[1]) }",
+        &PAIRS,
+    );
+}
+
+#[test]
+fn a_long_sum_keeps_its_accuracy() {
+    let graph =
+        parse("graph g(x: f32[]) -> (y) { y = reduce_mean(broadcast(x, shape=[300000000])) }");
+    let (_, module) = modules(&graph).remove(0);
+    let mean = module.run(&[&Tensor::new(&[], &[0.1f32]).unwrap()]).unwrap()[0].to_f64()[0];
+    assert!((mean - 0.1).abs() < 1e-7, "{mean}");
+}
+
+#[test]
+fn norms() {
+    check(
+        "graph g(x: f32[m, n], r: f32[m, n], w: f32[n]) -> (y, h) { h = add(x, r)  y = rms_norm(h, w) }",
+        &PAIRS,
+    );
+    check(
+        "graph g(x: bf16[..., n], w: f32[n], wb: f32[n]) -> (y) { y = layer_norm(x, w, wb) }",
+        &PAIRS,
+    );
+    check("graph g(x: f64[m, n]) -> (y, z) { y = softmax(x)  z = softmax(x, axis=0) }", &PAIRS);
+    let statistics = "graph g(x: f32[m, n]) -> (y, mean) { mean = reduce_mean(x, axes=[1], keep=true)  y = sub(x, mean) }";
+    check(statistics, &PAIRS);
+    let groups = "graph g(x: f32[b, 6, n], w: f32[6, 1]) -> (y) {
+        y = silu(mul(reshape(layer_norm(reshape(x, shape=[b, 2, 3 * n])), shape=[b, 6, n]), w)) }";
+    check(groups, &PAIRS);
+}
+
+const PRODUCTS: [[usize; 3]; 10] = [
+    [0, 3, 4],
+    [3, 0, 4],
+    [3, 4, 0],
+    [1, 1, 1],
+    [1, 70, 100],
+    [4, 17, 49],
+    [13, 513, 33],
+    [400, 19, 50],
+    [9, 1100, 700],
+    [29, 48, 96],
+];
+
+#[test]
+fn contractions() {
+    check(
+        "graph g(x: f32[m, k], w: f32[k, n], wb: f32[n]) -> (y) { y = gelu(add(matmul(x, w), wb)) }",
+        &PRODUCTS,
+    );
+    check(
+        "graph g(x: f32[m, k], w: f32[n, k]) -> (y, p) { p = matmul(relu(x), transpose(w, perm=[1, 0]))  y = neg(p) }",
+        &PRODUCTS,
+    );
+    for sizes in PRODUCTS {
+        check_static("graph g(x: f32[m, k], w: f32[k, n]) -> (y) { y = matmul(x, w) }", sizes);
+    }
+    check_static("graph g(a: f32[m, k], b: f32[k, n]) -> (y) { y = matmul(a, b) }", [300, 530, 70]);
+}
+
+#[test]
+fn contractions_of_every_dtype() {
+    for dtype in ["f16", "bf16", "f64", "i32", "u8", "i64"] {
+        check(
+            &format!("graph g(x: {dtype}[m, k], w: {dtype}[k, n]) -> (y) {{ y = matmul(x, w) }}"),
+            &PRODUCTS[..8],
+        );
+    }
+}
+
+#[test]
+fn batched_contractions() {
+    check(
+        "graph g(x: f32[2, 1, m, k], w: f32[3, k, n]) -> (y) { y = matmul(x, w) }",
+        &PRODUCTS[..8],
+    );
+    check(
+        "graph g(x: f32[2, 3, m, k], w: f32[2, 1, k, n]) -> (y) { y = matmul(x, w) }",
+        &PRODUCTS[..8],
+    );
+    check(
+        "graph g(x: f32[m, k], v: f32[k]) -> (a, b, c) { a = matmul(x, v)  b = matmul(a, x)  c = matmul(v, v) }",
+        &PAIRS[..8],
+    );
+}
+
+/// Queries, depth, keys and the values' width.
+const HEADS: [[usize; 4]; 9] = [
+    [0, 4, 3, 4],
+    [3, 0, 3, 4],
+    [3, 4, 0, 4],
+    [3, 4, 3, 0],
+    [1, 1, 1, 1],
+    [1, 64, 400, 64],
+    [13, 7, 33, 40],
+    [600, 8, 590, 8],
+    [50, 32, 48, 32],
+];
+
+#[test]
+fn attention() {
+    let heads = "q: f32[2, s, d], k: f32[1, t, d], v: f32[2, t, e]";
+    check(&format!("graph g({heads}) -> (y) {{ y = attention(q, k, v, causal=true) }}"), &HEADS);
+    check(
+        &format!(
+            "graph g({heads}, m: bool[s, t]) -> (y) {{ y = tanh(attention(neg(q), k, v, m, scale=0.3)) }}"
+        ),
+        &HEADS,
+    );
+    check(
+        &format!(
+            "graph g({heads}, m: f32[2, 1, t]) -> (y) {{ y = attention(q, k, v, m, nan_rows=keep) }}"
+        ),
+        &HEADS,
+    );
+    for dtype in ["f64", "bf16"] {
+        check(
+            &format!(
+                "graph g({}) -> (y) {{ y = attention(q, k, v) }}",
+                heads.replace("f32", dtype)
+            ),
+            &HEADS[4..7],
+        );
+    }
+}
+
+#[test]
+fn attention_rows_that_are_masked_or_not_finite() {
+    let rows = [
+        [f64::NEG_INFINITY; 3],
+        [f32::MIN.into(); 3],
+        [0.0, f64::NAN, 0.0],
+        [f64::INFINITY, 0.0, 0.0],
+        [f64::NEG_INFINITY, 0.0, 1.0],
+    ];
+    for nan_rows in ["zero_masked", "zero_all", "keep"] {
+        let graph = parse(&format!(
+            "graph g(q: f32[5, 4], k: f32[3, 4], v: f32[3, 2], m: f32[5, 3]) -> (y) {{ y = attention(q, k, v, m, nan_rows={nan_rows}) }}"
+        ));
+        let mut inputs = inputs(&graph, &[]);
+        inputs[3] = Tensor::from_f64(DType::F32, &[5, 3], rows.as_flattened()).unwrap();
+        compare(&graph, &modules(&graph), &inputs);
+    }
+}
+
+#[test]
+fn casts_and_integer_ops_at_their_extremes() {
+    let dtypes =
+        ["bool", "u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f16", "bf16", "f32", "f64"];
+    let edges = [
+        f64::NAN,
+        f64::INFINITY,
+        f64::NEG_INFINITY,
+        -0.0,
+        0.5,
+        -1.0,
+        -1.5,
+        3.0,
+        7.0,
+        255.5,
+        65519.0,
+        65520.0,
+        3e9,
+        -3e9,
+        1e19,
+        1e-7,
+        1.00390625,
+    ];
+    for from in dtypes {
+        let mut ops: Vec<_> = dtypes.iter().map(|to| format!("cast(a, to={to})")).collect();
+        ops.extend(["min", "max", "lt", "ge", "ne"].map(|op| format!("{op}(a, b)")));
+        ops.extend(
+            ["div(a, b)", "mul(a, b)", "abs(a)", "neg(a)"]
+                .map(String::from)
+                .into_iter()
+                .filter(|_| from != "bool"),
+        );
+        let body: String =
+            ops.iter().enumerate().map(|(number, op)| format!("y{number} = {op} ")).collect();
+        let outputs: String = (0..ops.len()).map(|number| format!("y{number}, ")).collect();
+        let graph =
+            parse(&format!("graph g(a: {from}[17], b: {from}[17, 1]) -> ({outputs}) {{ {body} }}"));
+        let inputs = [&[17][..], &[17, 1]]
+            .map(|shape| Tensor::from_f64(from.parse().unwrap(), shape, &edges).unwrap());
+        let expected = opweld::interpret(&graph, &[&inputs[0], &inputs[1]]).unwrap();
+        for (variant, module) in &modules(&graph)[..2] {
+            for ((found, expected), op) in
+                module.run(&[&inputs[0], &inputs[1]]).unwrap().iter().zip(&expected).zip(&ops)
+            {
+                let exact =
+                    |tensor: &Tensor| format!("{:?} {:?}", tensor.to_f64(), tensor.to_i128());
+                assert_eq!(exact(found), exact(expected), "{op} of {from} on {variant}");
+            }
+        }
+    }
+}
