@@ -1,0 +1,120 @@
+//! `opweld check`
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use opweld::{Graph, Options, Target};
+
+use super::say_if_random;
+use crate::args::{Build, Call, Check};
+use crate::engine::Engine;
+use crate::golden::{Case, Fusion, Golden};
+use crate::inputs::Inputs;
+use crate::report::{counted, say};
+use crate::source::Source;
+use crate::tensors::{Named, named};
+
+pub fn check(Check { graph: path, bless, call }: &Check) -> Result<()> {
+    let build = &call.build;
+    // A golden's outputs belong to its own inputs, weights and sizes.
+    let has_own_values =
+        build.inputs.is_some() || build.weights.is_some() || !build.sizes.is_empty();
+    let is_stored = Golden::path(path).exists() && !has_own_values;
+    let is_golden = is_stored || *bless;
+    ensure!(
+        is_golden || !build.is_interpreted(),
+        "--backend interp would compare the interpreter with itself; it needs a golden, {}, and \
+         that golden's inputs",
+        Golden::path(path).display()
+    );
+
+    let (graph, mut golden) = if is_stored { stored(path)? } else { interpreted(path, build)? };
+    if *bless {
+        if is_stored {
+            golden = reinterpreted(&graph, golden)?;
+        }
+        golden = blessed(path, &graph, &golden)?;
+    }
+    match is_golden {
+        true => say(format!("against {}, from {}", Golden::path(path).display(), golden.origin))?,
+        false => say("against the interpreter")?,
+    }
+
+    let mut failures = 0;
+    for engine in engines(&graph, call)? {
+        failures += check_values(&engine, &golden)?;
+    }
+    if is_golden && !build.no_fuse && !build.is_interpreted() && Fusion::path(path).exists() {
+        failures += check_fusion(path, &graph)?;
+    }
+    ensure!(failures == 0, "{}: {} failed", path.display(), counted(failures, "check", "checks"));
+    Ok(())
+}
+
+fn stored(path: &Path) -> Result<(Graph, Golden)> {
+    let golden = Golden::read(path)?;
+    Ok((Source::load(path, golden.fixed.clone(), &mut Named::new())?.graph, golden))
+}
+
+fn interpreted(path: &Path, build: &Build) -> Result<(Graph, Golden)> {
+    let (Source { graph, fixed }, tensors) = Source::from_args(path, build)?;
+    let signature = graph.signature();
+    let inputs = Inputs::new(&signature, build.inputs.as_deref().zip(tensors), &[])?;
+    say_if_random(&inputs)?;
+    let cases = vec![Case::interpreted(&graph, named(signature.inputs(), inputs.tensors))?];
+    Ok((graph, Golden { origin: Golden::INTERPRETER.into(), fixed, cases }))
+}
+
+/// The golden's inputs, with what the graph now makes of them.
+fn reinterpreted(graph: &Graph, Golden { fixed, cases, .. }: Golden) -> Result<Golden> {
+    let cases = cases.into_iter().map(|case| Case::interpreted(graph, case.inputs)).try_collect();
+    let cases = cases.context("cannot keep the golden's inputs (delete it, or pass --inputs)")?;
+    Ok(Golden { origin: Golden::INTERPRETER.into(), fixed, cases })
+}
+
+/// Writes the golden and reads it back, so that this check is the one that later runs will make.
+fn blessed(path: &Path, graph: &Graph, golden: &Golden) -> Result<Golden> {
+    let fusion = Fusion::of(graph)?;
+    golden.write(path)?;
+    fusion.write(path)?;
+    say(format!("wrote {} and {}", Golden::path(path).display(), Fusion::path(path).display()))?;
+    Golden::read(path)
+}
+
+/// One for each target, since an artifact for several would run only the fastest.
+fn engines(graph: &Graph, Call { threads, build }: &Call) -> Result<Vec<Engine>> {
+    if build.is_interpreted() {
+        return Ok(vec![Engine::Interpreted(graph.clone())]);
+    }
+    let host = build.targets.is_empty().then(Target::host);
+    let engine = |target| {
+        let options = Options::default().target(target).fuse(!build.no_fuse);
+        Ok(Engine::compile(graph, &options)?.with_threads(*threads))
+    };
+    build.targets.iter().copied().unique().chain(host).map(engine).collect()
+}
+
+fn check_values(engine: &Engine, golden: &Golden) -> Result<usize> {
+    let mut failures = 0;
+    for (number, case) in golden.cases.iter().enumerate() {
+        let title = match golden.cases.len() {
+            1 => engine.to_string(),
+            _ => format!("{engine}, case {number}"),
+        };
+        let verdicts = case.judge(engine).with_context(|| format!("the check on {title}"))?;
+        say(format!("{title}\n  {}", verdicts.iter().format("\n  ")))?;
+        failures += verdicts.iter().filter(|verdict| !verdict.passed).count();
+    }
+    Ok(failures)
+}
+
+fn check_fusion(path: &Path, graph: &Graph) -> Result<usize> {
+    let file = Fusion::path(path);
+    match Fusion::read(path)?.difference(&Fusion::of(graph)?) {
+        None => say(format!("fusion\n  ok    as in {}", file.display())).map(|()| 0),
+        Some(diff) => {
+            say(format!("fusion\n  FAIL  not as in {}\n{diff}", file.display())).map(|()| 1)
+        }
+    }
+}

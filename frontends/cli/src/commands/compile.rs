@@ -1,0 +1,69 @@
+//! `opweld compile`
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use opweld::{Graph, Op, Stage};
+
+use super::inspect::launch_count;
+use super::load_uncalled;
+use crate::args::{Compile, Emit};
+use crate::report::{self, counted, say};
+use crate::tensors::{extension, write_with};
+
+pub fn compile(args: &Compile) -> Result<()> {
+    match (args.emit, &args.out) {
+        (Some(stage), None) => say(emit(args, stage)?),
+        (Some(stage), Some(path)) => {
+            let text = emit(args, stage)?;
+            write_with(path, |file| writeln!(file, "{}", text.trim_end()))
+        }
+        (None, path) => save(args, path.as_ref().expect("clap requires --out without --emit")),
+    }
+}
+
+fn emit(args: &Compile, stage: Emit) -> Result<String> {
+    let graph = load_uncalled(&args.graph, &args.build)?;
+    let stage = match stage {
+        Emit::Ir => return Ok(graph.to_string()),
+        Emit::Json => return Ok(graph.to_json()),
+        Emit::Fused => Stage::Fused,
+        Emit::Kernel => Stage::Kernel,
+        Emit::Llvm => Stage::Llvm,
+        Emit::Asm => Stage::Assembly,
+    };
+    Ok(opweld::emit(&graph, &args.build.options(), stage)?)
+}
+
+fn save(args: &Compile, path: &Path) -> Result<()> {
+    // The other commands know an artifact by its name. This also keeps a slip from replacing the graph.
+    let is_device = path.metadata().is_ok_and(|found| !found.is_file());
+    ensure!(
+        is_device || extension(path) == "owa",
+        "expected an .owa file to write, but found {}; for text, pass --emit",
+        path.display()
+    );
+    let started = Instant::now();
+    let graph = load_uncalled(&args.graph, &args.build)?;
+    let artifact = opweld::compile(&graph, &args.build.options())?;
+    let time = started.elapsed();
+    artifact.save(path)?;
+
+    say(format!(
+        "{} -> {}, compiled in {}; wrote {} ({})",
+        counted(op_count(&graph), "op", "ops"),
+        artifact.programs().iter().map(launch_count).join(" and "),
+        report::time(time),
+        path.display(),
+        report::bytes(path.metadata().map_or(0, |file| file.len())),
+    ))
+}
+
+/// Nodes that came from one op of the source share its name, and count once.
+fn op_count(graph: &Graph) -> usize {
+    let nodes = graph.values().map(|value| graph.node(value));
+    let computed = nodes.filter(|node| !matches!(node.op, Op::Input(_) | Op::Constant(_)));
+    computed.unique_by(|node| &node.name).count()
+}

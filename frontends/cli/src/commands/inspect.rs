@@ -1,0 +1,52 @@
+//! `opweld inspect`
+
+use anyhow::Result;
+use itertools::Itertools;
+use opweld::Artifact;
+use opweld_runtime::plan::{Place, Program};
+
+use crate::args::Inspect;
+use crate::engine::load_artifact;
+use crate::report::Column::{Left, Right};
+use crate::report::{self, counted, say, table};
+
+pub fn inspect(args: &Inspect) -> Result<()> {
+    let artifact = load_artifact(&args.artifact)?;
+    say(format!("graph {}", artifact.name()))?;
+    let signature = artifact.signature();
+    for (role, ports) in [("input ", signature.inputs()), ("output", signature.outputs())] {
+        ports.iter().try_for_each(|port| say(format!("  {role} {}: {}", port.name, port.ty)))?;
+    }
+    artifact.programs().iter().try_for_each(|program| say(describe(&artifact, program)))
+}
+
+fn describe(artifact: &Artifact, program: &Program) -> String {
+    let places = program.launches.iter().flat_map(|launch| &launch.buffers);
+    let weights = places.filter_map(|place| match *place {
+        Place::Blob(index) => Some(index),
+        _ => None,
+    });
+    let size = |blob| artifact.blob(blob).len() as u64;
+    let mut kernels = Vec::new();
+    let rows = program.launches.iter().enumerate().map(|(number, launch)| {
+        let kernel = kernels.iter().position(|&entry| entry == launch.entry).unwrap_or_else(|| {
+            kernels.push(launch.entry);
+            kernels.len() - 1
+        });
+        [number.to_string(), kernel.to_string(), launch.kind.clone(), launch.name.clone()]
+    });
+    format!(
+        "\n{}: {} of code, {} of weights; {} on this machine\n{}",
+        launch_count(program),
+        report::bytes(size(program.code)),
+        report::bytes(weights.unique().map(size).sum()),
+        if program.target.runs_here() { "runs" } else { "does not run" },
+        table([Right("launch"), Right("kernel"), Left("kind"), Left("name")], rows),
+    )
+}
+
+pub(super) fn launch_count(Program { launches, target, .. }: &Program) -> String {
+    let kernels = launches.iter().unique_by(|launch| launch.entry).count();
+    let launches = counted(launches.len(), "launch", "launches");
+    format!("{launches} of {} for {target}", counted(kernels, "kernel", "kernels"))
+}

@@ -1,0 +1,38 @@
+//! One module for each subcommand.
+
+mod bench;
+mod check;
+mod compile;
+mod explain;
+mod inspect;
+mod run;
+
+use std::path::Path;
+
+use anyhow::Result;
+use opweld::Graph;
+
+pub use bench::bench;
+pub use check::check;
+pub use compile::compile;
+pub use explain::explain;
+pub use inspect::inspect;
+pub use run::run;
+
+use crate::args::Build;
+use crate::inputs::Inputs;
+use crate::report::say;
+use crate::source::Source;
+
+/// Loads a graph that will not be called. Inputs that decided no shape must still fit it.
+fn load_uncalled(path: &Path, build: &Build) -> Result<Graph> {
+    let (Source { graph, .. }, unused) = Source::from_args(path, build)?;
+    if let Some(file) = build.inputs.as_deref().zip(unused.filter(|tensors| !tensors.is_empty())) {
+        Inputs::new(&graph.signature(), Some(file), &[])?;
+    }
+    Ok(graph)
+}
+
+fn say_if_random(inputs: &Inputs) -> Result<()> {
+    inputs.notice.iter().try_for_each(|notice| say(format!("using {notice}")))
+}

@@ -1,0 +1,153 @@
+//! What a right result is, and how far a computed one is from it.
+
+use std::fmt;
+
+use anyhow::Result;
+use itertools::{Itertools, izip};
+use opweld::{DType, Graph, Op, Tensor, Type, interpret};
+
+const F32_TOLERANCE: f64 = 1e-5;
+const F64_TOLERANCE: f64 = 1e-12;
+
+/// One output of one call.
+#[derive(Debug, Clone)]
+pub struct Expected {
+    pub name: String,
+    pub tensor: Tensor,
+    /// The largest relative L2 error of floats. Other dtypes must be equal.
+    pub tolerance: f64,
+    /// The result without any rounding. If it is there, the error is measured from it.
+    pub unrounded: Option<Tensor>,
+}
+
+/// How a result compares with what was expected.
+pub struct Verdict {
+    pub passed: bool,
+    detail: String,
+}
+
+impl Expected {
+    /// The interpreter's outputs, with the tolerance that the graph's narrowest float allows.
+    ///
+    /// Below f32, another order of summation flips later roundings, so two right results drift
+    /// apart. There a result may be twice as far from the unrounded one as the interpreter's is.
+    pub fn interpreted(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Self>> {
+        let has = |dtype| graph.values().any(|value| graph.ty(value).dtype == dtype);
+        let is_narrow = has(DType::F16) || has(DType::BF16);
+        let least = if is_narrow || has(DType::F32) { F32_TOLERANCE } else { F64_TOLERANCE };
+        let outputs = interpret(graph, inputs)?;
+        let mut unrounded =
+            if is_narrow { interpret_in_f64(graph, inputs)? } else { Vec::new() }.into_iter();
+        let expected = graph.outputs().iter().zip(outputs).map(|((name, _), tensor)| {
+            let unrounded = unrounded.next().filter(|_| tensor.dtype().is_float());
+            let drift = unrounded
+                .as_ref()
+                .map_or(0.0, |exact| relative_error(&tensor.to_f64(), &exact.to_f64()));
+            Self {
+                name: name.clone(),
+                tensor,
+                tolerance: least.max(2.0 * drift).min(f64::MAX),
+                unrounded,
+            }
+        });
+        Ok(expected.collect())
+    }
+
+    pub fn judge(&self, found: &Tensor) -> Verdict {
+        let outcome = match found.dtype() {
+            _ if Type::of(found) != Type::of(&self.tensor) => {
+                Err(format!("expected {:?}, but found {found:?}", self.tensor))
+            }
+            dtype if dtype.is_float() => self.judge_floats(&found.to_f64()),
+            _ => self.judge_integers(&found.to_i128()),
+        };
+        let (Ok(detail) | Err(detail)) = &outcome;
+        Verdict { passed: outcome.is_ok(), detail: format!("{} {found:?}: {detail}", self.name) }
+    }
+
+    fn judge_integers(&self, found: &[i128]) -> Result<String, String> {
+        let expected = self.tensor.to_i128();
+        let wrong = izip!(&expected, found).positions(|(a, b)| a != b).collect_vec();
+        let Some(&first) = wrong.first() else { return Ok("equal".into()) };
+        let example = self.element(first, expected[first], found[first]);
+        Err(format!("{} of {} elements differ, first {example}", wrong.len(), found.len()))
+    }
+
+    fn judge_floats(&self, found: &[f64]) -> Result<String, String> {
+        let expected = self.tensor.to_f64();
+        let are_alike = |a: f64, b: f64| {
+            a == b || (a.is_finite() && b.is_finite()) || (a.is_nan() && b.is_nan())
+        };
+        let wrong = izip!(&expected, found).positions(|(&a, &b)| !are_alike(a, b)).collect_vec();
+        if let Some(&first) = wrong.first() {
+            let example = self.element(first, expected[first], found[first]);
+            let (wrong, all) = (wrong.len(), found.len());
+            return Err(format!(
+                "NaNs or infinities differ in {wrong} of {all} elements, first {example}"
+            ));
+        }
+
+        let (reference, origin) = match &self.unrounded {
+            Some(unrounded) => (unrounded.to_f64(), " from the unrounded result"),
+            None => (expected, ""),
+        };
+        let (error, tolerance) = (relative_error(found, &reference), self.tolerance);
+        let measure = format!("relative error {error:.1e}{origin}");
+        if error <= tolerance {
+            return Ok(format!("{measure}, within {tolerance:.1e}"));
+        }
+        let gaps = izip!(&reference, found).map(|(a, b)| (a - b).abs());
+        let worst = gaps
+            .map(|gap| if gap.is_finite() { gap } else { 0.0 })
+            .position_max_by(f64::total_cmp)
+            .unwrap_or(0);
+        let example = self.element(worst, reference[worst], found[worst]);
+        Err(format!("{measure} exceeds {tolerance:.1e}, worst {example}"))
+    }
+
+    fn element<T: fmt::Debug>(&self, mut offset: usize, expected: T, found: T) -> String {
+        let mut index = self.tensor.shape().to_vec();
+        for entry in index.iter_mut().rev() {
+            (offset, *entry) = (offset / *entry, offset % *entry);
+        }
+        format!("at {index:?}: expected {expected:?}, but found {found:?}")
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<4}  {}", if self.passed { "ok" } else { "FAIL" }, self.detail)
+    }
+}
+
+/// |found - expected| / |expected| in the L2 norm, over the places where both are finite.
+fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
+    let finite = izip!(found, expected).filter(|(a, b)| a.is_finite() && b.is_finite());
+    // Scaled, because the squares of large or small f64s overflow or vanish.
+    let scale = finite.clone().map(|(a, b)| a.abs().max(b.abs())).fold(f64::MIN_POSITIVE, f64::max);
+    let (mut gap, mut norm) = (0.0, 0.0);
+    for (found, expected) in finite.map(|(a, b)| (a / scale, b / scale)) {
+        gap += (found - expected).powi(2);
+        norm += expected.powi(2);
+    }
+    if gap == 0.0 { 0.0 } else { (gap / norm).sqrt() }
+}
+
+/// Runs the graph with f64 in place of every float type.
+fn interpret_in_f64(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    let widen = |graph: &mut Graph, value| match graph.ty(value).dtype.is_float() {
+        true => graph.add(Op::Cast { to: DType::F64 }, &[value]),
+        false => Ok(value),
+    };
+    let wide = graph.rebuild(|wide, value, args| match graph.node(value) {
+        node if node.args.is_empty() => {
+            let leaf = wide.copy(node, args);
+            widen(wide, leaf)
+        }
+        node => match node.op {
+            Op::Cast { to } if to.is_float() => wide.add(Op::Cast { to: DType::F64 }, args),
+            _ => wide.add(node.op.clone(), args),
+        },
+    })?;
+    Ok(interpret(&wide, inputs)?)
+}

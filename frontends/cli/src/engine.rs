@@ -1,0 +1,103 @@
+//! Whatever can run a graph: compiled code or the interpreter.
+
+use std::fmt;
+use std::num::NonZero;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use opweld::{Artifact, ArtifactError, Graph, Module, Options, Signature, Tensor, interpret};
+
+use crate::args::Call;
+use crate::inputs::Inputs;
+use crate::source::Source;
+use crate::tensors::{self, extension};
+
+pub enum Engine {
+    Compiled(Box<Module>),
+    Interpreted(Graph),
+}
+
+impl Engine {
+    pub fn compile(graph: &Graph, options: &Options) -> Result<Self> {
+        Ok(Self::Compiled(Module::new(opweld::compile(graph, options)?)?.into()))
+    }
+
+    /// Readies a graph or an artifact, and its inputs, as the options ask.
+    pub(crate) fn from_args(path: &Path, Call { threads, build }: &Call) -> Result<(Self, Inputs)> {
+        let file = build.inputs.as_deref();
+        if extension(path) != "owa" {
+            let (Source { graph, .. }, tensors) = Source::from_args(path, build)?;
+            let inputs = Inputs::new(&graph.signature(), file.zip(tensors), &[])?;
+            let engine = match build.is_interpreted() {
+                true => Self::Interpreted(graph),
+                false => Self::compile(&graph, &build.options())?,
+            };
+            return Ok((engine.with_threads(*threads), inputs));
+        }
+
+        let name = path.display();
+        if let Some(option) = build.compile_option() {
+            bail!("{option} expects a graph, but {name} is an artifact, which is already compiled");
+        }
+        ensure!(
+            file.is_none() || build.sizes.is_empty(),
+            "--dim sizes the random inputs of an artifact such as {name}, but --inputs is given"
+        );
+        let module = Module::new(load_artifact(path)?).with_context(|| name.to_string())?;
+        let tensors = file.map(tensors::read).transpose()?;
+        let inputs = Inputs::new(module.signature(), file.zip(tensors), &build.sizes)?;
+        Ok((Self::Compiled(module.into()).with_threads(*threads), inputs))
+    }
+
+    pub(crate) fn with_threads(self, threads: Option<NonZero<usize>>) -> Self {
+        match (self, threads) {
+            (Self::Compiled(module), Some(n)) => {
+                Self::Compiled(module.with_threads(n.get()).into())
+            }
+            (engine, _) => engine,
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        match self {
+            Self::Compiled(module) => module.threads(),
+            Self::Interpreted(_) => 1,
+        }
+    }
+
+    pub fn signature(&self) -> Signature {
+        match self {
+            Self::Compiled(module) => module.signature().clone(),
+            Self::Interpreted(graph) => graph.signature(),
+        }
+    }
+
+    pub fn run(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let mut outputs = Vec::new();
+        self.run_into(inputs, &mut outputs).map(|()| outputs)
+    }
+
+    pub fn run_into(&self, inputs: &[&Tensor], outputs: &mut Vec<Tensor>) -> Result<()> {
+        match self {
+            Self::Compiled(module) => module.run_into(inputs, outputs)?,
+            Self::Interpreted(graph) => *outputs = interpret(graph, inputs)?,
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Compiled(module) => module.target().fmt(f),
+            Self::Interpreted(_) => f.pad("interp"),
+        }
+    }
+}
+
+pub(crate) fn load_artifact(path: &Path) -> Result<Artifact> {
+    Artifact::load(path).map_err(|error| match error {
+        ArtifactError::File { .. } => anyhow!(error),
+        _ => anyhow!(error).context(path.display().to_string()),
+    })
+}

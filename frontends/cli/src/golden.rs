@@ -1,0 +1,194 @@
+//! Goldens: a graph's expected outputs and fusion, in files beside it. See `docs/goldens.md`.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use opweld::{Graph, Options, Target};
+use serde::{Deserialize, Serialize};
+use similar::TextDiff;
+
+use crate::compare::{Expected, Verdict};
+use crate::engine::Engine;
+use crate::source::Fixed;
+use crate::tensors::safetensors::{self, Notes};
+use crate::tensors::{Named, borrowed, read_with, write_with};
+
+const VERSION: u32 = 1;
+/// The header is one entry of the metadata, because several would be written in no fixed order.
+const HEADER_KEY: &str = "opweld.golden";
+/// Fusion follows the target's costs, so the same target must be used on every machine.
+const FUSION_TARGET: Target = Target::X86_64V4;
+
+/// The values that a graph is called with, and those that it must give.
+pub struct Golden {
+    /// What computed the outputs.
+    pub origin: String,
+    pub fixed: Fixed,
+    pub cases: Vec<Case>,
+}
+
+/// One call.
+pub struct Case {
+    pub inputs: Named,
+    pub outputs: Vec<Expected>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    version: u32,
+    origin: String,
+    #[serde(default)]
+    sizes: BTreeMap<String, usize>,
+    /// By the name of the output's tensor.
+    tolerances: BTreeMap<String, f64>,
+}
+
+impl Golden {
+    /// The origin of what `opweld check --bless` writes.
+    pub const INTERPRETER: &str = "the opweld interpreter";
+
+    pub fn path(graph: &Path) -> PathBuf {
+        graph.with_extension("golden.safetensors")
+    }
+
+    pub fn read(graph: &Path) -> Result<Self> {
+        read_with(&Self::path(graph), |file| {
+            let (tensors, notes) = safetensors::read(&file)?;
+            Self::decode(Header::decode(&notes)?, tensors)
+        })
+    }
+
+    fn decode(header: Header, mut tensors: Named) -> Result<Self> {
+        let mut take = |folder: &str| -> Named {
+            let inside = tensors.extract_if(.., |(name, _)| name.starts_with(folder));
+            inside.map(|(name, tensor)| (name[folder.len()..].into(), tensor)).collect()
+        };
+        let fixed = Fixed { sizes: header.sizes.into_iter().collect(), weights: take("weights/") };
+        let mut cases = Vec::new();
+        for number in 0.. {
+            let folder = format!("{number}/outputs/");
+            let expected = |(name, tensor): (String, opweld::Tensor)| -> Result<_> {
+                let tolerance = header.tolerances.get(&format!("{folder}{name}")).copied();
+                let tolerance =
+                    tolerance.or((!tensor.dtype().is_float()).then_some(0.0)).with_context(
+                        || format!("expected a tolerance for `{folder}{name}`, but found none"),
+                    )?;
+                Ok(Expected { name, tensor, tolerance, unrounded: None })
+            };
+            let outputs: Vec<_> = take(&folder).into_iter().map(expected).try_collect()?;
+            if outputs.is_empty() {
+                break;
+            }
+            cases.push(Case { inputs: take(&format!("{number}/inputs/")), outputs });
+        }
+        if let Some((name, _)) = tensors.first() {
+            bail!(
+                "expected weights, and inputs and outputs of cases 0, 1, ..., but found `{name}`"
+            );
+        }
+        ensure!(!cases.is_empty(), "expected the outputs of at least one case, but found none");
+        Ok(Self { origin: header.origin, fixed, cases })
+    }
+
+    pub fn write(&self, graph: &Path) -> Result<()> {
+        let within = |folder: String, tensors: &Named| -> Named {
+            tensors
+                .iter()
+                .map(|(name, tensor)| (format!("{folder}/{name}"), tensor.clone()))
+                .collect()
+        };
+        let mut tensors = within("weights".into(), &self.fixed.weights);
+        let mut tolerances = BTreeMap::new();
+        for (number, case) in self.cases.iter().enumerate() {
+            tensors.extend(within(format!("{number}/inputs"), &case.inputs));
+            for output in &case.outputs {
+                let name = format!("{number}/outputs/{}", output.name);
+                if output.tensor.dtype().is_float() {
+                    tolerances.insert(name.clone(), output.tolerance);
+                }
+                tensors.push((name, output.tensor.clone()));
+            }
+        }
+        let sizes = self.fixed.sizes.iter().cloned().collect();
+        let header = Header { version: VERSION, origin: self.origin.clone(), sizes, tolerances };
+        let notes = Notes::from([(HEADER_KEY.into(), serde_json::to_string(&header)?)]);
+        write_with(&Self::path(graph), |file| safetensors::write(file, &tensors, Some(notes)))
+    }
+}
+
+impl Header {
+    fn decode(notes: &Notes) -> Result<Self> {
+        let text = notes
+            .get(HEADER_KEY)
+            .with_context(|| format!("expected `{HEADER_KEY}` in the metadata, but found none"))?;
+        let malformed = || format!("the metadata `{HEADER_KEY}` is malformed");
+        // The version comes first, since another may have other fields.
+        let header: serde_json::Value = serde_json::from_str(text).with_context(malformed)?;
+        let version = &header["version"];
+        ensure!(version == VERSION, "expected a golden of version {VERSION}, but found {version}");
+        serde_json::from_value(header).with_context(malformed)
+    }
+}
+
+impl Case {
+    /// A case whose outputs are the interpreter's.
+    pub fn interpreted(graph: &Graph, inputs: Named) -> Result<Self> {
+        let outputs =
+            Expected::interpreted(graph, &graph.signature().arrange(&borrowed(&inputs))?)?;
+        Ok(Self { inputs, outputs })
+    }
+
+    /// Makes the call, and gives a verdict for each output.
+    pub fn judge(&self, engine: &Engine) -> Result<Vec<Verdict>> {
+        let signature = engine.signature();
+        let expected = self.outputs.iter().sorted_by_key(|output| &output.name).collect_vec();
+        let results = engine.run(&signature.arrange(&borrowed(&self.inputs))?)?;
+        let names = signature.outputs().iter().map(|port| &port.name);
+        let found = names.zip(results).sorted_by_key(|&(name, _)| name).collect_vec();
+        ensure!(
+            expected.iter().map(|output| &output.name).eq(found.iter().map(|&(name, _)| name)),
+            "expected the outputs [{}], but found [{}]",
+            expected.iter().map(|output| &output.name).join(", "),
+            found.iter().map(|(name, _)| name).join(", ")
+        );
+        Ok(expected.iter().zip(&found).map(|(output, (_, tensor))| output.judge(tensor)).collect())
+    }
+}
+
+/// A line for each launch: its kind, and what it computes.
+pub struct Fusion(String);
+
+impl Fusion {
+    pub fn path(graph: &Path) -> PathBuf {
+        graph.with_extension("fusion")
+    }
+
+    /// Launches that only pack an operand belong to a schedule, not to fusion, and are left out.
+    pub fn of(graph: &Graph) -> Result<Self> {
+        let explanation = opweld::explain(graph, &Options::default().target(FUSION_TARGET))?;
+        let launches = explanation.launches.iter().filter(|launch| launch.kind != "pack");
+        let lines = launches.map(|launch| match &launch.computes[..] {
+            [] => format!("{}\n", launch.kind),
+            ops => format!("{}: {}\n", launch.kind, ops.join(", ")),
+        });
+        Ok(Self(lines.collect()))
+    }
+
+    pub fn read(graph: &Path) -> Result<Self> {
+        let text = read_with(&Self::path(graph), |file| Ok(io::read_to_string(file)?))?;
+        Ok(Self(text.lines().map(|line| format!("{line}\n")).collect()))
+    }
+
+    pub fn write(&self, graph: &Path) -> Result<()> {
+        write_with(&Self::path(graph), |file| file.write_all(self.0.as_bytes()))
+    }
+
+    /// A unified diff, unless the two are equal.
+    pub fn difference(&self, found: &Self) -> Option<String> {
+        let diff = TextDiff::from_lines(&self.0, &found.0);
+        (self.0 != found.0).then(|| diff.unified_diff().header("expected", "found").to_string())
+    }
+}

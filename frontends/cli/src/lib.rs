@@ -1,0 +1,30 @@
+//! The `opweld` command. `docs/cli.md` is its manual.
+//!
+//! This is a library only so that the tests can share its code. Nothing in it is a stable API.
+
+mod args;
+mod commands;
+pub mod compare;
+pub mod engine;
+pub mod golden;
+mod inputs;
+mod report;
+pub mod source;
+pub mod tensors;
+
+use std::process::ExitCode;
+
+use args::Command;
+
+/// Exits with 0 on success, 1 for bad input or a failed check, and 2 for bad usage.
+pub fn main() -> ExitCode {
+    let result = match Command::from_process() {
+        Command::Compile(args) => commands::compile(&args),
+        Command::Run(args) => commands::run(&args),
+        Command::Bench(args) => commands::bench(&args),
+        Command::Check(args) => commands::check(&args),
+        Command::Explain(args) => commands::explain(&args),
+        Command::Inspect(args) => commands::inspect(&args),
+    };
+    result.inspect_err(report::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

@@ -1,0 +1,103 @@
+//! From a file to a graph, with its sizes fixed and its weights bound.
+
+use std::io;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
+use miette::NamedSource;
+use opweld::{Graph, GraphError};
+
+use crate::args::Build;
+use crate::report::SourceError;
+use crate::tensors::{self, Named, borrowed, extension};
+
+/// What is settled about a graph before it is compiled.
+#[derive(Debug, Clone, Default)]
+pub struct Fixed {
+    pub sizes: Vec<(String, usize)>,
+    /// Inputs that become constants.
+    pub weights: Named,
+}
+
+pub struct Source {
+    pub graph: Graph,
+    pub fixed: Fixed,
+}
+
+impl Source {
+    /// Loads a graph as the options ask, and gives what is left of `--inputs`.
+    pub(crate) fn from_args(path: &Path, build: &Build) -> Result<(Self, Option<Named>)> {
+        let weights = build.weights.as_deref().map(tensors::read).transpose()?;
+        let fixed = Fixed { sizes: build.sizes.clone(), weights: weights.unwrap_or_default() };
+        let mut inputs = build.inputs.as_deref().map(tensors::read).transpose()?;
+        Ok((Self::load(path, fixed, inputs.as_mut().unwrap_or(&mut Named::new()))?, inputs))
+    }
+
+    /// Those of `inputs` whose values decide an ONNX model's shapes move to the weights.
+    pub fn load(path: &Path, mut fixed: Fixed, inputs: &mut Named) -> Result<Self> {
+        let name = || path.display().to_string();
+        let sizes = fixed.sizes.iter().map(|(name, n)| (name.as_str(), *n)).collect_vec();
+        let (graph, bound) = match extension(path).as_str() {
+            "ow" => (parse(path)?.with_sizes(&sizes).with_context(name)?, Named::new()),
+            "json" => {
+                let graph = Graph::from_json(&read_text(path)?);
+                (graph.and_then(|graph| graph.with_sizes(&sizes)).with_context(name)?, Named::new())
+            }
+            "onnx" => import(path, &sizes, [&mut fixed.weights, inputs])?,
+            "owa" => bail!("expected a graph (.ow, .json or .onnx), but {} is an artifact", name()),
+            _ => bail!("expected a graph (.ow, .json or .onnx), but found {}", name()),
+        };
+        let graph = graph
+            .with_constants(&borrowed(&fixed.weights))
+            .with_context(|| format!("cannot bind the weights of {}", name()))?;
+        fixed.weights.extend(bound);
+        Ok(Self { graph, fixed })
+    }
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    tensors::read_with(path, |file| Ok(io::read_to_string(file)?))
+}
+
+fn parse(path: &Path) -> Result<Graph> {
+    let (text, name) = (read_text(path)?, path.display().to_string());
+    text.parse().map_err(|error| match error {
+        GraphError::Text { message, span, line, column, .. } => anyhow!(SourceError {
+            message: format!("{name}:{line}:{column}: {message}"),
+            text: NamedSource::new(&name, text.clone()),
+            span,
+        }),
+        other => anyhow!(other).context(name),
+    })
+}
+
+/// Offers the importer each value as it asks for it, and so learns which ones it takes.
+fn import(
+    path: &Path,
+    sizes: &[(&str, usize)],
+    mut offers: [&mut Named; 2],
+) -> Result<(Graph, Named)> {
+    use opweld_onnx::{Error, Options};
+
+    let mut options = sizes.iter().fold(Options::default(), |all, &(name, n)| all.size(name, n));
+    let mut taken = Named::new();
+    loop {
+        let error = match opweld_onnx::load(path, &options) {
+            Ok(graph) => return Ok((graph, taken)),
+            Err(error @ Error::Read { .. }) => bail!(error),
+            Err(error) => error,
+        };
+        let is_wanted =
+            |name: &str| matches!(&error, Error::NeedsValue { input, .. } if input == name);
+        let offer = offers.iter_mut().find_map(|tensors| {
+            let position = tensors.iter().position(|(name, _)| is_wanted(name))?;
+            Some(tensors.remove(position))
+        });
+        let Some((name, tensor)) = offer else {
+            return Err(anyhow!(error).context(path.display().to_string()));
+        };
+        options = options.value(&name, tensor.clone());
+        taken.push((name, tensor));
+    }
+}
