@@ -156,12 +156,23 @@ fn causal_mask(y: Class) -> Option<Expr> {
 }
 
 /// Products of one input with several constant matrices, as slices of one wider product.
-fn shared_input(y: Class) -> Option<Expr> {
+///
+/// Products that meet elementwise, as a gate and what it gates do, are left apart: the later one's
+/// epilogue takes in the earlier, whereas slices would need a kernel to join them.
+fn shared_input<'e>(y: Class<'e>) -> Option<Expr> {
     let [x, own] = y.of(Op::Matmul)?;
-    let is_weight = |weight: &Class| weight.constant().is_some() && weight.ty().rank() == 2;
-    let products =
-        x.users().into_iter().filter_map(|user| user.of(Op::Matmul).filter(|[left, _]| *left == x));
-    let weights: Vec<_> = products.map(|[_, weight]| weight).filter(is_weight).collect();
+    let weight_of = |product: Class<'e>| {
+        let [left, weight] = product.of(Op::Matmul)?;
+        (left == x && weight.constant().is_some() && weight.ty().rank() == 2).then_some(weight)
+    };
+    let products: Vec<_> =
+        x.users().into_iter().filter_map(|y| Some((weight_of(y)?, epilogue(y)))).collect();
+    let is_apart = |(weight, own): &&(Class, Vec<Class>)| {
+        products.iter().all(|(other, theirs)| {
+            other == weight || !own.iter().any(|class| theirs.contains(class))
+        })
+    };
+    let weights: Vec<_> = products.iter().filter(is_apart).map(|(weight, _)| *weight).collect();
     let position =
         weights.iter().position(|&weight| weight == own).filter(|_| weights.len() > 1)?;
 
@@ -173,6 +184,21 @@ fn shared_input(y: Class) -> Option<Expr> {
         Op::Slice { axis: y.ty().rank() - 1, start, len: own.ty().shape[1].clone(), step: 1 },
         [wide],
     ))
+}
+
+/// `y` and the nearest of what is computed from it elementwise.
+fn epilogue(y: Class<'_>) -> Vec<Class<'_>> {
+    const MOST: usize = 16;
+    let (mut found, mut next) = (vec![y], 0);
+    while next < found.len().min(MOST) {
+        for user in found[next].users() {
+            if !found.contains(&user) && user.forms().any(|(op, _)| op.is_elementwise()) {
+                found.push(user);
+            }
+        }
+        next += 1;
+    }
+    found
 }
 
 /// The operand and first axis of a reduction that keeps its axes, which are the last ones.

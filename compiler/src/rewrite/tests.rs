@@ -200,11 +200,18 @@ fn causal_masks() {
 #[test]
 fn products_of_a_shared_input() {
     let body = "a = matmul(x, constant(f32[4, 1], [1, 2, 3, 4]))
-        y = mul(a, matmul(x, constant(f32[4, 2], [1, 0, 0, 1, 2, 0, 0, 2])))";
-    assert_eq!(ops(ROWS, "y", body), ["matmul", "slice", "slice", "mul"]);
+        y = concat(a, matmul(x, constant(f32[4, 2], [1, 0, 0, 1, 2, 0, 0, 2])), axis=1)";
+    assert_eq!(ops(ROWS, "y", body), ["matmul", "slice", "slice", "concat"]);
     assert_eq!(
         ops(ROWS, "y", &body.replace("a = matmul(x", "a = matmul(z")),
-        ["matmul", "matmul", "mul"]
+        ["matmul", "matmul", "concat"]
     );
-    assert_eq!(ops(ROWS, "y", "y = mul(matmul(x, x), matmul(x, z))"), ["matmul", "matmul", "mul"]);
+    assert_eq!(
+        ops(ROWS, "y", &body.replace("concat(a", "mul(silu(a)").replace(", axis=1", "")),
+        ["matmul", "silu", "matmul", "mul"]
+    );
+    assert_eq!(
+        ops(ROWS, "y", "y = concat(matmul(x, x), matmul(x, z), axis=1)"),
+        ["matmul", "matmul", "concat"]
+    );
 }

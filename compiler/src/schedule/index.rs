@@ -4,6 +4,7 @@
 //! the variables' bounds. What is left shows whether an access is contiguous across the lanes.
 
 use itertools::Itertools;
+use num_integer::gcd;
 use opweld_ir::kernel::{Argument, Scalar, Val};
 use opweld_ir::{Atom, Size, Term};
 
@@ -39,6 +40,22 @@ fn variable_number(symbol: &str) -> Option<usize> {
 
 fn has_variable(atom: &Atom) -> bool {
     Size::from(atom.clone()).symbols().into_iter().any(|symbol| variable_number(symbol).is_some())
+}
+
+/// A term without its variables.
+fn stride(term: &Term) -> Size {
+    let steady = term.factors.iter().filter(|atom| !has_variable(atom));
+    steady.fold(Size::from(term.coefficient), |product, atom| product * Size::from(atom.clone()))
+}
+
+/// A factor other than one of both `divisor` and the stride of `term`.
+fn common_factor(term: &Term, divisor: &Size) -> Option<Size> {
+    let number =
+        divisor.terms().iter().fold(term.coefficient, |number, own| gcd(number, own.coefficient));
+    let symbolic = stride(term).exact_div(term.coefficient)? * number;
+    [symbolic, number.into()]
+        .into_iter()
+        .find(|factor| *factor != 1 && divisor.exact_div(factor).is_some())
 }
 
 /// The offset of an element in a row-major array.
@@ -90,7 +107,20 @@ impl<'b> Emitter<'b> {
     /// Rounds down. The divisor is an axis of a tensor that has elements, so it is positive.
     pub fn divide(&self, index: &Size, divisor: &Size) -> Size {
         let (quotient, rest) = index.div_rem(divisor);
-        if self.lies_below(&rest, divisor) { quotient } else { quotient + rest.floor_div(divisor) }
+        if self.lies_below(&rest, divisor) {
+            return quotient;
+        }
+        // (a g + b) / (d g) = a / d if b is below g, which frees the quotient of the variables in b.
+        let coarser =
+            rest.terms().iter().filter_map(|term| common_factor(term, divisor)).find_map(|unit| {
+                let (units, within) = rest.div_rem(&unit);
+                self.lies_below(&within, &unit).then_some((units, divisor.exact_div(unit)?))
+            });
+        quotient
+            + coarser.map_or_else(
+                || rest.floor_div(divisor),
+                |(units, divisor)| self.divide(&units, &divisor),
+            )
     }
 
     /// True only if the index is sure to be in `0..limit`.
@@ -110,22 +140,16 @@ impl<'b> Emitter<'b> {
             Atom::Div(a, b) if a.is_never_negative() => Some(self.greatest(a)?.floor_div(b)),
             _ => None,
         };
-        index.terms().iter().try_fold(Size::default(), |sum, Term { factors, coefficient }| {
-            let steady = Size::product(
-                &factors
-                    .iter()
-                    .filter(|atom| !has_variable(atom))
-                    .cloned()
-                    .map(Size::from)
-                    .collect_vec(),
-            );
-            let rises =
-                !factors.iter().any(has_variable) || (steady * *coefficient).is_never_negative();
-            let product = factors
-                .iter()
-                .try_fold(Size::from(*coefficient), |product, atom| Some(product * of_atom(atom)?));
-            Some(sum + product.filter(|_| rises)?)
-        })
+        index.terms().iter().try_fold(
+            Size::default(),
+            |sum, term @ Term { factors, coefficient }| {
+                let rises = !factors.iter().any(has_variable) || stride(term).is_never_negative();
+                let product = factors.iter().try_fold(Size::from(*coefficient), |product, atom| {
+                    Some(product * of_atom(atom)?)
+                });
+                Some(sum + product.filter(|_| rises)?)
+            },
+        )
     }
 
     /// The value of a size, or of an index that is the same in all lanes.
