@@ -1,0 +1,50 @@
+# Each target installs what it needs. Pass options to a script with ARGS, as in
+#   make race ARGS="--workloads 'matmul-*' --peers onnxruntime --rounds 5"
+# Set PYTHON to an interpreter that has bench/requirements.txt, or one is made in .venv.
+
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+
+ifndef PYTHON
+PYTHON := .venv/bin/python
+PEERS := .venv/peers-installed
+endif
+
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: build demo test bless race minilm llvm
+
+# The command, as target/release/opweld.
+build: llvm
+	cargo build --release --bin opweld
+
+# Compiles and runs a published model.
+demo: build
+	@scripts/demo $(TARGET)/release/opweld $(TARGET)/demo
+
+# Every test and example. Once it has built, it needs no network and no Python.
+test: llvm
+	cargo test --workspace
+	$(TARGET)/debug/examples/compile_and_run $(TARGET)/classifier.owa
+	$(TARGET)/debug/examples/run_artifact $(TARGET)/classifier.owa
+
+# Rewrites tests/golden: values from PyTorch and NumPy, fusion from the compiler.
+bless: llvm $(PEERS)
+	$(PYTHON) tests/golden/generate.py $(ARGS)
+	OPWELD_BLESS=1 cargo test --workspace --test golden
+
+# Races opweld against PyTorch, Inductor, ONNX Runtime and OpenVINO.
+race: build $(PEERS)
+	cargo build --release --bin ceilings
+	$(PYTHON) bench/race.py $(ARGS)
+
+# Checks one MiniLM artifact against ONNX Runtime at many sizes.
+minilm: build $(PEERS)
+	$(PYTHON) bench/minilm.py $(ARGS)
+
+llvm:
+	@scripts/install-llvm
+
+.venv/peers-installed: bench/requirements.txt
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,135 @@
+"""The peers, each set up as its best users would.
+
+As a script, `peers.py PEER WORKLOAD MODEL FOLDER` is one peer's process. It prints the error of its
+result. Then for each number of seconds that it reads, it prints the median time of a call in ms.
+"""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import THREADS, load_arrays, worst_error
+from entries import Entry
+
+# Runs the workload once, and gives its outputs.
+Call = Callable[[], Any]
+
+# Bound threads, and an allocator that keeps large blocks instead of faulting them in at every call.
+PYTORCH_ENVIRONMENT = {
+    "OMP_NUM_THREADS": str(THREADS),
+    "OMP_PROC_BIND": "true",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 32),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    "TORCHINDUCTOR_FREEZING": "1",
+    # A pool of compile workers would outlive the compilation.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
+
+
+def pytorch(entry: Entry, *, compiled: bool) -> Call:
+    import torch
+
+    import workloads
+
+    torch.set_num_threads(THREADS)
+    torch.set_grad_enabled(False)
+    case = workloads.build(entry.name)
+    module = torch.compile(case.module, dynamic=False) if compiled else case.module
+    return partial(module, *case.inputs.values())
+
+
+def onnx_runtime(entry: Entry) -> Call:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    first, *others = sorted(os.sched_getaffinity(0))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.inter_op_num_threads = 1
+    # It binds only its own threads, and numbers CPUs from 1.
+    affinities = ";".join(str(cpu + 1) for cpu in others)
+    options.add_session_config_entry("session.intra_op_thread_affinities", affinities)
+    session = onnxruntime.InferenceSession(entry.model, options, ["CPUExecutionProvider"])
+    os.sched_setaffinity(0, [first])
+
+    inputs, outputs = load_arrays(entry.inputs), load_arrays(entry.expected)
+    binding = session.io_binding()
+    for name, array in inputs.items():
+        binding.bind_cpu_input(name, array)
+    for name, array in outputs.items():
+        array.fill(np.nan)
+        binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+
+    # The binding borrows the arrays, which this function keeps alive.
+    def call(_borrowed: object = inputs, results: object = tuple(outputs.values())) -> object:
+        session.run_with_iobinding(binding)
+        return results
+
+    return call
+
+
+def open_vino(entry: Entry) -> Call:
+    # Where its telemetry package cannot be imported, OpenVINO sends nothing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    inputs = load_arrays(entry.inputs)
+    core = openvino.Core()
+    model = core.read_model(entry.model)
+    model.reshape({name: array.shape for name, array in inputs.items()})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": THREADS,
+        "ENABLE_HYPER_THREADING": True,
+        "ENABLE_CPU_PINNING": True,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    for name, array in inputs.items():
+        request.get_tensor(name).data[...] = array
+    return lambda: request.infer(share_outputs=True).to_tuple()
+
+
+PEERS: dict[str, Callable[[Entry], Call]] = {
+    "eager": partial(pytorch, compiled=False),
+    "inductor": partial(pytorch, compiled=True),
+    "onnxruntime": onnx_runtime,
+    "openvino": open_vino,
+}
+PYTORCH_PEERS = ("eager", "inductor")
+
+
+def median_ms(call: Call, seconds: float) -> float:
+    """Times whole calls, at least three, as `opweld bench` does."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < 3 or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return 1e3 * statistics.median(times)
+
+
+def serve(peer: str, entry: Entry) -> None:
+    # Whatever the frameworks print goes to stderr, so that stdout carries only answers.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+    call = PEERS[peer](entry)
+    results = call()
+    outputs = map(np.asarray, results if isinstance(results, tuple) else [results])
+    print(worst_error(outputs, load_arrays(entry.expected).values()), file=answers)
+    for seconds in map(float, sys.stdin):
+        median_ms(call, seconds / 4)
+        print(median_ms(call, seconds), file=answers)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Entry(sys.argv[2], Path(sys.argv[3]), Path(sys.argv[4])))
