@@ -1,0 +1,105 @@
+//! `opweld check`, and a user's goldens.
+
+use opweld::{DType, Tensor};
+use opweld_cli::compare::Expected;
+
+use crate::sandbox::{Sandbox, assert_has, floats};
+
+#[test]
+fn without_a_golden_the_interpreter_is_the_reference() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .succeeds("check linear.ow", &["random", "against the interpreter", "ok    y", "ok    h"]);
+    sandbox.succeeds("check linear.ow --target cpu:x86-64-v3", &["cpu:x86-64-v3"]);
+    sandbox.fails(1, "check linear.ow --backend interp", &["with itself"]);
+}
+
+#[test]
+fn a_graph_that_rounds_is_measured_from_the_unrounded_result() {
+    let sandbox = Sandbox::new();
+    let graph = "graph f(x: bf16[9, 64], w: bf16[64, 64]) -> (y) { y = matmul(matmul(x, w), w) }";
+    sandbox.write("deep.ow", graph);
+    sandbox.succeeds("check deep.ow", &["from the unrounded result"]);
+    sandbox.succeeds("check deep.ow --bless", &["ok"]);
+}
+
+#[test]
+fn a_golden_notices_other_values_until_it_is_blessed_again() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .succeeds("check scale.ow --inputs scale.npz --bless", &["wrote scale.golden.safetensors"]);
+    assert_eq!(sandbox.read("scale.fusion"), b"map: mul\n");
+    let blessed = sandbox.read("scale.golden.safetensors");
+    sandbox.succeeds("check scale.ow --bless", &[]);
+    assert_eq!(sandbox.read("scale.golden.safetensors"), blessed);
+
+    sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (y) { y = mul(x, 3) }");
+    for options in ["", " --backend interp", " --no-fuse"] {
+        let report = sandbox.fails(1, &format!("check scale.ow{options}"), &["1 check failed"]);
+        assert_has(&report, &["FAIL  y", "5.0e-1", "at [1, 1]: expected 8.0, but found 12.0"]);
+    }
+    sandbox.succeeds("check scale.ow --inputs scale.npz", &["against the interpreter"]);
+    sandbox.succeeds("check scale.ow --bless", &["f32[2, 2]"]);
+    sandbox.succeeds("check scale.ow", &["from the opweld interpreter"]);
+
+    sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (z) { z = mul(x, 3) }");
+    sandbox.fails(1, "check scale.ow", &["expected the outputs [y], but found [z]"]);
+}
+
+#[test]
+fn a_golden_notices_another_fusion() {
+    let sandbox = Sandbox::new();
+    sandbox.succeeds("check scale.ow --bless", &[]);
+    sandbox.write("scale.fusion", "row: softmax\n");
+    let report = sandbox.fails(1, "check scale.ow", &["1 check failed"]);
+    assert_has(&report, &["-row: softmax", "+map: mul"]);
+}
+
+#[test]
+fn a_golden_keeps_its_weights_and_sizes() {
+    let sandbox = Sandbox::new();
+    sandbox.save("w.npy", &[("w", floats(&[2, 1], &[1.0, 10.0]))]);
+    sandbox.succeeds("check linear.ow --weights w.npy --dim m=5 --bless", &[]);
+    sandbox.succeeds("check linear.ow", &["linear.golden.safetensors", "y f32[5, 1]"]);
+}
+
+#[test]
+fn a_golden_that_cannot_be_read_is_named() {
+    let (sandbox, name) = (Sandbox::new(), "scale.golden.safetensors");
+    sandbox.succeeds("check scale.ow --bless", &[]);
+    let (mut golden, version) = (sandbox.read(name), br#"version\":"#);
+    let at = golden.windows(version.len()).position(|bytes| bytes == version).unwrap();
+    golden[at + version.len()] = b'9';
+    sandbox.write(name, golden);
+    sandbox.fails(1, "check scale.ow", &[name, "version 1, but found 9"]);
+
+    sandbox.save(name, &[("x", floats(&[], &[0.0]))]);
+    sandbox.fails(1, "check scale.ow", &[name, "`opweld.golden`"]);
+}
+
+#[test]
+fn results_are_judged_by_their_dtype() {
+    let (nan, inf) = (f64::NAN, f64::INFINITY);
+    let doubles = |values: &[f64]| Tensor::new(&[values.len()], values).unwrap();
+    let integer = |value: i64| Tensor::new(&[], &[value]).unwrap();
+    for (tensor, found, passes) in [
+        (doubles(&[nan, -inf, 1.0]), doubles(&[nan, -inf, 1.000001]), true),
+        (doubles(&[nan, 1.0]), doubles(&[nan, 1.001]), false),
+        (doubles(&[nan, 1.0]), doubles(&[0.0, 1.0]), false),
+        (doubles(&[0.0, 1.0]), doubles(&[nan, 1.0]), false),
+        (doubles(&[inf]), doubles(&[-inf]), false),
+        (doubles(&[0.0]), doubles(&[-0.0]), true),
+        (doubles(&[0.0]), doubles(&[1e-30]), false),
+        (doubles(&[1e300]), doubles(&[2e300]), false),
+        (doubles(&[1e-300]), doubles(&[2e-300]), false),
+        (doubles(&[]), doubles(&[]), true),
+        (doubles(&[0.0]), doubles(&[0.0, 0.0]), false),
+        (doubles(&[0.0]), Tensor::zeros(DType::F32, &[1]).unwrap(), false),
+        (integer(i64::MAX), integer(i64::MAX), true),
+        (integer(i64::MAX), integer(i64::MAX - 1), false),
+    ] {
+        let verdict =
+            Expected { name: "y".into(), tensor, tolerance: 1e-5, unrounded: None }.judge(&found);
+        assert_eq!(verdict.passed, passes, "{verdict}");
+    }
+}

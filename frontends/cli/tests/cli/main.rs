@@ -1,0 +1,8 @@
+//! Tests of the `opweld` binary, as a user runs it.
+
+mod check;
+mod commands;
+mod files;
+mod onnx;
+mod options;
+mod sandbox;

@@ -1,0 +1,40 @@
+"""How a golden is described: a reference function, the sizes to call it at, and its inputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# Takes the graph's inputs by name, and gives its outputs in order.
+Reference = Callable[..., Tensor | tuple[Tensor, ...]]
+# The size of each symbol in one call. `...` is a tuple, under the name `leading`.
+Sizes = Mapping[str, int | tuple[int, ...]]
+# Turns an input's random values into the ones that the golden needs.
+Shaping = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    reference: Reference
+    cases: tuple[Sizes, ...]
+    weights: tuple[str, ...]
+    shapings: Mapping[str, Shaping]
+    exact: bool
+
+
+RECIPES: dict[str, Recipe] = {}
+
+
+def golden(
+    *cases: Sizes, weights: tuple[str, ...] = (), exact: bool = False, **shapings: Shaping
+) -> Callable[[Reference], Reference]:
+    """Make a function the reference of the graph of its name.
+
+    The inputs in `weights` are constants. With `exact`, floats too must be equal.
+    """
+
+    def register(reference: Reference) -> Reference:
+        RECIPES[reference.__name__] = Recipe(reference, cases, weights, shapings, exact)
+        return reference
+
+    return register
