@@ -397,8 +397,7 @@ impl Attention<'_> {
             let (mut point, sums) =
                 (cx.point(step.tail), scratch.sums.row(row).at(step.first).load(cx.lanes));
             point.give(self.value, scalar::round(sums * factor, cx.body.ty(self.value).dtype));
-            (0..cx.body.outputs().len())
-                .for_each(|result| point.store(result, &(number * self.width + &step.index), None));
+            point.store_all(&(number * self.width + &step.index), None);
         });
     }
 }

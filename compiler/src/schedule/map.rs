@@ -14,25 +14,16 @@ const TILE: i64 = 1024;
 pub(super) fn schedule(task: Task) -> Stage {
     let count = task.body.ty(task.body.outputs()[0].1).count();
     task.stage(Skeleton::Map, task.lanes(Scalar::F32), |cx| {
-        let (sweep, _) = Sweep::fitted(cx, &count, |cx, offset| store_all(cx, offset, None, None));
+        let (sweep, _) =
+            Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset, None));
         let streaming = sweep.stays_aligned(cx).then(|| is_streaming(cx));
         let (first, end) = cx.tiles();
         sweep.over(cx, first * TILE, (end * TILE).min(cx.size(&count)), |step| {
-            store_all(cx, &step.index, step.tail, streaming)
+            cx.point(step.tail).store_all(&step.index, streaming)
         });
         finish_streaming(cx, streaming);
         count.ceil_div(TILE)
     })
-}
-
-fn store_all<'b>(
-    cx: &Emitter<'b>,
-    offset: &Size,
-    tail: Option<Val<'b>>,
-    streaming: Option<Val<'b>>,
-) {
-    let mut point = cx.point(tail);
-    (0..cx.body.outputs().len()).for_each(|result| point.store(result, offset, streaming));
 }
 
 /// Whether the results are too large to be worth caching.

@@ -46,7 +46,8 @@ impl<'b> Emitter<'b> {
     }
 }
 
-type Range<'b> = (Val<'b>, Val<'b>);
+/// A start and an end.
+pub(super) type Range<'b> = (Val<'b>, Val<'b>);
 
 /// A value of the body, seen as a matrix.
 pub(super) struct Source<'s> {

@@ -71,6 +71,11 @@ impl<'e, 'b> Point<'e, 'b> {
         }
     }
 
+    pub fn store_all(&mut self, offset: &Size, streaming: Option<Val<'b>>) {
+        (0..self.cx.body.outputs().len())
+            .for_each(|position| self.store(position, offset, streaming));
+    }
+
     fn store_vector(&self, to: Pointer<'b>, vector: Val<'b>, streaming: Option<Val<'b>>) {
         let fills_register =
             vector.scalar().bytes() * vector.lanes() == self.cx.task.machine.vector_bytes;

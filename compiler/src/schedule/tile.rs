@@ -1,8 +1,8 @@
 //! The register tile, where nearly all of a product's time goes.
 
 use itertools::Itertools;
-use opweld_ir::DType;
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::{Buffer, DType};
 
 use super::emitter::Emitter;
 use super::pack::Matrix;
@@ -10,9 +10,6 @@ use super::scalar;
 
 /// The steps along the inner axis that one iteration takes.
 const UNROLL: i64 = 4;
-
-/// The lines of the next panel that one iteration asks for.
-const PREFETCHES: i64 = 6;
 
 /// A block of sums that stays in registers.
 #[derive(Debug, Clone, Copy)]
@@ -24,7 +21,7 @@ pub(super) struct Tile {
 
 /// What a tile multiplies.
 #[derive(Clone, Copy)]
-pub(super) struct Operands<'b> {
+pub(super) struct Operands<'a, 'b> {
     /// The tile's rows of the left operand, and how many of them are wanted.
     pub left: Matrix<'b>,
     pub rows: Val<'b>,
@@ -32,8 +29,18 @@ pub(super) struct Operands<'b> {
     pub right: Pointer<'b>,
     pub right_dtype: DType,
     pub depth: Val<'b>,
-    /// Memory to fetch meanwhile, and its length in bytes.
-    pub ahead: Option<(Pointer<'b>, Val<'b>)>,
+    pub ahead: Option<Ahead<'a, 'b>>,
+}
+
+/// What to fetch while the arithmetic leaves memory idle.
+#[derive(Clone, Copy)]
+pub(super) struct Ahead<'a, 'b> {
+    /// So many elements of the next panel, fetched evenly.
+    pub panel: Option<(Pointer<'b>, Val<'b>)>,
+    /// How many tiles share the fetching of a panel.
+    pub sharers: Val<'b>,
+    /// Called for each row of a whole tile, at even intervals, since bursts of prefetches stall.
+    pub meanwhile: &'a dyn Fn(Val<'b>),
 }
 
 impl Tile {
@@ -55,7 +62,7 @@ impl Tile {
     pub fn multiply<'b>(
         self,
         cx: &Emitter<'b>,
-        operands: Operands<'b>,
+        operands: Operands<'_, 'b>,
         total_rows: Option<i64>,
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
@@ -75,11 +82,11 @@ impl Tile {
     fn dispatch<'b>(
         self,
         cx: &Emitter<'b>,
-        operands: Operands<'b>,
+        operands: Operands<'_, 'b>,
         heights: &[i64],
         finish: &dyn Fn(i64, i64, Val<'b>),
     ) {
-        let lowest = || Self { rows: heights[0], ..self }.sum(cx, operands, finish);
+        let lowest = || self.sum(cx, heights[0], operands, finish);
         match &heights[1..] {
             [] => lowest(),
             higher => cx.b.branch(operands.rows.le(heights[0]), lowest, || {
@@ -88,11 +95,18 @@ impl Tile {
         }
     }
 
-    fn sum<'b>(self, cx: &Emitter<'b>, operands: Operands<'b>, finish: &dyn Fn(i64, i64, Val<'b>)) {
+    fn sum<'b>(
+        self,
+        cx: &Emitter<'b>,
+        height: i64,
+        operands: Operands<'_, 'b>,
+        finish: &dyn Fn(i64, i64, Val<'b>),
+    ) {
         let Operands { left, right, right_dtype, depth, ahead, .. } = operands;
-        let places = (0..self.rows).cartesian_product(0..self.vectors).collect_vec();
+        let places = (0..height).cartesian_product(0..self.vectors).collect_vec();
         let zero = cx.b.integer(scalar::held_as(right_dtype), 0).splat(cx.lanes);
         let sums = places.iter().map(|_| cx.b.variable(zero)).collect_vec();
+        let line = (Buffer::ALIGNMENT / right_dtype.bytes()) as i64;
         let advance = |k: Val<'b>, steps: i64| {
             let (left, right) =
                 (Matrix { start: left.start.at(k), ..left }, right.at(k * self.columns()));
@@ -113,16 +127,33 @@ impl Tile {
             }
         };
 
-        let iterations = depth.floor_div(UNROLL);
-        cx.b.repeat(0, iterations * UNROLL, UNROLL, |k| {
-            if let Some((start, bytes)) = ahead {
-                let stride = bytes.ceil_div(iterations * UNROLL * PREFETCHES);
-                let first = start.cast(Scalar::I8).at(k * (stride * PREFETCHES));
-                (0..PREFETCHES).for_each(|line| first.at(stride * (line * UNROLL)).prefetch());
-            }
-            advance(k, UNROLL);
-        });
-        cx.b.repeat(iterations * UNROLL, depth, 1, |k| advance(k, 1));
+        let fetching = |lines: i64, start: Val<'b>, end: Val<'b>| {
+            cx.b.repeat(start, end, UNROLL, |k| {
+                if let Some((panel, len)) = ahead.and_then(|ahead| ahead.panel) {
+                    let first = panel.at(k * len.ceil_div(depth));
+                    (0..lines).for_each(|number| first.at(number * line).prefetch());
+                }
+                advance(k, UNROLL);
+            });
+        };
+        let (whole, lines_read) =
+            (depth.floor_div(UNROLL) * UNROLL, UNROLL * self.columns() / line);
+        // Two tiles can fetch as fast as they read. Many need only a line each, and have no slots to spare.
+        let unrolled = |start, end| fetching((lines_read + 1) / 2, start, end);
+        match ahead.filter(|_| self.rows == height) {
+            None => unrolled(cx.b.index(0), whole),
+            Some(Ahead { meanwhile, sharers, .. }) => cx.b.repeat(0, height, 1, |row| {
+                let part = depth.ceil_div(height * UNROLL) * UNROLL;
+                let (start, end) = (row * part, (row * part + part).min(whole));
+                meanwhile(row);
+                cx.b.branch(
+                    sharers.ge(lines_read),
+                    || fetching(1, start, end),
+                    || unrolled(start, end),
+                );
+            }),
+        }
+        cx.b.repeat(whole, depth, 1, |k| advance(k, 1));
         places
             .into_iter()
             .zip(sums)

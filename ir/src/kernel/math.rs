@@ -90,18 +90,27 @@ impl<'b> Val<'b> {
 
     /// `(n, p)` such that exp(self) = 2^n (1 + p), with n in the low bits of an integer.
     fn exp_parts(self) -> (Self, Self) {
-        let Format { integer, mantissa, ln_2, .. } = self.format();
-        // Adding this leaves the nearest integer in the low bits of the mantissa.
+        let (n, bits) = self.nearest_product(LOG2_E);
+        let ln_2 = self.format().ln_2;
+        (bits, n.mul_add(-ln_2.1, n.mul_add(-ln_2.0, self)).exp_m1_of_small())
+    }
+
+    /// The integer nearest to `self * factor`: as a float, and in the low bits of an integer.
+    fn nearest_product(self, factor: impl Operand<'b>) -> (Self, Self) {
+        let Format { integer, mantissa, .. } = self.format();
+        // Adding this leaves no room for a fraction in the mantissa.
         let rounder = (3i64 << (mantissa - 1)).like(self);
-        let shifted = self.mul_add(LOG2_E, rounder);
-        let n = shifted - rounder;
-        let r = n.mul_add(-ln_2.1, n.mul_add(-ln_2.0, self));
-        let curve = if self.is_single() {
-            r.polynomial(EXP)
-        } else {
-            r.polynomial((2..15).map(|n| 1.0 / factorial(n)))
+        let shifted = self.mul_add(factor, rounder);
+        (shifted - rounder, shifted.bits(integer))
+    }
+
+    /// exp(self) - 1, for |self| <= ln(2) / 2.
+    fn exp_m1_of_small(self) -> Self {
+        let curve = match self.is_single() {
+            true => self.polynomial(EXP),
+            false => self.polynomial((2..15).map(|n| 1.0 / factorial(n))),
         };
-        (shifted.bits(integer), curve.mul_add(r, 1.0) * r)
+        curve.mul_add(self, 1.0) * self
     }
 
     /// 2^n for the n in the low bits of `n`, if that is a normal number of the type of `self`.
@@ -236,14 +245,30 @@ impl<'b> Val<'b> {
 
     /// erfc of a number that is not negative.
     fn upper_tail(self) -> Self {
+        if self.is_single() { self.single_upper_tail() } else { self.double_upper_tail() }
+    }
+
+    /// GELU's inner loop, so every instruction counts.
+    fn single_upper_tail(self) -> Self {
+        // The exponent is raised by this much until the last product, which reaches the subnormals.
+        const HEADROOM: i32 = 32;
+        // With so few bits, its multiples are exact, and x² is never rounded by itself.
+        const SHORT_LN_2: f64 = 355.0 / 512.0;
+        let vanishes = self.gt(10.06);
+        let x = vanishes.select(0.like(self), self);
+        let (n, bits) = (x * -LOG2_E).nearest_product(x);
+        let p = n.mul_add(SHORT_LN_2 - LN_2, (-x).mul_add(x, n * -SHORT_LN_2)).exp_m1_of_small();
+        let t = 3.like(x) / (x + 3.0);
+        let ratio = t * t.polynomial(ERFC.map(|coefficient| coefficient * 2f64.powi(-HEADROOM)));
+        vanishes
+            .select(0.like(x), p.mul_add(ratio, ratio) * x.power_of_two(bits + i64::from(HEADROOM)))
+    }
+
+    fn double_upper_tail(self) -> Self {
         let x = self.min(28.0);
         let square = x * x;
         let rounded = (-square).exp();
         let gaussian = rounded.mul_add((-x).mul_add(x, square), rounded);
-        if self.is_single() {
-            let t = 3.like(x) / (x + 3.0);
-            return t * t.polynomial(ERFC) * gaussian;
-        }
         // Laplace's continued fraction, from the inside out.
         const DEPTH: i64 = 200;
         let fraction = self.builder.variable(x);

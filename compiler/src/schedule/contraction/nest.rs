@@ -1,0 +1,181 @@
+//! The loop nest of a product.
+
+use opweld_ir::Size;
+use opweld_ir::kernel::{Pointer, Val};
+
+use super::{Blocking, Product, Right};
+use crate::schedule::emitter::Emitter;
+use crate::schedule::pack::{Matrix, Range, Source};
+use crate::schedule::scalar;
+use crate::schedule::sweep::Sweep;
+use crate::schedule::tile::{Ahead, Operands};
+
+pub(super) struct Nest<'a, 'b> {
+    cx: &'a Emitter<'b>,
+    product: &'a Product<'a>,
+    blocking: &'a Blocking,
+    right: &'a Right<'a>,
+    /// Rows are numbered through the whole batch.
+    all_rows: Size,
+    packed_rows: Matrix<'b>,
+    sums: Pointer<'b>,
+}
+
+/// A tile of work.
+struct Block<'b> {
+    batch: Val<'b>,
+    first_row: Val<'b>,
+    height: Val<'b>,
+    panels: Range<'b>,
+}
+
+/// A block's part of the inner axis.
+struct Stretch<'b> {
+    range: Range<'b>,
+    is_last: Val<'b>,
+}
+
+impl<'a, 'b> Nest<'a, 'b> {
+    pub fn new(
+        cx: &'a Emitter<'b>,
+        product: &'a Product,
+        blocking: &'a Blocking,
+        right: &'a Right,
+    ) -> Self {
+        let Blocking { tile, depth, block_rows, waiting_panels, .. } = blocking;
+        let packed_rows = cx.matrix(product.held(), block_rows, *depth);
+        let sum_rows = waiting_panels.map_or(tile.rows.into(), |panels| block_rows * panels);
+        let sums = cx.scratch(product.held(), sum_rows * tile.columns());
+        Self {
+            cx,
+            product,
+            blocking,
+            right,
+            all_rows: &product.batch * &product.m,
+            packed_rows,
+            sums,
+        }
+    }
+
+    /// Gives the number of tiles.
+    pub fn emit(&self) -> Size {
+        let (cx, Blocking { tile, depth, row_blocks, panel_blocks, .. }) = (self.cx, self.blocking);
+        let ((first, end), k) = (cx.tiles(), cx.size(&self.product.k));
+        let Product { left, row_shape, .. } = self.product;
+        let index = |cx: &Emitter, row: &Size, column: &Size| {
+            [cx.unflatten(row, row_shape), vec![column.clone()]].concat()
+        };
+        let left =
+            Source { value: *left, rows: &self.all_rows, columns: &self.product.k, index: &index };
+        cx.b.repeat(first, end, 1, |number| {
+            let block = self.block(number);
+            let (rows, padded) = (
+                (block.first_row, block.first_row + block.height),
+                block.height.ceil_div(tile.rows) * tile.rows,
+            );
+            // A sum over nothing still has to be written, so there is always a first stretch.
+            cx.b.repeat(0, k.max(1), *depth, |start| {
+                let stop = (start + *depth).min(k);
+                let stretch = Stretch { range: (start, stop), is_last: stop.eq(k) };
+                left.pack_rows(cx, self.packed_rows, rows, stretch.range, padded);
+                cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
+                    self.panel(&block, &stretch, panel)
+                });
+            });
+        });
+        &self.product.batch * row_blocks * panel_blocks
+    }
+
+    fn block(&self, number: Val<'b>) -> Block<'b> {
+        let Blocking { block_rows, row_blocks, panels, panel_blocks, .. } = self.blocking;
+        let [m, block_rows, row_blocks, panels, panel_blocks] =
+            [&self.product.m, block_rows, row_blocks, panels, panel_blocks]
+                .map(|size| self.cx.size(size));
+        let (down, across) = (number.floor_div(panel_blocks), number.floor_mod(panel_blocks));
+        let (batch, top) = (down.floor_div(row_blocks), down.floor_mod(row_blocks) * block_rows);
+        let boundary = |block: Val<'b>| (block * panels).floor_div(panel_blocks);
+        Block {
+            batch,
+            first_row: batch * m + top,
+            height: (m - top).min(block_rows),
+            panels: (boundary(across), boundary(across + 1)),
+        }
+    }
+
+    /// Multiplies the packed rows by one panel, a register tile at a time.
+    fn panel(&self, block: &Block<'b>, stretch: &Stretch<'b>, panel: Val<'b>) {
+        let (cx, tile, (start, stop)) = (self.cx, self.blocking.tile, stretch.range);
+        let matrix = self.right.matrix(cx, &cx.uniform(block.batch, &self.product.batch));
+        // After a block's last panel comes its first again, or else the next block's first.
+        let (is_within, exists) =
+            ((panel + 1).lt(block.panels.1), (panel + 1).lt(cx.size(&self.blocking.panels)));
+        let next_panel = (is_within | stretch.is_last & exists).select(panel + 1, block.panels.0);
+        let next = (next_panel, is_within.select(start, (!stretch.is_last).select(stop, 0)));
+        let (right, next) = self.right.panel(cx, &matrix, (panel, stretch.range), next);
+        let (row_tiles, place) = (block.height.ceil_div(tile.rows), panel - block.panels.0);
+        let sharers = cx.size(&self.blocking.block_rows).floor_div(tile.rows);
+        let share = ((stop - start) * tile.columns()).ceil_div(row_tiles);
+
+        cx.b.repeat(0, row_tiles, 1, |row_tile| {
+            let (row, column) = (row_tile * tile.rows, panel * tile.columns());
+            let waiting = self
+                .blocking
+                .waiting_panels
+                .map(|_| (place * cx.size(&self.blocking.block_rows) + row) * tile.columns());
+            let sums = Matrix {
+                start: waiting.map_or(self.sums, |offset| self.sums.at(offset)),
+                stride: cx.b.index(tile.columns()),
+            };
+            let meanwhile = |line: Val<'b>| {
+                cx.b.when(stretch.is_last, || {
+                    self.epilogue(block.first_row + row + line, column, None)
+                });
+            };
+            let ahead = Ahead {
+                panel: next.map(|next| (next.at(row_tile * share), share)),
+                sharers,
+                meanwhile: &meanwhile,
+            };
+            let (left, rows) =
+                (self.packed_rows.from_row(row), (block.height - row).min(tile.rows));
+            let operands = Operands {
+                left,
+                rows,
+                right,
+                right_dtype: self.right.dtype,
+                depth: stop - start,
+                ahead: Some(ahead),
+            };
+            tile.multiply(cx, operands, self.product.m.as_constant(), |line, column, sum| {
+                let place = sums.row(line).at(column);
+                place.store(if waiting.is_some() {
+                    sum + place.load_masked(cx.lanes, Some(start.ne(0)))
+                } else {
+                    sum
+                });
+            });
+            cx.b.when(stretch.is_last, || {
+                cx.b.repeat(0, rows, 1, |line| {
+                    self.epilogue(block.first_row + row + line, column, Some(sums.row(line)))
+                });
+            });
+        });
+    }
+
+    /// Finishes a row of a register tile from its `sums`. Without them, fetches what that will need.
+    fn epilogue(&self, row: Val<'b>, column: Val<'b>, sums: Option<Pointer<'b>>) {
+        let (cx, Product { value, n, .. }) = (self.cx, self.product);
+        let (before, end) = (
+            cx.uniform(row, &self.all_rows) * n,
+            (column + self.blocking.tile.columns()).min(cx.size(n)),
+        );
+        Sweep::plain(n).over(cx, column, end, |step| {
+            let (mut point, sum) = match sums {
+                Some(sums) => (cx.point(step.tail), sums.at(step.first - column).load(cx.lanes)),
+                None => (cx.point(None).prefetching(), cx.b.integer(self.product.held(), 0)),
+            };
+            point.give(*value, scalar::round(sum, cx.body.ty(*value).dtype));
+            point.store_all(&(&before + &step.index), None);
+        });
+    }
+}
