@@ -2,7 +2,7 @@
 //! does nothing, matmuls of matrices only, and reductions along the last axes.
 
 use itertools::Itertools;
-use opweld_ir::{Graph, GraphError, Op, Size, Value};
+use opweld_ir::{Binary, DType, Graph, GraphError, Op, Reduction, Size, Type, Value};
 use rustc_hash::FxHashMap;
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
@@ -31,7 +31,7 @@ impl Canonical<'_> {
         match op {
             Op::Reshape { .. } => self.reshape(x, shape.to_vec()),
             Op::Transpose { perm } => self.transpose(x, perm.clone()),
-            Op::Cast { to } if *to == ty.dtype => Ok(x),
+            Op::Cast { to } => self.cast(x, *to),
             Op::Broadcast { .. } | Op::Slice { step: 1, .. } | Op::Concat { .. }
                 if ty.shape == shape =>
             {
@@ -58,13 +58,39 @@ impl Canonical<'_> {
                 let y = self.add(Op::Softmax { axis: rank - 1 }, &[x])?;
                 self.transpose(y, swap)
             }
+            // The low bits of a sum of products are the same in a wider type, which has better instructions.
+            Op::Matmul if ty.dtype.is_integer() && ty.dtype.bytes() < 4 => {
+                let wide: Vec<_> =
+                    args.iter().map(|&arg| self.cast(arg, DType::I32)).try_collect()?;
+                let product = self.rewrite(op, &wide, shape)?;
+                self.cast(product, ty.dtype)
+            }
             Op::Matmul => {
                 let (a, b) = (self.matrix(x, 0)?, self.matrix(args[1], 1)?);
-                let product = self.add(Op::Matmul, &[a, b])?;
+                let is_column = self.graph.ty(b).shape.last().is_some_and(|columns| *columns == 1);
+                let product =
+                    if is_column { self.row_sums(a, b)? } else { self.add(Op::Matmul, &[a, b])? };
                 self.reshape(product, shape.to_vec())
             }
             _ => self.add(op.clone(), args),
         }
+    }
+
+    /// A product with one column would use one lane of a register tile, and as a reduction uses all.
+    fn row_sums(&mut self, a: Value, column: Value) -> Result {
+        let Type { dtype, mut shape, .. } = self.graph.ty(column).clone();
+        let rank = shape.len();
+        shape.swap(rank - 2, rank - 1);
+        let row = self.reshape(column, shape)?;
+        let operands = [self.cast(a, dtype.widened())?, self.cast(row, dtype.widened())?];
+        let terms = self.add(Binary::Mul.into(), &operands)?;
+        let axes = vec![self.graph.ty(terms).rank() - 1];
+        let sums = self.add(Op::Reduce { kind: Reduction::Sum, axes, keep: true }, &[terms])?;
+        self.cast(sums, dtype)
+    }
+
+    fn cast(&mut self, x: Value, to: DType) -> Result {
+        if self.graph.ty(x).dtype == to { Ok(x) } else { self.add(Op::Cast { to }, &[x]) }
     }
 
     /// Makes a vector a matrix, with size one along `axis`.

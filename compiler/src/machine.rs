@@ -15,7 +15,9 @@ pub(crate) struct Machine {
     /// Narrow, since heads are.
     pub attention_tile: (usize, usize),
     /// The part of the second-level cache that a packed block of the left operand may take.
-    pub block_bytes: usize,
+    pub block_bytes: i64,
+    /// How much of the inner axis such a block spans.
+    pub stretch: i64,
     /// Results larger than this would only evict other data, and are written past the caches.
     pub streaming_bytes: i64,
     pub costs: CostModel,
@@ -29,6 +31,7 @@ impl Machine {
             product_tiles: &[(6, 2)],
             attention_tile: (6, 2),
             block_bytes: 144 << 10,
+            stretch: 384,
             streaming_bytes: 24 << 20,
             costs: CostModel { launch_ns: 1000.0, bytes_per_ns: 30.0, flops_per_ns: 150.0 },
         };
@@ -39,6 +42,7 @@ impl Machine {
                 product_tiles: &[(8, 3), (12, 2)],
                 attention_tile: (12, 2),
                 block_bytes: 256 << 10,
+                stretch: 512,
                 costs: CostModel { flops_per_ns: 300.0, ..avx2.costs },
                 ..avx2
             },

@@ -16,6 +16,8 @@ fn equal_sizes_have_one_form() {
         ("max(min(a, 512), a)", "a"),
         ("max(b, a)", "max(a, b)"),
         ("-7 / 2", "-3"),
+        ("a + -1", "a - 1"),
+        ("a * -2", "-2 * a"),
         ("(0 - 7) / 2", "-4"),
     ];
     for (a, b) in pairs {

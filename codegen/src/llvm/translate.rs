@@ -10,6 +10,15 @@ use opweld_ir::kernel::{
 const ATTRIBUTES: &str =
     r#"nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512""#;
 
+/// A streaming store, and a loop that nearly always repeats.
+const METADATA: &str = r#"!0 = !{i32 1}
+!1 = !{!"branch_weights", i32 1000000, i32 1}
+"#;
+
+/// A loop that assigns this often is a register tile, and is marked as hot. LLVM would otherwise
+/// guess heat from nesting, and spill the tile's sums to keep constants of some deeper loop.
+const HOT_ASSIGNMENTS: usize = 24;
+
 pub(super) fn module(kernel: &Kernel) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
     let mut function = Function { kernel, operands, text: String::new(), names: 0 };
@@ -19,7 +28,7 @@ pub(super) fn module(kernel: &Kernel) -> String {
     function.block(&kernel.body);
     let parameters = "ptr %buffers, ptr %sizes, ptr %scratch, i64 %first, i64 %end, ptr %fault";
     format!(
-        "define void @{}({parameters}) {ATTRIBUTES} {{\n{}ret void\n}}\n!0 = !{{i32 1}}\n",
+        "define void @{}({parameters}) {ATTRIBUTES} {{\n{}ret void\n}}\n{METADATA}",
         kernel.name, function.text
     )
 }
@@ -125,7 +134,10 @@ impl Function<'_> {
             "br label %latch{id}\nlatch{id}:\n%next{id} = add nsw i64 {counter}, {step}"
         ));
         let more = self.value(format!("icmp slt i64 %next{id}, {end}"));
-        self.line(format!("br i1 {more}, label %loop{id}, label %exit{id}\nexit{id}:"));
+        let assignments =
+            body.iter().filter(|statement| matches!(statement, Statement::Assign(..)));
+        let weights = if assignments.count() >= HOT_ASSIGNMENTS { ", !prof !1" } else { "" };
+        self.line(format!("br i1 {more}, label %loop{id}, label %exit{id}{weights}\nexit{id}:"));
     }
 
     fn operand(&mut self, instruction: &Instruction, ty: Ty) -> String {

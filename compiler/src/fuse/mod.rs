@@ -1,5 +1,6 @@
 //! Decides which ops share a kernel.
 
+mod estimate;
 mod moves;
 mod price;
 mod site;
@@ -44,9 +45,8 @@ pub(crate) fn fuse(graph: Graph, costs: &CostModel, enabled: bool) -> Fused {
     let egraph = space::space(&graph, enabled);
     let mut pricing = Pricing::new(&egraph, costs);
     let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
-    let launches =
-        pricing.launches(&selection).expect("the search keeps to selections that can run");
-    let best_ns = pricing.total_ns(&selection);
+    let best_ns = pricing.total_ns(&mut selection);
+    let launches = pricing.launches();
 
     let mut group = |launch: &Launch| {
         let (mut group, loads) = Body::of(&egraph, &selection, launch);
@@ -58,7 +58,7 @@ pub(crate) fn fuse(graph: Graph, costs: &CostModel, enabled: bool) -> Fused {
                 Err(reason) => reason.into(),
                 Ok(_) => {
                     let undo = selection.apply(&[(class, egraph[class].len() - 1)]);
-                    let loss_ns = pricing.total_ns(&selection) - best_ns;
+                    let loss_ns = pricing.total_ns(&mut selection) - best_ns;
                     selection.apply(&undo);
                     reason_of_cost(loss_ns)
                 }

@@ -4,7 +4,8 @@ use egg::Id;
 use itertools::Itertools;
 use opweld_ir::{Graph, Op, Value};
 
-use super::price::{MOST_STEPS, Pricing};
+use super::estimate::MOST_STEPS;
+use super::price::Pricing;
 use super::site::Site;
 use super::space::{EGraph, How};
 use crate::search::{Move, Objective, Selection};
@@ -129,7 +130,7 @@ impl<'e> Classes<'e> {
 }
 
 impl Objective for Pricing<'_> {
-    fn cost(&mut self, selection: &Selection) -> f64 {
+    fn cost(&mut self, selection: &mut Selection) -> f64 {
         self.total_ns(selection)
     }
 

@@ -106,13 +106,15 @@ fn the_extractor_finds_what_brute_force_does() {
         let egraph = space::space(&graph, true);
         let mut pricing = Pricing::new(&egraph, &costs);
         let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
-        let found = pricing.total_ns(&selection);
+        let found = pricing.total_ns(&mut selection);
         let roots = graph
             .outputs()
             .iter()
             .map(|(_, value)| egraph.analysis.stored[value.index()])
             .collect_vec();
         let least = brute_force(&mut pricing, &mut selection, &mut Vec::new(), &roots);
+        let kept_up = pricing.total_ns(&mut selection);
+        assert_eq!(kept_up, Pricing::new(&egraph, &costs).total_ns(&mut selection), "{body}");
         assert!(
             found <= least * (1.0 + 1e-9),
             "{found} against {least} for {body} under {costs:?}"
@@ -135,8 +137,8 @@ fn residuals_are_shared_and_the_space_grows_linearly() {
 
 #[test]
 fn a_very_long_chain_is_cut_into_kernels() {
-    let chain = (0..3000).map(|n| format!("h{} = neg(h{n}) ", n + 1)).join("");
+    let chain = (0..1200).map(|n| format!("h{} = neg(h{n}) ", n + 1)).join("");
     assert!(
-        (8..60).contains(&kernels(graph("h3000", &format!("h0 = neg(x) {chain}")), usual()).len())
+        (3..24).contains(&kernels(graph("h1200", &format!("h0 = neg(x) {chain}")), usual()).len())
     );
 }

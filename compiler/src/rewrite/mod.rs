@@ -93,7 +93,7 @@ impl<'e> Unfused<'e> {
 
 impl Objective for Unfused<'_> {
     /// No rule equates a class with one of its own operands, so every selection is a program.
-    fn cost(&mut self, selection: &Selection) -> f64 {
+    fn cost(&mut self, selection: &mut Selection) -> f64 {
         let (mut pending, mut seen, mut total) =
             (self.outputs.clone(), vec![false; self.prices.len()], 0.0);
         while let Some(class) = pending.pop() {

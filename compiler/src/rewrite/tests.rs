@@ -199,7 +199,7 @@ fn causal_masks() {
 
 #[test]
 fn products_of_a_shared_input() {
-    let body = "a = matmul(x, constant(f32[4, 1], [1, 2, 3, 4]))
+    let body = "a = matmul(x, constant(f32[4, 2], [1, 2, 3, 4, 5, 6, 7, 8]))
         y = concat(a, matmul(x, constant(f32[4, 2], [1, 0, 0, 1, 2, 0, 0, 2])), axis=1)";
     assert_eq!(ops(ROWS, "y", body), ["matmul", "slice", "slice", "concat"]);
     assert_eq!(

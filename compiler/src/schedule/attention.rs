@@ -269,7 +269,7 @@ impl Attention<'_> {
         let (b, columns) = (cx.b, self.tile.columns());
         b.repeat(0, patch.keys.ceil_div(columns), 1, |panel| {
             let (operands, corner) = (
-                (scratch.queries.from_row(patch.row), scratch.keys.row(panel)),
+                (scratch.queries.below(patch.row), scratch.keys.row(panel)),
                 scratch.scores.start.at(panel * columns),
             );
             self.multiply(cx, patch, operands, cx.size(self.depth), |row, column, sum| {

@@ -13,6 +13,9 @@ use super::emitter::Emitter;
 /// Starts the name of a loop variable, as no size's name does.
 const MARK: char = '\0';
 
+/// How often an index may mention a symbol before it is computed and named.
+const LONGEST_INDEX: usize = 64;
+
 /// A symbol that stands for a value of the kernel, which lies in `0..bound`.
 pub(super) struct Variable<'b> {
     bound: Size,
@@ -94,6 +97,10 @@ impl<'b> Emitter<'b> {
     /// The index of the element at `offset` in a row-major array.
     pub fn unflatten(&self, offset: &Size, shape: &[Size]) -> Vec<Size> {
         let (mut index, mut rest) = (vec![Size::default(); shape.len()], offset.clone());
+        // Divisions that do not cancel double in size at each reshape, unless they are given a name.
+        if offset.symbols().len() > LONGEST_INDEX {
+            rest = self.name(self.spread(offset), &Size::product(shape));
+        }
         let Some(first) = shape.iter().position(|size| *size != 1) else { return index };
         for axis in (first + 1..shape.len()).rev() {
             let quotient = self.divide(&rest, &shape[axis]);

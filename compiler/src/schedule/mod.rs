@@ -2,12 +2,14 @@
 //! loads and stores: [`point`] supplies any value of the group at any index.
 
 mod attention;
+mod column;
 mod contraction;
 mod emitter;
 mod index;
 mod map;
 mod pack;
 mod point;
+mod reduction;
 mod row;
 mod scalar;
 mod sweep;
@@ -27,6 +29,7 @@ use crate::machine::Machine;
 pub(crate) enum Skeleton {
     Map,
     Row,
+    Column,
     Contraction,
     Attention,
     /// Lays out the right operand of the contraction that follows it.
@@ -38,6 +41,7 @@ impl Skeleton {
         match self {
             Self::Map => "map",
             Self::Row => "row",
+            Self::Column => "column",
             Self::Contraction => "contraction",
             Self::Attention => "attention",
             Self::Pack => "pack",
@@ -100,9 +104,9 @@ pub(crate) fn schedule(task: Task, rows: Option<&Rows>) -> Result<Schedule, Grap
     } else if let Some(attention) = find(|op| matches!(op, Op::Attention { .. })) {
         attention::schedule(task, attention).into()
     } else if let Some(rows) =
-        rows.filter(|_| find(|op| matches!(op, Op::Reduce { .. })).is_some() || !is_uniform)
+        rows.filter(|_| reduction::reductions(body).next().is_some() || !is_uniform)
     {
-        row::schedule(task, rows).into()
+        column::schedule(task, rows).unwrap_or_else(|| row::schedule(task, rows)).into()
     } else {
         map::schedule(task).into()
     })

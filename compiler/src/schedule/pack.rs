@@ -19,7 +19,8 @@ impl<'b> Matrix<'b> {
         self.start.at(self.stride * row)
     }
 
-    pub fn from_row(self, row: Val<'b>) -> Self {
+    /// The matrix from `row` on.
+    pub fn below(self, row: Val<'b>) -> Self {
         Self { start: self.row(row), ..self }
     }
 }

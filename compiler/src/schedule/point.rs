@@ -1,7 +1,7 @@
 //! Evaluates any value of a kernel's body at any index, a vector at a time.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val};
+use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val, Variable};
 use opweld_ir::{Binary, DType, Node, Op, PadMode, Size, Value};
 use rustc_hash::FxHashMap;
 
@@ -19,7 +19,7 @@ pub(super) struct Point<'e, 'b> {
     may_be_empty: bool,
     /// Whether loads only ask for their lines, and give zero.
     prefetching: bool,
-    /// What the skeleton computed itself: sums, products, and values that it kept.
+    /// What the skeleton computed itself.
     given: FxHashMap<Value, Val<'b>>,
     known: FxHashMap<(Value, Vec<Size>), Val<'b>>,
 }
@@ -39,8 +39,15 @@ impl<'b> Emitter<'b> {
 }
 
 impl<'e, 'b> Point<'e, 'b> {
+    /// Supplies a sum or a product, which fusion lets a kernel want only at its own index.
     pub fn give(&mut self, value: Value, result: Val<'b>) {
         self.given.insert(value, result);
+    }
+
+    /// Supplies the elements of `value` at one offset. At any other it is still computed.
+    pub fn give_at(&mut self, value: Value, offset: &Size, result: Val<'b>) {
+        self.known
+            .insert((value, self.cx.unflatten(offset, &self.cx.body.ty(value).shape)), result);
     }
 
     /// From here on, loads and stores become prefetches. The arithmetic between them is dead code.
@@ -194,17 +201,34 @@ impl<'e, 'b> Point<'e, 'b> {
         }
     }
 
-    fn concat(&mut self, parts: &[Value], axis: usize, mut index: Vec<Size>) -> Val<'b> {
-        let mut result = self.zero(self.cx.body.ty(parts[0]).dtype);
-        for &part in parts {
-            let size = &self.cx.body.ty(part).shape[axis];
-            let inside = self.is_within(&index[axis], size);
-            if inside.as_integer() != Some(0) {
-                result = inside.select(self.only_where(inside).at(part, index.clone()), result);
-            }
-            index[axis] = &index[axis] - size;
+    fn concat(&self, parts: &[Value], axis: usize, index: Vec<Size>) -> Val<'b> {
+        let result =
+            self.cx.b.variable(self.zero(self.cx.body.ty(parts[0]).dtype).splat(self.cx.lanes));
+        self.find_parts(parts, axis, index, result);
+        result.get()
+    }
+
+    /// A binary search for the parts that some lane is in.
+    fn find_parts(&self, parts: &[Value], axis: usize, mut index: Vec<Size>, result: Variable<'b>) {
+        let (cx, size_of) = (self.cx, |part: &Value| &self.cx.body.ty(*part).shape[axis]);
+        if let [part] = parts {
+            let inside = self.is_within(&index[axis], size_of(part));
+            return result
+                .set(inside.select(self.only_where(inside).at(*part, index), result.get()));
         }
-        result
+        let (front, back) = parts.split_at(parts.len() / 2);
+        let border = front.iter().fold(Size::default(), |border, part| border + size_of(part));
+        let (any_before, any_after) = match (cx.spread(&index[axis]), cx.size(&border)) {
+            (Spread::Consecutive(first), border) => {
+                (first.lt(border), (first + cx.lanes as i64).gt(border))
+            }
+            (spread, border) => {
+                (cx.lanes_of(spread).lt(border).any(), cx.lanes_of(spread).ge(border).any())
+            }
+        };
+        cx.b.when(any_before, || self.find_parts(front, axis, index.clone(), result));
+        index[axis] = &index[axis] - border;
+        cx.b.when(any_after, || self.find_parts(back, axis, index, result));
     }
 
     fn gather(&mut self, gather: Value, axis: usize, mut index: Vec<Size>) -> Val<'b> {
@@ -266,7 +290,12 @@ impl<'e, 'b> Point<'e, 'b> {
                 _ => (Size::default(), size.clone()),
             };
             let spread = cx.spread(&shifted);
-            let source = padded_source(mode, cx.lanes_of(spread), cx.size(&first), cx.size(&end));
+            let source = self.padded_source(
+                mode,
+                cx.lanes_of(spread),
+                (&first, &end),
+                before.maximum(after),
+            );
             border[axis] = cx.name(
                 if source.lanes() == 1 {
                     Spread::Uniform(source)
@@ -294,16 +323,36 @@ impl<'e, 'b> Point<'e, 'b> {
         );
         result.get()
     }
-}
 
-/// The entry in `first..end` that a pad copies to position `i`.
-fn padded_source<'b>(mode: PadMode, i: Val<'b>, first: Val<'b>, end: Val<'b>) -> Val<'b> {
-    let mirrored =
-        |period: Val<'b>, turn: Val<'b>| i.floor_mod(period).min(turn - i.floor_mod(period));
-    match mode {
-        PadMode::Reflect => mirrored(end * 2 - 2, end * 2 - 2),
-        PadMode::Symmetric => mirrored(end * 2, end * 2 - 1),
-        PadMode::Circular => first + (i - first).floor_mod(end - first),
-        _ => i.min(end - 1).max(0),
+    /// The entry in `first..end` that a pad of up to `amount` copies to position `i`.
+    fn padded_source(
+        &self,
+        mode: PadMode,
+        i: Val<'b>,
+        (first, end): (&Size, &Size),
+        amount: Size,
+    ) -> Val<'b> {
+        let [first, end, amount] = [first, end, &amount].map(|size| self.cx.size(size));
+        // Vectors have no division, but a pad that is shorter than the axis wraps only once.
+        let wrapped = |i: Val<'b>, period: Val<'b>| {
+            let (result, once) = (
+                self.cx.b.variable(i),
+                i.lt(0).select(i + period, i.ge(period).select(i - period, i)),
+            );
+            // Reading the variable keeps the division inside its branch.
+            self.cx.b.branch(
+                amount.lt(end - first),
+                || result.set(once),
+                || result.set(result.get().floor_mod(period)),
+            );
+            result.get()
+        };
+        let mirrored = |j: Val<'b>, turn: Val<'b>| j.min(turn - j);
+        match mode {
+            PadMode::Reflect => mirrored(wrapped(i, end * 2 - 2), end * 2 - 2),
+            PadMode::Symmetric => mirrored(wrapped(i, end * 2), end * 2 - 1),
+            PadMode::Circular => first + wrapped(i - first, end - first),
+            _ => i.min(end - 1).max(0),
+        }
     }
 }

@@ -4,13 +4,14 @@
 //! keeping of an earlier pass in scratch memory.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Builder, Pointer, Scalar, Val};
-use opweld_ir::{Binary, DType, Graph, Node, Op, Reduction, Size, Value};
+use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::{DType, Graph, Op, Size, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::emitter::Emitter;
 use super::map::{finish_streaming, is_streaming};
 use super::point::Point;
+use super::reduction::{Reducer, reductions};
 use super::sweep::{Step, Sweep};
 use super::{Skeleton, Stage, Task, scalar};
 use crate::cost;
@@ -66,7 +67,8 @@ pub(super) fn schedule(task: Task, rows: &Rows) -> Stage {
             for pass in &passes {
                 let sweep = row.sweep(pass);
                 if let Some(reduction) = pass.reduction {
-                    row.reduced.push((reduction, row.reduce(pass, sweep, body.node(reduction))));
+                    row.reduced
+                        .push((reduction, row.reduce(pass, sweep, &Reducer::of(cx, reduction))));
                     continue;
                 }
                 let is_aligned = (cx.size(&rows.len) & (cx.lanes as i64 - 1)).eq(0);
@@ -86,13 +88,11 @@ pub(super) fn schedule(task: Task, rows: &Rows) -> Stage {
 impl<'e, 'b> Row<'e, 'b> {
     fn sweep(&self, pass: &Pass) -> Sweep {
         let (sweep, _) = Sweep::fitted(self.cx, &self.rows.len, |cx, column| {
-            let mut point = cx.point(None);
-            for &value in self.reduced.iter().map(|(value, _)| value).chain(&pass.takes) {
-                point.give(value, cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0));
-            }
-            pass.roots.iter().for_each(|&root| {
-                _ = point.at_offset(root, &(&self.number * &self.rows.len + column))
-            });
+            let (mut point, offset) = (cx.point(None), &self.number * &self.rows.len + column);
+            let any = |value| cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0);
+            self.reduced.iter().for_each(|&(value, _)| point.give(value, any(value)));
+            pass.takes.iter().for_each(|&value| point.give_at(value, &offset, any(value)));
+            pass.roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
         });
         sweep
     }
@@ -108,7 +108,11 @@ impl<'e, 'b> Row<'e, 'b> {
         let (mut point, lanes) = (self.point(step.tail), self.cx.lanes);
         let offset = &self.number * &self.rows.len + &step.index;
         for value in &pass.takes {
-            point.give(*value, self.kept[value].at(step.first).load_masked(lanes, step.tail));
+            point.give_at(
+                *value,
+                &offset,
+                self.kept[value].at(step.first).load_masked(lanes, step.tail),
+            );
         }
         for value in &pass.keeps {
             self.kept[value]
@@ -118,12 +122,9 @@ impl<'e, 'b> Row<'e, 'b> {
         (point, offset)
     }
 
-    fn reduce(&self, pass: &Pass, sweep: Sweep, node: &Node) -> Val<'b> {
-        let (cx, len) = (self.cx, self.cx.size(&self.rows.len));
-        let Op::Reduce { kind, .. } = node.op else { unreachable!("only reductions have a pass") };
-        let dtype = node.ty.dtype.widened();
-        let (op, identity) = monoid(cx.b, kind, dtype);
-        let combine = |a, b| scalar::binary(op, a, b, dtype);
+    fn reduce(&self, pass: &Pass, sweep: Sweep, reducer: &Reducer<'b>) -> Val<'b> {
+        let (cx, len, identity) = (self.cx, self.cx.size(&self.rows.len), reducer.identity);
+        let combine = |a, b| reducer.combine(a, b);
 
         // Several accumulators hide the latency of a short loop body. A long one hides its own.
         let is_short = instructions(cx.body, pass.roots[0], &pass.takes) < 16.0;
@@ -154,9 +155,7 @@ impl<'e, 'b> Row<'e, 'b> {
                 .fold_lanes(combine)
         };
 
-        let is_long_sum =
-            dtype.is_float() && op == Binary::Add && len.as_integer().is_none_or(|len| len > BLOCK);
-        let total = if is_long_sum {
+        let total = if reducer.is_sum_beyond(len, BLOCK) {
             let total = cx.b.variable(cx.b.float(Scalar::F64, 0.0));
             cx.b.repeat(0, len, BLOCK, |start| {
                 total.set(block(start, (start + BLOCK).min(len)).to(Scalar::F64) + total.get())
@@ -165,24 +164,7 @@ impl<'e, 'b> Row<'e, 'b> {
         } else {
             block(cx.b.index(0), len)
         };
-        scalar::round(
-            if kind == Reduction::Mean { total / len.to(total.scalar()) } else { total },
-            node.ty.dtype,
-        )
-    }
-}
-
-/// The op that a reduction repeats, and its result for no elements.
-fn monoid(b: &Builder, kind: Reduction, dtype: DType) -> (Binary, Val<'_>) {
-    let (held, (least, greatest)) = (scalar::held_as(dtype), dtype.integer_range());
-    let extreme = |float, integer: i128| {
-        if dtype.is_float() { b.float(held, float) } else { b.integer(held, integer as i64) }
-    };
-    match kind {
-        Reduction::Prod => (Binary::Mul, b.integer(held, 1)),
-        Reduction::Min => (Binary::Min, extreme(f64::INFINITY, greatest)),
-        Reduction::Max => (Binary::Max, extreme(f64::NEG_INFINITY, least)),
-        _ => (Binary::Add, b.integer(held, 0)),
+        reducer.finish(total, len)
     }
 }
 
@@ -218,17 +200,13 @@ fn instructions(body: &Graph, value: Value, kept: &[Value]) -> f64 {
 
 fn passes(body: &Graph, results: Vec<Value>) -> Vec<Pass> {
     let is_reduction = |value: &Value| matches!(body.node(*value).op, Op::Reduce { .. });
-    let sums = body
-        .values()
-        .filter(is_reduction)
-        .map(|value| (Some(value), body.node(value).args.clone()));
+    let sums = reductions(body).map(|value| (Some(value), body.node(value).args.clone()));
     let mut passes: Vec<Pass> = Vec::new();
     // The pass that first computes each value.
     let (mut origin, mut kept) = (FxHashMap::default(), Vec::new());
     for (reduction, roots) in sums.chain((!results.is_empty()).then_some((None, results))) {
         let (mut pending, mut seen, mut takes) = (roots.clone(), FxHashSet::default(), Vec::new());
         while let Some(value) = pending.pop() {
-            // Inputs and constants may also be read at other indices, where a kept row is no use.
             if !seen.insert(value) || body.node(value).args.is_empty() || is_reduction(&value) {
                 continue;
             }

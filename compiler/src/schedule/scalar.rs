@@ -1,6 +1,6 @@
 //! The elementwise primitives in the kernel IR. Half floats are held as f32 and rounded after each op.
 
-use opweld_ir::kernel::{BinaryOp, Builder, Comparison, Conversion, Scalar, UnaryOp, Val};
+use opweld_ir::kernel::{BinaryOp, Builder, Comparison, Conversion, Operand, Scalar, UnaryOp, Val};
 use opweld_ir::{Binary, DType, Tensor, Unary};
 
 /// The type of an element in memory.
@@ -63,7 +63,7 @@ pub(super) fn unary(op: Unary, x: Val<'_>, dtype: DType) -> Val<'_> {
     let exact = match op {
         Unary::Neg => -x,
         Unary::Abs if dtype.is_float() => x.abs(),
-        Unary::Abs => less(x, x ^ x, dtype).select(-x, x),
+        Unary::Abs => less(x, 0.like(x), dtype).select(-x, x),
         Unary::Not => !x,
         Unary::Floor => x.unary(UnaryOp::Floor),
         Unary::Ceil => x.unary(UnaryOp::Ceil),
@@ -132,10 +132,10 @@ fn less<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
 
 /// The processor traps on a divisor of zero, and of -1 under the least integer.
 fn quotient<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
-    let zero = b ^ b;
+    let (zero, one) = (0.like(b), 1.like(b));
     let quotient = match dtype.is_signed_integer() {
-        true => b.eq(-1).select(-a, a / (b.eq(0) | b.eq(-1)).select(zero + 1, b)),
-        false => a.binary(BinaryOp::DivUnsigned, b.eq(0).select(zero + 1, b)),
+        true => b.eq(-1).select(-a, a / (b.eq(0) | b.eq(-1)).select(one, b)),
+        false => a.binary(BinaryOp::DivUnsigned, b.eq(0).select(one, b)),
     };
     b.eq(0).select(zero, quotient)
 }

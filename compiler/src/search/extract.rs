@@ -11,14 +11,17 @@ const SWEEPS: usize = 8;
 
 /// For each class, the position of the chosen one among its nodes.
 #[derive(Debug, Clone)]
-pub(crate) struct Selection(Vec<usize>);
+pub(crate) struct Selection {
+    positions: Vec<usize>,
+    changes: Vec<Id>,
+}
 
 /// Choices that are made together.
 pub(crate) type Move = Vec<(Id, usize)>;
 
 pub(crate) trait Objective {
     /// Infinite if the selection is not a program.
-    fn cost(&mut self, selection: &Selection) -> f64;
+    fn cost(&mut self, selection: &mut Selection) -> f64;
 
     /// The moves to try, in groups: the best of each group is taken.
     fn neighbourhoods(&self) -> Vec<Vec<Move>>;
@@ -27,12 +30,17 @@ pub(crate) trait Objective {
 impl Selection {
     /// The first node of every class.
     pub fn new<L: Language, N: Analysis<L>>(egraph: &EGraph<L, N>) -> Self {
-        Self(vec![0; egraph.classes().map(|class| usize::from(class.id) + 1).max().unwrap_or(0)])
+        Self { positions: vec![0; egraph.nodes().len()], changes: Vec::new() }
+    }
+
+    /// The classes that moves have touched since the last call, for objectives that keep a running sum.
+    pub fn take_changes(&mut self) -> Vec<Id> {
+        std::mem::take(&mut self.changes)
     }
 
     /// `class` is canonical, as the children of a rebuilt e-graph's nodes are.
     pub fn position(&self, class: Id) -> usize {
-        self.0[usize::from(class)]
+        self.positions[usize::from(class)]
     }
 
     pub fn node<'e, L: Language, N: Analysis<L>>(
@@ -46,11 +54,12 @@ impl Selection {
     /// Makes a move, and gives the move that undoes it: an empty one if nothing changed.
     pub fn apply(&mut self, choices: &[(Id, usize)]) -> Move {
         let change = |&(class, choice): &(Id, usize)| {
-            let old = std::mem::replace(&mut self.0[usize::from(class)], choice);
+            let old = std::mem::replace(&mut self.positions[usize::from(class)], choice);
             (old != choice).then_some((class, old))
         };
         let mut undo: Move = choices.iter().filter_map(change).collect();
         undo.reverse();
+        self.changes.extend(undo.iter().map(|(class, _)| class));
         undo
     }
 }
@@ -58,7 +67,7 @@ impl Selection {
 /// Improves a selection of finite cost until no move makes it cheaper.
 pub(crate) fn extract(objective: &mut impl Objective, mut selection: Selection) -> Selection {
     let neighbourhoods = objective.neighbourhoods();
-    let mut cost = objective.cost(&selection);
+    let mut cost = objective.cost(&mut selection);
     debug_assert!(cost.is_finite());
     for _ in 0..SWEEPS {
         let before = cost;
@@ -67,7 +76,7 @@ pub(crate) fn extract(objective: &mut impl Objective, mut selection: Selection) 
             for candidate in moves {
                 let undo = selection.apply(candidate);
                 if !undo.is_empty() {
-                    let trial = objective.cost(&selection);
+                    let trial = objective.cost(&mut selection);
                     // Sums in a different order differ in their last bits, which is no gain.
                     if trial < cost * (1.0 - 1e-12) {
                         (cost, best) = (trial, Some(candidate));

@@ -55,6 +55,25 @@ fn any_damage_is_refused() {
 }
 
 #[test]
+fn register_tiles_do_not_spill() {
+    let graph = parse(
+        "graph g(x: f32[3, 128, 64], w: f32[64, 200]) -> (y) {
+            turned = concat(neg(slice(x, axis=2, start=32, len=32)), slice(x, axis=2, len=32), axis=2)
+            y = gelu(matmul(attention(add(turned, x), mul(turned, x), x, causal=true), w))
+        }",
+    );
+    for &target in Target::ALL {
+        let assembly = emit(&graph, &Options::default().target(target), Stage::Assembly).unwrap();
+        let blocks = assembly.split("\n.LBB").flat_map(|block| block.split("\n\tj").next());
+        let tiles: Vec<_> =
+            blocks.filter(|block| block.matches("vfmadd231ps").count() >= 48).collect();
+        let spills =
+            |block: &&str| block.lines().any(|line| line.contains("mm") && line.contains("(%rsp)"));
+        assert!(tiles.len() >= 3 && !tiles.iter().any(spills), "{target}");
+    }
+}
+
+#[test]
 fn each_target_gets_its_own_vectors() {
     for (target, wanted, unwanted) in
         [(Target::X86_64V3, "%ymm", "%zmm"), (Target::X86_64V4, "%zmm", "call")]

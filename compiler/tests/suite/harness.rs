@@ -15,8 +15,7 @@ pub fn targets() -> Vec<Target> {
     let (present, absent): (Vec<_>, Vec<_>) =
         Target::ALL.iter().partition(|target| target.runs_here());
     for target in absent {
-        NOTICE
-            .call_once(|| writeln!(std::io::stderr(), "not run: this CPU lacks {target}").unwrap());
+        NOTICE.call_once(|| _ = writeln!(std::io::stderr(), "not run: this CPU lacks {target}"));
     }
     present
 }
@@ -63,10 +62,9 @@ fn fenced(tensor: &Tensor, at_end: bool) -> Tensor {
     pages[start..][..len].copy_from_slice(tensor.bytes());
     for fence in [0, PAGE + room] {
         // SAFETY: the pages belong to this mapping, and nothing reads them again.
-        assert_eq!(
-            unsafe { libc::mprotect(pages.as_mut_ptr().add(fence).cast(), PAGE, libc::PROT_NONE) },
-            0
-        );
+        let status =
+            unsafe { libc::mprotect(pages.as_mut_ptr().add(fence).cast(), PAGE, libc::PROT_NONE) };
+        assert_eq!(status, 0);
     }
     Tensor::from_bytes(tensor.dtype(), tensor.shape(), Fenced { pages, data: start..start + len })
         .unwrap()

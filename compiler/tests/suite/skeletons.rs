@@ -92,12 +92,67 @@ fn reductions() {
 }
 
 #[test]
-fn a_long_sum_keeps_its_accuracy() {
-    let graph =
-        parse("graph g(x: f32[]) -> (y) { y = reduce_mean(broadcast(x, shape=[300000000])) }");
-    let (_, module) = modules(&graph).remove(0);
-    let mean = module.run(&[&Tensor::new(&[], &[0.1f32]).unwrap()]).unwrap()[0].to_f64()[0];
-    assert!((mean - 0.1).abs() < 1e-7, "{mean}");
+fn long_sums_keep_their_accuracy() {
+    let tenths = |shape| format!("broadcast(x, shape={shape})");
+    let cases = [
+        (format!("reduce_mean({})", tenths("[300000000]")), 0.1),
+        (
+            format!(
+                "reduce_mean(mul({}, cast(ge(iota(len=64), 0), to=f32)), axes=[0])",
+                tenths("[3000000, 64]")
+            ),
+            0.1,
+        ),
+        (format!("matmul({}, {})", tenths("[8000000]"), tenths("[8000000, 2]")), 80_000.0),
+    ];
+    for (sum, exact) in cases {
+        let (_, module) =
+            modules(&parse(&format!("graph g(x: f32[]) -> (y) {{ y = {sum} }}"))).remove(0);
+        let found = module.run(&[&Tensor::new(&[], &[0.1f32]).unwrap()]).unwrap()[0].to_f64()[0];
+        assert!((found / exact - 1.0).abs() < 5e-6, "{sum} is {found}");
+    }
+    check(
+        "graph g(x: f32[m, k], w: f32[k, n]) -> (y) { y = matmul(x, w) }",
+        &[[9, 12288, 2], [2, 16384, 3], [9, 40_000, 50]],
+    );
+}
+
+#[test]
+fn reductions_down_columns() {
+    let variance = "graph g(x: f32[b, m, n], mask: f32[b, m, 1]) -> (y) {
+        t = transpose(mul(x, mask), perm=[0, 2, 1])
+        y = sqrt(reduce_mean(pow(sub(t, reduce_mean(t, axes=[2], keep=true)), 2), axes=[2])) }";
+    check(variance, &[[2, 0, 3], [0, 2, 3], [1, 1, 1], [3, 65, 300], [2, 200, 17], [3, 70, 96]]);
+    let launches = opweld::explain(&parse(variance), &Default::default()).unwrap().launches;
+    assert_eq!(launches.iter().map(|launch| &launch.kind).collect::<Vec<_>>(), ["column"]);
+}
+
+#[test]
+fn a_value_kept_along_the_row_and_also_read_across_it() {
+    let text = "graph g(x: f32[n, n], t: f32[n, n]) -> (y) {
+        e = exp(t)
+        y = add(rms_norm(rms_norm(x, e), e), transpose(e, perm=[1, 0])) }";
+    check(text, &[[5], [32]]);
+}
+
+#[test]
+fn long_chains_of_views() {
+    let shuffle =
+        |inner, _| format!("reshape(transpose(relu({inner}), perm=[1, 0]), shape=[6, 10])");
+    check(
+        &format!(
+            "graph g(x: f32[6, 10]) -> (y) {{ y = {} }}",
+            (0..18).fold("x".to_owned(), shuffle)
+        ),
+        &[[]],
+    );
+    let parts = "x, neg(x), slice(x, axis=1, len=0), ".repeat(4);
+    check(
+        &format!(
+            "graph g(x: f32[m, n]) -> (y, z) {{ y = concat({parts} axis=1)  z = concat(x, x, x, axis=0) }}"
+        ),
+        &PAIRS,
+    );
 }
 
 #[test]

@@ -68,3 +68,10 @@ pub fn from_bytes(
 ) -> Result<Graph, Error> {
     model::import(Bytes::from_owner(model), None, options)
 }
+
+/// How many nodes the model at `path` has, constants and shape arithmetic included.
+#[doc(hidden)]
+pub fn node_count(path: &Path) -> Option<usize> {
+    let model: proto::Model = prost::Message::decode(tensors::map(path).ok()?).ok()?;
+    Some(model.graph?.node.len())
+}

@@ -264,7 +264,7 @@ impl<'t> Parser<'t> {
     }
 
     pub(super) fn size(&mut self) -> Result<Size> {
-        let mut sum = if self.eat("-") { -&self.size_product()? } else { self.size_product()? };
+        let mut sum = self.size_product()?;
         loop {
             if self.eat("+") {
                 sum = sum + self.size_product()?;
@@ -277,11 +277,16 @@ impl<'t> Parser<'t> {
     }
 
     fn size_product(&mut self) -> Result<Size> {
+        if self.eat("-") { Ok(-&self.unsigned_product()?) } else { self.unsigned_product() }
+    }
+
+    fn unsigned_product(&mut self) -> Result<Size> {
         let mut product = self.size_factor()?;
         loop {
             let start = self.span().start;
             if self.eat("*") {
-                product = product * self.size_factor()?;
+                let sign = if self.eat("-") { -1 } else { 1 };
+                product = product * self.size_factor()? * sign;
             } else if self.eat("/") {
                 let divisor = self.size_factor()?;
                 if divisor.as_constant().is_some_and(|divisor| divisor < 1) {

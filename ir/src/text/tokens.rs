@@ -43,7 +43,7 @@ pub(super) fn tokenize(text: &str) -> Result<Vec<(Token<'_>, Span)>, GraphError>
         let (token, len) = if first.is_whitespace() || first == '\u{feff}' {
             (None, first.len_utf8())
         } else if first == '#' {
-            (None, until(rest.find('\n')).len())
+            (None, until(rest.find(['\n', '\r'])).len())
         } else if starts_word(first) {
             let word = until(rest.find(|c| !continues_word(c)));
             (Some(Token::Word(word)), word.len())

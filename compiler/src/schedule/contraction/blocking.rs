@@ -4,11 +4,9 @@ use opweld_ir::Size;
 use opweld_runtime::plan::THREADS;
 
 use super::Product;
+use crate::machine::Machine;
 use crate::schedule::Task;
 use crate::schedule::tile::Tile;
-
-/// The most of the inner axis that is summed in registers at a time: a stretch.
-const DEPTH: i64 = 512;
 
 /// The most rows in a block.
 const ROWS: i64 = 192;
@@ -16,42 +14,61 @@ const ROWS: i64 = 192;
 /// The most columns in a block whose partial sums have to wait for the next stretch.
 const COLUMNS: i64 = 576;
 
-/// Small products are cut into this many tiles for each thread, so that a late thread matters less.
-const TILES_PER_THREAD: i64 = 2;
+/// Blocks of up to this many rows are cheap to pack again, so each thread gets two, and a thread
+/// that is late matters less.
+const FEW_ROWS: i64 = 48;
 
 pub(super) struct Blocking {
     pub tile: Tile,
+    /// The most of the inner axis that is summed in registers at a time: a stretch.
     pub depth: i64,
     pub block_rows: Size,
     pub row_blocks: Size,
+    /// 1 if the rows do not fit in one block, and otherwise 0.
+    pub is_tall: Size,
     pub panels: Size,
     pub panel_blocks: Size,
     /// The most panels in a block, if a sum may take more than one stretch.
     pub waiting_panels: Option<i64>,
 }
 
-/// The size of the fewest equal parts of `len`, each at most `most` and a multiple of `unit`.
-fn even_part(len: &Size, most: i64, unit: i64) -> Size {
-    len.ceil_div(len.ceil_div(most).maximum(1)).ceil_div(unit) * unit
+/// The least multiple of `unit` that covers `len` when taken `parts` times.
+fn even_part(len: &Size, parts: &Size, unit: i64) -> Size {
+    len.ceil_div(parts).ceil_div(unit) * unit
 }
 
 impl Blocking {
     pub fn of(task: Task, product: &Product) -> Self {
         let (Product { batch, m, k, n, .. }, tile) = (product, least_padded_tile(task, product));
-        let depth = even_part(&k.maximum(1), DEPTH, tile.lanes).as_constant().unwrap_or(DEPTH);
-        let fitting_rows =
-            task.machine.block_bytes as i64 / (depth * product.held().bytes() as i64);
-        let block_rows = even_part(m, fitting_rows.min(ROWS) / tile.rows * tile.rows, tile.rows);
+        let Machine { stretch, block_bytes, .. } = *task.machine;
+        // A sum a little longer than a stretch is better done whole than in two short halves.
+        let (most_depth, block_bytes) = match k.as_constant() {
+            Some(k) if k > stretch && 2 * k <= 3 * stretch => (k, block_bytes * 3 / 2),
+            _ => (stretch, block_bytes),
+        };
+        let depth = even_part(&k.maximum(1), &k.ceil_div(most_depth).maximum(1), tile.lanes)
+            .as_constant()
+            .unwrap_or(stretch);
+        let most_rows = (block_bytes / (depth * product.held().bytes() as i64)).min(ROWS)
+            / tile.rows
+            * tile.rows;
+
+        // Each thread is to get the same number of tiles.
+        let threads = Size::symbol(THREADS);
+        let fewest = m.ceil_div(most_rows);
+        let is_tall = (&fewest - 1).maximum(0).minimum(1);
+        let sharing = (&is_tall * threads.ceil_div(batch.maximum(1)).minimum(&fewest)).maximum(1);
+        let block_rows = even_part(m, &(fewest.ceil_div(&sharing) * sharing), tile.rows);
         let row_blocks = m.ceil_div(block_rows.maximum(1));
 
         let panels = n.ceil_div(tile.columns());
         let is_deep = k.as_constant().is_none_or(|k| k > depth);
         let waiting_panels = is_deep.then(|| COLUMNS / tile.columns());
         let for_cache = waiting_panels.map_or(1.into(), |most| panels.ceil_div(most));
-        let for_threads =
-            (Size::symbol(THREADS) * TILES_PER_THREAD).ceil_div((batch * &row_blocks).maximum(1));
-        let panel_blocks = for_cache.maximum(for_threads).minimum(&panels);
-        Self { tile, depth, block_rows, row_blocks, panels, panel_blocks, waiting_panels }
+        let per_thread = Size::from(FEW_ROWS).floor_div(&block_rows).minimum(1) + 1;
+        let sharing = (threads * per_thread).ceil_div((batch * &row_blocks).maximum(1));
+        let panel_blocks = (for_cache.ceil_div(&sharing) * sharing).minimum(&panels);
+        Self { is_tall, tile, depth, block_rows, row_blocks, panels, panel_blocks, waiting_panels }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The loop nest of a product.
 
-use opweld_ir::Size;
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::{DType, Size};
 
 use super::{Blocking, Product, Right};
 use crate::schedule::emitter::Emitter;
@@ -9,6 +9,9 @@ use crate::schedule::pack::{Matrix, Range, Source};
 use crate::schedule::scalar;
 use crate::schedule::sweep::Sweep;
 use crate::schedule::tile::{Ahead, Operands};
+
+/// So many stretches are added up in f32, and such spans in f64.
+const SPAN: i64 = 32;
 
 pub(super) struct Nest<'a, 'b> {
     cx: &'a Emitter<'b>,
@@ -19,6 +22,8 @@ pub(super) struct Nest<'a, 'b> {
     all_rows: Size,
     packed_rows: Matrix<'b>,
     sums: Pointer<'b>,
+    /// As many as `sums`, in f64, if the sum may be longer than one span.
+    totals: Option<Pointer<'b>>,
 }
 
 /// A tile of work.
@@ -45,7 +50,10 @@ impl<'a, 'b> Nest<'a, 'b> {
         let Blocking { tile, depth, block_rows, waiting_panels, .. } = blocking;
         let packed_rows = cx.matrix(product.held(), block_rows, *depth);
         let sum_rows = waiting_panels.map_or(tile.rows.into(), |panels| block_rows * panels);
-        let sums = cx.scratch(product.held(), sum_rows * tile.columns());
+        let sums = cx.scratch(product.held(), &sum_rows * tile.columns());
+        let is_long = (&product.k - SPAN * depth).maximum(0).minimum(1);
+        let totals = (is_long != 0 && product.wide == DType::F32)
+            .then(|| cx.scratch(Scalar::F64, is_long * sum_rows * tile.columns()));
         Self {
             cx,
             product,
@@ -54,6 +62,7 @@ impl<'a, 'b> Nest<'a, 'b> {
             all_rows: &product.batch * &product.m,
             packed_rows,
             sums,
+            totals,
         }
     }
 
@@ -136,8 +145,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 sharers,
                 meanwhile: &meanwhile,
             };
-            let (left, rows) =
-                (self.packed_rows.from_row(row), (block.height - row).min(tile.rows));
+            let (left, rows) = (self.packed_rows.below(row), (block.height - row).min(tile.rows));
             let operands = Operands {
                 left,
                 rows,
@@ -149,17 +157,46 @@ impl<'a, 'b> Nest<'a, 'b> {
             tile.multiply(cx, operands, self.product.m.as_constant(), |line, column, sum| {
                 let place = sums.row(line).at(column);
                 place.store(if waiting.is_some() {
-                    sum + place.load_masked(cx.lanes, Some(start.ne(0)))
+                    sum + place.load_masked(cx.lanes, Some(self.within_span(start).ne(0)))
                 } else {
                     sum
                 });
             });
+            if let Some((totals, offset)) = self.totals.zip(waiting) {
+                self.end_span(stretch, sums.start, totals.at(offset), rows * tile.columns());
+            }
             cx.b.when(stretch.is_last, || {
                 cx.b.repeat(0, rows, 1, |line| {
                     self.epilogue(block.first_row + row + line, column, Some(sums.row(line)))
                 });
             });
         });
+    }
+
+    fn within_span(&self, k: Val<'b>) -> Val<'b> {
+        if self.totals.is_some() { k.floor_mod(SPAN * self.blocking.depth) } else { k }
+    }
+
+    /// If this stretch ends one of several spans, adds the earlier ones to `len` sums.
+    fn end_span(
+        &self,
+        stretch: &Stretch<'b>,
+        sums: Pointer<'b>,
+        totals: Pointer<'b>,
+        len: Val<'b>,
+    ) {
+        let (cx, (start, stop), span) = (self.cx, stretch.range, SPAN * self.blocking.depth);
+        cx.b.when(
+            (stretch.is_last | self.within_span(stop).eq(0)) & cx.size(&self.product.k).gt(span),
+            || {
+                cx.b.repeat(0, len, cx.lanes as i64, |first| {
+                    let earlier = totals.at(first).load_masked(cx.lanes, Some(start.ge(span)));
+                    let total = earlier + sums.at(first).load(cx.lanes).to(Scalar::F64);
+                    totals.at(first).store(total);
+                    sums.at(first).store(total.to(Scalar::F32));
+                });
+            },
+        );
     }
 
     /// Finishes a row of a register tile from its `sums`. Without them, fetches what that will need.

@@ -35,7 +35,7 @@ impl<'a> Right<'a> {
                 (Packing::Constant(position), node.ty.dtype, product.k.clone())
             }
             _ => {
-                let ahead = (&blocking.row_blocks - 1).maximum(0).minimum(1);
+                let ahead = blocking.is_tall.clone();
                 (Packing::Runtime { ahead }, product.wide, product.k.ceil_div(lanes) * lanes)
             }
         };

@@ -53,12 +53,21 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
 
     say(format!(
         "{} -> {}, compiled in {}; wrote {} ({})",
-        counted(op_count(&graph), "op", "ops"),
+        source_size(&args.graph, &graph),
         artifact.programs().iter().map(launch_count).join(" and "),
         report::time(time),
         path.display(),
         report::bytes(path.metadata().map_or(0, |file| file.len())),
     ))
+}
+
+/// An ONNX model's constants and shape arithmetic are nodes too, though none of them is an op.
+fn source_size(path: &Path, graph: &Graph) -> String {
+    let ops = counted(op_count(graph), "op", "ops");
+    match (extension(path) == "onnx").then(|| opweld_onnx::node_count(path)).flatten() {
+        Some(nodes) => format!("{} -> {ops}", counted(nodes, "ONNX node", "ONNX nodes")),
+        None => ops,
+    }
 }
 
 /// Nodes that came from one op of the source share its name, and count once.

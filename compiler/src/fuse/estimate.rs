@@ -1,0 +1,131 @@
+//! What one kernel of a selection reads and computes.
+
+use egg::{Id, Language};
+use itertools::Itertools;
+use opweld_ir::{Graph, Op, Size, Value};
+use rustc_hash::FxHashSet;
+
+use super::site::{Site, keeps_order};
+use super::space::{EGraph, How, Way};
+use crate::canonical::base;
+use crate::cost::{self, estimate};
+use crate::search::Selection;
+
+/// Bounds the code of one kernel, and the recursion that emits it.
+pub(super) const MOST_STEPS: usize = 400;
+
+/// A left operand is packed, and its prologue run, once for about this many columns of a product.
+const COLUMNS_PER_PACKING: f64 = 512.0;
+
+pub(super) struct Estimator<'e> {
+    egraph: &'e EGraph,
+    facts: Vec<Facts>,
+}
+
+/// Estimates for one value.
+struct Facts {
+    count: f64,
+    element_bytes: f64,
+    flops: f64,
+    /// For each operand, how many of its elements are evaluated for one of the value's.
+    demand: Vec<f64>,
+    /// The value whose memory this one is in, when it is stored.
+    base: Value,
+}
+
+#[derive(Default)]
+pub(super) struct Kernel {
+    /// The choices that make it what it is.
+    pub choices: Vec<(Id, usize)>,
+    /// The stored values that it reads, and how many bytes of each.
+    pub reads: Vec<(Value, f64)>,
+    /// The values but its root that it computes once for each element, and so could store.
+    pub storable: Vec<Value>,
+    pub flops: f64,
+    pub is_too_large: bool,
+}
+
+impl Facts {
+    fn of(graph: &Graph, value: Value) -> Self {
+        let node = graph.node(value);
+        let args = node.args.iter().map(|&arg| graph.ty(arg)).collect_vec();
+        let count = estimate(&node.ty.count()).max(1.0);
+        let queries = || estimate(&Size::product(&node.ty.shape[..node.ty.rank() - 1]));
+        let from_end = |position: usize, back: usize| {
+            estimate(&args[position].shape[args[position].rank() - back])
+        };
+        let evaluated = |position: usize| match (&node.op, position) {
+            (Op::Matmul, 0) => {
+                queries() * from_end(0, 1) * (from_end(1, 1) / COLUMNS_PER_PACKING).max(2.0)
+            }
+            (Op::Attention { .. }, 3) => queries() * from_end(1, 2),
+            (Op::Matmul | Op::Attention { .. } | Op::Reduce { .. }, _) => {
+                estimate(&args[position].count())
+            }
+            _ => count,
+        };
+        Self {
+            count,
+            element_bytes: node.ty.dtype.bytes() as f64,
+            flops: cost::flops(&node.op, &args, &node.ty) / count,
+            demand: (0..args.len()).map(|position| evaluated(position) / count).collect(),
+            base: base(graph, value),
+        }
+    }
+}
+
+impl<'e> Estimator<'e> {
+    pub fn new(egraph: &'e EGraph) -> Self {
+        let graph = &egraph.analysis.graph;
+        Self { egraph, facts: graph.values().map(|value| Facts::of(graph, value)).collect() }
+    }
+
+    pub fn bytes(&self, value: Value) -> f64 {
+        self.facts[value.index()].count * self.facts[value.index()].element_bytes
+    }
+
+    /// A value that is reached through two different views is computed twice, and paid for twice.
+    pub fn walk(&self, root: Value, selection: &Selection) -> Kernel {
+        let (graph, stored) = (&self.egraph.analysis.graph, &self.egraph.analysis.stored);
+        let (mut kernel, mut seen, mut views) = (Kernel::default(), FxHashSet::default(), 0);
+        let mut pending = vec![(stored[root.index()], views, self.facts[root.index()].count)];
+        let limit = MOST_STEPS + graph.node(root).args.len();
+        while let Some((class, view, evaluations)) = pending.pop() {
+            if !seen.insert((class, view)) {
+                continue;
+            } else if seen.len() > limit {
+                return Kernel { choices: kernel.choices, is_too_large: true, ..Kernel::default() };
+            }
+            kernel.choices.push((class, selection.position(class)));
+            let way @ Way { value, how, .. } = selection.node(self.egraph, class);
+            let facts = &self.facts[value.index()];
+            let (How::Kernel(site) | How::Inline(site)) = how else {
+                let position =
+                    kernel.reads.iter().position(|(read, _)| *read == facts.base).unwrap_or_else(
+                        || {
+                            kernel.reads.push((facts.base, 0.0));
+                            kernel.reads.len() - 1
+                        },
+                    );
+                let bytes = &mut kernel.reads[position].1;
+                *bytes = (*bytes + evaluations * facts.element_bytes)
+                    .min(facts.count * facts.element_bytes);
+                continue;
+            };
+            let evaluations = if *site == Site::Anywhere { evaluations } else { facts.count };
+            kernel
+                .storable
+                .extend((*site != Site::Anywhere).then_some(*value).filter(|&value| value != root));
+            kernel.flops += evaluations * facts.flops;
+            for (&operand, demand) in way.children().iter().zip(&facts.demand) {
+                let is_aligned =
+                    !matches!(self.egraph[operand].nodes[0].how, How::Load(Site::Anywhere));
+                views += 1;
+                let view =
+                    if is_aligned || keeps_order(&graph.node(*value).op) { view } else { views };
+                pending.push((operand, view, evaluations * demand));
+            }
+        }
+        kernel
+    }
+}
