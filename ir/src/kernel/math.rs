@@ -110,7 +110,7 @@ impl<'b> Val<'b> {
             true => self.polynomial(EXP),
             false => self.polynomial((2..15).map(|n| 1.0 / factorial(n))),
         };
-        curve.mul_add(self, 1.0) * self
+        curve.mul_add(self * self, self)
     }
 
     /// 2^n for the n in the low bits of `n`, if that is a normal number of the type of `self`.
