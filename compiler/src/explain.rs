@@ -69,6 +69,7 @@ impl Explanation {
                         | Op::Transpose { .. }
                         | Op::Broadcast { .. }
                         | Op::Slice { .. }
+                        | Op::Window { .. }
                 )
             };
             let report = LaunchReport {

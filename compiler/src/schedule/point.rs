@@ -126,6 +126,11 @@ impl<'e, 'b> Point<'e, 'b> {
                 index[*axis] = &index[*axis] * *step + start;
                 self.at(args[0], index)
             }
+            Op::Window { axis, stride, dilation, .. } => {
+                let entry = index.remove(index.len() - 1);
+                index[*axis] = &index[*axis] * *stride + entry * *dilation;
+                self.at(args[0], index)
+            }
             Op::Concat { axis } => self.concat(args, *axis, index),
             Op::Gather { axis } => self.gather(value, *axis, index),
             Op::Pad { pads, mode: PadMode::Constant } => self.constant_pad(args, pads, &index),

@@ -41,7 +41,7 @@ impl Generator {
         let (rank, last) = (shape.len(), shape.len().checked_sub(1)?);
         let axis = if self.rng.bool() { last } else { self.rng.usize(..rank) };
         let unary = |op: Op| Some((op, vec![x]));
-        match self.rng.u8(..17) {
+        match self.rng.u8(..18) {
             0 => unary(self.pick(&[Unary::Tanh.into(), Unary::Neg.into(), Op::Relu, Op::Silu])),
             1..=4 => {
                 let stretched = shape
@@ -108,6 +108,12 @@ impl Generator {
                     self.operand([&shape[..batch], &[shape[last].clone(), columns]].concat());
                 Some((Op::Matmul, vec![x, weights]))
             }
+            17 => unary(Op::Window {
+                axis,
+                len: shape[axis].ceil_div(2),
+                stride: self.rng.i64(1..3),
+                dilation: 1,
+            }),
             15 => unary(Op::Broadcast { shape: [vec![self.size()], shape].concat() }),
             _ => {
                 let op = Op::Attention {

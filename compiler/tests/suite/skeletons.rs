@@ -65,6 +65,24 @@ fn pads() {
 }
 
 #[test]
+fn convolutions_and_pools_over_windows() {
+    for (mode, stride) in [("constant", 1), ("reflect", 1), ("constant", 2)] {
+        let positions = format!("((h - 1) / {stride} + 1) * ((n - 1) / {stride} + 1)");
+        let text = format!(
+            "graph g(x: f32[2, c, h, n], w: f32[9, 9 * c]) -> (y, peaks) {{
+                padded = pad(x, pads=[[0, 0], [0, 0], [1, 1], [2, 2]], mode={mode})
+                rows = window(padded, axis=2, len=3, stride={stride})
+                patches = window(rows, axis=3, len=3, stride={stride}, dilation=2)
+                columns = reshape(transpose(patches, perm=[0, 1, 4, 5, 2, 3]), shape=[2, 9 * c, {positions}])
+                y = relu(matmul(w, columns))
+                peaks = reduce_max(patches, axes=[4, 5])
+            }}"
+        );
+        check(&text, &[[0, 2, 2], [1, 1, 1], [60, 3, 4], [2, 9, 37], [3, 14, 28]]);
+    }
+}
+
+#[test]
 fn gathers() {
     let sizes = [[3, 0, 2], [3, 1, 1], [4, 5, 0], [7, 40, 19], [5, 32, 3]];
     check(

@@ -72,6 +72,9 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
             let pads = pads.iter().map(amounts).collect::<Result<Vec<_>, RunError>>()?;
             movement::pad(args[0], args.get(1).copied(), &pads, *mode, shape)
         }
+        Op::Window { axis, stride, dilation, .. } => {
+            movement::window(args[0], *axis, (*stride as usize, *dilation as usize), shape)
+        }
         Op::Concat { axis } => movement::concat(args, *axis, shape),
         Op::Gather { .. } if shape.contains(&0) => Tensor::zeros(node.ty.dtype, shape),
         Op::Gather { axis } => {

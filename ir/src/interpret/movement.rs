@@ -129,6 +129,23 @@ pub(super) fn pad(
     rearranged(x, shape, fill, || axes_of(x).into_iter().zip(pads).map(padded).collect())
 }
 
+pub(super) fn window(
+    x: &Tensor,
+    axis: usize,
+    (stride, dilation): (usize, usize),
+    shape: &[usize],
+) -> Result {
+    rearranged(x, shape, None, || {
+        let mut axes = axes_of(x);
+        let every = |step, count| axes[axis].iter().copied().step_by(step).take(count).collect();
+        let (starts, entries) =
+            (every(stride, shape[axis]), every(dilation, shape[shape.len() - 1]));
+        axes[axis] = starts;
+        axes.push(entries);
+        axes
+    })
+}
+
 pub(super) fn concat(parts: &[&Tensor], axis: usize, shape: &[usize]) -> Result {
     Tensor::filled(parts[0].dtype(), shape, |mut to| {
         let rows = if to.is_empty() { 0 } else { shape[..axis].iter().product() };

@@ -103,6 +103,16 @@ pub enum Op {
         #[serde(default)]
         mode: PadMode,
     },
+    /// Sliding windows along `axis`, whose entries make a new last axis: entry `j` of window `i` is
+    /// the operand's entry `i * stride + j * dilation`.
+    Window {
+        axis: usize,
+        len: Size,
+        #[serde(default = "one")]
+        stride: i64,
+        #[serde(default = "one")]
+        dilation: i64,
+    },
     Concat {
         axis: usize,
     },
@@ -312,7 +322,9 @@ impl Op {
     pub fn map_sizes(&self, mut change: impl FnMut(&Size) -> Size) -> Op {
         let mut op = self.clone();
         let sizes = match &mut op {
-            Self::Size { of: size } | Self::Iota { len: size } => vec![size],
+            Self::Size { of: size } | Self::Iota { len: size } | Self::Window { len: size, .. } => {
+                vec![size]
+            }
             Self::Reshape { shape } | Self::Broadcast { shape } => shape.iter_mut().collect(),
             Self::Slice { start, len, .. } => vec![start, len],
             Self::Pad { pads, .. } => {

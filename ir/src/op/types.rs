@@ -113,6 +113,9 @@ impl Rules<'_> {
             }
             Op::Slice { axis, start, len, step } => self.slice(*axis, start, len, *step),
             Op::Pad { pads, mode } => self.pad(pads, *mode),
+            Op::Window { axis, len, stride, dilation } => {
+                self.window(*axis, len, *stride, *dilation)
+            }
             Op::Concat { axis } => self.concat(*axis),
             Op::Gather { axis } => {
                 of_kind(&args[1..], "integer indices", DType::is_integer)?;
@@ -267,6 +270,24 @@ impl Rules<'_> {
             })?;
         }
         Ok(Type { dtype, shape })
+    }
+
+    fn window(&mut self, axis: usize, len: &Size, stride: i64, dilation: i64) -> Result<Type> {
+        let x = self.args[0];
+        let slack = indexable(x, axis)? - (len - 1) * dilation - 1;
+        if stride < 1 || dilation < 1 || slack.overflowed() {
+            return Err(format!(
+                "expected a positive stride and dilation within 64 bits, but found {stride} and {dilation}"
+            ));
+        }
+        self.require(len - 1, || format!("a window of at least one entry, not {len}"))?;
+        self.require(slack.clone(), || {
+            format!("{len} entries, {dilation} apart, to fit within axis {axis} of {x}")
+        })?;
+        let mut ty = x.clone();
+        ty.shape[axis] = slack.floor_div(stride) + 1;
+        ty.shape.push(len.clone());
+        Ok(ty)
     }
 
     fn concat(&self, axis: usize) -> Result<Type> {

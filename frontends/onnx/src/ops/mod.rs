@@ -11,6 +11,7 @@ mod norm;
 mod quantization;
 mod reduction;
 mod source;
+mod window;
 
 use opweld_ir::Value;
 
@@ -41,6 +42,7 @@ const FAMILIES: &[Table] = &[
     quantization::OPS,
     reduction::OPS,
     source::OPS,
+    window::OPS,
 ];
 
 pub(crate) fn find(op: &str) -> Option<Translation> {

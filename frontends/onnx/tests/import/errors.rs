@@ -11,8 +11,8 @@ fn messages_name_the_node_and_the_problem() {
     let cases = [
         (
             18,
-            "a = Conv x x; b = Conv a x; c = com.acme::Relu b; y = TopK c",
-            "the model uses ops that opweld cannot import: Conv (node `Conv_a`), TopK (node `TopK_y`), com.acme::Relu (node `Relu_c`); export it without them",
+            "a = Resize x x; b = Resize a x; c = com.acme::Relu b; y = TopK c",
+            "the model uses ops that opweld cannot import: Resize (node `Resize_a`), TopK (node `TopK_y`), com.acme::Relu (node `Relu_c`); export it without them",
         ),
         (
             99,

@@ -264,3 +264,30 @@ fn quantization() {
         ),
     ]);
 }
+
+#[test]
+fn windows() {
+    check(&[
+        (19, "y = MaxPool q kernel_shape=[3] strides=[2] ceil_mode=1", "f32[1,2,2] 1 1.5 2 2"),
+        (19, "y = MaxPool c kernel_shape=[2,2] pads=[1,1,0,0]", "f32[1,4,1,2] 1 1 3 3 -1 4 2 2.5"),
+        (19, "y = MaxPool q kernel_shape=[2] dilations=[2]", "f32[1,2,2] 1 1.5 2 1"),
+        (
+            19,
+            "y = AveragePool q kernel_shape=[2] auto_pad='SAME_LOWER'",
+            "f32[1,2,4] 1 -0.5 -0.75 1 -1 -0.375 1.125 1.5",
+        ),
+        (
+            19,
+            "y = AveragePool q kernel_shape=[3] pads=[1,1] strides=[2] ceil_mode=1 count_include_pad=1",
+            "f32[1,2,3] -0.33333 0 0.75 -0.25 1.0833 0.5",
+        ),
+        (
+            19,
+            "y = AveragePool q kernel_shape=[3] pads=[1,1] strides=[2] ceil_mode=1",
+            "f32[1,2,3] -0.5 0 1.5 -0.375 1.0833 1",
+        ),
+        (19, "y = Conv q q pads=[2,1]", "f32[1,1,4] -4.25 0 13.562 0"),
+        (19, "y = Conv q q auto_pad='SAME_UPPER' strides=[2]", "f32[1,1,2] 0 0"),
+        (19, "y = Conv c c pads=[0,2,1,1] dilations=[1,2]", "f32[1,1,2,3] 0.5 26.5 15 0 0 0"),
+    ]);
+}
