@@ -186,6 +186,13 @@ impl Graph {
             if ty.shape.iter().skip(1).any(|size| size.symbols().contains(&Size::ELLIPSIS)) {
                 return Err(format!("input `{name}` is {ty}, but `...` can only come first"));
             }
+            if let Some(symbol) =
+                ty.shape.iter().flat_map(Size::symbols).find(|symbol| Size::is_reserved(symbol))
+            {
+                return Err(format!(
+                    "input `{name}` has the size {symbol:?}, which is reserved; rename it"
+                ));
+            }
             if ty.count().overflowed()
                 || ty.shape.iter().any(|size| size.as_constant().is_some_and(|size| size < 0))
             {

@@ -116,6 +116,11 @@ impl Size {
 /// The algebra that opweld's own crates build on.
 #[doc(hidden)]
 impl Size {
+    /// The compiler's own symbols, for threads and loop variables, have names that no graph's may.
+    pub fn is_reserved(symbol: &str) -> bool {
+        symbol.starts_with("opweld.")
+    }
+
     pub fn terms(&self) -> &[Term] {
         &self.0
     }

@@ -145,6 +145,12 @@ fn errors_point_at_their_cause() {
 }
 
 #[test]
+fn the_compilers_symbols_are_reserved() {
+    let error = "graph g(x: f32[opweld.threads]) -> (x) {}".parse::<Graph>().unwrap_err();
+    assert!(error.to_string().contains("which is reserved"), "{error}");
+}
+
+#[test]
 fn no_cut_or_nesting_makes_the_parser_panic() {
     for end in 0..EVERYTHING.len() {
         assert!(EVERYTHING[..end].parse::<Graph>().is_err());

@@ -11,7 +11,7 @@ use opweld_ir::{Atom, Size, Term};
 use super::emitter::Emitter;
 
 /// Starts the name of a loop variable, as no size's name does.
-const MARK: char = '\0';
+const MARK: &str = "opweld.i";
 
 /// How often an index may mention a symbol before it is computed and named.
 const LONGEST_INDEX: usize = 64;
