@@ -97,12 +97,13 @@ pub(super) fn operand_sites(
     Ok(node.args.iter().enumerate().map(site_of).collect())
 }
 
-/// Whether `node` broadcasts one element of `operand` along each row.
+/// Whether `node` broadcasts one element of `operand` along each row, and along nothing else.
 fn is_per_row(node: &Node, operand: &Type, rows: &Rows) -> bool {
     let ones = operand.shape.iter().rev().take_while(|size| **size == 1).count();
     let spread = if ones == operand.rank() { node.ty.rank() } else { ones };
     !matches!(node.op, Op::Reshape { .. })
         && operand.count() == rows.count
+        && node.ty.count() == &rows.count * &rows.len
         && Size::product(&node.ty.shape[node.ty.rank() - spread..]) == rows.len
 }
 

@@ -44,6 +44,13 @@ impl Generator {
         match self.rng.u8(..18) {
             0 => unary(self.pick(&[Unary::Tanh.into(), Unary::Neg.into(), Op::Relu, Op::Silu])),
             1..=4 => {
+                // Sometimes it is `x` that stretches, along its axes of one or a new first axis.
+                for size in shape.iter_mut().filter(|size| **size == 1) {
+                    *size = if self.rng.bool() { self.size() } else { 1.into() };
+                }
+                if self.rng.u8(..5) == 0 {
+                    shape.insert(0, self.size());
+                }
                 let stretched = shape
                     .into_iter()
                     .map(|size| if self.rng.u8(..5) == 0 { 1.into() } else { size })

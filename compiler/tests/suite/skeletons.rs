@@ -154,6 +154,17 @@ fn a_value_kept_along_the_row_and_also_read_across_it() {
 }
 
 #[test]
+fn a_row_statistic_that_is_broadcast_beyond_its_rows() {
+    let text = "graph g(x: f32[m, n], many: f32[3, m, n]) -> (y) {
+        y = sub(many, reduce_max(x, axes=[1], keep=true)) }";
+    check(text, &PAIRS[2..]);
+    check(
+        "graph g(x: f32[m, 1], v: f32[n]) -> (y) { y = broadcast(reduce_sum(x, axes=[1]), shape=[n, m]) }",
+        &PAIRS,
+    );
+}
+
+#[test]
 fn long_chains_of_views() {
     let shuffle =
         |inner, _| format!("reshape(transpose(relu({inner}), perm=[1, 0]), shape=[6, 10])");
