@@ -135,8 +135,7 @@ pub(crate) fn separate_outputs(source: &Graph) -> Result<Graph> {
     let mut taken = Vec::new();
     for (name, value) in source.outputs() {
         let memory = base(source, *value);
-        let is_free = !matches!(source.node(memory).op, Op::Input(_) | Op::Constant(_))
-            && !taken.contains(&memory);
+        let is_free = !source.node(memory).op.is_given() && !taken.contains(&memory);
         taken.push(memory);
         graph.label(name);
         let value = if is_free {

@@ -47,10 +47,7 @@ pub struct Boundary {
 }
 
 fn computed(graph: &Graph) -> impl DoubleEndedIterator<Item = &Node> {
-    graph
-        .values()
-        .map(|value| graph.node(value))
-        .filter(|node| !matches!(node.op, Op::Input(_) | Op::Constant(_)))
+    graph.values().map(|value| graph.node(value)).filter(|node| !node.op.is_given())
 }
 
 impl Explanation {

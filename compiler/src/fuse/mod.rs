@@ -73,7 +73,7 @@ pub(crate) fn fuse(graph: Graph, costs: &CostModel, enabled: bool) -> Fused {
 }
 
 fn is_given(graph: &Graph, value: Value) -> bool {
-    matches!(graph.node(base(graph, value)).op, Op::Input(_) | Op::Constant(_))
+    graph.node(base(graph, value)).op.is_given()
 }
 
 fn reason_of_cost(loss_ns: f64) -> String {

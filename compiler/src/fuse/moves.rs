@@ -2,7 +2,7 @@
 
 use egg::Id;
 use itertools::Itertools;
-use opweld_ir::{Graph, Op, Value};
+use opweld_ir::{Graph, Value};
 
 use super::estimate::MOST_STEPS;
 use super::price::Pricing;
@@ -98,11 +98,7 @@ impl<'e> Classes<'e> {
     /// Every way to treat one value, and the ways to shift a kernel's edge to or from its operands.
     fn moves(&self, value: Value) -> Vec<Move> {
         let (graph, stored) = (self.graph(), self.egraph.analysis.stored[value.index()]);
-        let computed = graph
-            .node(value)
-            .args
-            .iter()
-            .filter(|&&arg| !matches!(graph.node(arg).op, Op::Input(_) | Op::Constant(_)));
+        let computed = graph.node(value).args.iter().filter(|&&arg| !graph.node(arg).op.is_given());
         let operands = computed.copied().unique().collect_vec();
         let mut moves = Vec::new();
         for way in 0..self.egraph[stored].len() {

@@ -62,7 +62,7 @@ pub(super) fn operand_sites(
 ) -> Result<Vec<Site>, &'static str> {
     let (node, own) = (graph.node(value), own_site(graph, value));
     match (&own, site) {
-        _ if matches!(node.op, Op::Input(_) | Op::Constant(_)) => {
+        _ if node.op.is_given() => {
             return Err("it is given, not computed");
         }
         (Site::Aligned, _) => {}

@@ -47,6 +47,9 @@ pub(super) fn schedule(task: Task, rows: &Rows) -> Option<Stage> {
         let (sweep, across) =
             Sweep::fitted(cx, &rows.count, |cx, row| probe(cx, row, &any(cx, &rows.len)));
         pays = across < along;
+        if !pays {
+            return 0.into();
+        }
 
         let (first, end) = cx.tiles();
         cx.b.repeat(first * STRIP, end * STRIP, STRIP, |start| {

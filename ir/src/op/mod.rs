@@ -297,6 +297,12 @@ impl Op {
             || matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast { .. })
     }
 
+    /// Whether the value is there from the start, as an input or a constant, and not computed.
+    #[doc(hidden)]
+    pub fn is_given(&self) -> bool {
+        matches!(self, Self::Input(_) | Self::Constant(_))
+    }
+
     /// Whether the op is defined by an expansion into primitives.
     #[doc(hidden)]
     pub fn is_named(&self) -> bool {

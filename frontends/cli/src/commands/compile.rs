@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use opweld::{Graph, Op, Stage};
+use opweld::{Graph, Stage};
 
 use super::inspect::launch_count;
 use super::load_uncalled;
@@ -73,6 +73,6 @@ fn source_size(path: &Path, graph: &Graph) -> String {
 /// Nodes that came from one op of the source share its name, and count once.
 fn op_count(graph: &Graph) -> usize {
     let nodes = graph.values().map(|value| graph.node(value));
-    let computed = nodes.filter(|node| !matches!(node.op, Op::Input(_) | Op::Constant(_)));
+    let computed = nodes.filter(|node| !node.op.is_given());
     computed.unique_by(|node| &node.name).count()
 }
