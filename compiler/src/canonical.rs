@@ -2,7 +2,7 @@
 //! does nothing, matmuls of matrices only, and reductions along the last axes.
 
 use itertools::Itertools;
-use opweld_ir::{Binary, DType, Graph, GraphError, Op, Reduction, Size, Type, Value};
+use opweld_ir::{Binary, DType, Graph, GraphError, Op, Reduction, Size, Type, Value, expand};
 use rustc_hash::FxHashMap;
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
@@ -29,6 +29,7 @@ impl Canonical<'_> {
         let Some(&x) = args.first() else { return self.add(op.clone(), args) };
         let (ty, rank) = (self.graph.ty(x).clone(), self.graph.ty(x).rank());
         match op {
+            op if op.is_compound() => self.expansion(op, args),
             Op::Reshape { .. } => self.reshape(x, shape.to_vec()),
             Op::Transpose { perm } => self.transpose(x, perm.clone()),
             Op::Cast { to } => self.cast(x, *to),
@@ -74,6 +75,20 @@ impl Canonical<'_> {
             }
             _ => self.add(op.clone(), args),
         }
+    }
+
+    /// The primitives of a named op, each made canonical in turn.
+    fn expansion(&mut self, op: &Op, args: &[Value]) -> Result {
+        let mut parts = Graph::new("");
+        let inputs =
+            args.iter().map(|&arg| parts.input("", self.graph.ty(arg).clone())).collect_vec();
+        let result = expand(&mut parts, op, &inputs)?;
+        let mut values = args.to_vec();
+        for node in parts.values().skip(args.len()).map(|value| parts.node(value)) {
+            let args = node.args.iter().map(|arg| values[arg.index()]).collect_vec();
+            values.push(self.rewrite(&node.op, &args, &node.ty.shape)?);
+        }
+        Ok(values[result.index()])
     }
 
     /// A product with one column would use one lane of a register tile, and as a reduction uses all.

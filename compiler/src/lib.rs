@@ -29,7 +29,7 @@ pub use explain::{Boundary, Explanation, LaunchReport};
 pub use options::Options;
 pub use opweld_ir::{
     Binary, DType, Element, Float, Graph, GraphError, NanRows, Node, Op, PadMode, Port, Reduction,
-    RunError, Signature, Size, Tensor, Type, Unary, Value, interpret,
+    RunError, Signature, Size, Tensor, Type, Unary, Update, Value, interpret,
 };
 pub use opweld_runtime::{Artifact, ArtifactError, LaunchProfile, Module, Target};
 pub use pipeline::{Stage, compile, emit, explain};

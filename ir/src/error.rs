@@ -37,7 +37,7 @@ pub enum RunError {
     #[non_exhaustive]
     Sizes { node: String, needs: String, found: String },
     #[error(
-        "gather `{node}`: an index is out of range; the axis has {len} entries, so an index must be at least -{len} and below {len}"
+        "gather or scatter `{node}`: an index is out of range; the axis has {len} entries, so an index must be at least -{len} and below {len}"
     )]
     #[non_exhaustive]
     Index { node: String, len: i64 },

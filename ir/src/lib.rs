@@ -20,7 +20,9 @@ pub use dtype::{DType, Element};
 pub use error::{GraphError, RunError};
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret};
-pub use op::{Binary, Float, NanRows, Op, PadMode, Reduction, Unary, broadcast_shapes, expand};
+pub use op::{
+    Binary, Float, NanRows, Op, PadMode, Reduction, Unary, Update, broadcast_shapes, expand,
+};
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
 pub use tensor::{Buffer, Tensor};

@@ -1,6 +1,7 @@
 //! The reference interpreter, which is the specification of every op: plain loops, wide
 //! accumulators, and no code in common with the schedules.
 
+mod accumulation;
 mod arithmetic;
 mod movement;
 mod numbers;
@@ -66,33 +67,65 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
             )
         }
         Op::Pad { pads, mode } => {
-            let amounts = |(before, after): &(Size, Size)| {
-                Ok((bindings.value(before)?, bindings.value(after)?))
-            };
-            let pads = pads.iter().map(amounts).collect::<Result<Vec<_>, RunError>>()?;
-            movement::pad(args[0], args.get(1).copied(), &pads, *mode, shape)
+            movement::pad(args[0], args.get(1).copied(), &amounts(pads, bindings)?, *mode, shape)
+        }
+        // An adjoint adds each entry to the element that the op itself would have taken it from.
+        Op::Unpad { pads, mode } => {
+            let (pads, nowhere) = (amounts(pads, bindings)?, Tensor::new(&[], &[-1i64])?);
+            let sources = movement::pad(
+                &movement::offsets(shape)?,
+                Some(&nowhere),
+                &pads,
+                *mode,
+                args[0].shape(),
+            )?;
+            accumulation::add_at(args[0], &sources, shape)
+        }
+        Op::Unwindow { axis, stride, dilation, .. } => {
+            let steps = (*stride as usize, *dilation as usize);
+            let sources =
+                movement::window(&movement::offsets(shape)?, *axis, steps, args[0].shape())?;
+            accumulation::add_at(args[0], &sources, shape)
         }
         Op::Window { axis, stride, dilation, .. } => {
             movement::window(args[0], *axis, (*stride as usize, *dilation as usize), shape)
         }
         Op::Concat { axis } => movement::concat(args, *axis, shape),
-        Op::Gather { .. } if shape.contains(&0) => Tensor::zeros(node.ty.dtype, shape),
-        Op::Gather { axis } => {
-            let (len, indices) = (args[0].shape()[*axis] as i128, args[1].to_i128());
-            if !indices.iter().all(|index| (-len..len).contains(index)) {
-                return Err(RunError::index(&node.name, len as i64));
-            }
-            movement::take(
+
+        Op::Gather { axis } => gather(node, args[0], args[1], *axis),
+        Op::Scatter { axis, update } => {
+            let places = gather(node, &movement::offsets(shape)?, args[1], *axis)?;
+            accumulation::scatter(
+                *update,
                 args[0],
-                *axis,
-                indices.iter().map(|index| index.rem_euclid(len) as usize),
-            )?
-            .reshaped(shape)
+                &places,
+                &movement::broadcast(args[2], places.shape())?,
+            )
         }
         op if op.is_named() => evaluate_expansion(node, args),
         op if args[0].dtype().is_float() => compute::<f64>(op, args, node.ty.dtype, shape),
         op => compute::<i128>(op, args, node.ty.dtype, shape),
     }
+}
+
+fn amounts(pads: &[(Size, Size)], bindings: &Bindings) -> Result<Vec<(i64, i64)>, RunError> {
+    pads.iter()
+        .map(|(before, after)| Ok((bindings.value(before)?, bindings.value(after)?)))
+        .collect()
+}
+
+/// Indices are checked only if they pick something.
+fn gather(node: &Node, x: &Tensor, indices: &Tensor, axis: usize) -> Result<Tensor, RunError> {
+    let shape = [&x.shape()[..axis], indices.shape(), &x.shape()[axis + 1..]].concat();
+    if shape.contains(&0) {
+        return Tensor::zeros(x.dtype(), &shape);
+    }
+    let (len, indices) = (x.shape()[axis] as i128, indices.to_i128());
+    if !indices.iter().all(|index| (-len..len).contains(index)) {
+        return Err(RunError::index(&node.name, len as i64));
+    }
+    movement::take(x, axis, indices.iter().map(|index| index.rem_euclid(len) as usize))?
+        .reshaped(&shape)
 }
 
 fn compute<W: Wide>(
@@ -106,6 +139,7 @@ fn compute<W: Wide>(
         Op::Binary(op) => arithmetic::binary::<W>(*op, args[0], args[1], dtype, shape),
         Op::Cast { .. } => W::write(dtype, shape, &W::read(args[0])),
         Op::Reduce { kind, axes, .. } => arithmetic::reduce::<W>(*kind, args[0], axes, shape),
+        Op::Cumsum { axis, reverse } => accumulation::cumsum::<W>(args[0], *axis, *reverse),
         Op::Matmul => arithmetic::matmul::<W>(args[0], args[1], shape),
         _ => unreachable!("{} does no arithmetic", op.name()),
     }

@@ -1,6 +1,6 @@
 //! The ops that only move elements, whatever their dtype.
 
-use crate::{PadMode, RunError, Tensor};
+use crate::{DType, PadMode, RunError, Tensor};
 
 type Result = std::result::Result<Tensor, RunError>;
 
@@ -60,6 +60,15 @@ fn rearranged(
         if !to.is_empty() {
             copy(x.bytes(), to, &axes(), Some(0), fill.map_or(&[0; 8][..width], Tensor::bytes));
         }
+    })
+}
+
+/// The i64 tensor that holds each element's own offset.
+pub(super) fn offsets(shape: &[usize]) -> Result {
+    Tensor::filled(DType::I64, shape, |to| {
+        to.chunks_exact_mut(8)
+            .zip(0i64..)
+            .for_each(|(to, offset)| to.copy_from_slice(&offset.to_le_bytes()))
     })
 }
 

@@ -45,14 +45,26 @@ impl Op {
             default("kind", json!(kind));
             default("axes", (0..rank).collect());
         }
-        if matches!(name, "softmax" | "layer_norm" | "rms_norm") {
-            default("axis", json!(-1));
+        match name {
+            "softmax" | "layer_norm" | "rms_norm" | "cumsum" | "argmax" | "argmin" => {
+                default("axis", json!(-1))
+            }
+            "running_mean" | "running_variance" => {
+                default("axis", json!(1));
+                default("momentum", json!(0.1));
+            }
+            _ if name.ends_with("_norm") => default("axis", json!(1)),
+            _ => {}
         }
-        if matches!(name, "layer_norm" | "rms_norm") {
+        if name.ends_with("_norm") {
             default("eps", json!(1e-5));
         }
         for (key, value) in &mut attributes {
             match (key.as_str(), value) {
+                // Its axis is one of the result's, which lacks the operand's last.
+                ("axis", axis) if name == "unwindow" => {
+                    count_from_front(axis, rank.saturating_sub(1))
+                }
                 ("axis", axis) => count_from_front(axis, rank),
                 ("axes" | "perm", Json::Array(axes)) => {
                     axes.iter_mut().try_for_each(|axis| count_from_front(axis, rank))

@@ -113,6 +113,21 @@ pub enum Op {
         #[serde(default = "one")]
         dilation: i64,
     },
+    /// The adjoint of `Pad`: each entry is the sum of those that such a pad would copy it to.
+    Unpad {
+        pads: Vec<(Size, Size)>,
+        #[serde(default)]
+        mode: PadMode,
+    },
+    /// The adjoint of `Window`: each of `size` entries is the sum of its places in the windows.
+    Unwindow {
+        axis: usize,
+        size: Size,
+        #[serde(default = "one")]
+        stride: i64,
+        #[serde(default = "one")]
+        dilation: i64,
+    },
     Concat {
         axis: usize,
     },
@@ -120,6 +135,20 @@ pub enum Op {
     Gather {
         #[serde(default)]
         axis: usize,
+    },
+    /// `(x, indices, updates)`: `x`, with `updates` put where a gather would have taken them from,
+    /// in the order of the indices.
+    Scatter {
+        #[serde(default)]
+        axis: usize,
+        #[serde(default)]
+        update: Update,
+    },
+    /// Running sums along `axis`, from its start or from its end.
+    Cumsum {
+        axis: usize,
+        #[serde(default)]
+        reverse: bool,
     },
 
     Relu,
@@ -149,6 +178,84 @@ pub enum Op {
         causal: bool,
         #[serde(default)]
         nan_rows: NanRows,
+    },
+    /// The i64 position of the first greatest entry, or of the last. NaN is greatest.
+    Argmax {
+        axis: usize,
+        #[serde(default)]
+        keep: bool,
+        #[serde(default)]
+        last: bool,
+    },
+    /// Like `Argmax`, but NaN is least.
+    Argmin {
+        axis: usize,
+        #[serde(default)]
+        keep: bool,
+        #[serde(default)]
+        last: bool,
+    },
+
+    /// `(x)`, `(x, weight)` or `(x, weight, bias)`, normalised over each group of each sample's
+    /// channels. Here and in the norms that follow, `axis` is that of the channels.
+    GroupNorm {
+        groups: i64,
+        axis: usize,
+        eps: Float,
+    },
+    /// Likewise, over each channel of each sample.
+    InstanceNorm {
+        axis: usize,
+        eps: Float,
+    },
+    /// Likewise, over each channel of the whole batch.
+    BatchNorm {
+        axis: usize,
+        eps: Float,
+    },
+    /// `(x, mean, variance)`, then an optional weight and bias: batch norm by given statistics.
+    FrozenBatchNorm {
+        axis: usize,
+        eps: Float,
+    },
+    /// `(x, old)`: `old`, moved by `momentum` of the way to each channel's mean.
+    RunningMean {
+        axis: usize,
+        momentum: Float,
+    },
+    /// `(x, old)`: likewise for the variance.
+    RunningVariance {
+        axis: usize,
+        momentum: Float,
+        #[serde(default)]
+        biased: bool,
+    },
+
+    /// `(x, filters)` or `(x, filters, bias)`, channels first and without padding. Here and in
+    /// pooling, an empty list of strides or dilations means one for every axis.
+    Conv {
+        #[serde(default)]
+        strides: Vec<i64>,
+        #[serde(default)]
+        dilations: Vec<i64>,
+        #[serde(default = "one")]
+        groups: i64,
+    },
+    /// The greatest entry of each window over the last axes, which has the sizes `window`.
+    MaxPool {
+        window: Vec<Size>,
+        #[serde(default)]
+        strides: Vec<i64>,
+        #[serde(default)]
+        dilations: Vec<i64>,
+    },
+    /// The mean of each such window.
+    AvgPool {
+        window: Vec<Size>,
+        #[serde(default)]
+        strides: Vec<i64>,
+        #[serde(default)]
+        dilations: Vec<i64>,
     },
 }
 
@@ -260,6 +367,33 @@ pub enum PadMode {
     Symmetric,
 }
 
+/// What a scatter does with an entry and its update.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Update {
+    #[default]
+    Set,
+    Add,
+    Mul,
+    Min,
+    Max,
+}
+
+impl Update {
+    /// What combines the two, unless the update replaces the entry.
+    #[doc(hidden)]
+    pub fn op(self) -> Option<Binary> {
+        match self {
+            Self::Set => None,
+            Self::Add => Some(Binary::Add),
+            Self::Mul => Some(Binary::Mul),
+            Self::Min => Some(Binary::Min),
+            Self::Max => Some(Binary::Max),
+        }
+    }
+}
+
 /// What attention does with a row whose softmax is NaN.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -307,6 +441,7 @@ impl Op {
     #[doc(hidden)]
     pub fn is_named(&self) -> bool {
         self.is_activation()
+            || self.is_compound()
             || matches!(
                 self,
                 Self::Softmax { .. }
@@ -314,6 +449,25 @@ impl Op {
                     | Self::RmsNorm { .. }
                     | Self::Attention { .. }
             )
+    }
+
+    /// Whether the op is a named one that no single kernel need hold: it is expanded before fusion.
+    #[doc(hidden)]
+    pub fn is_compound(&self) -> bool {
+        matches!(
+            self,
+            Self::Argmax { .. }
+                | Self::Argmin { .. }
+                | Self::GroupNorm { .. }
+                | Self::InstanceNorm { .. }
+                | Self::BatchNorm { .. }
+                | Self::FrozenBatchNorm { .. }
+                | Self::RunningMean { .. }
+                | Self::RunningVariance { .. }
+                | Self::Conv { .. }
+                | Self::MaxPool { .. }
+                | Self::AvgPool { .. }
+        )
     }
 
     fn is_activation(&self) -> bool {
@@ -328,12 +482,18 @@ impl Op {
     pub fn map_sizes(&self, mut change: impl FnMut(&Size) -> Size) -> Op {
         let mut op = self.clone();
         let sizes = match &mut op {
-            Self::Size { of: size } | Self::Iota { len: size } | Self::Window { len: size, .. } => {
+            Self::Size { of: size }
+            | Self::Iota { len: size }
+            | Self::Window { len: size, .. }
+            | Self::Unwindow { size, .. } => {
                 vec![size]
             }
-            Self::Reshape { shape } | Self::Broadcast { shape } => shape.iter_mut().collect(),
+            Self::Reshape { shape }
+            | Self::Broadcast { shape }
+            | Self::MaxPool { window: shape, .. }
+            | Self::AvgPool { window: shape, .. } => shape.iter_mut().collect(),
             Self::Slice { start, len, .. } => vec![start, len],
-            Self::Pad { pads, .. } => {
+            Self::Pad { pads, .. } | Self::Unpad { pads, .. } => {
                 pads.iter_mut().flat_map(|(before, after)| [before, after]).collect()
             }
             _ => Vec::new(),

@@ -153,7 +153,7 @@ impl<'t> Parser<'t> {
             };
             let dtype = match (op, position) {
                 _ if literal.text.parse::<bool>().is_ok() => DType::Bool,
-                ("gather", 1) => DType::I64,
+                ("gather" | "scatter", 1) => DType::I64,
                 _ => like.unwrap_or(DType::F32),
             };
             let span = literal.span.clone();

@@ -1,5 +1,8 @@
 //! Type rules: what each op accepts, what it gives, and what it needs of sizes at run time.
 
+mod movement;
+mod named;
+
 use std::ops::RangeInclusive;
 
 use itertools::{EitherOrBoth, Itertools};
@@ -40,10 +43,19 @@ pub(crate) fn infer(op: &Op, args: &[&Type]) -> Result<(Type, Vec<Condition>)> {
 fn arity(op: &Op) -> RangeInclusive<usize> {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => 0..=0,
-        Op::Binary(_) | Op::Matmul | Op::Gather { .. } => 2..=2,
-        Op::Select => 3..=3,
+        Op::Binary(_)
+        | Op::Matmul
+        | Op::Gather { .. }
+        | Op::RunningMean { .. }
+        | Op::RunningVariance { .. } => 2..=2,
+        Op::Select | Op::Scatter { .. } => 3..=3,
         Op::Pad { mode: PadMode::Constant, .. } | Op::RmsNorm { .. } => 1..=2,
-        Op::LayerNorm { .. } => 1..=3,
+        Op::LayerNorm { .. }
+        | Op::GroupNorm { .. }
+        | Op::InstanceNorm { .. }
+        | Op::BatchNorm { .. } => 1..=3,
+        Op::FrozenBatchNorm { .. } => 3..=5,
+        Op::Conv { .. } => 2..=3,
         Op::Attention { .. } => 3..=4,
         Op::Concat { .. } => 1..=usize::MAX,
         _ => 1..=1,
@@ -112,17 +124,39 @@ impl Rules<'_> {
                 self.shaped(args[0].dtype, shape.clone())
             }
             Op::Slice { axis, start, len, step } => self.slice(*axis, start, len, *step),
-            Op::Pad { pads, mode } => self.pad(pads, *mode),
+            Op::Pad { pads, mode } => self.pad(args[0], pads, *mode),
+            Op::Unpad { pads, mode } => self.unpad(pads, *mode),
+            Op::Unwindow { axis, size, stride, dilation } => {
+                self.unwindow(*axis, size, *stride, *dilation)
+            }
             Op::Window { axis, len, stride, dilation } => {
-                self.window(*axis, len, *stride, *dilation)
+                self.window(args[0], *axis, len, *stride, *dilation)
             }
             Op::Concat { axis } => self.concat(*axis),
-            Op::Gather { axis } => {
-                of_kind(&args[1..], "integer indices", DType::is_integer)?;
-                indexable(args[0], *axis)?;
-                let mut ty = args[0].clone();
-                ty.shape.splice(axis..=axis, args[1].shape.iter().cloned());
-                Ok(ty)
+            Op::Gather { axis } => self.gather(*axis),
+            Op::Scatter { axis, update } => self.scatter(*axis, *update),
+            Op::Cumsum { axis, .. } => {
+                numbers(args).and(indexable(args[0], *axis)).map(|_| args[0].clone())
+            }
+            Op::Argmax { axis, keep, .. } | Op::Argmin { axis, keep, .. } => {
+                self.extreme_position(*axis, *keep)
+            }
+            Op::GroupNorm { groups, axis, eps } => {
+                finite("eps", eps.get()).and(self.sample_norm(*axis, Some(*groups)))
+            }
+            Op::InstanceNorm { axis, eps } => {
+                finite("eps", eps.get()).and(self.sample_norm(*axis, None))
+            }
+            Op::BatchNorm { axis, eps } | Op::FrozenBatchNorm { axis, eps } => {
+                finite("eps", eps.get()).and(self.channels(*axis)).map(|_| args[0].clone())
+            }
+            Op::RunningMean { axis, momentum } | Op::RunningVariance { axis, momentum, .. } => {
+                self.running(*axis, momentum.get())
+            }
+            Op::Conv { strides, dilations, groups } => self.conv(strides, dilations, *groups),
+            Op::MaxPool { window, strides, dilations }
+            | Op::AvgPool { window, strides, dilations } => {
+                self.pool(op, window, strides, dilations)
             }
             Op::Softmax { axis } => {
                 floats(args).and(size_of_axis(args[0], *axis)).map(|_| args[0].clone())
@@ -151,6 +185,10 @@ impl Rules<'_> {
             self.conditions.push(Condition { slack, needs: needs() });
         }
         Ok(())
+    }
+
+    fn require_equal(&mut self, a: &Size, b: &Size, needs: impl Fn() -> String) -> Result<()> {
+        [b - a, a - b].into_iter().try_for_each(|slack| self.require(slack, &needs))
     }
 
     fn shaped(&mut self, dtype: DType, shape: Vec<Size>) -> Result<Type> {
@@ -207,129 +245,6 @@ impl Rules<'_> {
         shape.extend((a.rank() > 1).then(|| a.shape[a.rank() - 2].clone()));
         shape.extend((b.rank() > 1).then(|| b.shape[b.rank() - 1].clone()));
         Ok(Type { dtype, shape })
-    }
-
-    fn reshape(&mut self, shape: &[Size]) -> Result<Type> {
-        let x = self.args[0];
-        let ty = self.shaped(x.dtype, shape.to_vec())?;
-        let excess = x.count() - ty.count();
-        for slack in [-&excess, excess] {
-            self.require(slack, || format!("{x} and {ty} to have the same number of elements"))?;
-        }
-        Ok(ty)
-    }
-
-    fn slice(&mut self, axis: usize, start: &Size, len: &Size, step: i64) -> Result<Type> {
-        let x = self.args[0];
-        let size = indexable(x, axis)?;
-        if step == 0 {
-            return Err("the step cannot be 0".into());
-        }
-        for end in [start.clone(), start + (len - 1) * step] {
-            // An empty slice reads nothing, wherever it starts.
-            for slack in [size - &end - 1, end] {
-                self.require(slack.maximum(-len), || {
-                    format!("{len} entries from {start} in steps of {step} to lie within axis {axis} of {x}")
-                })?;
-            }
-        }
-        let mut shape = x.shape.clone();
-        shape[axis] = len.clone();
-        self.shaped(x.dtype, shape)
-    }
-
-    fn pad(&mut self, pads: &[(Size, Size)], mode: PadMode) -> Result<Type> {
-        let (x, dtype) = (self.args[0], alike(self.args)?);
-        if pads.len() != x.rank() {
-            return Err(format!(
-                "expected a [before, after] for each axis of {x}, but found {}",
-                pads.len()
-            ));
-        }
-        if let Some(fill) = self.args.get(1).filter(|fill| fill.rank() > 0) {
-            return Err(format!("expected a scalar to fill with, but found {fill}"));
-        }
-        let mut shape = x.shape.clone();
-        for (axis, (before, after)) in
-            pads.iter().enumerate().filter(|(_, (a, b))| *a != 0 || *b != 0)
-        {
-            let size = indexable(x, axis)?;
-            shape[axis] = size + before + after;
-            let what = format!("axis {axis} of size {size} with {mode} pads [{before}, {after}]");
-            self.require(shape[axis].clone(), || {
-                format!("{what} to lose no more entries than it has")
-            })?;
-            let source = match mode {
-                PadMode::Constant => continue,
-                PadMode::Circular => size + before.minimum(0) + after.minimum(0),
-                _ => size.clone(),
-            };
-            let slack = (source - 1).maximum(-&shape[axis]);
-            self.require(slack, || {
-                format!("{what} to have an entry to copy; only constant mode pads an empty axis")
-            })?;
-        }
-        Ok(Type { dtype, shape })
-    }
-
-    fn window(&mut self, axis: usize, len: &Size, stride: i64, dilation: i64) -> Result<Type> {
-        let x = self.args[0];
-        let slack = indexable(x, axis)? - (len - 1) * dilation - 1;
-        if stride < 1 || dilation < 1 || slack.overflowed() {
-            return Err(format!(
-                "expected a positive stride and dilation within 64 bits, but found {stride} and {dilation}"
-            ));
-        }
-        self.require(len - 1, || format!("a window of at least one entry, not {len}"))?;
-        self.require(slack.clone(), || {
-            format!("{len} entries, {dilation} apart, to fit within axis {axis} of {x}")
-        })?;
-        let mut ty = x.clone();
-        ty.shape[axis] = slack.floor_div(stride) + 1;
-        ty.shape.push(len.clone());
-        Ok(ty)
-    }
-
-    fn concat(&self, axis: usize) -> Result<Type> {
-        alike(self.args)?;
-        let mut ty = self.args[0].clone();
-        let mut total = Size::default();
-        for &arg in self.args {
-            total = total + indexable(arg, axis)?;
-            ty.shape[axis] = arg.shape[axis].clone();
-            if ty != *arg {
-                return Err(format!(
-                    "{} and {arg} must be alike on every axis but {axis}",
-                    self.args[0]
-                ));
-            }
-        }
-        ty.shape[axis] = total;
-        Ok(ty)
-    }
-
-    fn attention(&self) -> Result<Type> {
-        let dtype = floats(&self.args[..3])?;
-        let (q, k, v) = (self.args[0], self.args[1], self.args[2]);
-        let layout = || {
-            format!("expected [.., s, d], [.., t, d] and [.., t, e], but found {q}, {k} and {v}")
-        };
-        let ([.., s, d], [.., t, key_depth], [.., values, e]) =
-            (&q.shape[..], &k.shape[..], &v.shape[..])
-        else {
-            return Err(layout());
-        };
-        if d != key_depth || t != values {
-            return Err(layout());
-        }
-        let batch = self.broadcast(2)?;
-        if let Some(mask) = self.args.get(3) {
-            of_kind(&[mask], &format!("a mask of bool or {dtype}"), |mask| {
-                mask == dtype || mask == DType::Bool
-            })?;
-            stretches(mask, &[&batch[..], &[s.clone(), t.clone()]].concat())?;
-        }
-        Ok(Type::new(dtype, batch.into_iter().chain([s.clone(), e.clone()])))
     }
 }
 
