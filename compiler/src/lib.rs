@@ -17,6 +17,7 @@ mod error;
 mod explain;
 mod fold;
 mod fuse;
+mod gradient;
 mod machine;
 mod options;
 mod pipeline;
@@ -26,6 +27,7 @@ mod search;
 
 pub use error::Error;
 pub use explain::{Boundary, Explanation, LaunchReport};
+pub use gradient::differentiate;
 pub use options::Options;
 pub use opweld_ir::{
     Binary, DType, Element, Float, Graph, GraphError, NanRows, Node, Op, PadMode, Port, Reduction,

@@ -6,6 +6,7 @@
 
 mod dtype;
 mod error;
+mod gradient;
 mod graph;
 mod interpret;
 mod json;
@@ -18,6 +19,7 @@ mod text;
 
 pub use dtype::{DType, Element};
 pub use error::{GraphError, RunError};
+pub use gradient::differentiate;
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret};
 pub use op::{

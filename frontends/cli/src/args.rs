@@ -23,6 +23,8 @@ pub enum Command {
     Check(Check),
     /// Show what was fused, what was not, and why
     Explain(Explain),
+    /// Write a graph with its backward pass
+    Grad(Grad),
     /// Show what an artifact holds
     Inspect(Inspect),
 }
@@ -89,6 +91,27 @@ pub struct Explain {
 }
 
 #[derive(Args)]
+pub struct Grad {
+    /// An .ow, .json or .onnx file
+    pub graph: PathBuf,
+    /// The inputs whose gradients are wanted
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', required = true)]
+    pub wrt: Vec<String>,
+    /// Where to write the new graph (.ow or .json)
+    #[arg(short, long, value_name = "FILE")]
+    pub out: PathBuf,
+    /// Inputs by name, for an ONNX model whose shapes depend on their values
+    #[arg(long, value_name = "FILE")]
+    pub inputs: Option<PathBuf>,
+    /// Turn the inputs that this file names into constants
+    #[arg(long, value_name = "FILE")]
+    pub weights: Option<PathBuf>,
+    /// Fix a symbolic size
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = size)]
+    pub sizes: Vec<(String, usize)>,
+}
+
+#[derive(Args)]
 pub struct Inspect {
     /// An .owa file
     pub artifact: PathBuf,
@@ -105,7 +128,7 @@ pub struct Call {
 }
 
 /// The options of every command that compiles a graph.
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Build {
     /// The inputs, by name (.safetensors or .npz; .npy for a single one) [default: random]
     #[arg(long, value_name = "FILE")]
@@ -188,10 +211,19 @@ impl Command {
             Self::Run(Run { call, .. })
             | Self::Bench(Bench { call, .. })
             | Self::Check(Check { call, .. }) => (&call.build, call.needless_for_interpreter()),
+            Self::Grad(grad) => (&grad.build(), None),
             Self::Inspect(_) => return None,
         };
         let repeated = build.sizes.iter().map(|(name, _)| name).duplicates().next();
         conflict.or(repeated.map(|name| format!("--dim gives `{name}` twice")))
+    }
+}
+
+impl Grad {
+    /// The options that say how the graph is loaded.
+    pub fn build(&self) -> Build {
+        let (inputs, weights) = (self.inputs.clone(), self.weights.clone());
+        Build { inputs, weights, sizes: self.sizes.clone(), ..Build::default() }
     }
 }
 

@@ -24,6 +24,7 @@ pub fn main() -> ExitCode {
         Command::Bench(args) => commands::bench(&args),
         Command::Check(args) => commands::check(&args),
         Command::Explain(args) => commands::explain(&args),
+        Command::Grad(args) => commands::grad(&args),
         Command::Inspect(args) => commands::inspect(&args),
     };
     result.inspect_err(report::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use attributes::Attributes;
 pub use named::expand;
+pub(crate) use named::{Expansion, GELU_CUBIC, Norm, Steps, all_but, gelu_slope, step_at};
 pub use types::broadcast_shapes;
 pub(crate) use types::{Condition, infer};
 

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod compile;
 mod explain;
+mod grad;
 mod inspect;
 mod run;
 
@@ -16,6 +17,7 @@ pub use bench::bench;
 pub use check::check;
 pub use compile::compile;
 pub use explain::explain;
+pub use grad::grad;
 pub use inspect::inspect;
 pub use run::run;
 

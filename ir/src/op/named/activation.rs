@@ -7,6 +7,13 @@ use crate::Binary::{Add, Div, Lt, Max, Mul, Sub};
 use crate::Unary::{Abs, Erfc, Exp, Log1p, Neg};
 use crate::{Op, Reduction, Value};
 
+/// GELU's tanh form is x sigmoid(slope (x + cubic x³)).
+pub(crate) const GELU_CUBIC: f64 = 0.044715;
+
+pub(crate) fn gelu_slope() -> f64 {
+    2.0 * FRAC_2_PI.sqrt()
+}
+
 impl Expansion<'_> {
     /// exp(-|x|), which cannot overflow.
     fn decay(&mut self, x: Value) -> Result {
@@ -43,9 +50,9 @@ impl Expansion<'_> {
 
     /// By (1 + tanh u) / 2 = sigmoid 2u, for the same reason.
     pub(super) fn gelu_tanh(&mut self, x: Value) -> Result {
-        let slope = 2.0 * FRAC_2_PI.sqrt();
+        let slope = gelu_slope();
         let square = self.apply(Mul, [x, x])?;
-        let cubic = self.with_number(Mul, square, slope * 0.044715)?;
+        let cubic = self.with_number(Mul, square, slope * GELU_CUBIC)?;
         let factor = self.with_number(Add, cubic, slope)?;
         let gate = self.apply(Mul, [x, factor])?;
         self.gated(x, gate)

@@ -13,29 +13,8 @@ impl Expansion<'_> {
         causal: bool,
         nan_rows: NanRows,
     ) -> Result {
-        let (q, k, v) = (args[0], args[1], args[2]);
-        let rank = self.graph.ty(k).rank();
-        let scale = match scale {
-            Some(scale) => self.number(scale.get()),
-            None => self.inverse_root(self.graph.ty(k).shape[rank - 1].maximum(1))?,
-        };
-        let perm = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
-        let keys = self.apply(Op::Transpose { perm }, [k])?;
-        let products = self.apply(Op::Matmul, [q, keys])?;
-        let mut scores = self.apply(Mul, [products, scale])?;
-
+        let (v, [scores, _]) = (args[2], self.scores(args, scale, causal)?);
         let (zero, hidden) = (self.number(0.0), self.number(f64::NEG_INFINITY));
-        if let Some(&mask) = args.get(3) {
-            scores = match self.graph.ty(mask).dtype {
-                DType::Bool => self.apply(Op::Select, [mask, scores, hidden])?,
-                _ => self.apply(Add, [scores, mask])?,
-            };
-        }
-        if causal {
-            let visible = self.lower_triangle(scores)?;
-            scores = self.apply(Op::Select, [visible, scores, hidden])?;
-        }
-
         let axis = self.graph.ty(scores).rank() - 1;
         let weights = self.softmax(scores, axis)?;
         let dropped = match nan_rows {
@@ -50,6 +29,38 @@ impl Expansion<'_> {
         self.apply(Op::Matmul, [weights, v])
     }
 
+    /// What the softmax takes, and the scale in that.
+    pub fn scores(
+        &mut self,
+        args: &[Value],
+        scale: Option<Float>,
+        causal: bool,
+    ) -> Result<[Value; 2]> {
+        let (q, k) = (args[0], args[1]);
+        let rank = self.graph.ty(k).rank();
+        let scale = match scale {
+            Some(scale) => self.number(scale.get()),
+            None => self.inverse_root(self.graph.ty(k).shape[rank - 1].maximum(1))?,
+        };
+        let perm = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
+        let keys = self.apply(Op::Transpose { perm }, [k])?;
+        let products = self.apply(Op::Matmul, [q, keys])?;
+        let mut scores = self.apply(Mul, [products, scale])?;
+
+        let hidden = self.number(f64::NEG_INFINITY);
+        if let Some(&mask) = args.get(3) {
+            scores = match self.graph.ty(mask).dtype {
+                DType::Bool => self.apply(Op::Select, [mask, scores, hidden])?,
+                _ => self.apply(Add, [scores, mask])?,
+            };
+        }
+        if causal {
+            let visible = self.lower_triangle(scores)?;
+            scores = self.apply(Op::Select, [visible, scores, hidden])?;
+        }
+        Ok([scores, scale])
+    }
+
     fn inverse_root(&mut self, of: Size) -> Result {
         let size = self.size(of)?;
         let root = self.apply(Sqrt, [size])?;
@@ -57,7 +68,7 @@ impl Expansion<'_> {
     }
 
     /// True where a matrix of `like` has column <= row.
-    fn lower_triangle(&mut self, like: Value) -> Result {
+    pub fn lower_triangle(&mut self, like: Value) -> Result {
         let shape = &self.graph.ty(like).shape;
         let (rows, columns) = (shape[shape.len() - 2].clone(), shape[shape.len() - 1].clone());
         let row = self.apply(Op::Iota { len: rows.clone() }, [])?;

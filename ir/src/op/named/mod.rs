@@ -5,7 +5,9 @@ mod attention;
 mod norm;
 mod window;
 
-pub(super) use window::step_at;
+pub(crate) use activation::{GELU_CUBIC, gelu_slope};
+pub(crate) use norm::{Norm, all_but};
+pub(crate) use window::{Steps, step_at};
 
 use super::Binary::{Div, Eq, Max, Ne, Or};
 use super::{Op, Reduction};
@@ -18,7 +20,7 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
     if !op.is_named() {
         return graph.add(op.clone(), args);
     }
-    let (Type { dtype, .. }, _) = graph.infer(op, args)?;
+    let (Type { dtype, shape }, _) = graph.infer(op, args)?;
     let wide = graph.ty(args[0]).dtype.widened();
     let mut e = Expansion { graph, dtype: wide };
     let widen =
@@ -46,7 +48,7 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         Op::Argmax { axis, keep, last } => e.position_of(Reduction::Max, x, axis, keep, last),
         Op::Argmin { axis, keep, last } => e.position_of(Reduction::Min, x, axis, keep, last),
         Op::Conv { ref strides, ref dilations, groups } => {
-            e.conv(&args, (strides, dilations), groups)
+            e.conv(&args, (strides, dilations), groups, shape)
         }
         Op::MaxPool { ref window, ref strides, ref dilations } => {
             e.pool(Reduction::Max, x, window, (strides, dilations))
@@ -60,9 +62,10 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
     e.cast(result, dtype)
 }
 
-struct Expansion<'g> {
-    graph: &'g mut Graph,
-    dtype: DType,
+/// Adds primitives that compute in `dtype`. The gradients build with it too.
+pub(crate) struct Expansion<'g> {
+    pub graph: &'g mut Graph,
+    pub dtype: DType,
 }
 
 impl Expansion<'_> {
@@ -70,7 +73,7 @@ impl Expansion<'_> {
         self.graph.add(op, &args)
     }
 
-    fn number(&mut self, value: f64) -> Value {
+    pub fn number(&mut self, value: f64) -> Value {
         self.graph.scalar(self.dtype, value)
     }
 
@@ -92,7 +95,7 @@ impl Expansion<'_> {
         self.apply(Op::Reduce { kind, axes, keep: true }, [x])
     }
 
-    fn size(&mut self, of: Size) -> Result {
+    pub fn size(&mut self, of: Size) -> Result {
         let size = self.apply(Op::Size { of }, [])?;
         self.cast(size, self.dtype)
     }
@@ -106,7 +109,7 @@ impl Expansion<'_> {
     }
 
     /// Shapes a vector so that it broadcasts along `axis` of `like`. A scalar stays as it is.
-    fn along(&mut self, vector: Value, axis: usize, like: Value) -> Result {
+    pub fn along(&mut self, vector: Value, axis: usize, like: Value) -> Result {
         let mut shape = self.shape(vector);
         if !shape.is_empty() {
             shape.resize(self.graph.ty(like).rank() - axis, 1.into());

@@ -9,23 +9,23 @@ use crate::Unary::Sqrt;
 use crate::{Float, Op, Size, Value};
 
 /// How a norm sees its operand.
-struct Norm {
+pub(crate) struct Norm {
     /// The operand's shape, with the channels split into groups if it has any.
-    shape: Vec<Size>,
+    pub shape: Vec<Size>,
     /// The axes of that which one statistic spans.
-    axes: Vec<usize>,
-    is_centred: bool,
+    pub axes: Vec<usize>,
+    pub is_centred: bool,
     /// The axis that the parameters lie along, unless they broadcast as they are.
-    channels: Option<usize>,
+    pub channels: Option<usize>,
     eps: Float,
 }
 
-fn all_but(axis: usize, axes: std::ops::Range<usize>) -> Vec<usize> {
+pub(crate) fn all_but(axis: usize, axes: std::ops::Range<usize>) -> Vec<usize> {
     axes.filter(|&other| other != axis).collect()
 }
 
 impl Norm {
-    fn of(op: &Op, mut shape: Vec<Size>) -> Self {
+    pub fn of(op: &Op, mut shape: Vec<Size>) -> Self {
         let rank = shape.len();
         let (axes, channels, eps) = match *op {
             Op::LayerNorm { axis, eps } | Op::RmsNorm { axis, eps } => {
@@ -46,15 +46,20 @@ impl Norm {
 impl Expansion<'_> {
     pub(super) fn norm(&mut self, op: &Op, x: Value, parameters: &[Value]) -> Result {
         let norm = Norm::of(op, self.shape(x));
-        let mut deviations = self.reshape(x, norm.shape)?;
+        let [_, _, unit] = self.standardise(&norm, x)?;
+        self.affine(unit, parameters, norm.channels)
+    }
+
+    /// The deviations and their scale, as the norm sees them, and their product in the shape of `x`.
+    pub fn standardise(&mut self, norm: &Norm, x: Value) -> Result<[Value; 3]> {
+        let mut deviations = self.reshape(x, norm.shape.clone())?;
         if norm.is_centred {
             deviations = self.centred(deviations, &norm.axes)?;
         }
         let variance = self.mean_square(deviations, &norm.axes)?;
         let scale = self.inverse_deviation(variance, norm.eps)?;
         let unit = self.apply(Mul, [deviations, scale])?;
-        let unit = self.reshape(unit, self.shape(x))?;
-        self.affine(unit, parameters, norm.channels)
+        Ok([deviations, scale, self.reshape(unit, self.shape(x))?])
     }
 
     pub(super) fn frozen_norm(&mut self, args: &[Value], axis: usize, eps: Float) -> Result {
@@ -125,7 +130,7 @@ impl Expansion<'_> {
         self.reduce(Mean, square, axes.to_vec())
     }
 
-    fn inverse_deviation(&mut self, variance: Value, eps: Float) -> Result {
+    pub fn inverse_deviation(&mut self, variance: Value, eps: Float) -> Result {
         let guarded = self.with_number(Add, variance, eps.get())?;
         let root = self.apply(Sqrt, [guarded])?;
         self.reciprocal(root)

@@ -1,0 +1,178 @@
+//! Reverse-mode differentiation. `docs/gradients.md` says what it gives; `rules.rs` leads to each
+//! op's rule.
+
+mod elementwise;
+mod movement;
+mod norm;
+mod product;
+mod reduction;
+mod rules;
+mod term;
+mod window;
+
+use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::error::suggestion;
+use crate::{Graph, GraphError, Node, Op, Size, Value};
+use rules::Step;
+use term::{Tape, Term};
+
+type Result<T> = std::result::Result<T, GraphError>;
+
+/// `source`, with an input `grad_Y` for each float output and an output `grad_X` for each of `wrt`.
+pub fn differentiate(source: &Graph, wrt: &[&str]) -> Result<Graph> {
+    source.verify()?;
+    let variables = variables(source, wrt)?;
+    let mut graph = source.clone();
+    let seeds = add_seeds(&mut graph)?;
+    let tape = Tape { graph: graph.into(), error: Default::default() };
+
+    let mut sweep = Sweep::new(source, &tape, &variables);
+    seeds.into_iter().for_each(|(output, seed)| sweep.add(output, tape.term(seed)));
+    source.values().rev().try_for_each(|value| sweep.step_back(value))?;
+
+    let names = gradient_names(wrt, source.outputs().iter().map(|(name, _)| name.as_str()));
+    for (name, &variable) in names.iter().zip(&variables) {
+        tape.graph.borrow_mut().label(name);
+        let gradient = sweep.total(variable).unwrap_or_else(|| zeros(tape.term(variable)));
+        tape.graph.borrow_mut().output(name, gradient.value);
+    }
+    Ok(tidied(&tape.graph.borrow(), source.values().len()))
+}
+
+fn variables(graph: &Graph, wrt: &[&str]) -> Result<Vec<Value>> {
+    let fail = GraphError::Signature;
+    let name_of = |input: &Value| &*graph.node(*input).name;
+    let floats = graph.inputs().iter().filter(|&&input| graph.ty(input).dtype.is_float());
+    let choices = format!("the float inputs are [{}]", floats.clone().map(name_of).join(", "));
+    if wrt.is_empty() {
+        return Err(fail(format!("name an input to differentiate by; {choices}")));
+    }
+    if let Some(name) = wrt.iter().duplicates().next() {
+        return Err(fail(format!("the gradient of `{name}` is asked for twice; name it once")));
+    }
+    let find = |&name: &&str| match graph.inputs().iter().find(|input| name_of(input) == name) {
+        Some(&input) if graph.ty(input).dtype.is_float() => Ok(input),
+        Some(&input) => Err(fail(format!(
+            "input `{name}` is {}, and only floats have gradients; {choices}",
+            graph.ty(input)
+        ))),
+        None => {
+            let hint = suggestion(name, floats.clone().map(name_of));
+            Err(fail(format!("there is no input `{name}`; {choices}{hint}")))
+        }
+    };
+    wrt.iter().map(find).collect()
+}
+
+/// Adds an input for the gradient of each float output, and gives each such output with it.
+fn add_seeds(graph: &mut Graph) -> Result<Vec<(Value, Value)>> {
+    let outputs = graph.outputs().iter().filter(|(_, value)| graph.ty(*value).dtype.is_float());
+    let (names, outputs): (Vec<_>, Vec<_>) = outputs.cloned().unzip();
+    let inputs = graph.inputs().iter().map(|&input| &*graph.node(input).name);
+    let seed_names = gradient_names(&names.iter().map(String::as_str).collect_vec(), inputs);
+    let seed = |(name, seed_name, output): (String, String, Value)| {
+        let ty = graph.ty(output).clone();
+        if ty.shape.iter().skip(1).any(|size| size.symbols().contains(&Size::ELLIPSIS)) {
+            return Err(GraphError::Signature(format!(
+                "output `{name}` is {ty}, so its gradient cannot be an input, where `...` can only come first; give those axes names"
+            )));
+        }
+        Ok((output, graph.input(&seed_name, ty)))
+    };
+    itertools::izip!(names, seed_names, outputs).map(seed).collect()
+}
+
+/// `grad_NAME` for each name, or the first of `grad_NAME_2`, `grad_NAME_3`, ... if that is taken.
+fn gradient_names<'a>(names: &[&str], taken: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let mut taken: FxHashSet<_> = taken.map(str::to_owned).collect();
+    let plain = names.iter().map(|name| format!("grad_{name}"));
+    let plain = plain.map(|name| (taken.insert(name.clone()), name)).collect_vec();
+    let free = |(is_free, name): (bool, String)| match is_free {
+        true => Some(name),
+        false => (2..).map(|n| format!("{name}_{n}")).find(|name| taken.insert(name.clone())),
+    };
+    plain.into_iter().filter_map(free).collect()
+}
+
+fn zeros(like: Term<'_>) -> Term<'_> {
+    like.number(0.0).broadcast(like.shape())
+}
+
+/// The way back through a graph, whose values are also the first of the tape's.
+struct Sweep<'t> {
+    source: &'t Graph,
+    tape: &'t Tape,
+    /// Whether each value is a float that depends on a variable. No other gets a gradient.
+    is_active: Vec<bool>,
+    /// For each value, what its users have sent back so far.
+    parts: Vec<Vec<Term<'t>>>,
+}
+
+impl<'t> Sweep<'t> {
+    fn new(source: &'t Graph, tape: &'t Tape, variables: &[Value]) -> Self {
+        let mut is_active = vec![false; source.values().len()];
+        variables.iter().for_each(|variable| is_active[variable.index()] = true);
+        for value in source.values() {
+            let Node { args, ty, .. } = source.node(value);
+            is_active[value.index()] |=
+                ty.dtype.is_float() && args.iter().any(|arg| is_active[arg.index()]);
+        }
+        Self { source, tape, parts: vec![Vec::new(); is_active.len()], is_active }
+    }
+
+    fn add(&mut self, value: Value, gradient: Term<'t>) {
+        if self.is_active[value.index()] {
+            self.parts[value.index()].push(gradient.sum_to(&self.source.ty(value).shape));
+        }
+    }
+
+    /// The gradient of a value, rounded once to its dtype.
+    fn total(&self, value: Value) -> Option<Term<'t>> {
+        let dtype = self.source.ty(value).dtype;
+        let sum = |a: Term<'t>, b: Term<'t>| a.cast(dtype.widened()) + b.cast(dtype.widened());
+        Some(self.parts[value.index()].iter().copied().reduce(sum)?.cast(dtype))
+    }
+
+    fn step_back(&mut self, value: Value) -> Result<()> {
+        let (tape, Node { op, args, name, .. }) = (self.tape, self.source.node(value));
+        if op.is_given() {
+            return Ok(());
+        }
+        tape.graph.borrow_mut().label(&format!("{name}.grad"));
+        let Some(dy) = self.total(value) else { return Ok(()) };
+        let terms = args.iter().map(|&arg| tape.term(arg)).collect();
+        let mut step = Step { args: terms, operand: 0, y: tape.term(value), dy };
+        for (position, &arg) in args.iter().enumerate() {
+            step.operand = position;
+            if let Some(gradient) = self.is_active[arg.index()].then(|| step.gradient(op)).flatten()
+            {
+                self.add(arg, gradient);
+            }
+        }
+        tape.error.get().map_or(Ok(()), |error| {
+            let message = format!("cannot build the gradient of `{name}`: {error}");
+            Err(GraphError::Op { op: op.name().into(), message })
+        })
+    }
+}
+
+/// Rules build what they might need, each for itself. This drops what is unused or repeated, from the
+/// first `forward` values on.
+fn tidied(source: &Graph, forward: usize) -> Graph {
+    let (mut graph, live) = (Graph::new(source.name()), source.liveness());
+    let (mut new, mut known) = (FxHashMap::default(), FxHashMap::default());
+    for value in source.values() {
+        let node = source.node(value);
+        let must_stay = value.index() < forward || matches!(node.op, Op::Input(_));
+        if must_stay || live[value.index()] {
+            let key = (node.op.clone(), node.args.iter().map(|arg| new[arg]).collect_vec());
+            let found = known.get(&key).copied().filter(|_| !must_stay);
+            new.insert(value, found.unwrap_or_else(|| graph.copy(node, &key.1)));
+            known.entry(key).or_insert(new[&value]);
+        }
+    }
+    source.outputs().iter().for_each(|(name, value)| graph.output(name, new[value]));
+    graph
+}

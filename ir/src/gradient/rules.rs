@@ -1,0 +1,73 @@
+//! Which rule each op has.
+
+use super::term::Term;
+use crate::Op;
+
+/// One op on the way back, and the operand whose gradient is wanted.
+pub(super) struct Step<'t> {
+    pub args: Vec<Term<'t>>,
+    pub operand: usize,
+    pub y: Term<'t>,
+    pub dy: Term<'t>,
+}
+
+impl<'t> Step<'t> {
+    /// `None` stands for zeros. The caller sums over broadcast axes and rounds to the operand's dtype.
+    pub fn gradient(&self, op: &Op) -> Option<Term<'t>> {
+        let (dy, shape) = (self.dy, self.args[self.operand].shape());
+        Some(match *op {
+            Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
+            Op::Argmax { .. } | Op::Argmin { .. } => return None,
+            Op::Unary(op) => self.unary(op)?,
+            Op::Binary(op) => self.binary(op),
+            Op::Select => self.select(),
+            Op::Cast { .. } | Op::Broadcast { .. } => dy,
+            Op::Reduce { kind, ref axes, .. } => self.reduce(kind, axes),
+            Op::Matmul => self.matmul(),
+
+            Op::Reshape { .. } => dy.reshape(shape),
+            Op::Transpose { ref perm } => self.transpose(perm),
+            Op::Slice { axis, ref start, ref len, step } => self.slice(axis, start, len, step),
+            Op::Pad { ref pads, mode } => self.pad(pads, mode),
+            Op::Unpad { ref pads, mode } => dy.map(Op::Pad { pads: pads.clone(), mode }),
+            Op::Window { axis, stride, dilation, .. } => {
+                dy.map(Op::Unwindow { axis, size: shape[axis].clone(), stride, dilation })
+            }
+            Op::Unwindow { axis, stride, dilation, .. } => {
+                let len = shape[shape.len() - 1].clone();
+                dy.map(Op::Window { axis, len, stride, dilation }).reshape(shape)
+            }
+            Op::Concat { axis } => self.concat(axis),
+            Op::Gather { axis } => self.gather(axis),
+            Op::Scatter { axis, update } => self.scatter(axis, update),
+            Op::Cumsum { axis, reverse } => dy.map(Op::Cumsum { axis, reverse: !reverse }),
+
+            Op::Relu | Op::Sigmoid | Op::Silu | Op::Softplus | Op::Gelu | Op::GeluTanh => {
+                self.activation(op)
+            }
+            Op::Softmax { axis } => self.softmax(axis),
+            Op::Attention { scale, causal, nan_rows } => self.attention(scale, causal, nan_rows),
+            Op::LayerNorm { .. }
+            | Op::RmsNorm { .. }
+            | Op::GroupNorm { .. }
+            | Op::InstanceNorm { .. }
+            | Op::BatchNorm { .. } => self.norm(op),
+            Op::FrozenBatchNorm { axis, eps } => self.frozen_norm(axis, eps),
+            Op::RunningMean { axis, momentum } | Op::RunningVariance { axis, momentum, .. } => {
+                self.running_statistic(op, axis, momentum)
+            }
+            Op::Conv { ref strides, ref dilations, groups } => {
+                self.conv((strides, dilations), groups)
+            }
+            Op::MaxPool { ref window, ref strides, ref dilations }
+            | Op::AvgPool { ref window, ref strides, ref dilations } => {
+                self.pool(op, window, (strides, dilations))
+            }
+        })
+    }
+
+    /// An operand, in f32 if it is a half float.
+    pub fn wide(&self, position: usize) -> Term<'t> {
+        self.args[position].wide()
+    }
+}
