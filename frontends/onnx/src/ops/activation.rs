@@ -1,7 +1,7 @@
 //! Activation functions.
 
 use opweld_ir::Binary::{Add, Div, Eq, Gt, Lt, Max, Min, Mul, Sub};
-use opweld_ir::Unary::{Abs, Exp, Log1p, Tanh};
+use opweld_ir::Unary::{Abs, Exp, Log, Log1p, Tanh};
 use opweld_ir::{Op, Reduction, Size, Value};
 
 use super::Table;
@@ -134,7 +134,23 @@ fn along_axis(
     g.reshape(result, shape)
 }
 
-fn log_softmax(g: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+/// The operand and the axis if `shifted - offset` is the function body that ONNX gives LogSoftmax.
+pub(super) fn inlined_log_softmax(
+    g: &Builder,
+    shifted: Value,
+    offset: Value,
+) -> Option<(Value, usize)> {
+    let operands = |y: Value, op: Op| Some(g.graph.node(y)).filter(|y| y.op == op).map(|y| &y.args);
+    let (total, difference) = (operands(offset, Log.into())?[0], operands(shifted, Sub.into())?);
+    let Op::Reduce { axes, .. } = &g.graph.node(total).op else { return None };
+    let (&[axis], &[x, peak]) = (&axes[..], &difference[..]) else { return None };
+    let reduced =
+        |y, kind| Some(operands(y, Op::Reduce { kind, axes: vec![axis], keep: true })?[0]);
+    let exponent = operands(reduced(total, Reduction::Sum)?, Exp.into())?[0];
+    (exponent == shifted && reduced(peak, Reduction::Max)? == x).then_some((x, axis))
+}
+
+pub(super) fn log_softmax(g: &mut Builder, x: Value, axis: usize) -> Result<Value> {
     g.widened(x, |g, x| {
         let peak = g.reduce(Reduction::Max, x, &[axis], true)?;
         let shifted = g.binary(Sub, x, peak)?;

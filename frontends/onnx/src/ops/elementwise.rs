@@ -1,12 +1,12 @@
 //! Arithmetic, comparisons, logic and casts.
 
-use itertools::izip;
 use opweld_ir::Binary::{self, *};
 use opweld_ir::Unary::*;
-use opweld_ir::{DType, Op, Size, Value};
+use opweld_ir::{DType, Op, Value};
 
 use super::Table;
 use super::Translation::{Many, One};
+use super::activation::{inlined_log_softmax, log_softmax};
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
 use crate::node::{Node, missing};
@@ -41,7 +41,6 @@ pub(super) const OPS: Table = &[
     ("Max", One(|g, n| fold(g, Max, &n.variadic()?))),
     ("Mean", One(|g, n| sum(g, n, true))),
     ("Min", One(|g, n| fold(g, Min, &n.variadic()?))),
-    ("Mod", One(modulo)),
     ("Mul", One(|g, n| binary(g, n, Mul))),
     ("Neg", One(|g, n| unary(g, n, Neg))),
     ("Not", One(|g, n| unary(g, n, Not))),
@@ -52,7 +51,7 @@ pub(super) const OPS: Table = &[
     ("Sign", One(sign)),
     ("Sin", One(|g, n| unary(g, n, Sin))),
     ("Sqrt", One(|g, n| unary(g, n, Sqrt))),
-    ("Sub", One(|g, n| binary(g, n, Sub))),
+    ("Sub", One(subtract)),
     ("Sum", One(|g, n| sum(g, n, false))),
     ("Tanh", One(|g, n| unary(g, n, Tanh))),
     ("Where", One(|g, n| g.select(n.input(0)?, n.input(1)?, n.input(2)?))),
@@ -65,6 +64,16 @@ pub(super) fn unary(g: &mut Builder, n: &Node, op: impl Into<Op>) -> Result<Valu
 
 fn binary(g: &mut Builder, n: &Node, op: Binary) -> Result<Value> {
     g.binary(op, n.input(0)?, n.input(1)?)
+}
+
+/// A LogSoftmax keeps its accuracy when a tool has inlined it. Taken step by step, its body rounds
+/// the log of a probability near one to zero.
+fn subtract(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [a, b] = n.inputs()?;
+    match inlined_log_softmax(g, a, b) {
+        Some((x, axis)) => log_softmax(g, x, axis),
+        None => g.binary(Sub, a, b),
+    }
 }
 
 fn fold(g: &mut Builder, op: Binary, args: &[Value]) -> Result<Value> {
@@ -152,40 +161,4 @@ fn pow(g: &mut Builder, n: &Node) -> Result<Value> {
         power = g.add(Round, &[power])?;
     }
     g.cast(power, dtype)
-}
-
-fn modulo(g: &mut Builder, n: &Node) -> Result<Value> {
-    let ([a, b], truncates) = (n.inputs()?, n.flag("fmod", false)?);
-    if !g.dtype(a).is_integer() {
-        refuse!("expected integers, but found {}; opweld has no exact float remainder", g.ty(a));
-    }
-    let quotient = g.binary(Div, a, b)?;
-    let multiple = g.binary(Mul, quotient, b)?;
-    let rest = g.binary(Sub, a, multiple)?;
-    if truncates || !g.dtype(a).is_signed_integer() {
-        return Ok(rest);
-    }
-    if let Some(sizes) = modulo_of_sizes(g, a, b, rest) {
-        return g.materialise(g.ty(rest).clone(), sizes);
-    }
-    // The result takes the sign of the divisor.
-    let (rest_negative, divisor_negative) = (g.binary(Lt, rest, 0.0)?, g.binary(Lt, b, 0.0)?);
-    let opposed = g.binary(Xor, rest_negative, divisor_negative)?;
-    let inexact = g.binary(Ne, rest, 0.0)?;
-    let (wraps, wrapped) = (g.binary(And, opposed, inexact)?, g.binary(Add, rest, b)?);
-    g.select(wraps, wrapped, rest)
-}
-
-/// Sizes divide rounding down, which gives a far shorter expression than the general formula.
-fn modulo_of_sizes(g: &mut Builder, a: Value, b: Value, like: Value) -> Option<Vec<Size>> {
-    if !g.is_from_a_shape(a) && !g.is_from_a_shape(b) {
-        return None;
-    }
-    let [a, b] = [a, b].map(|x| g.broadcast(x, g.shape(like)).and_then(|x| g.sizes(x)).ok());
-    let rest = |(a, b): (Size, Size)| {
-        let quotient = a.exact_div(&b).unwrap_or_else(|| a.floor_div(&b));
-        let usable = b.is_never_negative() && b != 0 && !a.overflowed() && !b.overflowed();
-        usable.then(|| a - quotient * b)
-    };
-    izip!(a?, b?).map(rest).collect()
 }

@@ -1,25 +1,18 @@
-//! Ops that pick elements by position: slices, pads, gathers and triangles.
+//! Ops that pick elements by position: slices, pads and triangles.
 
 use itertools::{Itertools, izip};
-use opweld_ir::Binary::{Add, Ge, Le, Mul, Sub};
+use opweld_ir::Binary::{Ge, Le, Sub};
 use opweld_ir::{Op, PadMode, Size, Value};
 
 use super::Table;
 use super::Translation::{Many, One};
 use crate::builder::Builder;
-use crate::error::{Fault, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::known::less;
 use crate::node::{self, Node};
 
-pub(super) const OPS: Table = &[
-    ("Gather", One(gather)),
-    ("GatherElements", One(gather_elements)),
-    ("GatherND", One(gather_nd)),
-    ("Pad", One(pad)),
-    ("Slice", One(slice)),
-    ("Split", Many(split)),
-    ("Trilu", One(trilu)),
-];
+pub(super) const OPS: Table =
+    &[("Pad", One(pad)), ("Slice", One(slice)), ("Split", Many(split)), ("Trilu", One(trilu))];
 
 /// Longer than any axis, yet far from overflowing a size.
 const ENDLESS: i64 = 1 << 48;
@@ -122,76 +115,6 @@ fn pad(g: &mut Builder, n: &Node) -> Result<Value> {
         (None, fill) => fill.map(|fill| g.graph.scalar(g.dtype(x), fill)),
     };
     g.add(Op::Pad { pads, mode }, &[x].into_iter().chain(fill).collect_vec())
-}
-
-fn gather(g: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, indices] = n.inputs()?;
-    g.add(Op::Gather { axis: n.axis(0, g.rank(x))? }, &[x, indices])
-}
-
-/// Indices into an axis of `size`, counted from the front. Looking them up makes one that is out
-/// of range an error; once flattened, it would land on another element.
-fn checked(g: &mut Builder, indices: Value, size: &Size) -> Result<Value> {
-    let positions = g.iota(size)?;
-    g.add(Op::Gather { axis: 0 }, &[positions, indices])
-}
-
-/// Picks from `x` by a coordinate for each of its leading axes. The coordinates broadcast.
-fn gather_at(g: &mut Builder, x: Value, coordinates: &[Value]) -> Result<Value> {
-    let shape = g.shape(x);
-    let (leading, rest) = shape.split_at(coordinates.len());
-    let mut offsets = coordinates[0];
-    for (&coordinate, size) in coordinates.iter().zip(leading).skip(1) {
-        let stride = g.size(size)?;
-        let scaled = g.binary(Mul, offsets, stride)?;
-        offsets = g.binary(Add, scaled, coordinate)?;
-    }
-    let flat = g.reshape(x, [&[Size::product(leading)], rest].concat())?;
-    g.add(Op::Gather { axis: 0 }, &[flat, offsets])
-}
-
-fn gather_elements(g: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, indices] = n.inputs()?;
-    let (shape, lens) = (g.shape(x), g.shape(indices));
-    let indexed = n.axis(0, shape.len())?;
-    if lens.len() != shape.len() {
-        refuse!("expected indices of the rank of {}, but found {}", g.ty(x), g.ty(indices));
-    }
-    let coordinate = |(axis, (size, len))| {
-        if axis == indexed {
-            return checked(g, indices, size);
-        }
-        let positions = g.iota(size)?;
-        let used = g.slice(positions, 0, 0.into(), len, 1)?;
-        g.append_axes(used, shape.len() - axis - 1)
-    };
-    let coordinates: Vec<_> = shape.iter().zip(lens).enumerate().map(coordinate).try_collect()?;
-    gather_at(g, x, &coordinates)
-}
-
-fn gather_nd(g: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, mut indices] = n.inputs()?;
-    let (shape, last) = (g.shape(x), g.shape_of_rank(indices, 1)?.len() - 1);
-    let depth = &g.ty(indices).shape[last];
-    let depth = depth.as_constant().ok_or_else(|| Fault::needs_sizes([depth]))?;
-    let batch = n.int("batch_dims")?.unwrap_or(0);
-    if !(0..=last as i64).contains(&batch) || !(1..=shape.len() as i64 - batch).contains(&depth) {
-        refuse!("{} with {batch} batch axes cannot index {}", g.ty(indices), g.ty(x));
-    }
-    let (batch, indexed) = shape[..(batch + depth) as usize].split_at(batch as usize);
-    let mut coordinates = Vec::new();
-    for (axis, size) in batch.iter().enumerate() {
-        indices = g.resize(indices, axis, size)?;
-        let positions = g.iota(size)?;
-        coordinates.push(g.append_axes(positions, last - axis - 1)?);
-    }
-    for (entry, size) in (0..).zip(indexed) {
-        let column = g.slice(indices, last, entry.into(), 1.into(), 1)?;
-        let column = g.reshape(column, &g.shape(indices)[..last])?;
-        let alone = batch.is_empty() && depth == 1;
-        coordinates.push(if alone { column } else { checked(g, column, size)? });
-    }
-    gather_at(g, x, &coordinates)
 }
 
 /// For each entry of a matrix, its column minus its row.

@@ -7,6 +7,8 @@ mod einsum;
 mod elementwise;
 mod indexing;
 mod layout;
+mod lookup;
+mod modulo;
 mod norm;
 mod quantization;
 mod reduction;
@@ -38,6 +40,8 @@ const FAMILIES: &[Table] = &[
     elementwise::OPS,
     indexing::OPS,
     layout::OPS,
+    lookup::OPS,
+    modulo::OPS,
     norm::OPS,
     quantization::OPS,
     reduction::OPS,

@@ -14,7 +14,7 @@ use crate::error::{Result, refuse};
 use crate::node::{self, Node};
 
 pub(super) const OPS: Table = &[
-    ("BatchNormalization", One(batch_norm)),
+    ("BatchNormalization", Many(batch_norm)),
     ("GroupNormalization", One(group_norm)),
     ("InstanceNormalization", One(instance_norm)),
     ("LayerNormalization", Many(layer_norm)),
@@ -37,13 +37,15 @@ fn stash_type(n: &Node) -> Result<DType> {
 /// Applies the named `norm`, then a scale and a bias if `affine` has them. ONNX casts back from
 /// the stash type before it scales, whereas a named op given a scale rounds only at its end.
 fn normalise(g: &mut Builder, n: &Node, norm: Op, x: Value, affine: &[Value]) -> Result<Value> {
-    let (dtype, shape) = (g.dtype(x), g.shape(x));
-    let affine: Vec<_> = affine.iter().map(|&operand| g.fit(operand, &shape)).try_collect()?;
+    let dtype = g.dtype(x);
     let stashed = if stash_type(n)? == DType::F64 { g.cast(x, DType::F64)? } else { x };
     let uniform = affine.iter().chain([&stashed]).all(|&operand| g.dtype(operand) == dtype);
     if uniform && dtype == dtype.widened() {
-        return g.add(norm, &[&[x], &affine[..]].concat());
+        return g.add(norm, &[&[x], affine].concat());
     }
+    let after_channels = if matches!(norm, Op::GroupNorm { .. }) { g.rank(x) - 2 } else { 0 };
+    let affine: Vec<_> =
+        affine.iter().map(|&operand| g.append_axes(operand, after_channels)).try_collect()?;
     let unit = g.add(norm, &[stashed])?;
     let unit = g.cast(unit, dtype)?;
     scale_and_shift(g, unit, &affine)
@@ -56,12 +58,10 @@ fn scale_and_shift(g: &mut Builder, x: Value, affine: &[Value]) -> Result<Value>
     })
 }
 
-/// Shapes a vector with an entry for each channel so that it broadcasts along axis 1 of `x`.
-fn per_channel(g: &mut Builder, vector: Value, x: Value) -> Result<Value> {
-    let shape = g.shape_of_rank(x, 2)?;
-    g.dims::<1>(vector)?;
-    let vector = g.resize(vector, 0, &shape[1])?;
-    g.append_axes(vector, shape.len() - 2)
+/// An operand that must be a vector of `len` entries.
+fn vector(g: &mut Builder, operand: Value, len: &Size) -> Result<Value> {
+    g.dims::<1>(operand)?;
+    g.resize(operand, 0, len)
 }
 
 /// The mean, the deviations from it, and the biased variance.
@@ -79,7 +79,8 @@ fn deviation(g: &mut Builder, n: &Node, variance: Value) -> Result<Value> {
 
 fn layer_norm(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let [x, scale] = n.inputs()?;
-    let affine = [scale].into_iter().chain(n.optional(2)).collect_vec();
+    let affine = [scale].into_iter().chain(n.optional(2));
+    let affine: Vec<_> = affine.map(|operand| g.fit(operand, &g.shape(x))).try_collect()?;
     let axis = n.axis(-1, g.rank(x))?;
     let y = normalise(g, n, Op::LayerNorm { axis, eps: epsilon(n)?.into() }, x, &affine)?;
 
@@ -92,58 +93,61 @@ fn layer_norm(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
 fn rms_norm(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, scale] = n.inputs()?;
     let norm = Op::RmsNorm { axis: n.axis(-1, g.rank(x))?, eps: epsilon(n)?.into() };
+    let scale = g.fit(scale, &g.shape(x))?;
     normalise(g, n, norm, x, &[scale])
 }
 
 fn instance_norm(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, scale, bias] = n.inputs()?;
-    let args = [x, per_channel(g, scale, x)?, per_channel(g, bias, x)?];
-    g.add(Op::LayerNorm { axis: 2, eps: epsilon(n)?.into() }, &args)
+    let channels = &g.shape_of_rank(x, 3)?[1];
+    let args = [x, vector(g, scale, channels)?, vector(g, bias, channels)?];
+    g.add(Op::InstanceNorm { axis: 1, eps: epsilon(n)?.into() }, &args)
 }
 
 fn group_norm(g: &mut Builder, n: &Node) -> Result<Value> {
-    let ([x, scale, bias], groups) = (n.inputs()?, n.positive("num_groups")?);
-    let shape = g.shape_of_rank(x, 2)?;
-    let width = shape[1].floor_div(groups);
-    let whole_groups = g.resize(x, 1, &(&width * groups))?;
-    let rows = [shape[0].clone(), groups.into(), width * Size::product(&shape[2..])];
-    let grouped = g.reshape(whole_groups, rows)?;
-    let norm = Op::LayerNorm { axis: 2, eps: epsilon(n)?.into() };
-    // Before opset 21, the scale and the bias have an entry for each group.
-    if n.opset < 21 {
-        let affine = [per_channel(g, scale, grouped)?, per_channel(g, bias, grouped)?];
-        let y = normalise(g, n, norm, grouped, &affine)?;
-        return g.reshape(y, shape);
-    }
-    let affine = [per_channel(g, scale, x)?, per_channel(g, bias, x)?];
-    let unit = normalise(g, n, norm, grouped, &[])?;
-    let unit = g.reshape(unit, shape)?;
-    scale_and_shift(g, unit, &affine)
+    let (x, groups) = (n.input(0)?, n.positive("num_groups")?);
+    let channels = &g.shape_of_rank(x, 2)?[1];
+    let mut parameter = |position| {
+        if n.opset >= 21 {
+            return vector(g, n.input(position)?, channels);
+        }
+        // Before that, it has an entry for each group.
+        let per_group = vector(g, n.input(position)?, &groups.into())?;
+        let column = g.append_axes(per_group, 1)?;
+        let repeated = g.broadcast(column, [groups.into(), channels.floor_div(groups)])?;
+        g.reshape(repeated, [channels.clone()])
+    };
+    let affine = [parameter(1)?, parameter(2)?];
+    normalise(g, n, Op::GroupNorm { groups, axis: 1, eps: epsilon(n)?.into() }, x, &affine)
 }
 
-fn batch_norm(g: &mut Builder, n: &Node) -> Result<Value> {
-    n.ignore(&["momentum"]);
+fn batch_norm(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let training = match n.opset {
         ..7 => !n.flag("is_test", false)?,
         7..14 => (1..n.output_count()).any(|position| n.has_output(position)),
         _ => n.flag("training_mode", false)?,
     };
-    if training {
-        refuse!("training mode is not supported; export the model for inference");
+    // ONNX's momentum is the weight of the old statistic, and the IR's that of the new.
+    let momentum = (1.0 - n.float_or("momentum", 0.9)?).into();
+    let (axis, eps, shape) = (1, epsilon(n)?.into(), g.shape_of_rank(n.input(0)?, 2)?);
+    // Without `spatial`, each element of a sample is a channel of its own.
+    let (x, is_spatial) = (n.input(0)?, n.flag("spatial", true)?);
+    let channels = if is_spatial { shape[1].clone() } else { Size::product(&shape[1..]) };
+    let x = if is_spatial { x } else { g.reshape(x, [shape[0].clone(), channels.clone()])? };
+    let mut operand = |position| match n.input(position)? {
+        operand if is_spatial => vector(g, operand, &channels),
+        operand => g.reshape(operand, [channels.clone()]),
+    };
+    let [scale, bias, mean, variance] = [operand(1)?, operand(2)?, operand(3)?, operand(4)?];
+    if !training {
+        let y = g.add(Op::FrozenBatchNorm { axis, eps }, &[x, mean, variance, scale, bias])?;
+        return Ok(vec![g.reshape(y, shape)?]);
     }
-    if !n.flag("spatial", true)? {
-        refuse!("expected statistics for each channel, but found `spatial` = 0");
-    }
-    g.widened(n.input(0)?, |g, x| {
-        let mut operand = |position| {
-            let vector = g.cast(n.input(position)?, g.dtype(x))?;
-            per_channel(g, vector, x)
-        };
-        let [scale, bias, mean, variance] = [operand(1)?, operand(2)?, operand(3)?, operand(4)?];
-        let (centred, deviation) = (g.binary(Sub, x, mean)?, deviation(g, n, variance)?);
-        let unit = g.binary(Div, centred, deviation)?;
-        scale_and_shift(g, unit, &[scale, bias])
-    })
+    let y = g.add(Op::BatchNorm { axis, eps }, &[x, scale, bias])?;
+    let mean = g.add(Op::RunningMean { axis, momentum }, &[x, mean])?;
+    let variance = g.add(Op::RunningVariance { axis, momentum, biased: true }, &[x, variance])?;
+    let statistics = g.shape(n.input(3)?);
+    Ok(vec![g.reshape(y, shape)?, g.reshape(mean, &*statistics)?, g.reshape(variance, statistics)?])
 }
 
 fn lp_norm(g: &mut Builder, n: &Node) -> Result<Value> {

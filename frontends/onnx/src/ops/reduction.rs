@@ -1,10 +1,10 @@
-//! Reductions, and the poolings that cover whole axes.
+//! Reductions, running sums, and the poolings that cover whole axes.
 
 use itertools::Itertools;
 use opweld_ir::Binary::{Add, Div, Lt, Mul, Sub};
 use opweld_ir::Reduction::{self, Max, Mean, Min, Prod, Sum};
 use opweld_ir::Unary::{Abs, Exp, Log, Sqrt};
-use opweld_ir::{DType, Size, Value};
+use opweld_ir::{DType, Op, PadMode, Size, Value};
 
 use super::Table;
 use super::Translation::One;
@@ -13,6 +13,9 @@ use crate::error::Result;
 use crate::node::{self, Node};
 
 pub(super) const OPS: Table = &[
+    ("ArgMax", One(|g, n| position(g, n, |axis, keep, last| Op::Argmax { axis, keep, last }))),
+    ("ArgMin", One(|g, n| position(g, n, |axis, keep, last| Op::Argmin { axis, keep, last }))),
+    ("CumSum", One(cumsum)),
     ("GlobalAveragePool", One(|g, n| global_pool(g, n, Mean))),
     ("GlobalMaxPool", One(|g, n| global_pool(g, n, Max))),
     ("ReduceL1", One(|g, n| reduce(g, n, l1))),
@@ -47,6 +50,24 @@ fn reduce(g: &mut Builder, n: &Node, formula: Formula) -> Result<Value> {
         axes.extend(0..g.rank(x));
     }
     formula(g, x, &Over { axes, keep: n.flag("keepdims", true)? })
+}
+
+fn position(g: &mut Builder, n: &Node, op: fn(usize, bool, bool) -> Op) -> Result<Value> {
+    let x = n.input(0)?;
+    let (keep, last) = (n.flag("keepdims", true)?, n.flag("select_last_index", false)?);
+    g.add(op(n.axis(0, g.rank(x))?, keep, last), &[x])
+}
+
+fn cumsum(g: &mut Builder, n: &Node) -> Result<Value> {
+    let ([mut x, axis], reverse) = (n.inputs()?, n.flag("reverse", false)?);
+    let axis = node::axis(g.number(axis)? as i64, g.rank(x))?;
+    // The terms are shifted, since subtracting each from its sum would round, or make NaN.
+    if n.flag("exclusive", false)? {
+        let (mut pads, shift) = (vec![Default::default(); g.rank(x)], if reverse { -1 } else { 1 });
+        pads[axis] = (shift.into(), (-shift).into());
+        x = g.add(Op::Pad { pads, mode: PadMode::Constant }, &[x])?;
+    }
+    g.add(Op::Cumsum { axis, reverse }, &[x])
 }
 
 fn global_pool(g: &mut Builder, n: &Node, kind: Reduction) -> Result<Value> {

@@ -1,17 +1,17 @@
-//! Convolution and pooling: a product or a reduction over sliding windows, which are never stored.
+//! Convolution and pooling: a pad, and then the named op.
 
 use itertools::{Itertools, chain};
-use opweld_ir::Binary::{Add, Div};
+use opweld_ir::Binary::{Div, Eq, Ne, Or};
 use opweld_ir::{Op, PadMode, Reduction, Size, Value};
 
 use super::Table;
-use super::Translation::One;
+use super::Translation::{Many, One};
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
 use crate::node::{Node, missing};
 
 pub(super) const OPS: Table =
-    &[("AveragePool", One(average_pool)), ("Conv", One(conv)), ("MaxPool", One(max_pool))];
+    &[("AveragePool", One(average_pool)), ("Conv", One(conv)), ("MaxPool", Many(max_pool))];
 
 /// How a window moves along one spatial axis.
 #[derive(Clone)]
@@ -85,33 +85,32 @@ fn slides(n: &Node, sizes: &[Size], lens: &[Size], ceil_mode: bool) -> Result<Ve
     Ok((0..rank).map(slide).collect())
 }
 
-/// `x` padded with `fill` along its last axes, which become the windows' positions. Their entries
-/// are as many axes after those.
-fn windows(g: &mut Builder, mut x: Value, slides: &[Slide], fill: f64) -> Result<Value> {
-    let first = g.rank(x) - slides.len();
+/// `x` padded with `fill` along its last axes.
+fn padded(g: &mut Builder, x: Value, slides: &[Slide], fill: f64) -> Result<Value> {
     let amounts = slides.iter().map(|slide| (slide.before.clone(), &slide.after + &slide.overhang));
-    let pads = chain(vec![Default::default(); first], amounts).collect_vec();
-    if pads.iter().any(|pad| *pad != Default::default()) {
-        let fill = g.graph.scalar(g.dtype(x), fill);
-        x = g.add(Op::Pad { pads, mode: PadMode::Constant }, &[x, fill])?;
+    let pads = chain(vec![Default::default(); g.rank(x) - slides.len()], amounts).collect_vec();
+    if pads.iter().all(|pad| *pad == Default::default()) {
+        return Ok(x);
     }
-    slides.iter().zip(first..).try_fold(x, |x, (Slide { len, stride, dilation, .. }, axis)| {
-        g.add(Op::Window { axis, len: len.clone(), stride: *stride, dilation: *dilation }, &[x])
-    })
+    let fill = g.graph.scalar(g.dtype(x), fill);
+    g.add(Op::Pad { pads, mode: PadMode::Constant }, &[x, fill])
 }
 
-/// For each group, its filters times a matrix with a column for each window.
+/// The sizes of the window, its strides and its dilations.
+fn attributes(slides: &[Slide]) -> (Vec<Size>, Vec<i64>, Vec<i64>) {
+    slides.iter().map(|slide| (slide.len.clone(), slide.stride, slide.dilation)).multiunzip()
+}
+
 fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, w] = n.inputs()?;
     let (shape, filters) = (g.shape_of_rank(x, 3)?, g.shape(w));
     let (rank, groups) = (shape.len(), n.int("group")?.unwrap_or(1));
-    let per_group = filters.first().and_then(|outputs| outputs.exact_div(groups));
-    let Some(per_group) = per_group.filter(|_| groups > 0 && filters.len() == rank) else {
+    if groups < 1 || filters.len() != rank || filters[0].exact_div(groups).is_none() {
         refuse!(
             "expected filters of rank {rank} that divide into {groups} group(s), but found {}",
             g.ty(w)
         );
-    };
+    }
     if let Some(lens) = n.ints("kernel_shape")?
         && !filters[2..].iter().cloned().eq(lens.iter().map(|&len| Size::from(len)))
     {
@@ -119,21 +118,13 @@ fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
     }
 
     let x = g.resize(x, 1, &(&filters[1] * groups))?;
-    let patches = windows(g, x, &slides(n, &shape[2..], &filters[2..], false)?, 0.0)?;
-    let positions = g.shape(patches)[2..rank].to_vec();
-    let columns = g.transpose(patches, chain!(0..2, rank..2 * rank - 2, 2..rank).collect_vec())?;
-    let depth = Size::product(&filters[1..]);
-    let columns = g.reshape(
-        columns,
-        [shape[0].clone(), groups.into(), depth.clone(), Size::product(&positions)],
-    )?;
-    let rows = g.reshape(w, [groups.into(), per_group, depth])?;
-    let mut y = g.matmul(rows, columns)?;
+    let slides = slides(n, &shape[2..], &filters[2..], false)?;
+    let mut args = vec![padded(g, x, &slides, 0.0)?, w];
     if let Some(bias) = n.optional(2) {
-        let bias = g.reshape(bias, [&g.shape(rows)[..2], &[1.into()]].concat())?;
-        y = g.binary(Add, y, bias)?;
+        args.push(g.reshape(bias, &filters[..1])?);
     }
-    g.reshape(y, [&[shape[0].clone(), filters[0].clone()], &positions[..]].concat())
+    let (_, strides, dilations) = attributes(&slides);
+    g.add(Op::Conv { strides, dilations, groups }, &args)
 }
 
 fn pool_slides(g: &Builder, n: &Node, x: Value) -> Result<Vec<Slide>> {
@@ -144,37 +135,76 @@ fn pool_slides(g: &Builder, n: &Node, x: Value) -> Result<Vec<Slide>> {
     slides(n, &shape[2..], &lens, n.flag("ceil_mode", false)?)
 }
 
-fn pool(g: &mut Builder, kind: Reduction, x: Value, slides: &[Slide], fill: f64) -> Result<Value> {
-    let patches = windows(g, x, slides, fill)?;
-    g.add(
-        Op::Reduce { kind, axes: (g.rank(x)..g.rank(patches)).collect(), keep: false },
-        &[patches],
-    )
-}
-
-fn max_pool(g: &mut Builder, n: &Node) -> Result<Value> {
-    // It orders only the indices, which are not supported.
-    n.ignore(&["storage_order"]);
-    let x = n.input(0)?;
+fn max_pool(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let (x, is_column_major) = (n.input(0)?, n.flag("storage_order", false)?);
     let slides = pool_slides(g, n, x)?;
-    pool(g, Reduction::Max, x, &slides, f64::NEG_INFINITY)
+    let (window, strides, dilations) = attributes(&slides);
+    let extended = padded(g, x, &slides, f64::NEG_INFINITY)?;
+    let peaks = g.add(Op::MaxPool { window, strides, dilations }, &[extended])?;
+    if !n.has_output(1) {
+        return Ok(vec![peaks]);
+    }
+    let offsets = peak_offsets(g, x, peaks, &slides)?;
+    Ok(vec![peaks, if is_column_major { column_major(g, offsets, x)? } else { offsets }])
 }
 
-/// The sum of each window, over the same sum of ones wherever an entry counts.
+/// The last axes of `x` become the windows' positions. Their entries are as many axes after those.
+fn windows(g: &mut Builder, x: Value, slides: &[Slide], fill: f64) -> Result<Value> {
+    let x = padded(g, x, slides, fill)?;
+    slides.iter().zip(2..).try_fold(x, |x, (Slide { len, stride, dilation, .. }, axis)| {
+        g.add(Op::Window { axis, len: len.clone(), stride: *stride, dilation: *dilation }, &[x])
+    })
+}
+
+/// Each element's row-major offset.
+fn offsets(g: &mut Builder, shape: Vec<Size>) -> Result<Value> {
+    let flat = g.iota(&Size::product(&shape))?;
+    g.reshape(flat, shape)
+}
+
+/// The offset in `x` of each window's first peak. The pad has the greatest offset, so that it
+/// loses a tie with an entry of the least value.
+fn peak_offsets(g: &mut Builder, x: Value, peaks: Value, slides: &[Slide]) -> Result<Value> {
+    let (entries, offsets) = (windows(g, x, slides, 0.0)?, offsets(g, g.shape(x))?);
+    let offsets = windows(g, offsets, slides, f64::INFINITY)?;
+    let peaks = g.append_axes(peaks, slides.len())?;
+    let (equal, is_nan) = (g.binary(Eq, entries, peaks)?, g.binary(Ne, entries, entries)?);
+    let is_peak = g.binary(Or, equal, is_nan)?;
+    let candidates = g.select(is_peak, offsets, f64::INFINITY)?;
+    g.reduce(Reduction::Min, candidates, &(g.rank(x)..g.rank(entries)).collect_vec(), false)
+}
+
+/// Offsets into `x` as they would be if its spatial axes were stored in reverse order.
+fn column_major(g: &mut Builder, row_major: Value, x: Value) -> Result<Value> {
+    let (shape, perm) = (g.shape(x), chain(0..2, (2..g.rank(x)).rev()).collect_vec());
+    let reversed = offsets(g, perm.iter().map(|&axis| shape[axis].clone()).collect())?;
+    let table = g.transpose(reversed, perm)?;
+    let table = g.reshape(table, [Size::product(&shape)])?;
+    g.add(Op::Gather { axis: 0 }, &[table, row_major])
+}
+
+fn mean_pool(g: &mut Builder, x: Value, slides: &[Slide]) -> Result<Value> {
+    let ((window, strides, dilations), x) = (attributes(slides), padded(g, x, slides, 0.0)?);
+    g.add(Op::AvgPool { window, strides, dilations }, &[x])
+}
+
+/// The mean of each window, over the share of its entries that count.
 fn average_pool(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
-    let (slides, dtype) = (pool_slides(g, n, x)?, g.dtype(x));
+    let slides = pool_slides(g, n, x)?;
     let (mut counted, mut extent) = (slides.clone(), g.shape(x)[2..].to_vec());
     if n.flag("count_include_pad", false)? {
         for (slide, size) in counted.iter_mut().zip(&mut extent) {
             *size = &*size + std::mem::take(&mut slide.before) + std::mem::take(&mut slide.after);
         }
     }
-    let wide = dtype.widened();
-    let (x, one) = (g.cast(x, wide)?, g.graph.scalar(wide, 1.0));
-    let ones = g.broadcast(one, extent)?;
-    let (sums, counts) =
-        (pool(g, Reduction::Sum, x, &slides, 0.0)?, pool(g, Reduction::Sum, ones, &counted, 0.0)?);
-    let mean = g.binary(Div, sums, counts)?;
-    g.cast(mean, dtype)
+    if counted.iter().all(|slide| slide.before == 0 && slide.after == 0 && slide.overhang == 0) {
+        return mean_pool(g, x, &slides);
+    }
+    g.widened(x, |g, x| {
+        let one = g.graph.scalar(g.dtype(x), 1.0);
+        let ones = g.broadcast(one, extent)?;
+        let (means, shares) = (mean_pool(g, x, &slides)?, mean_pool(g, ones, &counted)?);
+        g.binary(Div, means, shares)
+    })
 }

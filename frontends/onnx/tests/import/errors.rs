@@ -71,13 +71,13 @@ fn messages_name_the_node_and_the_problem() {
         ),
         (
             18,
-            "y = Mod x x fmod=1",
-            "Mod node `Mod_y`: expected integers, but found f32[n, 3]; opweld has no exact float remainder",
+            "d = Cast x to=11; y = Mod d d fmod=1",
+            "Mod node `Mod_y`: opweld has no exact remainder of f64; cast the operands to f32",
         ),
         (
-            15,
-            "y = BatchNormalization x x x x x training_mode=1",
-            "BatchNormalization node `BatchNormalization_y`: training mode is not supported; export the model for inference",
+            18,
+            "i: i64[2,3]; u: f32[2,2]; y = ScatterElements x i u",
+            "ScatterElements node `ScatterElements_y`: expected size 3 on axis 1, but found f32[2, 2]",
         ),
         (
             18,
@@ -93,8 +93,9 @@ fn messages_name_the_node_and_the_problem() {
 
 #[test]
 fn an_index_out_of_range_does_not_reach_a_neighbouring_row() {
-    for op in ["GatherND x i", "GatherElements x i axis=1"] {
-        let graph = graph(18, &format!("x: f32[2,3]; i: i64[2,2]; y = {op}"));
+    let scatters = ["ScatterND x i [1.,2.]", "ScatterElements x i u axis=1"];
+    for op in ["GatherND x i", "GatherElements x i axis=1"].into_iter().chain(scatters) {
+        let graph = graph(18, &format!("x: f32[2,3]; i: i64[2,2]; u = Cast i to=1; y = {op}"));
         for indices in ["i64[2,2] 0 3 1 0", "i64[2,2] 0 0 1 -4"] {
             let error = interpret(&graph, &[&counting(&[2, 3]), &tensor(indices)]).unwrap_err();
             assert!(matches!(error, RunError::Index { len: 3, .. }), "{op}: {error}");

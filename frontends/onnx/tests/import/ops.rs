@@ -1,4 +1,4 @@
-//! Each op on fixed inputs. The expected values are ONNX Runtime's.
+//! Each op on fixed inputs. The expected values are ONNX Runtime's or the specification's.
 
 use itertools::Itertools;
 
@@ -289,5 +289,57 @@ fn windows() {
         (19, "y = Conv q q pads=[2,1]", "f32[1,1,4] -4.25 0 13.562 0"),
         (19, "y = Conv q q auto_pad='SAME_UPPER' strides=[2]", "f32[1,1,2] 0 0"),
         (19, "y = Conv c c pads=[0,2,1,1] dilations=[1,2]", "f32[1,1,2,3] 0.5 26.5 15 0 0 0"),
+    ]);
+}
+
+#[test]
+fn scans_and_scatters() {
+    check(&[
+        (13, "y = ArgMax x axis=1 keepdims=0", "i64[2] 2 2"),
+        (13, "y = ArgMin [1,0,0] select_last_index=1", "i64[1] 2"),
+        (14, "y = CumSum v 0 exclusive=1 reverse=1", "f32[3] 5.5 1.5 0"),
+        (18, "y = ScatterElements v [-1,2] [2.,3.] reduction='mul'", "f32[3] 0.25 4 9"),
+        (18, "a = Reshape [1,-1] [1,2]; y = ScatterND x a [9.]", "f32[2,3] -2 -0.5 0 1 1.5 9"),
+        (
+            29,
+            "a = Reshape [0,0,1] [3,1]; y = ScatterND [-1,9,5] a [-1,1,-2] reduction='mean'",
+            "i64[3] -1 3 5",
+        ),
+    ]);
+}
+
+#[test]
+fn a_pad_never_holds_the_index_of_a_peak() {
+    let pool = "z = Cast q to=2; a = Sub z z; p y = MaxPool a kernel_shape=[2] pads=[1,0]";
+    check(&[(19, &format!("{pool}; k = Identity y"), "i64[1,2,4] 0 0 1 2 4 4 5 6")]);
+}
+
+#[test]
+fn float_remainders_are_exact() {
+    let magnitudes = [1e-45, 3e-39, 7e-20, 0.1, 1.0, 3.0, 16_777_215.0, 1e30, f32::MAX];
+    let specials = [0.0, f32::INFINITY, f32::NAN];
+    let values: Vec<f32> = magnitudes.iter().chain(&specials).flat_map(|&x| [x, -x]).collect();
+    let graph = graph(13, "a: f32[n,1]; b: f32[n]; y = Mod a b fmod=1");
+    let [a, b] = [&[values.len(), 1][..], &[values.len()]]
+        .map(|shape| opweld_ir::Tensor::new(shape, &values).unwrap());
+    let found = opweld_ir::interpret(&graph, &[&a, &b]).unwrap()[0].to_vec::<f32>().unwrap();
+    for ((a, b), found) in itertools::iproduct!(&values, &values).zip(found) {
+        let is_same = found.to_bits() == (a % b).to_bits() || found.is_nan() && (a % b).is_nan();
+        assert!(is_same, "{a} % {b} gave {found}");
+    }
+}
+
+#[test]
+fn only_the_whole_body_of_log_softmax_is_taken_for_it() {
+    let body = |peak: &str, exponent: &str| {
+        format!(
+            "a = Identity [0.,-20.]; m = {peak} a; d = Sub a m; e = Exp {exponent}; \
+             s = ReduceSum e; l = Log s; y = Sub d l"
+        )
+    };
+    check(&[
+        (13, &body("ReduceMax", "d"), "f32[2] -2.0612e-9 -20"),
+        (13, &body("ReduceMin", "d"), "f32[2] 0 -20"),
+        (13, &body("ReduceMax", "a"), "f32[2] 0 -20"),
     ]);
 }
