@@ -116,6 +116,22 @@ def causal_attention(heads: int, length: int, depth: int) -> Case:
     return Case(Formula(forward), {name: torch.randn(1, heads, length, depth) for name in "qkv"})
 
 
+def conv_instance_norm(channels: int, side: int) -> Case:
+    module = nn.Sequential(
+        nn.ReflectionPad2d(1),
+        nn.Conv2d(channels, channels, 3),
+        nn.InstanceNorm2d(channels, affine=True),
+        nn.ReLU(),
+    )
+    return Case(module, {"x": torch.randn(1, channels, side, side)})
+
+
+def image_model(name: str, side: int) -> Case:
+    import timm
+
+    return Case(timm.create_model(name, pretrained=True), {"x": torch.randn(1, 3, side, side)})
+
+
 def minilm(batch: int, length: int) -> Case:
     from transformers import AutoModel
 
@@ -144,10 +160,12 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "gemv-1x4096x11008": lambda: linear(1, 4096, 11008),
     "swiglu-256x576x1536": lambda: swiglu(256, 576, 1536),
     "attention-12x1024x64": lambda: causal_attention(12, 1024, 64),
+    "conv-instancenorm-1x128x64x64": lambda: conv_instance_norm(128, 64),
     "minilm-1x16": lambda: minilm(1, 16),
     "minilm-8x128": lambda: minilm(8, 128),
     "distilgpt2-128": lambda: language_model("distilbert/distilgpt2", 128),
     "smollm2-128": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 128),
+    "resnet18-1x224": lambda: image_model("resnet18.a1_in1k", 224),
 }
 
 
