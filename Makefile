@@ -21,7 +21,8 @@ build: llvm
 demo: build
 	@scripts/demo $(TARGET)/release/opweld $(TARGET)/demo
 
-# Every test and example. Once it has built, it needs no network and no Python.
+# Every test and example. Once it has built, it needs no network and no Python. The tests on
+# emulated CPUs are ignored until scripts/install-emulation has been run.
 test: llvm
 	cargo test --workspace
 	$(TARGET)/debug/examples/compile_and_run $(TARGET)/classifier.owa

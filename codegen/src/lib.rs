@@ -2,59 +2,158 @@
 //!
 //! This crate is shared between opweld's own crates and may change in any release.
 
-mod link;
+mod cranelift;
+#[cfg_attr(not(feature = "llvm"), path = "llvm/absent.rs")]
 mod llvm;
 
+use std::fmt;
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opweld_ir::kernel::Kernel;
 
-pub use link::Image;
-pub use llvm::{assembly, llvm_ir};
+pub use cranelift::clif;
+pub use llvm::llvm_ir;
 
-/// A fault in opweld or its LLVM, never in a user's graph.
+/// Kernels, and the sections in them, start on cache lines.
+const ALIGNMENT: usize = 64;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("LLVM refused kernel `{kernel}`: {message}")]
-    Llvm { kernel: String, message: String },
+    #[error("this build has no LLVM")]
+    NoLlvm,
+    /// This and the next are faults in opweld or a back end, never in a user's graph.
+    #[error("{backend} refused kernel `{kernel}`: {message}")]
+    Refused { backend: Backend, kernel: String, message: String },
     #[error("cannot link the generated code: {0}")]
     Link(String),
 }
 
-/// A processor, in LLVM's words.
-#[derive(Debug, Clone, Copy)]
-pub struct Processor {
-    pub triple: &'static str,
-    pub cpu: &'static str,
+impl Error {
+    fn refused(backend: Backend, kernel: &Kernel, message: impl ToString) -> Self {
+        Self::Refused { backend, kernel: kernel.name.clone(), message: message.to_string() }
+    }
+}
+
+/// What generates machine code. The default is LLVM, or Cranelift without the `llvm` feature.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The fastest code. It needs the `llvm` feature.
+    #[cfg_attr(feature = "llvm", default)]
+    Llvm,
+    /// The quickest compilation. Its vectors have 128 bits on every target.
+    #[cfg_attr(not(feature = "llvm"), default)]
+    Cranelift,
+}
+
+impl Backend {
+    /// The back ends that this build has, the default first.
+    pub const AVAILABLE: &[Backend] =
+        if cfg!(feature = "llvm") { &[Self::Llvm, Self::Cranelift] } else { &[Self::Cranelift] };
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Llvm => "llvm",
+            Self::Cranelift => "cranelift",
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Processor {
+    X86_64V3,
+    X86_64V4,
+    Aarch64,
+}
+
+impl Processor {
+    fn triple(self) -> &'static str {
+        match self {
+            Self::X86_64V3 | Self::X86_64V4 => "x86_64-unknown-linux-gnu",
+            Self::Aarch64 => "aarch64-unknown-linux-gnu",
+        }
+    }
+
+    /// What it has beyond its architecture's baseline, by the name that both back ends know.
+    fn level(self) -> Option<&'static str> {
+        match self {
+            Self::X86_64V3 => Some("x86-64-v3"),
+            Self::X86_64V4 => Some("x86-64-v4"),
+            Self::Aarch64 => None,
+        }
+    }
+}
+
+/// Code and its constants, which run at any page-aligned address.
+#[derive(Debug, Default)]
+pub struct Image {
+    pub bytes: Vec<u8>,
+    /// Where each kernel starts.
+    pub entries: Vec<usize>,
+}
+
+impl Image {
+    /// Gives the place of the bytes.
+    fn append(&mut self, bytes: &[u8], alignment: usize) -> usize {
+        let start = self.bytes.len().next_multiple_of(alignment.max(ALIGNMENT));
+        self.bytes.resize(start, 0);
+        self.bytes.extend(bytes);
+        start
+    }
+}
+
+pub fn assembly(kernel: &Kernel, backend: Backend, processor: Processor) -> Result<String, Error> {
+    match backend {
+        Backend::Llvm => llvm::assembly(kernel, processor),
+        Backend::Cranelift => cranelift::assembly(kernel, processor),
+    }
 }
 
 /// Compiles kernels on all cores. The image does not depend on how many there are.
-pub fn compile(kernels: &[&Kernel], processor: Processor) -> Result<Image, Error> {
+pub fn compile(
+    kernels: &[&Kernel],
+    backend: Backend,
+    processor: Processor,
+) -> Result<Image, Error> {
+    let mut image = Image::default();
+    let generate = match backend {
+        Backend::Llvm if !Backend::AVAILABLE.contains(&backend) => return Err(Error::NoLlvm),
+        Backend::Llvm => llvm::object,
+        Backend::Cranelift => cranelift::code,
+    };
+    let outputs = in_parallel(kernels, |kernel| generate(kernel, processor));
+    for (kernel, output) in kernels.iter().zip(outputs) {
+        let entry = match backend {
+            Backend::Llvm => llvm::link(&mut image, &output?, &kernel.name)?,
+            Backend::Cranelift => image.append(&output?, ALIGNMENT),
+        };
+        image.entries.push(entry);
+    }
+    Ok(image)
+}
+
+/// The results are in the order of the kernels.
+fn in_parallel<T: Send>(kernels: &[&Kernel], generate: impl Fn(&Kernel) -> T + Sync) -> Vec<T> {
     let next = AtomicUsize::new(0);
     let work = || {
         let claim =
             || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < kernels.len());
-        std::iter::from_fn(claim)
-            .map(|index| (index, llvm::object(kernels[index], processor)))
-            .collect::<Vec<_>>()
+        std::iter::from_fn(claim).map(|index| (index, generate(kernels[index]))).collect::<Vec<_>>()
     };
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(kernels.len());
-    let mut objects = std::thread::scope(|scope| {
+    let mut results = std::thread::scope(|scope| {
         let helpers: Vec<_> = (1..threads)
             .flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, work))
             .collect();
-        let mut objects = work();
+        let mut results = work();
         for helper in helpers {
-            objects.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
         }
-        objects
+        results
     });
-    objects.sort_by_key(|(index, _)| *index);
-
-    let mut image = Image::default();
-    for (kernel, (_, object)) in kernels.iter().zip(objects) {
-        image.link(&object?, &kernel.name)?;
-    }
-    Ok(image)
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
 }

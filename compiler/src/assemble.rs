@@ -2,6 +2,7 @@
 
 use indexmap::IndexSet;
 use itertools::Itertools;
+use opweld_codegen::Image;
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, Type, Value};
 use opweld_runtime::Target;
@@ -21,6 +22,7 @@ pub(crate) type Blobs = IndexSet<Tensor, FxBuildHasher>;
 pub(crate) struct Scheduled {
     pub fused: Fused,
     pub target: Target,
+    pub machine: Machine,
     symbols: Vec<String>,
     /// One for each set of groups that differ only in their data, as the layers of a model do.
     schedules: Vec<Schedule>,
@@ -37,10 +39,9 @@ struct Likeness {
 }
 
 impl Scheduled {
-    pub fn new(fused: Fused, target: Target) -> Result<Self, Error> {
+    pub fn new(fused: Fused, target: Target, machine: Machine) -> Result<Self, Error> {
         let symbols = fused.graph.symbols().chain([THREADS]).map(String::from).collect_vec();
-        let (machine, mut likenesses, mut schedules) =
-            (Machine::of(target), IndexSet::<_, FxBuildHasher>::default(), Vec::new());
+        let (mut likenesses, mut schedules) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
         let mut schedule_of_group = Vec::new();
         for Group { body, operands, rows, .. } in &fused.groups {
             let constants = operands
@@ -70,7 +71,7 @@ impl Scheduled {
             }
             schedule_of_group.push(index);
         }
-        Ok(Self { fused, target, symbols, schedules, schedule_of_group })
+        Ok(Self { fused, target, machine, symbols, schedules, schedule_of_group })
     }
 
     pub fn kernels(&self) -> Vec<&Kernel> {
@@ -88,11 +89,15 @@ impl Scheduled {
             .zip(self.schedule_of_group.iter().map(|&index| &self.schedules[index]))
     }
 
+    pub fn generate(&self) -> Result<Image, Error> {
+        let Machine { backend, processor, .. } = self.machine;
+        opweld_codegen::compile(&self.kernels(), backend, processor).map_err(Error::codegen)
+    }
+
     /// Generates the code, packs the weights, and adds both to `blobs`.
     pub fn assemble(&self, blobs: &mut Blobs) -> Result<Program, Error> {
         let (graph, kernels) = (&self.fused.graph, self.kernels());
-        let image = opweld_codegen::compile(&kernels, Machine::of(self.target).processor)
-            .map_err(Error::codegen)?;
+        let image = self.generate()?;
         let entries: FxHashMap<_, _> =
             kernels.iter().map(|kernel| &kernel.name).zip(image.entries).collect();
         let code =

@@ -10,12 +10,19 @@ pub enum Error {
     /// There was no memory for the constants.
     #[error(transparent)]
     Constants(#[from] RunError),
+    #[error(
+        "this opweld was built without LLVM; choose the Cranelift back end, or build it with the `llvm` feature"
+    )]
+    NoLlvm,
     #[error("code generation failed, which is a fault in opweld: {0}")]
     Codegen(String),
 }
 
 impl Error {
     pub(crate) fn codegen(error: opweld_codegen::Error) -> Self {
-        Self::Codegen(error.to_string())
+        match error {
+            opweld_codegen::Error::NoLlvm => Self::NoLlvm,
+            fault => Self::Codegen(fault.to_string()),
+        }
     }
 }

@@ -29,9 +29,10 @@ pub use error::Error;
 pub use explain::{Boundary, Explanation, LaunchReport};
 pub use gradient::differentiate;
 pub use options::Options;
+pub use opweld_codegen::Backend;
 pub use opweld_ir::{
     Binary, DType, Element, Float, Graph, GraphError, NanRows, Node, Op, PadMode, Port, Reduction,
     RunError, Signature, Size, Tensor, Type, Unary, Update, Value, interpret,
 };
 pub use opweld_runtime::{Artifact, ArtifactError, LaunchProfile, Module, Target};
-pub use pipeline::{Stage, compile, emit, explain};
+pub use pipeline::{Stage, code_generator, compile, emit, explain};

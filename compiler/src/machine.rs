@@ -1,12 +1,13 @@
 //! What the compiler knows of each target.
 
-use opweld_codegen::Processor;
+use opweld_codegen::{Backend, Processor};
 use opweld_runtime::Target;
 
 use crate::cost::CostModel;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Machine {
+    pub backend: Backend,
     pub processor: Processor,
     pub vector_bytes: usize,
     /// Register tiles, as rows by vectors, that keep the FMA units busy without spilling. The
@@ -24,9 +25,11 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
+    /// As LLVM serves it.
     pub fn of(target: Target) -> Self {
         let avx2 = Self {
-            processor: Processor { triple: "x86_64-unknown-linux-gnu", cpu: "x86-64-v3" },
+            backend: Backend::Llvm,
+            processor: Processor::X86_64V3,
             vector_bytes: 32,
             product_tiles: &[(6, 2)],
             attention_tile: (6, 2),
@@ -37,7 +40,7 @@ impl Machine {
         };
         match target {
             Target::X86_64V4 => Self {
-                processor: Processor { cpu: "x86-64-v4", ..avx2.processor },
+                processor: Processor::X86_64V4,
                 vector_bytes: 64,
                 product_tiles: &[(8, 3), (12, 2)],
                 attention_tile: (12, 2),
@@ -46,7 +49,31 @@ impl Machine {
                 costs: CostModel { flops_per_ns: 300.0, ..avx2.costs },
                 ..avx2
             },
+            // NEON has 32 registers, but no FMA with an operand in memory.
+            Target::Aarch64 => Self {
+                processor: Processor::Aarch64,
+                vector_bytes: 16,
+                product_tiles: &[(6, 4), (8, 2)],
+                attention_tile: (6, 4),
+                costs: CostModel { flops_per_ns: 75.0, ..avx2.costs },
+                ..avx2
+            },
             _ => avx2,
+        }
+    }
+
+    /// The costs stay, so that what is fused does not depend on the back end.
+    pub fn through(self, backend: Backend) -> Self {
+        match backend {
+            // Small tiles leave its register allocator room, and are less code to generate.
+            Backend::Cranelift => Self {
+                backend,
+                vector_bytes: 16,
+                product_tiles: &[(4, 2)],
+                attention_tile: (4, 2),
+                ..self
+            },
+            _ => self,
         }
     }
 }

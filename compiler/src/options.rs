@@ -1,17 +1,19 @@
 //! What a caller can choose about a compilation.
 
+use opweld_codegen::Backend;
 use opweld_runtime::Target;
 
 /// By default, fused code for this machine.
 #[derive(Debug, Clone)]
 pub struct Options {
     targets: Vec<Target>,
+    pub(crate) backend: Backend,
     pub(crate) fuse: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { targets: Vec::new(), fuse: true }
+        Self { targets: Vec::new(), backend: Backend::default(), fuse: true }
     }
 }
 
@@ -22,6 +24,11 @@ impl Options {
             self.targets.push(target);
         }
         self
+    }
+
+    /// Chooses what generates the code, for every target.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
     }
 
     /// With `false`, nothing is rewritten or fused: each op is a launch.

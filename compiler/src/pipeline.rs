@@ -12,7 +12,7 @@ use crate::fold::fold;
 use crate::fuse::fuse;
 use crate::machine::Machine;
 use crate::rewrite::rewrite;
-use crate::{Error, Options};
+use crate::{Backend, Error, Options};
 
 /// Compiles a graph, for every size of its symbols. The same graph and options give the same bytes.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
@@ -27,7 +27,8 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
 
 /// From a graph to kernels in the kernel IR.
 fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
-    let costs = Machine::of(target).costs;
+    let machine = Machine::of(target).through(options.backend);
+    let costs = machine.costs;
     graph.verify()?;
     let mut graph = fold(graph)?;
     if options.fuse {
@@ -35,7 +36,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));
-    Scheduled::new(fuse(graph, &costs, options.fuse), target)
+    Scheduled::new(fuse(graph, &costs, options.fuse), target, machine)
 }
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
@@ -51,22 +52,40 @@ pub enum Stage {
     Fused,
     /// The kernel IR.
     Kernel,
+    /// LLVM IR, whichever back end the options choose.
     Llvm,
     Assembly,
+    /// Cranelift's IR, whichever back end the options choose.
+    Clif,
 }
 
 /// The result of a stage for the first target, as text for people to read.
 pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Error> {
-    let scheduled = lower(graph, options, options.targets()[0])?;
-    let (kernels, processor) =
-        (scheduled.kernels().into_iter(), Machine::of(scheduled.target).processor);
+    let backend = match stage {
+        Stage::Llvm => Backend::Llvm,
+        Stage::Clif => Backend::Cranelift,
+        _ => options.backend,
+    };
+    let scheduled = lower(graph, &options.clone().backend(backend), options.targets()[0])?;
+    let (kernels, processor) = (scheduled.kernels().into_iter(), scheduled.machine.processor);
     let parts: Result<Vec<_>, _> = match stage {
         Stage::Fused => Ok(scheduled.groups().map(|(group, _)| group.body.to_string()).collect()),
         Stage::Kernel => Ok(kernels.map(ToString::to_string).collect()),
         Stage::Llvm => kernels.map(|kernel| opweld_codegen::llvm_ir(kernel, processor)).collect(),
+        Stage::Clif => kernels.map(|kernel| opweld_codegen::clif(kernel, processor)).collect(),
         Stage::Assembly => {
-            kernels.map(|kernel| opweld_codegen::assembly(kernel, processor)).collect()
+            kernels.map(|kernel| opweld_codegen::assembly(kernel, backend, processor)).collect()
         }
     };
     Ok(parts.map_err(Error::codegen)?.join("\n"))
+}
+
+/// The back end's step alone, for the first target, to be timed. It gives the size of the code.
+#[doc(hidden)]
+pub fn code_generator(
+    graph: &Graph,
+    options: &Options,
+) -> Result<impl Fn() -> Result<usize, Error> + use<>, Error> {
+    let scheduled = lower(graph, options, options.targets()[0])?;
+    Ok(move || Ok(scheduled.generate()?.bytes.len()))
 }

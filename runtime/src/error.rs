@@ -24,7 +24,9 @@ pub enum ArtifactError {
     )]
     #[non_exhaustive]
     Unsupported { targets: String, missing: String },
-    #[error("expected a target (cpu, cpu:x86-64-v3 or cpu:x86-64-v4), but found `{0}`")]
+    #[error(
+        "expected a target (cpu, cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64), but found `{0}`"
+    )]
     UnknownTarget(String),
     #[error("cannot map the artifact's code as executable: {0}")]
     Executable(io::Error),

@@ -12,6 +12,7 @@
 //! An artifact holds native code. Loading one is like loading a shared library: trust its source.
 
 mod artifact;
+mod code;
 mod error;
 mod module;
 #[doc(hidden)]

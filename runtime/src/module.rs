@@ -8,13 +8,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use memmap2::{Mmap, MmapMut};
+use memmap2::Mmap;
 use opweld_ir::{Buffer, RunError, Signature, Tensor};
 
 use crate::plan::{Launch, Place, Program};
 use crate::pool::Pool;
 use crate::workspace::{Address, Workspace};
-use crate::{Artifact, ArtifactError, Target};
+use crate::{Artifact, ArtifactError, Target, code};
 
 /// See [`opweld_ir::kernel::Kernel`].
 type Kernel = unsafe extern "C" fn(*const Address, *const i64, *mut u8, i64, i64, *mut i64);
@@ -59,20 +59,18 @@ impl Module {
         let Some(program) =
             runnable.find_map(|&best| artifact.targets().position(|target| target == best))
         else {
+            // The target that this CPU comes closest to.
             let missing = artifact
                 .targets()
-                .map(Target::missing_features)
-                .min_by_key(Vec::len)
-                .unwrap_or_default();
+                .min_by_key(|target| (!target.is_native(), target.missing_features().len()))
+                .map_or(Vec::new(), Target::missing_features);
             return Err(ArtifactError::Unsupported {
                 targets: artifact.targets().join(" and "),
                 missing: missing.join(", "),
             });
         };
         let image = artifact.blob(artifact.programs()[program].code);
-        let mut code = MmapMut::map_anon(image.len().max(1)).map_err(ArtifactError::Executable)?;
-        code[..image.len()].copy_from_slice(image);
-        let code = code.make_exec().map_err(ArtifactError::Executable)?;
+        let code = code::executable(image).map_err(ArtifactError::Executable)?;
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
         Ok(Self { artifact, program, code, threads, idle: Mutex::default() })
     }
@@ -232,6 +230,7 @@ impl Module {
         let run = |thread: usize, tiles: Range<usize>| {
             let (scratch, mut fault) = (scratch.after(thread * scratch_stride), 0);
             let (first, end) = (tiles.start as i64, tiles.end as i64);
+            code::refetch();
             // SAFETY: the signature was checked, every buffer has the size that the plan gives it at
             // these sizes, and no other thread has this part of the scratch memory or these tiles.
             unsafe { kernel(addresses.as_ptr(), sizes.as_ptr(), scratch, first, end, &mut fault) };

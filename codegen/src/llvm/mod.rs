@@ -1,5 +1,6 @@
 //! The LLVM back end.
 
+mod link;
 mod translate;
 
 use std::sync::Once;
@@ -15,7 +16,9 @@ use inkwell::targets::{
 };
 use opweld_ir::kernel::Kernel;
 
-use crate::{Error, Processor};
+pub(crate) use link::link;
+
+use crate::{Backend, Error, Processor};
 
 /// Schedules have already vectorised, unrolled and hoisted. The standard pipeline would triple the
 /// compile time and leave the code as it is.
@@ -26,7 +29,7 @@ pub fn llvm_ir(kernel: &Kernel, processor: Processor) -> Result<String, Error> {
     with_module(kernel, processor, |module, _| Ok(module.to_string()))
 }
 
-pub fn assembly(kernel: &Kernel, processor: Processor) -> Result<String, Error> {
+pub(crate) fn assembly(kernel: &Kernel, processor: Processor) -> Result<String, Error> {
     let text = generate(kernel, processor, FileType::Assembly)?;
     Ok(String::from_utf8_lossy(&text).trim_end_matches('\0').into())
 }
@@ -47,18 +50,19 @@ fn with_module<T>(
     finish: impl FnOnce(&Module, &TargetMachine) -> Result<T, LLVMString>,
 ) -> Result<T, Error> {
     static INITIALISE: Once = Once::new();
-    INITIALISE.call_once(|| Target::initialize_x86(&InitializationConfig::default()));
-    let refused = |message: &dyn ToString| Error::Llvm {
-        kernel: kernel.name.clone(),
-        message: message.to_string(),
-    };
+    INITIALISE.call_once(|| {
+        Target::initialize_x86(&InitializationConfig::default());
+        Target::initialize_aarch64(&InitializationConfig::default());
+    });
+    let refused =
+        |message: &dyn ToString| Error::refused(Backend::Llvm, kernel, message.to_string());
 
-    let triple = TargetTriple::create(processor.triple);
+    let triple = TargetTriple::create(processor.triple());
     let machine = Target::from_triple(&triple)
         .map_err(|message| refused(&message))?
         .create_target_machine(
             &triple,
-            processor.cpu,
+            processor.level().unwrap_or("generic"),
             "",
             OptimizationLevel::Default,
             RelocMode::PIC,
@@ -67,7 +71,7 @@ fn with_module<T>(
         .ok_or_else(|| refused(&format!("it has no target {processor:?}")))?;
 
     let context = Context::create();
-    let text = translate::module(kernel);
+    let text = translate::module(kernel, processor);
     let buffer = MemoryBuffer::create_from_memory_range_copy(text.as_bytes(), &kernel.name);
     let result = context.create_module_from_ir(buffer).and_then(|module| {
         module.set_triple(&triple);

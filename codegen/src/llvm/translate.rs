@@ -6,6 +6,8 @@ use opweld_ir::kernel::{
     UnaryOp,
 };
 
+use crate::Processor;
+
 /// No calls to memset or memcpy, and vectors as wide as they are written.
 const ATTRIBUTES: &str =
     r#"nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512""#;
@@ -19,9 +21,9 @@ const METADATA: &str = r#"!0 = !{i32 1}
 /// guess heat from nesting, and spill the tile's sums to keep constants of some deeper loop.
 const HOT_ASSIGNMENTS: usize = 24;
 
-pub(super) fn module(kernel: &Kernel) -> String {
+pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
-    let mut function = Function { kernel, operands, text: String::new(), names: 0 };
+    let mut function = Function { kernel, processor, operands, text: String::new(), names: 0 };
     for (var, &ty) in kernel.variables.iter().enumerate() {
         function.line(format!("%v{var} = alloca {}", type_name(ty)));
     }
@@ -35,6 +37,7 @@ pub(super) fn module(kernel: &Kernel) -> String {
 
 struct Function<'k> {
     kernel: &'k Kernel,
+    processor: Processor,
     /// How each register is written: a name or a constant.
     operands: Vec<String>,
     text: String,
@@ -99,6 +102,7 @@ impl Function<'_> {
                     scalar.bytes() * lanes
                 )
             }
+            Statement::Fence if self.processor == Processor::Aarch64 => "fence release".into(),
             Statement::Fence => "call void @llvm.x86.sse.sfence()".into(),
             Statement::Prefetch(address) => {
                 format!("call void @llvm.prefetch({}, i32 0, i32 2, i32 1)", self.typed(*address))

@@ -1,6 +1,6 @@
 //! Artifacts as files.
 
-use opweld::{Artifact, ArtifactError, Module, Options, Stage, Target, compile, emit};
+use opweld::{Artifact, ArtifactError, Backend, Module, Options, Stage, Target, compile, emit};
 
 use crate::harness::{compare, inputs, parse, random};
 
@@ -11,17 +11,55 @@ fn graph() -> opweld::Graph {
     parse(BLOCK).with_constants(&[("w", &weights)]).unwrap()
 }
 
-fn bytes() -> Vec<u8> {
+fn bytes_from(backend: Backend) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let options =
-        Target::ALL.iter().fold(Options::default(), |options, &target| options.target(target));
-    compile(&graph(), &options).unwrap().write(&mut bytes).unwrap();
+    let options = Target::ALL.iter().copied().fold(Options::default(), Options::target);
+    compile(&graph(), &options.backend(backend)).unwrap().write(&mut bytes).unwrap();
     bytes
+}
+
+fn bytes() -> Vec<u8> {
+    bytes_from(Backend::default())
 }
 
 #[test]
 fn compiling_again_gives_the_same_bytes() {
-    assert!(bytes() == bytes());
+    for &backend in Backend::AVAILABLE {
+        assert!(bytes_from(backend) == bytes_from(backend), "{backend}");
+    }
+}
+
+#[test]
+fn an_artifact_of_the_first_release_still_runs() {
+    let artifact = Artifact::from_bytes(include_bytes!("../fixtures/version_1.owa")).unwrap();
+    assert!(artifact.targets().eq([Target::X86_64V3, Target::X86_64V4]));
+    if Target::X86_64V3.runs_here() {
+        let graph = parse(include_str!("../fixtures/version_1.ow"));
+        let modules = [("stored".into(), Module::new(artifact).unwrap())];
+        for sizes in [[3, 1], [7, 20_000]] {
+            compare(&graph, &modules, &inputs(&graph, &sizes));
+        }
+    }
+}
+
+#[test]
+fn another_architecture_is_refused_by_name() {
+    let foreign = if Target::Aarch64.runs_here() { Target::X86_64V3 } else { Target::Aarch64 };
+    let artifact = compile(&graph(), &Options::default().target(foreign)).unwrap();
+    let error = Module::new(artifact).unwrap_err();
+    assert!(matches!(error, ArtifactError::Unsupported { .. }));
+    let message = error.to_string();
+    assert!(
+        message.contains(&foreign.to_string()) && message.contains("instruction set"),
+        "{message}"
+    );
+}
+
+#[test]
+#[cfg(not(feature = "llvm"))]
+fn asking_for_llvm_without_it_is_an_error() {
+    let result = compile(&graph(), &Options::default().backend(Backend::Llvm));
+    assert!(matches!(result, Err(opweld::Error::NoLlvm)));
 }
 
 #[test]
@@ -55,6 +93,7 @@ fn any_damage_is_refused() {
 }
 
 #[test]
+#[cfg(feature = "llvm")]
 fn register_tiles_do_not_spill() {
     let graph = parse(
         "graph g(x: f32[3, 128, 64], w: f32[64, 200]) -> (y) {
@@ -62,7 +101,7 @@ fn register_tiles_do_not_spill() {
             y = gelu(matmul(attention(add(turned, x), mul(turned, x), x, causal=true), w))
         }",
     );
-    for &target in Target::ALL {
+    for target in [Target::X86_64V3, Target::X86_64V4] {
         let assembly = emit(&graph, &Options::default().target(target), Stage::Assembly).unwrap();
         let blocks = assembly.split("\n.LBB").flat_map(|block| block.split("\n\tj").next());
         let tiles: Vec<_> =
@@ -75,12 +114,23 @@ fn register_tiles_do_not_spill() {
 
 #[test]
 fn each_target_gets_its_own_vectors() {
-    for (target, wanted, unwanted) in
-        [(Target::X86_64V3, "%ymm", "%zmm"), (Target::X86_64V4, "%zmm", "call")]
-    {
-        let assembly = emit(&graph(), &Options::default().target(target), Stage::Assembly).unwrap();
-        let products =
-            assembly.lines().filter(|line| line.contains("vfmadd231ps") && line.contains(wanted));
-        assert!(products.count() >= 48 && !assembly.contains(unwanted), "{target}");
+    let cases = [
+        (Backend::Llvm, Target::X86_64V3, "vfmadd231ps", "%ymm", "%zmm", 48),
+        (Backend::Llvm, Target::X86_64V4, "vfmadd231ps", "%zmm", "call", 48),
+        (Backend::Llvm, Target::Aarch64, "fmla", ".4s", "\tbl\t", 48),
+        (Backend::Cranelift, Target::X86_64V3, "vfmadd", "%xmm", "%ymm", 32),
+        (Backend::Cranelift, Target::Aarch64, "fmla", ".4s", " bl ", 32),
+    ];
+    for (backend, target, fma, wanted, unwanted, least) in cases {
+        if Backend::AVAILABLE.contains(&backend) {
+            let options = Options::default().backend(backend).target(target);
+            let assembly = emit(&graph(), &options, Stage::Assembly).unwrap();
+            let products =
+                assembly.lines().filter(|line| line.contains(fma) && line.contains(wanted));
+            assert!(
+                products.count() >= least && !assembly.contains(unwanted),
+                "{backend}, {target}"
+            );
+        }
     }
 }

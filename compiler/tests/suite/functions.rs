@@ -2,9 +2,9 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use opweld::{DType, Options, Tensor};
+use opweld::{DType, Tensor};
 
-use crate::harness::{module, parse, targets};
+use crate::harness::{module, parse, variants};
 
 /// A name, its value by libm, and its bound in ULPs, as `docs/numerics.md` gives them.
 type Function = (&'static str, fn(f64) -> f64, f64);
@@ -97,10 +97,8 @@ fn sweep(
     chunks: impl Iterator<Item = Vec<f64>>,
 ) {
     let graph = parse(&format!("graph g(x: {dtype}[n]) -> (y) {{ y = {name}(x) }}"));
-    let modules: Vec<_> = targets()
-        .into_iter()
-        .map(|target| module(&graph, Options::default().target(target)))
-        .collect();
+    let modules: Vec<_> =
+        variants().into_iter().map(|(_, options)| module(&graph, options)).collect();
     let mut worst = std::collections::BTreeMap::new();
     for xs in chunks {
         let input = Tensor::from_f64(dtype, &[xs.len()], &xs).unwrap();
@@ -160,14 +158,13 @@ fn powers() {
     let graph = parse("graph g(x: f32[n, 1], e: f32[n]) -> (y) { y = pow(x, e) }");
     let [x, e] =
         [&[26, 1][..], &[26]].map(|shape| Tensor::from_f64(DType::F32, shape, &values).unwrap());
-    for target in targets() {
-        let found =
-            module(&graph, Options::default().target(target)).run(&[&x, &e]).unwrap()[0].to_f64();
+    for (variant, options) in variants() {
+        let found = module(&graph, options).run(&[&x, &e]).unwrap()[0].to_f64();
         for (position, found) in found.into_iter().enumerate() {
             let (x, e) = (values[position / 26], values[position % 26]);
             assert!(
                 ulps(found, libm::pow(x, e), DType::F32) <= 0.51,
-                "pow({x}, {e}) is not {found}"
+                "pow({x}, {e}) is not {found}, as {variant} has it"
             );
         }
     }

@@ -3,21 +3,35 @@
 use std::io::Write;
 
 use memmap2::MmapMut;
-use opweld::{DType, Graph, Module, Options, Target, Tensor, compile, interpret};
+use opweld::{Backend, DType, Graph, Module, Options, Target, Tensor, compile, interpret};
 
 pub fn parse(text: &str) -> Graph {
     text.parse().unwrap_or_else(|error| panic!("{error} in\n{text}"))
 }
 
-/// The targets that this CPU runs. The others are reported past the test runner's capture.
+/// The targets that this CPU runs. Others of its architecture are reported past the test runner's
+/// capture.
 pub fn targets() -> Vec<Target> {
     static NOTICE: std::sync::Once = std::sync::Once::new();
+    let is_native = |&target: &Target| (target == Target::Aarch64) == cfg!(target_arch = "aarch64");
     let (present, absent): (Vec<_>, Vec<_>) =
-        Target::ALL.iter().partition(|target| target.runs_here());
+        Target::ALL.iter().copied().filter(is_native).partition(|target| target.runs_here());
     for target in absent {
         NOTICE.call_once(|| _ = writeln!(std::io::stderr(), "not run: this CPU lacks {target}"));
     }
     present
+}
+
+/// LLVM on every target that this CPU runs, and Cranelift, whose code hardly differs between them,
+/// on the best. Each comes with its name.
+pub fn variants() -> Vec<(String, Options)> {
+    let of_backend = |&backend: &Backend| {
+        let count = if backend == Backend::Cranelift { 1 } else { usize::MAX };
+        targets().into_iter().take(count).map(move |target| {
+            (format!("{backend} for {target}"), Options::default().backend(backend).target(target))
+        })
+    };
+    Backend::AVAILABLE.iter().flat_map(of_backend).collect()
 }
 
 pub fn module(graph: &Graph, options: Options) -> Module {
@@ -106,20 +120,14 @@ pub fn assert_close(found: &Tensor, expected: &Tensor, context: &dyn Fn() -> Str
     );
 }
 
-/// Every target, fused, and the first of them unfused too.
+/// Every variant, fused, and the first of them unfused too.
 pub fn modules(graph: &Graph) -> Vec<(String, Module)> {
-    let targets = targets();
-    let variants = targets
-        .iter()
-        .map(|&target| (target, true))
-        .chain(targets.first().map(|&target| (target, false)));
-    let build = |(target, fuse)| {
-        (
-            format!("{target}, fuse = {fuse}"),
-            module(graph, Options::default().target(target).fuse(fuse)),
-        )
-    };
-    variants.map(build).collect()
+    let mut variants = variants();
+    let unfused = variants
+        .first()
+        .map(|(name, options)| (format!("{name}, unfused"), options.clone().fuse(false)));
+    variants.extend(unfused);
+    variants.into_iter().map(|(name, options)| (name, module(graph, options))).collect()
 }
 
 pub fn compare(graph: &Graph, modules: &[(String, Module)], inputs: &[Tensor]) {

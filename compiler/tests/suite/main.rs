@@ -4,5 +4,6 @@ mod artifacts;
 mod calls;
 mod functions;
 mod harness;
+mod instructions;
 mod random_graphs;
 mod skeletons;

@@ -139,10 +139,11 @@ pub struct Build {
     /// Fix a symbolic size; for an artifact, choose that size of the random inputs
     #[arg(long = "dim", value_name = "NAME=N", value_parser = size)]
     pub sizes: Vec<(String, usize)>,
-    /// cpu (this machine), cpu:x86-64-v3 or cpu:x86-64-v4; repeat it for several [default: cpu]
+    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64; repeat it for several
+    /// [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<Target>,
-    /// What runs the graph [default: llvm]
+    /// What runs the graph [default: llvm, or cranelift in a build without it]
     #[arg(long)]
     pub backend: Option<Backend>,
     /// How the operands of contractions are rounded [default: fp32]
@@ -170,12 +171,16 @@ pub enum Emit {
     Llvm,
     /// Assembly
     Asm,
+    /// Cranelift IR
+    Clif,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Backend {
-    /// Native code
+    /// The fastest native code
     Llvm,
+    /// Native code, generated sooner
+    Cranelift,
     /// The reference interpreter
     Interp,
 }
@@ -203,8 +208,11 @@ impl Command {
                 let stage = "--emit ir and --emit json print the graph before it is compiled";
                 (build, build.code_option().map(|option| format!("{stage}; leave out {option}")))
             }
-            Self::Compile(Compile { emit: Some(_), build, .. })
-            | Self::Explain(Explain { build, .. }) => {
+            Self::Compile(Compile { emit: Some(stage), build, .. }) => {
+                let conflict = build.needs_code().or(build.needs_backend_of(*stage));
+                (build, conflict.or(build.needs_one_target()))
+            }
+            Self::Explain(Explain { build, .. }) => {
                 (build, build.needs_code().or(build.needs_one_target()))
             }
             Self::Compile(Compile { build, .. }) => (build, build.needs_code()),
@@ -243,7 +251,15 @@ impl Build {
     }
 
     pub fn options(&self) -> Options {
-        self.targets.iter().copied().fold(Options::default().fuse(!self.no_fuse), Options::target)
+        self.targets.iter().copied().fold(self.options_but_targets(), Options::target)
+    }
+
+    pub fn options_but_targets(&self) -> Options {
+        Options::default().fuse(!self.no_fuse).backend(match self.backend {
+            Some(Backend::Llvm) => opweld::Backend::Llvm,
+            Some(Backend::Cranelift) => opweld::Backend::Cranelift,
+            Some(Backend::Interp) | None => opweld::Backend::default(),
+        })
     }
 
     /// The first option that means nothing to a graph that is already compiled.
@@ -267,6 +283,15 @@ impl Build {
     fn needs_code(&self) -> Option<String> {
         let message = "--backend interp generates no code; it serves run, bench and check";
         self.is_interpreted().then(|| message.into())
+    }
+
+    fn needs_backend_of(&self, stage: Emit) -> Option<String> {
+        let (stage, backend) = match (stage, self.backend?) {
+            (Emit::Llvm, Backend::Cranelift) => ("llvm", "llvm"),
+            (Emit::Clif, Backend::Llvm) => ("clif", "cranelift"),
+            _ => return None,
+        };
+        Some(format!("--emit {stage} is a stage of --backend {backend}; leave out --backend"))
     }
 
     fn needs_one_target(&self) -> Option<String> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use opweld::{Graph, Options, Target};
+use opweld::{Graph, Options, Signature, Target, Tensor};
 use serde::{Deserialize, Serialize};
 use similar::TextDiff;
 
@@ -70,7 +70,7 @@ impl Golden {
         let mut cases = Vec::new();
         for number in 0.. {
             let folder = format!("{number}/outputs/");
-            let expected = |(name, tensor): (String, opweld::Tensor)| -> Result<_> {
+            let expected = |(name, tensor): (String, Tensor)| -> Result<_> {
                 let tolerance = header.tolerances.get(&format!("{folder}{name}")).copied();
                 let tolerance =
                     tolerance.or((!tensor.dtype().is_float()).then_some(0.0)).with_context(
@@ -143,9 +143,16 @@ impl Case {
 
     /// Makes the call, and gives a verdict for each output.
     pub fn judge(&self, engine: &Engine) -> Result<Vec<Verdict>> {
-        let signature = engine.signature();
+        self.judge_call(&engine.signature(), |inputs| engine.run(inputs))
+    }
+
+    pub fn judge_call(
+        &self,
+        signature: &Signature,
+        call: impl FnOnce(&[&Tensor]) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Verdict>> {
         let expected = self.outputs.iter().sorted_by_key(|output| &output.name).collect_vec();
-        let results = engine.run(&signature.arrange(&borrowed(&self.inputs))?)?;
+        let results = call(&signature.arrange(&borrowed(&self.inputs))?)?;
         let names = signature.outputs().iter().map(|port| &port.name);
         let found = names.zip(results).sorted_by_key(|&(name, _)| name).collect_vec();
         ensure!(

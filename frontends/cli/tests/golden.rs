@@ -1,5 +1,8 @@
-//! Runs each golden in the repository's `tests/golden` on the interpreter and on every target, fused
-//! and unfused, and compares its fusion. With `OPWELD_BLESS` set, the fusion is written instead.
+//! Runs each golden in the repository's `tests/golden` on the interpreter and on every target and back
+//! end, fused and unfused, and compares its fusion. With `OPWELD_BLESS` set, the fusion is written
+//! instead.
+
+mod emulation;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -8,15 +11,16 @@ use std::{env, fs};
 use anyhow::{Result, bail, ensure};
 use itertools::iproduct;
 use libtest_mimic::{Arguments, Completion, Trial};
-use opweld::{Graph, Options, Target};
+use opweld::{Artifact, Backend, Graph, Options, Target, Tensor};
+use opweld_cli::compare::Verdict;
 use opweld_cli::engine::Engine;
-use opweld_cli::golden::{Fusion, Golden};
+use opweld_cli::golden::{Case, Fusion, Golden};
 use opweld_cli::source::Source;
 
 #[derive(Clone, Copy)]
 enum Variant {
     Interpreted,
-    Compiled { target: Target, fuse: bool },
+    Compiled { backend: Backend, target: Target, fuse: bool },
     Fusion,
 }
 
@@ -28,10 +32,12 @@ fn main() -> Result<ExitCode> {
     }
     graphs.sort();
 
-    let compiled = iproduct!(Target::ALL, [true, false]);
-    let compiled = compiled.map(|(&target, fuse)| Variant::Compiled { target, fuse });
+    let compiled = iproduct!(Backend::AVAILABLE, Target::ALL, [true, false]);
+    let compiled =
+        compiled.map(|(&backend, &target, fuse)| Variant::Compiled { backend, target, fuse });
     let variants = [Variant::Interpreted, Variant::Fusion].into_iter().chain(compiled);
     let trials = iproduct!(graphs, variants).map(|(path, variant)| trial(path, variant));
+    let trials = trials.chain(emulation::loading::trials());
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
 }
 
@@ -39,8 +45,9 @@ fn trial(path: PathBuf, variant: Variant) -> Trial {
     let graph = path.file_stem().unwrap_or_default().display();
     let name = match variant {
         Variant::Interpreted => format!("{graph}::interp"),
-        Variant::Compiled { target, fuse: true } => format!("{graph}::{target}::fused"),
-        Variant::Compiled { target, fuse: false } => format!("{graph}::{target}::unfused"),
+        Variant::Compiled { backend, target, fuse } => {
+            format!("{graph}::{backend}::{target}::{}", if fuse { "fused" } else { "unfused" })
+        }
         Variant::Fusion => format!("{graph}::fusion"),
     };
     Trial::ignorable_test(name, move || {
@@ -56,28 +63,46 @@ fn run(path: &Path, variant: Variant) -> Result<Completion> {
     );
     let graph = Source::load(path, golden.fixed.clone(), &mut Vec::new())?.graph;
     match variant {
-        Variant::Interpreted => check_values(&golden, &Engine::Interpreted(graph))?,
-        Variant::Compiled { target, fuse } => {
-            let options = Options::default().target(target).fuse(fuse);
-            if !target.runs_here() {
-                opweld::compile(&graph, &options)?;
-                return Ok(Completion::ignored_with("compiled, but this CPU cannot run it"));
-            }
-            check_values(&golden, &Engine::compile(&graph, &options)?)?;
+        Variant::Interpreted => {
+            let engine = Engine::Interpreted(graph);
+            check_values(&golden, |case| case.judge(&engine))
         }
-        Variant::Fusion => check_fusion(path, &graph)?,
+        Variant::Compiled { backend, target, fuse } => {
+            let options = Options::default().backend(backend).target(target).fuse(fuse);
+            if !target.runs_here() {
+                return check_foreign(&golden, &opweld::compile(&graph, &options)?, target);
+            }
+            let engine = Engine::compile(&graph, &options)?;
+            check_values(&golden, |case| case.judge(&engine))
+        }
+        Variant::Fusion => check_fusion(path, &graph).map(|()| Completion::Completed),
     }
-    Ok(Completion::Completed)
 }
 
-fn check_values(golden: &Golden, engine: &Engine) -> Result<()> {
+/// For a target that this CPU cannot run.
+fn check_foreign(golden: &Golden, artifact: &Artifact, target: Target) -> Result<Completion> {
+    let obstacle = match target {
+        Target::Aarch64 => emulation::aarch64_obstacle(),
+        _ => Some("this CPU cannot run it"),
+    };
+    if let Some(obstacle) = obstacle {
+        return Ok(Completion::ignored_with(format!("compiled, but {obstacle}")));
+    }
+    let call = |inputs: &[&Tensor]| emulation::run_on_aarch64(artifact, inputs);
+    check_values(golden, |case| case.judge_call(artifact.signature(), call))
+}
+
+fn check_values(
+    golden: &Golden,
+    judge: impl Fn(&Case) -> Result<Vec<Verdict>>,
+) -> Result<Completion> {
     let mut failures = Vec::new();
     for (number, case) in golden.cases.iter().enumerate() {
-        let failed = case.judge(engine)?.into_iter().filter(|verdict| !verdict.passed);
+        let failed = judge(case)?.into_iter().filter(|verdict| !verdict.passed);
         failures.extend(failed.map(|verdict| format!("case {number}: {verdict}")));
     }
     ensure!(failures.is_empty(), failures.join("\n"));
-    Ok(())
+    Ok(Completion::Completed)
 }
 
 fn check_fusion(path: &Path, graph: &Graph) -> Result<()> {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use opweld::{Graph, Options, Target};
+use opweld::{Graph, Target};
 
 use super::say_if_random;
 use crate::args::{Build, Call, Check};
@@ -89,7 +89,7 @@ fn engines(graph: &Graph, Call { threads, build }: &Call) -> Result<Vec<Engine>>
     }
     let host = build.targets.is_empty().then(Target::host);
     let engine = |target| {
-        let options = Options::default().target(target).fuse(!build.no_fuse);
+        let options = build.options_but_targets().target(target);
         Ok(Engine::compile(graph, &options)?.with_threads(*threads))
     };
     build.targets.iter().copied().unique().chain(host).map(engine).collect()

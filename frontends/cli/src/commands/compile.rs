@@ -32,6 +32,7 @@ fn emit(args: &Compile, stage: Emit) -> Result<String> {
         Emit::Fused => Stage::Fused,
         Emit::Kernel => Stage::Kernel,
         Emit::Llvm => Stage::Llvm,
+        Emit::Clif => Stage::Clif,
         Emit::Asm => Stage::Assembly,
     };
     Ok(opweld::emit(&graph, &args.build.options(), stage)?)

@@ -10,7 +10,8 @@ fn without_a_golden_the_interpreter_is_the_reference() {
     let sandbox = Sandbox::new();
     sandbox
         .succeeds("check linear.ow", &["random", "against the interpreter", "ok    y", "ok    h"]);
-    sandbox.succeeds("check linear.ow --target cpu:x86-64-v3", &["cpu:x86-64-v3"]);
+    let target = if cfg!(target_arch = "aarch64") { "cpu:aarch64" } else { "cpu:x86-64-v3" };
+    sandbox.succeeds(&format!("check linear.ow --target {target} --backend cranelift"), &[target]);
     sandbox.fails(1, "check linear.ow --backend interp", &["with itself"]);
 }
 

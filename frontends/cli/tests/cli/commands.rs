@@ -18,7 +18,8 @@ fn graphs_artifacts_and_the_interpreter_agree() {
         "linear.json",
         "linear.owa --threads 3",
         "linear.ow --backend interp",
-        "linear.ow --no-fuse --no-cache --precision FP32 --target cpu:x86-64-v3",
+        "linear.ow --no-fuse --no-cache --precision FP32 --target cpu",
+        "linear.ow --backend cranelift",
     ] {
         assert_eq!(
             sandbox.succeeds(&format!("run {what} --inputs linear.npz --out y.npz"), &[]),
@@ -61,8 +62,10 @@ fn weights_become_constants() {
 
 #[test]
 fn one_artifact_serves_several_targets() {
-    let (sandbox, targets) = (Sandbox::new(), ["for cpu:x86-64-v3", "for cpu:x86-64-v4"]);
-    let compile = "compile scale.ow --target cpu:x86-64-v3 --target cpu:x86-64-v4 -o scale.owa";
+    let sandbox = Sandbox::new();
+    let targets = ["for cpu:x86-64-v3", "for cpu:x86-64-v4", "for cpu:aarch64"];
+    let compile = "compile scale.ow --target cpu:x86-64-v3 --target cpu:x86-64-v4 \
+                   --target cpu:aarch64 -o scale.owa";
     sandbox.succeeds(compile, &targets);
     sandbox.succeeds("inspect scale.owa", &targets);
     sandbox.succeeds("run scale.owa", &[]);
@@ -76,8 +79,11 @@ fn every_stage_can_be_printed() {
         ("json", "\"matmul\""),
         ("fused", "matmul("),
         ("kernel", "fma"),
+        #[cfg(feature = "llvm")]
         ("llvm", "define "),
-        ("asm", "vfmadd"),
+        ("clif", "function %contraction_0("),
+        ("asm --target cpu:x86-64-v3", "vfmadd"),
+        ("asm --target cpu:aarch64 --backend cranelift", "fmla"),
     ] {
         let printed = sandbox.succeeds(&format!("compile linear.ow --emit {stage}"), &[sign]);
         sandbox.succeeds(&format!("compile linear.ow --emit {stage} -o stage.txt"), &[]);

@@ -7,9 +7,11 @@ fn bad_usage_exits_with_2() {
     let sandbox = Sandbox::new();
     for (arguments, expected) in [
         ("compile scale.ow", "--out"),
-        ("compile scale.ow --emit ptx", "ir, json, fused, kernel, llvm, asm"),
+        ("compile scale.ow --emit ptx", "ir, json, fused, kernel, llvm, asm, clif"),
         ("run scale.ow --precision bf32", "possible values: fp32"),
-        ("run scale.ow --backend cranelift", "llvm, interp"),
+        ("run scale.ow --backend gcc", "llvm, cranelift, interp"),
+        ("compile scale.ow --emit clif --backend llvm", "leave out --backend"),
+        ("compile scale.ow --emit llvm --backend cranelift", "leave out --backend"),
         ("run scale.ow --target cuda:sm_90", "cpu:x86-64-v3"),
         ("run scale.ow --threads 0", "--threads"),
         ("run scale.ow --dim n", "batch=8"),
@@ -22,6 +24,15 @@ fn bad_usage_exits_with_2() {
         ("check scale.ow --backend interp --target cpu", "leave out --target"),
     ] {
         assert_eq!(sandbox.fails(2, arguments, &[expected]), "");
+    }
+}
+
+#[test]
+#[cfg(not(feature = "llvm"))]
+fn a_build_without_llvm_says_so() {
+    let sandbox = Sandbox::new();
+    for arguments in ["run scale.ow --backend llvm", "compile scale.ow --emit llvm"] {
+        sandbox.fails(1, arguments, &["without LLVM", "Cranelift", "`llvm`"]);
     }
 }
 
