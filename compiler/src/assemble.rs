@@ -10,7 +10,7 @@ use opweld_runtime::plan::{Launch, Place, Program, THREADS};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::canonical::base;
-use crate::fuse::{Fused, Group, Rows};
+use crate::fuse::{Frame, Fused, Group};
 use crate::machine::Machine;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, gathers, schedule};
 use crate::{Error, cost};
@@ -35,7 +35,7 @@ struct Likeness {
     nodes: Vec<(Op, Vec<Value>, Type)>,
     outputs: Vec<Value>,
     constants: Vec<bool>,
-    rows: Option<Rows>,
+    frame: Option<Frame>,
 }
 
 impl Scheduled {
@@ -43,7 +43,7 @@ impl Scheduled {
         let symbols = fused.graph.symbols().chain([THREADS]).map(String::from).collect_vec();
         let (mut likenesses, mut schedules) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
         let mut schedule_of_group = Vec::new();
-        for Group { body, operands, rows, .. } in &fused.groups {
+        for Group { body, operands, frame, .. } in &fused.groups {
             let constants = operands
                 .iter()
                 .map(|&operand| constant(&fused.graph, operand).is_some())
@@ -57,12 +57,12 @@ impl Scheduled {
                 nodes: nodes.collect(),
                 outputs,
                 constants: constants.clone(),
-                rows: rows.clone(),
+                frame: frame.clone(),
             });
             if is_new {
                 let mut new = schedule(
                     Task { body, constants: &constants, machine: &machine, symbols: &symbols },
-                    rows.as_ref(),
+                    frame.as_ref(),
                 )?;
                 new.stages.iter_mut().for_each(|stage| {
                     stage.kernel.name = format!("{}_{index}", stage.skeleton.name())
@@ -197,7 +197,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
     let body = &group.body;
     let check = |&ordinal: &usize| match gathers(body).nth(ordinal).map(|gather| body.node(gather))
     {
-        Some(Node { op: Op::Gather { axis }, args, name, .. }) => {
+        Some(Node { op: Op::Gather { axis } | Op::Scatter { axis, .. }, args, name, .. }) => {
             (name.to_string(), body.ty(args[0]).shape[*axis].clone())
         }
         _ => unreachable!("equal groups have the same gathers"),

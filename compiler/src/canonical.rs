@@ -1,9 +1,15 @@
 //! Brings a graph to the form that the later passes expect: nothing computed twice, no view that
-//! does nothing, matmuls of matrices only, and reductions along the last axes.
+//! does nothing, matmuls of matrices only, and reductions whose axes make [`Rows`].
+
+use std::convert::Infallible;
 
 use itertools::Itertools;
-use opweld_ir::{Binary, DType, Graph, GraphError, Op, Reduction, Size, Type, Value, expand};
+use opweld_ir::{
+    Binary, DType, Graph, GraphError, Node, Op, PadMode, Reduction, Size, Type, Value, expand,
+};
 use rustc_hash::FxHashMap;
+
+use crate::rows::Rows;
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
 
@@ -16,12 +22,31 @@ pub(crate) fn canonicalise(source: &Graph) -> Result<Graph> {
             op => Canonical { graph, known: &mut known }.rewrite(op, args, &node.ty.shape),
         }
     })?;
-    graph.rebuild(|pruned, value, args| Ok(pruned.copy(graph.node(value), args)))
+    Ok(pruned(&graph))
 }
 
-struct Canonical<'a> {
-    graph: &'a mut Graph,
-    known: &'a mut FxHashMap<(Op, Vec<Value>), Value>,
+/// Without what no output depends on.
+pub(crate) fn pruned(source: &Graph) -> Graph {
+    let Ok::<_, Infallible>(graph) =
+        source.rebuild(|graph, value, args| Ok(graph.copy(source.node(value), args)));
+    graph
+}
+
+/// With nothing computed twice.
+pub(crate) fn deduplicated(source: &Graph) -> Graph {
+    let known = &mut Known::default();
+    let Ok::<_, Infallible>(graph) = source.rebuild(|graph, value, args| {
+        Ok(Canonical { graph, known }.copy(source.node(value), args))
+    });
+    graph
+}
+
+pub(crate) type Known = FxHashMap<(Op, Vec<Value>), Value>;
+
+/// Adds to a graph only what it lacks.
+pub(crate) struct Canonical<'a> {
+    pub graph: &'a mut Graph,
+    pub known: &'a mut Known,
 }
 
 impl Canonical<'_> {
@@ -33,12 +58,34 @@ impl Canonical<'_> {
             Op::Reshape { .. } => self.reshape(x, shape.to_vec()),
             Op::Transpose { perm } => self.transpose(x, perm.clone()),
             Op::Cast { to } => self.cast(x, *to),
+            Op::Pad { pads, .. } | Op::Unpad { pads, .. }
+                if pads.iter().all(|pad| *pad == Default::default()) =>
+            {
+                Ok(x)
+            }
+            // It is a pad that takes away what was added, and is cheaper as one.
+            Op::Unpad { pads, mode: PadMode::Constant } => {
+                let pads = pads.iter().map(|(before, after)| (-before, -after)).collect();
+                self.add(Op::Pad { pads, mode: PadMode::Constant }, args)
+            }
             Op::Broadcast { .. } | Op::Slice { step: 1, .. } | Op::Concat { .. }
                 if ty.shape == shape =>
             {
                 Ok(x)
             }
             Op::Reduce { axes, .. } if axes.is_empty() => Ok(x),
+            Op::Reduce { kind, axes, keep }
+                if Rows::over(&ty.shape, |axis| axes.contains(&axis)).is_some() =>
+            {
+                self.add(
+                    Op::Reduce {
+                        kind: *kind,
+                        axes: axes.iter().copied().sorted().collect(),
+                        keep: *keep,
+                    },
+                    args,
+                )
+            }
             Op::Reduce { kind, axes, keep } => {
                 let perm = (0..rank).sorted_by_key(|axis| axes.contains(axis)).collect_vec();
                 let x = self.transpose(x, perm)?;
@@ -51,13 +98,6 @@ impl Canonical<'_> {
                     &[x],
                 )?;
                 self.reshape(reduced, shape.to_vec())
-            }
-            Op::Softmax { axis } => {
-                let mut swap = (0..rank).collect_vec();
-                swap.swap(*axis, rank - 1);
-                let x = self.transpose(x, swap.clone())?;
-                let y = self.add(Op::Softmax { axis: rank - 1 }, &[x])?;
-                self.transpose(y, swap)
             }
             // The low bits of a sum of products are the same in a wider type, which has better instructions.
             Op::Matmul if ty.dtype.is_integer() && ty.dtype.bytes() < 4 => {
@@ -104,7 +144,7 @@ impl Canonical<'_> {
         self.cast(sums, dtype)
     }
 
-    fn cast(&mut self, x: Value, to: DType) -> Result {
+    pub fn cast(&mut self, x: Value, to: DType) -> Result {
         if self.graph.ty(x).dtype == to { Ok(x) } else { self.add(Op::Cast { to }, &[x]) }
     }
 
@@ -117,7 +157,7 @@ impl Canonical<'_> {
         self.reshape(x, shape)
     }
 
-    fn reshape(&mut self, mut x: Value, shape: Vec<Size>) -> Result {
+    pub fn reshape(&mut self, mut x: Value, shape: Vec<Size>) -> Result {
         if let Op::Reshape { .. } = self.graph.node(x).op {
             x = self.graph.node(x).args[0];
         }
@@ -132,7 +172,15 @@ impl Canonical<'_> {
         if perm.is_sorted() { Ok(x) } else { self.add(Op::Transpose { perm }, &[x]) }
     }
 
-    fn add(&mut self, op: Op, args: &[Value]) -> Result {
+    /// Adds a node of another graph, on operands of the types that it had there.
+    pub fn copy(&mut self, node: &Node, args: &[Value]) -> Value {
+        *self
+            .known
+            .entry((node.op.clone(), args.to_vec()))
+            .or_insert_with(|| self.graph.copy(node, args))
+    }
+
+    pub fn add(&mut self, op: Op, args: &[Value]) -> Result {
         let key = (op, args.to_vec());
         if let Some(&value) = self.known.get(&key) {
             return Ok(value);

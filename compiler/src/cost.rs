@@ -42,7 +42,8 @@ pub(crate) fn instructions(op: &Op) -> f64 {
         | Op::Binary(Binary::Div)
         | Op::LayerNorm { .. }
         | Op::RmsNorm { .. } => 8.0,
-        Op::Gather { .. } | Op::Pad { .. } | Op::Concat { .. } => 2.0,
+        Op::Gather { .. } | Op::Concat { .. } => 2.0,
+        Op::Unpad { .. } | Op::Unwindow { .. } | Op::Cumsum { .. } => 4.0,
         op if op.is_elementwise() => 1.0,
         _ => 0.0,
     }
@@ -57,7 +58,8 @@ pub(crate) fn summing_flops(op: &Op, args: &[&Type], result: &Type) -> Size {
             let scores = Size::product(&result.shape[..result.rank() - 1]) * from_end(args[1], 2);
             scores * (from_end(args[0], 1) + from_end(args[2], 1)) * if *causal { 1 } else { 2 }
         }
-        Op::Reduce { .. } => args[0].count(),
+        Op::Reduce { .. } | Op::Unwindow { .. } => args[0].count(),
+        Op::Scatter { .. } => args[2].count(),
         _ => 0.into(),
     }
 }

@@ -26,7 +26,7 @@ pub struct Explanation {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct LaunchReport {
-    /// `map`, `row`, `column`, `contraction`, `attention` or `pack`.
+    /// `map`, `row`, `column`, `scan`, `scatter`, `contraction`, `attention` or `pack`.
     pub kind: String,
     /// The values that it stores.
     pub results: Vec<String>,

@@ -22,8 +22,10 @@ mod machine;
 mod options;
 mod pipeline;
 mod rewrite;
+mod rows;
 mod schedule;
 mod search;
+mod split;
 
 pub use error::Error;
 pub use explain::{Boundary, Explanation, LaunchReport};

@@ -12,6 +12,7 @@ use crate::fold::fold;
 use crate::fuse::fuse;
 use crate::machine::Machine;
 use crate::rewrite::rewrite;
+use crate::split::split_sums;
 use crate::{Backend, Error, Options};
 
 /// Compiles a graph, for every size of its symbols. The same graph and options give the same bytes.
@@ -32,7 +33,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     graph.verify()?;
     let mut graph = fold(graph)?;
     if options.fuse {
-        graph = fold(&rewrite(&graph, &costs)?)?;
+        graph = split_sums(&fold(&rewrite(&graph, &costs)?)?)?;
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));

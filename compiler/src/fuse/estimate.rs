@@ -17,6 +17,9 @@ pub(super) const MOST_STEPS: usize = 400;
 /// A left operand is packed, and its prologue run, once for about this many columns of a product.
 const COLUMNS_PER_PACKING: f64 = 512.0;
 
+/// What reading an element across a transposed last axis costs.
+const GATHER_FLOPS: f64 = 32.0;
+
 pub(super) struct Estimator<'e> {
     egraph: &'e EGraph,
     facts: Vec<Facts>,
@@ -59,15 +62,25 @@ impl Facts {
                 queries() * from_end(0, 1) * (from_end(1, 1) / COLUMNS_PER_PACKING).max(2.0)
             }
             (Op::Attention { .. }, 3) => queries() * from_end(1, 2),
-            (Op::Matmul | Op::Attention { .. } | Op::Reduce { .. }, _) => {
-                estimate(&args[position].count())
-            }
+            // Its operand's code is there twice for each axis, which a chain of them must not compound.
+            (Op::Unpad { .. }, _) => 2.0 * count,
+            (
+                Op::Matmul
+                | Op::Attention { .. }
+                | Op::Reduce { .. }
+                | Op::Unwindow { .. }
+                | Op::Scatter { .. },
+                _,
+            ) => estimate(&args[position].count()),
             _ => count,
         };
+        let gathers =
+            matches!(&node.op, Op::Transpose { perm } if perm.last() != Some(&(perm.len() - 1)));
         Self {
             count,
             element_bytes: node.ty.dtype.bytes() as f64,
-            flops: cost::flops(&node.op, &args, &node.ty) / count,
+            flops: cost::flops(&node.op, &args, &node.ty) / count
+                + if gathers { GATHER_FLOPS } else { 0.0 },
             demand: (0..args.len()).map(|position| evaluated(position) / count).collect(),
             base: base(graph, value),
         }
@@ -112,10 +125,8 @@ impl<'e> Estimator<'e> {
                     .min(facts.count * facts.element_bytes);
                 continue;
             };
-            let evaluations = if *site == Site::Anywhere { evaluations } else { facts.count };
-            kernel
-                .storable
-                .extend((*site != Site::Anywhere).then_some(*value).filter(|&value| value != root));
+            let evaluations = if site.is_in_step() { facts.count } else { evaluations };
+            kernel.storable.extend((site.is_in_step() && *value != root).then_some(*value));
             kernel.flops += evaluations * facts.flops;
             for (&operand, demand) in way.children().iter().zip(&facts.demand) {
                 let is_aligned =

@@ -1,21 +1,26 @@
 //! Decides which ops share a kernel.
 
 mod estimate;
+mod frame;
 mod moves;
 mod price;
+mod siblings;
 mod site;
 mod space;
 #[cfg(test)]
 mod tests;
 
 use egg::{Id, Language};
+use itertools::Itertools;
 use opweld_ir::{Graph, Op, Value};
 use rustc_hash::FxHashMap;
 
-pub(crate) use site::{Rows, keeps_order};
+pub(crate) use frame::{BlockSum, Frame, Role};
+pub(crate) use site::{broadcast_statistics, keeps_order};
 
-use crate::canonical::base;
+use crate::canonical::{base, deduplicated};
 use crate::cost::CostModel;
+use crate::rows::Rows;
 use crate::search::{Selection, extract};
 use price::{Launch, Pricing};
 use site::{Site, operand_sites};
@@ -34,8 +39,8 @@ pub(crate) struct Group {
     pub body: Graph,
     pub operands: Vec<Value>,
     pub results: Vec<Value>,
-    /// The rows that every reduction in the body is along.
-    pub rows: Option<Rows>,
+    /// Set for a kernel that works by rows.
+    pub frame: Option<Frame>,
     /// The computed values that it reads, each with the reason why it does not compute them itself.
     pub refusals: Vec<(Value, String)>,
 }
@@ -69,7 +74,8 @@ pub(crate) fn fuse(graph: Graph, costs: &CostModel, enabled: bool) -> Fused {
         }
         group
     };
-    Fused { groups: launches.iter().map(&mut group).collect(), graph }
+    let groups = launches.iter().map(&mut group).collect();
+    Fused { groups: if enabled { siblings::join_siblings(&graph, groups) } else { groups }, graph }
 }
 
 fn is_given(graph: &Graph, value: Value) -> bool {
@@ -104,12 +110,8 @@ impl<'e> Body<'e> {
         let graph = &egraph.analysis.graph;
         let results = [&[launch.root], &launch.beside[..]].concat();
         let root = egraph.analysis.stored[launch.root.index()];
-        let rows = match &selection.node(egraph, root).how {
-            How::Kernel(Site::Row(rows) | Site::PerRow(rows)) => Some(rows.clone()),
-            _ => None,
-        };
         let group = Group {
-            rows,
+            frame: None,
             body: Graph::new(&graph.node(launch.root).name),
             operands: Vec::new(),
             results,
@@ -123,9 +125,21 @@ impl<'e> Body<'e> {
             aligned: FxHashMap::default(),
             loads: Vec::new(),
         };
-        body.build(root);
-        for result in &body.group.results {
-            body.group.body.output(&graph.node(*result).name, body.aligned[result]);
+        let built = body.build(root);
+        body.aligned.insert(launch.root, built);
+        let Group { body: ops, results, frame, .. } = &mut body.group;
+        results
+            .iter()
+            .for_each(|result| ops.output(&graph.node(*result).name, body.aligned[result]));
+
+        *ops = deduplicated(ops);
+        let is_map = ops.values().all(|value| Rows::of(ops, ops.node(value)).is_none())
+            && results.iter().map(|&result| graph.ty(result).count()).all_equal();
+        if let How::Kernel(site) = &selection.node(egraph, root).how
+            && let Some(rows) = site.rows().filter(|_| !is_map)
+        {
+            *frame =
+                Some(Frame::of(ops, rows, &[]).expect("the sites that made the body hold for it"));
         }
         (body.group, body.loads)
     }
@@ -141,7 +155,7 @@ impl<'e> Body<'e> {
                 let args: Vec<_> =
                     way.children().iter().map(|&operand| self.build(operand)).collect();
                 let built = self.group.body.copy(node, &args);
-                self.aligned.extend((*site != Site::Anywhere).then_some((*value, built)));
+                self.aligned.extend(site.is_in_step().then_some((*value, built)));
                 built
             }
             _ if matches!(&node.op, Op::Constant(tensor) if tensor.count() == 1) => {

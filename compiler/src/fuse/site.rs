@@ -1,6 +1,9 @@
 //! Where in a kernel a value can be computed. This is all that decides which fusions are legal.
 
+use itertools::Itertools;
 use opweld_ir::{Graph, Node, Op, Size, Type, Value};
+
+use crate::rows::Rows;
 
 /// How the elements that a kernel wants of a value relate to the elements that it is producing.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,22 +16,23 @@ pub(super) enum Site {
     Row(Rows),
     /// One for each of its rows.
     PerRow(Rows),
-    /// One for one with the result of this matmul or attention.
+    /// Of a value with an equal share for each row: any element of the share of the row at hand.
+    Within(Rows),
+    /// One for one with the result of this product, attention, scan or scatter.
     Epilogue(Value),
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Rows {
-    pub count: Size,
-    pub len: Size,
-}
+impl Site {
+    /// Whether the kernel wants each element just once, and so could store it.
+    pub fn is_in_step(&self) -> bool {
+        !matches!(self, Self::Anywhere | Self::Within(_))
+    }
 
-/// The first of the trailing axes that an op reduces its first operand over.
-fn first_reduced_axis(op: &Op) -> Option<usize> {
-    match op {
-        Op::Reduce { axes, .. } => axes.first().copied(),
-        Op::Softmax { axis } | Op::LayerNorm { axis, .. } | Op::RmsNorm { axis, .. } => Some(*axis),
-        _ => None,
+    pub fn rows(&self) -> Option<&Rows> {
+        match self {
+            Self::Row(rows) | Self::PerRow(rows) | Self::Within(rows) => Some(rows),
+            _ => None,
+        }
     }
 }
 
@@ -37,17 +41,13 @@ pub(crate) fn keeps_order(op: &Op) -> bool {
     op.is_elementwise() || matches!(op, Op::Reshape { .. } | Op::Broadcast { .. })
 }
 
-fn rows_of(graph: &Graph, node: &Node) -> Option<Rows> {
-    let axis = first_reduced_axis(&node.op)?;
-    let (outer, inner) = graph.ty(node.args[0]).shape.split_at(axis);
-    Some(Rows { count: Size::product(outer), len: Size::product(inner) })
-}
-
 /// The site of a value in a kernel of its own.
 pub(super) fn own_site(graph: &Graph, value: Value) -> Site {
     let node = graph.node(value);
-    match (&node.op, rows_of(graph, node)) {
-        (Op::Matmul | Op::Attention { .. }, _) => Site::Epilogue(value),
+    match (&node.op, Rows::of(graph, node)) {
+        (Op::Matmul | Op::Attention { .. } | Op::Cumsum { .. } | Op::Scatter { .. }, _) => {
+            Site::Epilogue(value)
+        }
         (Op::Reduce { .. }, Some(rows)) => Site::PerRow(rows),
         (_, Some(rows)) => Site::Row(rows),
         _ => Site::Aligned,
@@ -67,22 +67,27 @@ pub(super) fn operand_sites(
         }
         (Site::Aligned, _) => {}
         _ if own == *site => {}
+        (Site::Row(rows), Site::Within(wanted)) if rows == wanted => {}
         (_, Site::Anywhere) => {
             return Err(
                 "it is read through a view or a broadcast, or as an operand of a product, so its sums would be repeated",
             );
         }
-        (Site::Epilogue(_), Site::Row(_) | Site::PerRow(_)) => {
+        (Site::Epilogue(_), _) if matches!(node.op, Op::Cumsum { .. } | Op::Scatter { .. }) => {
+            return Err("it is made in an order of its own");
+        }
+        (Site::Epilogue(_), _) if site.rows().is_some() => {
             return Err("a product makes tiles, and its user needs whole rows");
         }
         (Site::Epilogue(_), _) => {
             return Err("a kernel holds one product, and only as the source of its results");
         }
-        (_, Site::Row(_) | Site::PerRow(_)) => return Err("its rows are not those of its user"),
+        _ if site.rows().is_some() => return Err("its rows are not those of its user"),
         _ => return Err("it needs whole rows, and its user's kernel does not work by rows"),
     }
     let site_of = |(position, &arg): (usize, &Value)| match (&own, site) {
         (Site::Row(rows) | Site::PerRow(rows), _) if position == 0 => Site::Row(rows.clone()),
+        (_, Site::Within(rows)) if position == 0 && pads_within(node, rows) => site.clone(),
         _ if !keeps_order(&node.op) => Site::Anywhere,
         // What comes before the product cannot depend on it. Dropping the tag keeps the e-graph linear.
         (_, Site::Epilogue(product))
@@ -92,6 +97,9 @@ pub(super) fn operand_sites(
         }
         _ if graph.ty(arg).count() == node.ty.count() => site.clone(),
         (_, Site::Row(rows)) if is_per_row(node, graph.ty(arg), rows) => Site::PerRow(rows.clone()),
+        (_, Site::Within(rows)) if is_per_share(node, graph.ty(arg), rows) => {
+            Site::PerRow(rows.clone())
+        }
         _ => Site::Anywhere,
     };
     Ok(node.args.iter().enumerate().map(site_of).collect())
@@ -99,12 +107,35 @@ pub(super) fn operand_sites(
 
 /// Whether `node` broadcasts one element of `operand` along each row, and along nothing else.
 fn is_per_row(node: &Node, operand: &Type, rows: &Rows) -> bool {
-    let ones = operand.shape.iter().rev().take_while(|size| **size == 1).count();
-    let spread = if ones == operand.rank() { node.ty.rank() } else { ones };
-    !matches!(node.op, Op::Reshape { .. })
-        && operand.count() == rows.count
-        && node.ty.count() == &rows.count * &rows.len
-        && Size::product(&node.ty.shape[node.ty.rank() - spread..]) == rows.len
+    spread(node, operand).as_ref() == Some(rows)
+}
+
+/// The same for each row's share of `node`, however long that is.
+fn is_per_share(node: &Node, operand: &Type, rows: &Rows) -> bool {
+    spread(node, operand)
+        .is_some_and(|shares| shares.are_contiguous() && shares.outer == rows.outer)
+}
+
+fn spread(node: &Node, operand: &Type) -> Option<Rows> {
+    Rows::of_broadcast(&operand.shape, &node.ty.shape)
+        .filter(|_| !matches!(node.op, Op::Reshape { .. }))
+}
+
+/// Whether `node` is a pad that moves no element from one row's share to another's.
+fn pads_within(node: &Node, rows: &Rows) -> bool {
+    let Op::Pad { pads, .. } = &node.op else { return false };
+    let untouched = pads.iter().take_while(|pad| **pad == Default::default()).count();
+    rows.are_contiguous()
+        && Size::product(&node.ty.shape[..untouched]).exact_div(&rows.outer).is_some()
+}
+
+/// The rows whose statistics are applied to their own elements, as a norm's are.
+pub(crate) fn broadcast_statistics(graph: &Graph) -> Vec<Rows> {
+    let rows = hosts(graph).into_iter().filter_map(|[_, host]| match host {
+        Some(Site::Row(rows)) => Some(rows),
+        _ => None,
+    });
+    rows.unique().collect()
 }
 
 /// For each value, the sites of the latest product and the latest row op that it could end the
@@ -115,16 +146,23 @@ pub(super) fn hosts(graph: &Graph) -> Vec<[Option<Site>; 2]> {
         let node = graph.node(value);
         let inherited = |kind: usize| {
             let through = |&arg: &Value| match latest[arg.index()][kind].clone()? {
+                (source, Site::Row(rows) | Site::Within(rows))
+                    if arg == node.args[0] && pads_within(node, &rows) =>
+                {
+                    Some((source, Site::Within(rows)))
+                }
+                _ if !keeps_order(&node.op) => None,
                 host if graph.ty(arg).count() == node.ty.count() => Some(host),
                 (source, Site::PerRow(rows)) if is_per_row(node, graph.ty(arg), &rows) => {
                     Some((source, Site::Row(rows)))
                 }
                 _ => None,
             };
-            node.args.iter().filter(|_| keeps_order(&node.op)).filter_map(through).max()
+            node.args.iter().filter_map(through).max()
         };
         latest.push(match own_site(graph, value) {
             Site::Aligned => [inherited(0), inherited(1)],
+            _ if matches!(node.op, Op::Scatter { .. }) => [None, None],
             site @ Site::Epilogue(_) => [Some((value, site)), None],
             site => [None, Some((value, site))],
         });

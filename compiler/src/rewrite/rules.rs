@@ -204,7 +204,10 @@ fn epilogue(y: Class<'_>) -> Vec<Class<'_>> {
 /// The operand and first axis of a reduction that keeps its axes, which are the last ones.
 fn trailing(y: Class<'_>, wanted: Reduction) -> Option<(Class<'_>, usize)> {
     y.forms().find_map(|(op, args)| match op {
-        Op::Reduce { kind, axes, keep: true } if *kind == wanted => Some((args[0], *axes.first()?)),
+        Op::Reduce { kind, axes, keep: true } if *kind == wanted => {
+            let first = y.ty().rank() - axes.len();
+            (*axes.first()? == first).then_some((args[0], first))
+        }
         _ => None,
     })
 }

@@ -397,7 +397,7 @@ impl Attention<'_> {
             let (mut point, sums) =
                 (cx.point(step.tail), scratch.sums.row(row).at(step.first).load(cx.lanes));
             point.give(self.value, scalar::round(sums * factor, cx.body.ty(self.value).dtype));
-            point.store_all(&(number * self.width + &step.index), None);
+            point.store_all(&(number * self.width + &step.index));
         });
     }
 }

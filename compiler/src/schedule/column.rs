@@ -1,131 +1,428 @@
 //! The column skeleton: reductions whose results, not whose terms, lie side by side in memory.
 //!
-//! Each lane has a reduction of its own. A tile is a strip of results, whose running values stay in
-//! the first-level cache while the terms stream past in the order that they are stored.
+//! Each lane has a reduction of its own. A tile is a strip of columns, whose running values stay in
+//! the first-level cache while the lines stream past in the order that they are stored. Where a row
+//! is a short run of columns, as a channel group is, those are combined after each pass.
 
+use itertools::Itertools;
+use num_integer::gcd;
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Size, Value};
+use opweld_runtime::plan::THREADS;
 
 use super::emitter::Emitter;
+use super::pack::Range;
+use super::passes::{Ahead, aligned_operands, depths, in_step, is_reduction, reduction_passes};
 use super::point::Point;
-use super::reduction::{Reducer, reductions};
+use super::reduction::Reducer;
 use super::sweep::{Step, Sweep};
-use super::{Skeleton, Stage, Task};
-use crate::fuse::Rows;
+use super::writer::{Destination, Writer};
+use super::{Skeleton, Stage, Task, scalar};
+use crate::fuse::{Frame, Role};
+use crate::rows::Rows;
 
-/// The results in a tile.
-const STRIP: i64 = 256;
+/// The most columns in a strip, unless a row has more.
+const STRIP: i64 = 512;
 
-/// Sums of more terms than this are made in blocks, which are added up in f64.
-const BLOCK: i64 = 64;
+/// So many lines are combined in a register, and such chunks in memory: in f64 if there are many.
+const CHUNK: i64 = 8;
+const FEW_LINES: i64 = 64;
+
+/// The rows as `outer` matrices of `lines` by `inner * group` columns.
+struct Layout {
+    outer: Size,
+    lines: Size,
+    inner: Size,
+    group: Size,
+    /// Whether a column, not a line, is a stretch of the tensor: one that is itself a view.
+    is_transposed: bool,
+}
+
+/// A value for each column of a strip, or for each of its rows, in scratch memory.
+#[derive(Clone, Copy)]
+struct Array<'b> {
+    /// Where the value for column or row 0 would be.
+    origin: Pointer<'b>,
+    dtype: DType,
+}
 
 /// One strip being computed.
 struct Strip<'e, 'b> {
     cx: &'e Emitter<'b>,
-    rows: &'e Rows,
-    start: Val<'b>,
-    end: Val<'b>,
-    /// The reductions that are done, and where their values are.
-    reduced: Vec<(Value, Pointer<'b>)>,
+    layout: &'e Layout,
+    sweep: &'e Sweep,
+    ahead: &'e Ahead<'b>,
+    /// The most rows that a strip has.
+    capacity: &'e Size,
+    outer: Size,
+    rows: Range<'b>,
+    columns: Range<'b>,
+    /// The reductions that are done, by row.
+    reduced: Vec<(Value, Array<'b>)>,
 }
 
-/// `None` unless all results are one for each row, and this is cheaper than going along the rows.
-pub(super) fn schedule(task: Task, rows: &Rows) -> Option<Stage> {
-    let is_per_row = |&(_, value): &(String, Value)| task.body.ty(value).count() == rows.count;
-    // Bools have no vector form in memory.
-    let has_bools = reductions(task.body).any(|value| task.body.ty(value).dtype == DType::Bool);
-    let fits = task.body.outputs().iter().all(is_per_row) && !has_bools;
-    let first = reductions(task.body).next().filter(|_| fits)?;
-    let (term, mut pays) = (task.body.node(first).args[0], false);
+/// `None` if going along the rows is better.
+pub(super) fn schedule(task: Task, frame: &Frame) -> Option<Stage> {
+    let (body, rows) = (task.body, &frame.rows);
+    let is_summary = frame.roles.iter().all(|&role| role == Role::Statistic);
+    let layout = &Layout::of(rows).filter(|layout| is_summary || !layout.is_transposed)?;
+    let passes = reduction_passes(body, |_| true);
+    let full = frame.results(body, Role::Elements).collect_vec();
+    let terms = passes.iter().flatten().map(|&reduction| body.node(reduction).args[0]);
+    let roots = terms.chain(full.iter().map(|(_, value)| *value)).collect_vec();
+
+    let mut pays = true;
     let stage = task.stage(Skeleton::Column, task.lanes(Scalar::F32), |cx| {
-        let probe = |cx: &Emitter, row: &Size, column: &Size| {
-            _ = cx.point(None).at_offset(term, &(row * &rows.len + column))
-        };
-        let any = |cx: &Emitter, bound| cx.uniform(cx.tiles().0, bound);
-        let (_, along) =
-            Sweep::fitted(cx, &rows.len, |cx, column| probe(cx, &any(cx, &rows.count), column));
-        let (sweep, across) =
-            Sweep::fitted(cx, &rows.count, |cx, row| probe(cx, row, &any(cx, &rows.len)));
-        pays = across < along;
+        let (sweep, cost) = layout.sweep(cx, &roots, false);
+        pays = !is_summary || layout.group != 1 || cost < layout.sweep(cx, &roots, true).1;
         if !pays {
             return 0.into();
         }
-
-        let (first, end) = cx.tiles();
-        cx.b.repeat(first * STRIP, end * STRIP, STRIP, |start| {
+        let capacity = &layout.rows_in_strip(cx);
+        let strips = layout.inner.ceil_div(capacity);
+        let ahead = &Ahead::of(cx, roots.iter().copied().filter(|_| !layout.is_transposed));
+        let (writer, (first, end)) =
+            (Writer::new(cx, full.iter().map(|(position, _)| *position)), cx.tiles());
+        cx.b.repeat(first, end, 1, |tile| {
+            let [strips, height, inner, group] =
+                [&strips, capacity, &layout.inner, &layout.group].map(|size| cx.size(size));
+            let (outer, start) = (
+                cx.uniform(tile.floor_div(strips), &layout.outer),
+                tile.floor_mod(strips) * height,
+            );
+            let rows = (start, (start + height).min(inner));
+            let columns = (rows.0 * group, rows.1 * group);
             let mut strip = Strip {
                 cx,
+                layout,
+                sweep: &sweep,
+                ahead,
+                capacity,
+                outer,
                 rows,
-                start,
-                end: (start + STRIP).min(cx.size(&rows.count)),
+                columns,
                 reduced: Vec::new(),
             };
-            reductions(cx.body).for_each(|value| strip.reduce(value, &sweep));
-            sweep.over(cx, strip.start, strip.end, |step| {
-                strip.point(&step).store_all(&step.index, None)
-            });
+            for (number, pass) in passes.iter().enumerate() {
+                strip.reduce(frame, pass, number == 0);
+            }
+            strip.store_statistics(frame);
+            if !full.is_empty() {
+                strip.store(&writer, &full.iter().map(|(_, value)| *value).collect_vec());
+            }
         });
-        rows.count.ceil_div(STRIP)
+        writer.finish();
+        &layout.outer * strips
     });
     pays.then_some(stage)
 }
 
-impl<'e, 'b> Strip<'e, 'b> {
-    fn point(&self, step: &Step<'b>) -> Point<'e, 'b> {
-        let mut point = self.cx.point(step.tail);
-        for &(value, results) in &self.reduced {
-            point.give(value, self.load(results, step));
+impl Layout {
+    fn of(rows: &Rows) -> Option<Self> {
+        let Rows { outer, runs, inner, run } = rows.clone();
+        match rows.are_contiguous() {
+            true => Some(Self {
+                outer: 1.into(),
+                lines: run,
+                inner: outer,
+                group: 1.into(),
+                is_transposed: true,
+            }),
+            false => rows.are_columns().then_some(Self {
+                outer,
+                lines: runs,
+                inner,
+                group: run,
+                is_transposed: false,
+            }),
         }
+    }
+
+    fn width(&self) -> Size {
+        &self.inner * &self.group
+    }
+
+    fn offset(&self, outer: &Size, line: &Size, column: &Size) -> Size {
+        match self.is_transposed {
+            true => column * &self.lines + line,
+            false => (outer * &self.lines + line) * self.width() + column,
+        }
+    }
+
+    /// The best way along a line, or else down a column, and its cost.
+    fn sweep(&self, cx: &Emitter, roots: &[Value], is_down: bool) -> (Sweep, f64) {
+        let (len, other) = if is_down {
+            (self.lines.clone(), self.width())
+        } else {
+            (self.width(), self.lines.clone())
+        };
+        Sweep::fitted(cx, &len, |cx, position| {
+            let (mut point, [outer, other]) = (
+                cx.point(None),
+                [&self.outer, &other].map(|bound| cx.uniform(cx.tiles().0, bound)),
+            );
+            let offset = if is_down {
+                self.offset(&outer, position, &other)
+            } else {
+                self.offset(&outer, &other, position)
+            };
+            for value in factors(cx, roots) {
+                point.give(value, cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0));
+            }
+            roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
+        })
+    }
+
+    /// Whole vectors of columns, and few enough that every thread gets a strip.
+    fn rows_in_strip(&self, cx: &Emitter) -> Size {
+        let lanes = cx.lanes as i64;
+        let unit = lanes / self.group.as_constant().map_or(1, |group| gcd(group, lanes));
+        let for_threads = Size::symbol(THREADS).ceil_div(self.outer.maximum(1));
+        let strips = self.width().ceil_div(STRIP).maximum(for_threads);
+        self.inner.ceil_div(strips).ceil_div(unit).maximum(1) * unit
+    }
+}
+
+/// What `roots` take from the reductions: values that are the same all the way down a column.
+fn factors(cx: &Emitter, roots: &[Value]) -> Vec<Value> {
+    let (body, depths) = (cx.body, depths(cx.body));
+    let taken = |value: Value| match is_reduction(body, value) {
+        true => vec![value],
+        false => body
+            .node(value)
+            .args
+            .iter()
+            .copied()
+            .filter(|&arg| !aligned_operands(body, value).contains(&arg))
+            .collect(),
+    };
+    in_step(body, roots.iter().copied())
+        .into_iter()
+        .flat_map(taken)
+        .filter(|value| depths[value.index()] > 0)
+        .unique()
+        .collect()
+}
+
+impl<'b> Array<'b> {
+    fn load(self, first: Val<'b>, lanes: usize, mask: Option<Val<'b>>) -> Val<'b> {
+        scalar::decode(self.origin.at(first).load_masked(lanes, mask), self.dtype)
+    }
+
+    fn store(self, first: Val<'b>, value: Val<'b>, mask: Option<Val<'b>>) {
+        self.origin.at(first).store_masked(scalar::encode(value, self.dtype), mask);
+    }
+}
+
+impl<'e, 'b> Strip<'e, 'b> {
+    fn by_row(&self, dtype: DType) -> Array<'b> {
+        let start = self.cx.scratch(scalar::stored_as(dtype.widened()), self.capacity);
+        Array { origin: start.at(-self.rows.0), dtype: dtype.widened() }
+    }
+
+    fn by_column(&self, dtype: DType) -> Array<'b> {
+        let start =
+            self.cx.scratch(scalar::stored_as(dtype.widened()), self.capacity * &self.layout.group);
+        Array { origin: start.at(-self.columns.0), dtype: dtype.widened() }
+    }
+
+    fn each_column(&self, visit: impl FnMut(Step<'b>)) {
+        self.sweep.over(self.cx, self.columns.0, self.columns.1, visit);
+    }
+
+    /// Visits vectors of rows with the reductions so far, and their numbers among all rows.
+    fn each_row(&self, mut visit: impl FnMut(&Step<'b>, Point<'e, 'b>, &Size)) {
+        let sweep = if self.layout.group == 1 {
+            self.sweep.clone()
+        } else {
+            Sweep::ragged(&self.layout.inner)
+        };
+        sweep.over(self.cx, self.rows.0, self.rows.1, |step| {
+            visit(
+                &step,
+                self.point(&step, &self.reduced),
+                &(&self.outer * &self.layout.inner + &step.index),
+            )
+        });
+    }
+
+    /// Visits single rows, with their columns.
+    fn each_group(&self, visit: impl FnOnce(Val<'b>, Range<'b>)) {
+        let group = self.cx.size(&self.layout.group);
+        self.cx.b.repeat(self.rows.0, self.rows.1, 1, |row| {
+            visit(row, (row * group, row * group + group))
+        });
+    }
+
+    fn point(&self, step: &Step<'b>, given: &[(Value, Array<'b>)]) -> Point<'e, 'b> {
+        let mut point = self.cx.point(step.tail);
+        given.iter().for_each(|&(value, array)| {
+            point.give(value, array.load(step.first, self.cx.lanes, step.tail))
+        });
         point
     }
 
-    fn load(&self, from: Pointer<'b>, step: &Step<'b>) -> Val<'b> {
-        from.at(step.first - self.start).load_masked(self.cx.lanes, step.tail)
+    /// Computes the [`factors`] of `roots` once for each row, and lays them out by column.
+    fn prepare(&self, roots: &[Value]) -> Vec<(Value, Array<'b>)> {
+        let cx = self.cx;
+        let arrays = factors(cx, roots)
+            .into_iter()
+            .map(|value| (value, self.by_row(cx.body.ty(value).dtype)))
+            .collect_vec();
+        if !arrays.is_empty() {
+            self.each_row(|step, mut point, number| {
+                for &(value, array) in &arrays {
+                    array.store(
+                        step.first,
+                        point.at_offset(value, number).splat(cx.lanes),
+                        step.tail,
+                    );
+                }
+            });
+        }
+        let spread = |(value, by_row): (Value, Array<'b>)| {
+            let by_column = self.by_column(by_row.dtype);
+            self.each_group(|row, (first, end)| {
+                let own = by_row.load(row, 1, None);
+                cx.b.repeat(first, end, 1, |column| by_column.store(column, own, None));
+            });
+            (value, by_column)
+        };
+        if self.layout.group == 1 { arrays } else { arrays.into_iter().map(spread).collect() }
     }
 
-    /// Calls `visit` with the place of each vector of the strip in `arrays`.
-    fn each<const N: usize>(&self, arrays: [Pointer<'b>; N], visit: impl Fn([Pointer<'b>; N])) {
-        self.cx.b.repeat(0, self.end - self.start, self.cx.lanes as i64, |first| {
-            visit(arrays.map(|array| array.at(first)))
+    fn reduce(&mut self, frame: &Frame, reductions: &[Value], is_first: bool) {
+        let (cx, layout, lines) = (self.cx, self.layout, self.cx.size(&self.layout.lines));
+        let terms = reductions.iter().map(|&value| cx.body.node(value).args[0]).collect_vec();
+        let (given, reducers) = (
+            self.prepare(&terms),
+            reductions.iter().map(|&value| Reducer::of(cx, value)).collect_vec(),
+        );
+        let totals = reducers
+            .iter()
+            .map(|reducer| {
+                self.by_column(if reducer.is_sum_beyond(FEW_LINES) {
+                    DType::F64
+                } else {
+                    reducer.dtype
+                })
+            })
+            .collect_vec();
+        let widened = |value: Val<'b>, total: &Array| value.to(scalar::held_as(total.dtype));
+        self.each_column(|step| {
+            for (total, reducer) in totals.iter().zip(&reducers) {
+                total.store(
+                    step.first,
+                    widened(reducer.identity, total).splat(cx.lanes),
+                    step.tail,
+                );
+            }
         });
+
+        let chunk = layout
+            .lines
+            .as_constant()
+            .filter(|&lines| layout.is_transposed && (1..=FEW_LINES).contains(&lines))
+            .unwrap_or(CHUNK);
+        cx.b.repeat(0, lines, chunk, |start| {
+            self.each_column(|step| {
+                let point = self.point(&step, &given);
+                let partials = reducers
+                    .iter()
+                    .map(|reducer| cx.b.variable(reducer.identity.splat(cx.lanes)))
+                    .collect_vec();
+                cx.b.repeat(start, (start + chunk).min(lines), 1, |line| {
+                    let (mut point, line) = (point.clone(), cx.uniform(line, &layout.lines));
+                    if is_first {
+                        self.ahead.fetch(
+                            cx.size(&layout.offset(&self.outer, &(&line + CHUNK), &0.into()))
+                                + step.first,
+                        );
+                    }
+                    let offset = layout.offset(&self.outer, &line, &step.index);
+                    for ((partial, reducer), &terms) in partials.iter().zip(&reducers).zip(&terms) {
+                        partial
+                            .set(reducer.combine(partial.get(), point.at_offset(terms, &offset)));
+                    }
+                });
+                for ((partial, reducer), total) in partials.iter().zip(&reducers).zip(&totals) {
+                    let sum = reducer.combine(
+                        total.load(step.first, cx.lanes, step.tail),
+                        widened(partial.get(), total),
+                    );
+                    total.store(step.first, sum, step.tail);
+                }
+            });
+        });
+        for ((&value, reducer), totals) in reductions.iter().zip(&reducers).zip(totals) {
+            match Rows::of(cx.body, cx.body.node(value)).as_ref() == Some(&frame.rows) {
+                true => self.reduced.push((value, self.finish_rows(reducer, totals))),
+                false => self.store_columns(value, reducer, totals),
+            }
+        }
     }
 
-    fn reduce(&mut self, value: Value, sweep: &Sweep) {
-        let (cx, lanes, len) = (self.cx, self.cx.lanes, self.cx.size(&self.rows.len));
-        let (reducer, term) = (Reducer::of(cx, value), cx.body.node(value).args[0]);
-        let partials = cx.scratch(reducer.identity.scalar(), STRIP);
-        let block = |first, end| {
-            self.each([partials], |[partial]| partial.store(reducer.identity.splat(lanes)));
+    fn finish_rows(&self, reducer: &Reducer<'b>, totals: Array<'b>) -> Array<'b> {
+        let (cx, results) = (self.cx, self.by_row(reducer.dtype));
+        if self.layout.group == 1 {
+            self.each_column(|step| {
+                results.store(
+                    step.first,
+                    reducer.finish(totals.load(step.first, cx.lanes, step.tail)),
+                    step.tail,
+                )
+            });
+            return results;
+        }
+        self.each_group(|row, (first, end)| {
+            let total = cx.b.variable(reducer.identity.to(scalar::held_as(totals.dtype)));
             cx.b.repeat(first, end, 1, |column| {
-                let column = cx.uniform(column, &self.rows.len);
-                sweep.over(cx, self.start, self.end, |step| {
-                    let x = self
-                        .point(&step)
-                        .at_offset(term, &(&step.index * &self.rows.len + &column));
-                    partials
-                        .at(step.first - self.start)
-                        .store_masked(reducer.combine(self.load(partials, &step), x), step.tail);
-                });
+                total.set(reducer.combine(total.get(), totals.load(column, 1, None)))
             });
-        };
-
-        let totals = if reducer.is_sum_beyond(len, BLOCK) {
-            let totals = cx.scratch(Scalar::F64, STRIP);
-            cx.clear(totals, self.end - self.start, Scalar::F64);
-            cx.b.repeat(0, len, BLOCK, |first| {
-                block(first, (first + BLOCK).min(len));
-                self.each([totals, partials], |[total, partial]| {
-                    total.store(total.load(lanes) + partial.load(lanes).to(Scalar::F64))
-                });
-            });
-            totals
-        } else {
-            block(cx.b.index(0), len);
-            partials
-        };
-        self.each([totals, partials], |[total, result]| {
-            result.store(reducer.finish(total.load(lanes), len))
+            results.store(row, reducer.finish(total.get()), None);
         });
-        self.reduced.push((value, partials));
+        results
+    }
+
+    /// Stores a reduction that has a result for each column.
+    fn store_columns(&self, value: Value, reducer: &Reducer<'b>, totals: Array<'b>) {
+        let cx = self.cx;
+        self.each_column(|step| {
+            let mut point = cx.point(step.tail);
+            point.give(value, reducer.finish(totals.load(step.first, cx.lanes, step.tail)));
+            for position in cx.body.outputs().iter().positions(|(_, result)| *result == value) {
+                point.store(position, &(&self.outer * self.layout.width() + &step.index));
+            }
+        });
+    }
+
+    fn store_statistics(&self, frame: &Frame) {
+        if frame.roles.contains(&Role::Statistic) {
+            self.each_row(|_, mut point, number| {
+                frame
+                    .results(self.cx.body, Role::Statistic)
+                    .for_each(|(position, _)| point.store(position, number))
+            });
+        }
+    }
+
+    /// The last pass, which also fetches the next strip.
+    fn store(&self, writer: &Writer<'e, 'b>, roots: &[Value]) {
+        let (cx, layout, given, (first, end)) =
+            (self.cx, self.layout, self.prepare(roots), self.columns);
+        let (width, matrix) =
+            (cx.size(&layout.width()), cx.size(&(&layout.lines * layout.width())));
+        let (is_whole, start) = ((end - first).eq(width), cx.size(&self.outer) * matrix);
+        let distance = end.eq(width).select(matrix - first, end - first);
+        cx.b.repeat(0, cx.size(&layout.lines), 1, |line| {
+            let origin = layout.offset(&self.outer, &cx.uniform(line, &layout.lines), &0.into());
+            let own = cx.size(&origin);
+            let stretch =
+                (is_whole.select(start, own + first), is_whole.select(start + matrix, own + end));
+            writer.write(self.sweep, self.columns, &Destination { origin, stretch }, |step| {
+                self.ahead.fetch(own + distance + step.first);
+                self.point(step, &given)
+            });
+        });
     }
 }

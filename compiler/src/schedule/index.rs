@@ -31,6 +31,19 @@ pub(super) enum Spread<'b> {
     Scattered(Val<'b>),
 }
 
+impl<'b> Spread<'b> {
+    pub fn of(value: Val<'b>) -> Self {
+        if value.lanes() == 1 { Self::Uniform(value) } else { Self::Scattered(value) }
+    }
+
+    pub fn plus(self, amount: Val<'b>) -> Self {
+        match self {
+            Self::Consecutive(first) => Self::Consecutive(first + amount),
+            Self::Uniform(value) | Self::Scattered(value) => Self::of(value + amount),
+        }
+    }
+}
+
 impl Variable<'_> {
     pub fn with_value<'c>(&self, value: Val<'c>) -> Variable<'c> {
         Variable { bound: self.bound.clone(), value: Spread::Uniform(value) }

@@ -2,26 +2,31 @@
 //! loads and stores: [`point`] supplies any value of the group at any index.
 
 mod attention;
+mod border;
 mod column;
 mod contraction;
 mod emitter;
 mod index;
 mod map;
 mod pack;
+mod passes;
 mod point;
 mod reduction;
 mod row;
 mod scalar;
+mod scan;
+mod scatter;
 mod sweep;
 mod tile;
+mod writer;
 
-use itertools::Itertools;
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
 pub(crate) use pack::Panels;
 
-use crate::fuse::Rows;
+use crate::canonical::deduplicated;
+use crate::fuse::Frame;
 use crate::machine::Machine;
 
 /// The kinds of launch.
@@ -30,6 +35,8 @@ pub(crate) enum Skeleton {
     Map,
     Row,
     Column,
+    Scan,
+    Scatter,
     Contraction,
     Attention,
     /// Lays out the right operand of the contraction that follows it.
@@ -42,6 +49,8 @@ impl Skeleton {
             Self::Map => "map",
             Self::Row => "row",
             Self::Column => "column",
+            Self::Scan => "scan",
+            Self::Scatter => "scatter",
             Self::Contraction => "contraction",
             Self::Attention => "attention",
             Self::Pack => "pack",
@@ -89,30 +98,33 @@ impl From<Stage> for Schedule {
     }
 }
 
-pub(crate) fn schedule(task: Task, rows: Option<&Rows>) -> Result<Schedule, GraphError> {
+pub(crate) fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
     let body = &task.body.rebuild(|graph, value, args| match task.body.node(value) {
         node if node.op.is_named() && !matches!(node.op, Op::Attention { .. }) => {
             expand(graph, &node.op, args)
         }
         node => Ok(graph.copy(node, args)),
     })?;
+    // A norm and its gradient share their statistics from here on.
+    let body = &deduplicated(body);
     let task = Task { body, ..task };
-    let find = |wanted: fn(&Op) -> bool| body.values().find(|&value| wanted(&body.node(value).op));
-    let is_uniform = body.outputs().iter().map(|(_, value)| body.ty(*value).count()).all_equal();
-    Ok(if let Some(product) = find(|op| *op == Op::Matmul) {
-        contraction::schedule(task, product)
-    } else if let Some(attention) = find(|op| matches!(op, Op::Attention { .. })) {
-        attention::schedule(task, attention).into()
-    } else if let Some(rows) =
-        rows.filter(|_| reduction::reductions(body).next().is_some() || !is_uniform)
-    {
-        column::schedule(task, rows).unwrap_or_else(|| row::schedule(task, rows)).into()
-    } else {
-        map::schedule(task).into()
-    })
+    let own_nest = body.values().find_map(|value| match body.node(value).op {
+        Op::Matmul => Some(contraction::schedule(task, value)),
+        Op::Attention { .. } => Some(attention::schedule(task, value).into()),
+        Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse).into()),
+        Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update).into()),
+        _ => None,
+    });
+    Ok(own_nest.unwrap_or_else(|| match frame {
+        Some(frame) => {
+            column::schedule(task, frame).unwrap_or_else(|| row::schedule(task, frame)).into()
+        }
+        None => map::schedule(task).into(),
+    }))
 }
 
-/// The body's gathers, in order.
+/// The body's gathers and scatters, in order.
 pub(crate) fn gathers(body: &Graph) -> impl Iterator<Item = Value> {
-    body.values().filter(|&value| matches!(body.node(value).op, Op::Gather { .. }))
+    body.values()
+        .filter(|&value| matches!(body.node(value).op, Op::Gather { .. } | Op::Scatter { .. }))
 }

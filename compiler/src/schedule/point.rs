@@ -12,7 +12,7 @@ use super::scalar;
 /// One place in a loop body. What it has evaluated once, it reuses.
 #[derive(Clone)]
 pub(super) struct Point<'e, 'b> {
-    cx: &'e Emitter<'b>,
+    pub cx: &'e Emitter<'b>,
     /// The lanes whose indices are in range, if not all are.
     mask: Option<Val<'b>>,
     /// Whether that may be no lane at all.
@@ -65,38 +65,41 @@ impl<'e, 'b> Point<'e, 'b> {
         self.at(value, broadcast(index, &self.cx.body.ty(value).shape))
     }
 
+    /// The result at `position`, as it is stored.
+    pub fn encoded(&mut self, position: usize, offset: &Size) -> Val<'b> {
+        let body = self.cx.body;
+        let mut value = body.outputs()[position].1;
+        let dtype = body.ty(value).dtype;
+        // Encoding rounds, so a last cast to a half float need not.
+        if let Node { op: Op::Cast { .. }, args, .. } = body.node(value)
+            && body.ty(args[0]).dtype == dtype.widened()
+        {
+            value = args[0];
+        }
+        scalar::encode(self.at_offset(value, offset), dtype)
+    }
+
     /// Computes the result at `position`, and stores it at an offset that is consecutive across the lanes.
-    pub fn store(&mut self, position: usize, offset: &Size, streaming: Option<Val<'b>>) {
-        let (cx, value) = (self.cx, self.cx.body.outputs()[position].1);
-        let stored = scalar::encode(self.at_offset(value, offset), cx.body.ty(value).dtype);
+    pub fn store(&mut self, position: usize, offset: &Size) {
+        let (cx, stored) = (self.cx, self.encoded(position, offset));
         match cx.spread(offset) {
+            Spread::Consecutive(first) if self.prefetching => {
+                cx.result(position).at(first).prefetch()
+            }
             Spread::Consecutive(first) => {
-                self.store_vector(cx.result(position).at(first), stored.splat(cx.lanes), streaming)
+                cx.result(position).at(first).store_masked(stored.splat(cx.lanes), self.mask)
             }
             _ if self.prefetching => {}
             only => cx.result(position).at(cx.lanes_of(only)).store(stored.lane(0)),
         }
     }
 
-    pub fn store_all(&mut self, offset: &Size, streaming: Option<Val<'b>>) {
-        (0..self.cx.body.outputs().len())
-            .for_each(|position| self.store(position, offset, streaming));
-    }
-
-    fn store_vector(&self, to: Pointer<'b>, vector: Val<'b>, streaming: Option<Val<'b>>) {
-        let fills_register =
-            vector.scalar().bytes() * vector.lanes() == self.cx.task.machine.vector_bytes;
-        match streaming.filter(|_| self.mask.is_none() && fills_register) {
-            _ if self.prefetching => to.prefetch(),
-            Some(streaming) => {
-                self.cx.b.branch(streaming, || to.stream(vector), || to.store(vector))
-            }
-            None => to.store_masked(vector, self.mask),
-        }
+    pub fn store_all(&mut self, offset: &Size) {
+        (0..self.cx.body.outputs().len()).for_each(|position| self.store(position, offset));
     }
 
     /// A scalar if the value is the same in all lanes.
-    fn at(&mut self, value: Value, index: Vec<Size>) -> Val<'b> {
+    pub fn at(&mut self, value: Value, index: Vec<Size>) -> Val<'b> {
         let key = (value, index);
         if let Some(&result) = self.given.get(&value).or(self.known.get(&key)) {
             return result;
@@ -133,8 +136,12 @@ impl<'e, 'b> Point<'e, 'b> {
             }
             Op::Concat { axis } => self.concat(args, *axis, index),
             Op::Gather { axis } => self.gather(value, *axis, index),
-            Op::Pad { pads, mode: PadMode::Constant } => self.constant_pad(args, pads, &index),
-            Op::Pad { pads, mode } => self.copying_pad(args[0], pads, *mode, &index),
+            Op::Pad { pads, mode: PadMode::Constant } => self.constant_pad(args, pads, index),
+            Op::Pad { pads, mode } => self.copying_pad(args[0], pads, *mode, index),
+            Op::Unpad { pads, mode } => self.unpad(value, pads, *mode, index),
+            Op::Unwindow { axis, stride, dilation, .. } => {
+                self.unwindow(args[0], *axis, (*stride, *dilation), index)
+            }
             _ => {
                 let operands = args.iter().map(|&arg| self.broadcast_at(arg, &index)).collect_vec();
                 self.elementwise(node, &operands)
@@ -161,7 +168,7 @@ impl<'e, 'b> Point<'e, 'b> {
         }
     }
 
-    fn zero(&self, dtype: DType) -> Val<'b> {
+    pub fn zero(&self, dtype: DType) -> Val<'b> {
         self.cx.b.integer(scalar::held_as(dtype), 0)
     }
 
@@ -188,7 +195,7 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     /// The same place, with only the lanes where `condition` holds.
-    fn only_where(&self, condition: Val<'b>) -> Self {
+    pub fn only_where(&self, condition: Val<'b>) -> Self {
         match condition.as_integer() {
             Some(1) => self.clone(),
             _ => Self {
@@ -202,7 +209,9 @@ impl<'e, 'b> Point<'e, 'b> {
     fn is_within(&self, position: &Size, size: &Size) -> Val<'b> {
         match self.cx.lies_below(position, size) {
             true => self.cx.b.integer(Scalar::Bool, 1),
-            false => self.cx.size(position).compare(Comparison::LtUnsigned, self.cx.size(size)),
+            false => self
+                .cx
+                .is_between(self.cx.spread(position), (self.cx.b.index(0), self.cx.size(size))),
         }
     }
 
@@ -240,124 +249,23 @@ impl<'e, 'b> Point<'e, 'b> {
         let (cx, args) = (self.cx, &self.cx.body.node(gather).args);
         let (indices, size) = (cx.body.ty(args[1]), &cx.body.ty(args[0]).shape[axis]);
         let chosen = self.at(args[1], index.drain(axis..axis + indices.rank()).collect());
-        let mut chosen = scalar::cast(chosen, indices.dtype, DType::I64);
-        if indices.dtype.is_signed_integer() {
-            chosen = chosen.lt(0).select(chosen + cx.size(size), chosen);
-        }
-        let valid = chosen.compare(Comparison::LtUnsigned, cx.size(size));
-        if !self.prefetching {
-            cx.b.when(self.mask.map_or(!valid, |mask| mask & !valid).any(), || cx.fault(gather));
-        }
-        let chosen = valid.select(chosen, 0);
-        index.insert(
-            axis,
-            cx.name(
-                if chosen.lanes() == 1 {
-                    Spread::Uniform(chosen)
-                } else {
-                    Spread::Scattered(chosen)
-                },
-                size,
-            ),
-        );
+        let chosen = self.checked(gather, chosen, size).max(0);
+        index.insert(axis, cx.name(Spread::of(chosen), size));
         self.only_where(cx.size(size).gt(0)).at(args[0], index)
     }
 
-    fn constant_pad(&mut self, args: &[Value], pads: &[(Size, Size)], index: &[Size]) -> Val<'b> {
-        let ty = self.cx.body.ty(args[0]);
-        let source =
-            index.iter().zip(pads).map(|(position, (before, _))| position - before).collect_vec();
-        let padded = (0..ty.rank()).filter(|&axis| pads[axis] != Default::default());
-        let inside = padded.fold(self.cx.b.integer(Scalar::Bool, 1), |inside, axis| {
-            inside & self.is_within(&source[axis], &ty.shape[axis])
-        });
-        let fill =
-            args.get(1).map_or(self.zero(ty.dtype), |&fill| self.clone().at(fill, Vec::new()));
-        inside.select(self.only_where(inside).at(args[0], source), fill)
-    }
-
-    /// Vectors that lie wholly in the interior skip the gather that a border needs.
-    fn copying_pad(
-        &mut self,
-        x: Value,
-        pads: &[(Size, Size)],
-        mode: PadMode,
-        index: &[Size],
-    ) -> Val<'b> {
-        let (cx, ty) = (self.cx, self.cx.body.ty(x));
-        let (mut interior, mut border, mut is_interior) = (index.to_vec(), index.to_vec(), None);
-        for (axis, (before, after)) in
-            pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default())
-        {
-            let (shifted, size) = (&index[axis] - before, &ty.shape[axis]);
-            let (first, end) = match mode {
-                PadMode::Circular => ((-before).maximum(0), size + after.minimum(0)),
-                _ => (Size::default(), size.clone()),
-            };
-            let spread = cx.spread(&shifted);
-            let source = self.padded_source(
-                mode,
-                cx.lanes_of(spread),
-                (&first, &end),
-                before.maximum(after),
-            );
-            border[axis] = cx.name(
-                if source.lanes() == 1 {
-                    Spread::Uniform(source)
-                } else {
-                    Spread::Scattered(source)
-                },
-                size,
-            );
-            interior[axis] = match (spread, is_interior) {
-                (Spread::Consecutive(start), None) => {
-                    is_interior = Some(
-                        start.ge(cx.size(&first)) & (start + cx.lanes as i64).le(cx.size(&end)),
-                    );
-                    cx.name(spread, size)
-                }
-                _ => border[axis].clone(),
-            };
+    /// The entry of `size` that an index of a gather or scatter means. One that is out of range is
+    /// reported, and gives -1.
+    pub fn checked(&self, user: Value, index: Val<'b>, size: &Size) -> Val<'b> {
+        let (cx, dtype) = (self.cx, self.cx.body.ty(self.cx.body.node(user).args[1]).dtype);
+        let mut entry = scalar::cast(index, dtype, DType::I64);
+        if dtype.is_signed_integer() {
+            entry = entry.lt(0).select(entry + cx.size(size), entry);
         }
-        let Some(is_interior) = is_interior else { return self.at(x, border) };
-        let result = cx.b.variable(self.zero(ty.dtype).splat(cx.lanes));
-        cx.b.branch(
-            is_interior,
-            || result.set(self.clone().at(x, interior)),
-            || result.set(self.clone().at(x, border)),
-        );
-        result.get()
-    }
-
-    /// The entry in `first..end` that a pad of up to `amount` copies to position `i`.
-    fn padded_source(
-        &self,
-        mode: PadMode,
-        i: Val<'b>,
-        (first, end): (&Size, &Size),
-        amount: Size,
-    ) -> Val<'b> {
-        let [first, end, amount] = [first, end, &amount].map(|size| self.cx.size(size));
-        // Vectors have no division, but a pad that is shorter than the axis wraps only once.
-        let wrapped = |i: Val<'b>, period: Val<'b>| {
-            let (result, once) = (
-                self.cx.b.variable(i),
-                i.lt(0).select(i + period, i.ge(period).select(i - period, i)),
-            );
-            // Reading the variable keeps the division inside its branch.
-            self.cx.b.branch(
-                amount.lt(end - first),
-                || result.set(once),
-                || result.set(result.get().floor_mod(period)),
-            );
-            result.get()
-        };
-        let mirrored = |j: Val<'b>, turn: Val<'b>| j.min(turn - j);
-        match mode {
-            PadMode::Reflect => mirrored(wrapped(i, end * 2 - 2), end * 2 - 2),
-            PadMode::Symmetric => mirrored(wrapped(i, end * 2), end * 2 - 1),
-            PadMode::Circular => first + wrapped(i - first, end - first),
-            _ => i.min(end - 1).max(0),
+        let valid = entry.compare(Comparison::LtUnsigned, cx.size(size));
+        if !self.prefetching {
+            cx.b.when(self.mask.map_or(!valid, |mask| mask & !valid).any(), || cx.fault(user));
         }
+        valid.select(entry, -1)
     }
 }

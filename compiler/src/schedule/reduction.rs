@@ -1,20 +1,18 @@
 //! The arithmetic of reductions, whichever way the lanes lie.
 
 use opweld_ir::kernel::Val;
-use opweld_ir::{Binary, DType, Graph, Op, Reduction, Value};
+use opweld_ir::{Binary, DType, Op, Reduction, Value};
 
 use super::emitter::Emitter;
 use super::scalar;
-
-/// The body's reductions, in order.
-pub(super) fn reductions(body: &Graph) -> impl Iterator<Item = Value> {
-    body.values().filter(|&value| matches!(body.node(value).op, Op::Reduce { .. }))
-}
+use crate::rows::Rows;
 
 pub(super) struct Reducer<'b> {
     kind: Reduction,
-    dtype: DType,
+    pub dtype: DType,
     op: Binary,
+    /// The number of terms.
+    len: Val<'b>,
     /// The result for no terms.
     pub identity: Val<'b>,
 }
@@ -36,24 +34,30 @@ impl<'b> Reducer<'b> {
             Reduction::Max => (Binary::Max, extreme(f64::NEG_INFINITY, least)),
             _ => (Binary::Add, b.integer(held, 0)),
         };
-        Self { kind, dtype, op, identity }
+        let len = cx.size(&Rows::of(cx.body, node).expect("the graph is canonical").len());
+        Self { kind, dtype, op, len, identity }
     }
 
+    /// Of values as they are held, or of the f64 totals of a long sum.
     pub fn combine(&self, a: Val<'b>, b: Val<'b>) -> Val<'b> {
-        scalar::binary(self.op, a, b, self.dtype.widened())
+        if self.op == Binary::Add {
+            a + b
+        } else {
+            scalar::binary(self.op, a, b, self.dtype.widened())
+        }
     }
 
     /// Whether this is a sum of floats that may have more than `block` terms.
-    pub fn is_sum_beyond(&self, len: Val<'b>, block: i64) -> bool {
+    pub fn is_sum_beyond(&self, block: i64) -> bool {
         self.dtype.is_float()
             && self.op == Binary::Add
-            && len.as_integer().is_none_or(|len| len > block)
+            && self.len.as_integer().is_none_or(|len| len > block)
     }
 
-    /// The result, from the combination of `len` terms in any wider type.
-    pub fn finish(&self, total: Val<'b>, len: Val<'b>) -> Val<'b> {
+    /// The result, from the combination of all terms in any wider type.
+    pub fn finish(&self, total: Val<'b>) -> Val<'b> {
         scalar::round(
-            if self.kind == Reduction::Mean { total / len.to(total.scalar()) } else { total },
+            if self.kind == Reduction::Mean { total / self.len.to(total.scalar()) } else { total },
             self.dtype,
         )
     }

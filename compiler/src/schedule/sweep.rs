@@ -1,11 +1,14 @@
 //! Vector loops along a stretch of indices.
 
+use std::cell::RefCell;
+
 use itertools::Itertools;
 use opweld_ir::Size;
 use opweld_ir::kernel::{Operand, Scalar, Val};
 
 use super::emitter::Emitter;
 use super::index::Spread;
+use super::pack::Range;
 use crate::cost::estimate;
 
 /// `len` indices, taken in runs that no vector straddles.
@@ -18,6 +21,8 @@ pub(super) struct Sweep {
     run: Size,
     /// How many vectors an iteration of the main loop takes.
     unroll: usize,
+    /// Whether it may start and end anywhere.
+    is_ragged: bool,
 }
 
 /// One vector of a sweep.
@@ -26,7 +31,7 @@ pub(super) struct Step<'b> {
     pub index: Size,
     /// The index in its first lane.
     pub first: Val<'b>,
-    /// The lanes that are before the end, if not all are.
+    /// The lanes that are in range, if not all are.
     pub tail: Option<Val<'b>>,
     /// Which of the unrolled vectors it is.
     pub slot: usize,
@@ -35,7 +40,12 @@ pub(super) struct Step<'b> {
 impl Sweep {
     /// One run.
     pub fn plain(len: &Size) -> Self {
-        Self { len: len.clone(), run: len.clone(), unroll: 1 }
+        Self { len: len.clone(), run: len.clone(), unroll: 1, is_ragged: false }
+    }
+
+    /// One run, any part of which can be taken.
+    pub fn ragged(len: &Size) -> Self {
+        Self { is_ragged: true, ..Self::plain(len) }
     }
 
     /// The runs that make the accesses in `probe` cheapest, and that cost for each vector.
@@ -80,16 +90,17 @@ impl Sweep {
         self.len.exact_div(&self.run).unwrap_or(1.into())
     }
 
-    /// Whether every vector starts at a multiple of its length, given that the sweep does.
-    pub fn stays_aligned(&self, cx: &Emitter) -> bool {
-        self.run == self.len || self.run.exact_div(cx.lanes as i64).is_some()
+    /// Whether all its vectors are full, and start at a multiple of their length.
+    pub fn is_whole(&self, cx: &Emitter) -> bool {
+        !self.is_ragged && self.run.exact_div(cx.lanes as i64).is_some()
     }
 
     pub fn all<'b>(&self, cx: &Emitter<'b>, visit: impl FnMut(Step<'b>)) {
         self.over(cx, cx.b.index(0), cx.size(&self.len), visit);
     }
 
-    /// `start` is a multiple of the lane count, and so is `end` unless it is the length.
+    /// Unless the sweep is ragged, `start` is a multiple of the lane count, and so is `end` unless it
+    /// is the length.
     pub fn over<'b>(
         &self,
         cx: &Emitter<'b>,
@@ -97,50 +108,83 @@ impl Sweep {
         end: Val<'b>,
         mut visit: impl FnMut(Step<'b>),
     ) {
-        if self.run == self.len {
-            return self.along_run(cx, start, end, &mut visit);
-        }
-        let run = cx.size(&self.run);
-        cx.b.repeat(start.floor_div(run), end.ceil_div(run), 1, |number| {
-            let (before, skipped) = (cx.uniform(number, &self.runs()) * &self.run, number * run);
-            self.along_run(cx, (start - skipped).max(0), (end - skipped).min(run), &mut |step| {
-                visit(Step { index: &before + step.index, first: skipped + step.first, ..step });
+        let (lanes, is_whole) = (cx.lanes as i64, self.is_whole(cx));
+        let stride = lanes * self.unroll as i64;
+        self.each_run(cx, (start, end), |step, (start, end)| {
+            let rest = if is_whole && self.unroll == 1 {
+                end
+            } else {
+                start + (end - start).floor_div(stride) * stride
+            };
+            cx.b.repeat(start, rest, stride, |first| {
+                (0..self.unroll).for_each(|slot| {
+                    visit(Step { slot, ..step(first + slot as i64 * lanes, None) })
+                })
+            });
+            if !is_whole || self.unroll > 1 {
+                cx.b.repeat(rest, end, lanes, |first| {
+                    visit(step(first, (!is_whole).then(|| cx.first_lanes(end - first))))
+                });
+            }
+        });
+    }
+
+    /// Starts each run `lead(index)` lanes before its first index. `visit` is also told whether the
+    /// vector's last lane is in the run.
+    pub fn over_shifted<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        range: Range<'b>,
+        lead: impl Fn(Val<'b>) -> Val<'b>,
+        mut visit: impl FnMut(Step<'b>, Val<'b>),
+    ) {
+        let lanes = cx.lanes as i64;
+        self.each_run(cx, range, |step, (start, end)| {
+            let lead = start.lt(end).select(lead(step(start, None).first), 0);
+            let visit = RefCell::new(&mut visit);
+            cx.b.repeat(start - lead, end, lanes, |first| {
+                let ends_inside = first.le(end - lanes);
+                let visit = |tail| visit.borrow_mut()(step(first, tail), ends_inside);
+                cx.b.branch(
+                    first.ge(start) & ends_inside,
+                    || visit(None),
+                    || visit(Some(cx.lanes_between(start - first, end - first))),
+                );
             });
         });
     }
 
-    fn along_run<'b>(
+    /// `visit` gets the means to make a step from a position in the run, and the positions to cover.
+    fn each_run<'b>(
         &self,
         cx: &Emitter<'b>,
-        start: Val<'b>,
-        end: Val<'b>,
-        visit: &mut dyn FnMut(Step<'b>),
+        (start, end): Range<'b>,
+        visit: impl FnOnce(&dyn Fn(Val<'b>, Option<Val<'b>>) -> Step<'b>, Range<'b>),
     ) {
-        let lanes = cx.lanes as i64;
-        let mut step = |first: Val<'b>, tail, slot| {
+        let one = |before: Size, skipped: Val<'b>, range| {
             // A run of one has no index to spread, so its other lanes are masked off like any tail.
-            visit(Step {
-                index: cx.name(Spread::Consecutive(first), &self.run.maximum(2)),
-                first,
-                tail,
-                slot,
-            });
+            let index = |first| &before + cx.name(Spread::Consecutive(first), &self.run.maximum(2));
+            visit(
+                &|first, tail| Step { index: index(first), first: skipped + first, tail, slot: 0 },
+                range,
+            )
         };
-        let stride = lanes * self.unroll as i64;
-        let is_whole = self.run.exact_div(lanes).is_some();
-        let rest = if is_whole && self.unroll == 1 {
-            end
-        } else {
-            start + (end - start).floor_div(stride) * stride
-        };
-        cx.b.repeat(start, rest, stride, |first| {
-            (0..self.unroll).for_each(|slot| step(first + slot as i64 * lanes, None, slot))
-        });
-        if !is_whole || self.unroll > 1 {
-            cx.b.repeat(rest, end, lanes, |first| {
-                step(first, (!is_whole).then(|| cx.first_lanes(end - first)), 0)
-            });
+        if self.run == self.len {
+            return one(0.into(), cx.b.index(0), (start, end));
         }
+        let run = cx.size(&self.run);
+        let is_all = start.as_integer() == Some(0)
+            && end.as_integer().is_some()
+            && end.as_integer() == self.len.as_constant();
+        cx.b.repeat(start.floor_div(run), end.ceil_div(run), 1, |number| {
+            let skipped = number * run;
+            let range = if is_all {
+                (start, run)
+            } else {
+                ((start - skipped).max(0), (end - skipped).min(run))
+            };
+            one(cx.uniform(number, &self.runs()) * &self.run, skipped, range);
+        });
     }
 }
 
@@ -149,5 +193,15 @@ impl<'b> Emitter<'b> {
     pub fn first_lanes(&self, count: impl Operand<'b>) -> Val<'b> {
         let count = count.like(self.b.index(0)).min(self.lanes as i64);
         self.b.lane_numbers(Scalar::I32, self.lanes).lt(count.to(Scalar::I32))
+    }
+
+    /// A mask of the lanes from `start` up to `end`, either of which may be anywhere.
+    pub fn lanes_between(&self, start: Val<'b>, end: Val<'b>) -> Val<'b> {
+        !self.first_lanes(start.max(0)) & self.first_lanes(end.max(0))
+    }
+
+    /// A mask of one lane, or of none if `lane` is a little outside the vector.
+    pub fn lane_is(&self, lane: Val<'b>) -> Val<'b> {
+        self.b.lane_numbers(Scalar::I32, self.lanes).eq(lane.to(Scalar::I32))
     }
 }

@@ -6,4 +6,5 @@ mod functions;
 mod harness;
 mod instructions;
 mod random_graphs;
+mod reductions;
 mod skeletons;

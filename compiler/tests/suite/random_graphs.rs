@@ -41,7 +41,33 @@ impl Generator {
         let (rank, last) = (shape.len(), shape.len().checked_sub(1)?);
         let axis = if self.rng.bool() { last } else { self.rng.usize(..rank) };
         let unary = |op: Op| Some((op, vec![x]));
-        match self.rng.u8(..18) {
+        match self.rng.u8(..24) {
+            18 | 19 => {
+                let axes = (0..rank).filter(|_| self.rng.bool()).collect();
+                unary(Op::Reduce { kind: Reduction::Mean, axes, keep: self.rng.u8(..4) > 0 })
+            }
+            20 => {
+                let (eps, weight) = (0.5.into(), self.operand(vec![shape[axis].clone()]));
+                let norms = [
+                    Op::BatchNorm { axis, eps },
+                    Op::InstanceNorm { axis, eps },
+                    Op::GroupNorm { groups: 2, axis, eps },
+                ];
+                let norm = self.pick(&norms[..2 + usize::from(shape[axis].exact_div(2).is_some())]);
+                Some((norm, vec![x, weight]))
+            }
+            21 => {
+                unary(Op::Reduce { kind: Reduction::Sum, axes: (0..last).collect(), keep: false })
+            }
+            22 => unary(Op::Cumsum { axis, reverse: self.rng.bool() }),
+            23 => {
+                let mut pads = vec![Default::default(); rank];
+                pads[axis] = (shape[axis].floor_div(3), shape[axis].floor_div(4));
+                unary(Op::Unpad {
+                    pads,
+                    mode: self.pick(&[PadMode::Symmetric, PadMode::Replicate, PadMode::Circular]),
+                })
+            }
             0 => unary(self.pick(&[Unary::Tanh.into(), Unary::Neg.into(), Op::Relu, Op::Silu])),
             1..=4 => {
                 // Sometimes it is `x` that stretches, along its axes of one or a new first axis.
@@ -159,6 +185,8 @@ fn graph(seed: u64) -> Graph {
     let other = g.pick(&g.values.clone());
     g.graph.output("y", g.values[g.values.len() - 1]);
     g.graph.output("z", other);
+    let third = g.pick(&g.values.clone());
+    g.graph.output("s", third);
     g.graph
 }
 

@@ -65,6 +65,37 @@ fn pads() {
 }
 
 #[test]
+fn adjoints_of_pads_and_windows() {
+    for mode in ["constant", "reflect", "replicate", "circular", "symmetric"] {
+        let text = format!(
+            "graph g(like: f32[m, n], a: f32[m + 5, n + 22], b: i32[m + 1, n + 3]) -> (y, z, t) {{
+                y = unpad(exp(a), pads=[[1, 4], [20, 2]], mode={mode})
+                z = unpad(b, pads=[[2, -1], [-2, 5]], mode={mode})
+                t = transpose(unpad(a, pads=[[0, 0], [3, 2]], mode={mode}), perm=[1, 0]) }}"
+        );
+        check(&text, &[[2, 3], [5, 16], [9, 21], [7, 50]]);
+    }
+    let text = "graph g(like: f32[m, n], a: f32[m, n - 2, 3], b: f32[(m - 3) / 3 + 1, n, 2]) -> (y, z, t) {
+        y = unwindow(a, axis=1, size=n)
+        z = unwindow(b, axis=0, size=m, stride=3, dilation=2)
+        t = unwindow(transpose(b, perm=[1, 0, 2]), axis=1, size=m, stride=3, dilation=2) }";
+    check(text, &[[3, 3], [5, 16], [40, 21]]);
+}
+
+#[test]
+fn scatters() {
+    let sizes = [[3, 0, 2], [3, 1, 1], [4, 5, 0], [7, 40, 19], [5, 32, 3]];
+    for (update, dtype) in [("set", "bool"), ("add", "f32"), ("mul", "i32"), ("max", "f16")] {
+        let text = format!(
+            "graph g(x: {dtype}[v, d], ids: i32[n], u: {dtype}[n, d], across: {dtype}[d, v]) -> (y, z) {{
+                y = scatter(x, ids, u, update={update})
+                z = scatter(across, ids, transpose(u, perm=[1, 0]), axis=1, update={update}) }}"
+        );
+        check(&text, &sizes);
+    }
+}
+
+#[test]
 fn convolutions_and_pools_over_windows() {
     for (mode, stride) in [("constant", 1), ("reflect", 1), ("constant", 2)] {
         let positions = format!("((h - 1) / {stride} + 1) * ((n - 1) / {stride} + 1)");

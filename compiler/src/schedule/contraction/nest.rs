@@ -212,7 +212,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 None => (cx.point(None).prefetching(), cx.b.integer(self.product.held(), 0)),
             };
             point.give(*value, scalar::round(sum, cx.body.ty(*value).dtype));
-            point.store_all(&(&before + &step.index), None);
+            point.store_all(&(&before + &step.index));
         });
     }
 }

@@ -1,0 +1,144 @@
+//! What each result of a row or column kernel is to its rows.
+//!
+//! This is worked out from the kernel's body alone, so it also proves that the body can be lowered.
+
+use itertools::Itertools;
+use opweld_ir::{Graph, Op, PadMode, Reduction, Size, Value};
+use rustc_hash::FxHashSet;
+
+use super::site::{Site, operand_sites};
+use crate::canonical::base;
+use crate::rows::Rows;
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Frame {
+    pub rows: Rows,
+    /// One for each result.
+    pub roles: Vec<Role>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    /// An element for each of the rows' elements.
+    Elements,
+    /// One for each row.
+    Statistic,
+    /// Some other number for each row, as after a pad.
+    Resized,
+    /// A reduction of equal parts of each row.
+    Parts,
+    /// A sum across each block of rows: see [`BlockSum`].
+    Blocks,
+}
+
+/// For each block of contiguous rows, their sum.
+pub(crate) struct BlockSum {
+    pub terms: Value,
+    pub blocks: Size,
+    pub height: Size,
+}
+
+impl BlockSum {
+    pub fn of(body: &Graph, value: Value, rows: &Rows) -> Option<Self> {
+        let node = body.node(value);
+        let Rows { outer: blocks, runs: height, inner, run } = Rows::of(body, node)?;
+        let is_sum = matches!(node.op, Op::Reduce { kind: Reduction::Sum, .. })
+            && node.ty.dtype == node.ty.dtype.widened();
+        if !(is_sum && rows.are_contiguous() && inner == rows.run && inner != 0 && run == 1) {
+            return None;
+        }
+        if &blocks * &height == rows.outer {
+            return Some(Self { terms: node.args[0], blocks, height });
+        }
+        // The last block may have been filled up with zeros.
+        let padded = body.node(base(body, node.args[0]));
+        let (Op::Pad { pads, mode: PadMode::Constant }, &[terms]) = (&padded.op, &padded.args[..])
+        else {
+            return None;
+        };
+        let filled = [(0.into(), &blocks * &height - &rows.outer), Default::default()];
+        let fits = *pads == filled
+            && body.ty(terms).shape == [rows.outer.clone(), inner]
+            && blocks == rows.outer.ceil_div(&height)
+            && (&height - 1).is_never_negative();
+        fits.then_some(Self { terms, blocks, height })
+    }
+}
+
+impl Frame {
+    /// `None` if no kernel along `rows` computes the body, with each of `once` computed only once.
+    pub(super) fn of(body: &Graph, rows: &Rows, once: &[Value]) -> Option<Self> {
+        let role = |&(_, value): &(String, Value)| {
+            let (count, holds) =
+                (body.ty(value).count(), |value, site| is_computable(body, value, site, once));
+            let along_rows = |terms| holds(terms, Site::Row(rows.clone()));
+            if count == rows.elements() && along_rows(value) {
+                Some(Role::Elements)
+            } else if count == rows.count() && holds(value, Site::PerRow(rows.clone())) {
+                Some(Role::Statistic)
+            } else if reduces_parts(body, value, rows) {
+                along_rows(body.node(value).args[0]).then_some(Role::Parts)
+            } else if let Some(sum) = BlockSum::of(body, value, rows) {
+                along_rows(sum.terms).then_some(Role::Blocks)
+            } else {
+                let divides = rows.are_contiguous() && count.exact_div(rows.count()).is_some();
+                (divides && holds(value, Site::Within(rows.clone()))).then_some(Role::Resized)
+            }
+        };
+        let frame = Self {
+            rows: rows.clone(),
+            roles: body.outputs().iter().map(role).collect::<Option<_>>()?,
+        };
+        let cuts_alike =
+            frame.block_sums(body).map(|(_, sum)| (sum.blocks, sum.height)).all_equal();
+        cuts_alike.then_some(frame)
+    }
+
+    /// The position and value of each result that has `role`.
+    pub fn results(&self, body: &Graph, role: Role) -> impl Iterator<Item = (usize, Value)> {
+        self.roles
+            .iter()
+            .positions(move |own| *own == role)
+            .map(|position| (position, body.outputs()[position].1))
+    }
+
+    pub fn block_sums(&self, body: &Graph) -> impl Iterator<Item = (usize, BlockSum)> {
+        self.results(body, Role::Blocks).filter_map(|(position, value)| {
+            Some((position, BlockSum::of(body, value, &self.rows)?))
+        })
+    }
+}
+
+fn reduces_parts(body: &Graph, value: Value, rows: &Rows) -> bool {
+    let node = body.node(value);
+    let is_finer = |own: Rows| match rows.are_contiguous() {
+        true => {
+            own.are_contiguous()
+                && rows
+                    .run
+                    .exact_div(&own.run)
+                    .is_some_and(|parts| parts * &rows.outer == own.outer)
+        }
+        false => rows.are_columns() && own == rows.ungrouped(),
+    };
+    matches!(node.op, Op::Reduce { .. }) && Rows::of(body, node).is_some_and(is_finer)
+}
+
+/// Whether all that `value` depends on can be computed where it is wanted, and none of `once` is
+/// wanted out of step.
+pub(super) fn is_computable(body: &Graph, value: Value, site: Site, once: &[Value]) -> bool {
+    let (mut pending, mut seen) = (vec![(value, site)], FxHashSet::default());
+    while let Some((value, site)) = pending.pop() {
+        let node = body.node(value);
+        if node.op.is_given() || !seen.insert((value, site.clone())) {
+            continue;
+        }
+        match operand_sites(body, value, &site) {
+            Ok(sites) if site.is_in_step() || !once.contains(&value) => {
+                pending.extend(node.args.iter().copied().zip(sites))
+            }
+            _ => return false,
+        }
+    }
+    true
+}

@@ -1,0 +1,218 @@
+//! Joins kernels that go over the same data in the same way, so that it is read once.
+//!
+//! The e-graph gives each kernel one root. A backward pass has several, none of which depends on
+//! another: the output, and the gradients of the input, the weight and the bias.
+
+use itertools::{Itertools, chain};
+use opweld_ir::{Graph, Op, Size, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Group;
+use super::estimate::MOST_STEPS;
+use super::frame::{Frame, Role, is_computable};
+use super::site::{Site, own_site};
+use crate::canonical::{Canonical, Known, base, pruned};
+use crate::cost::estimate;
+
+/// More results than this would take more write buffers than a core has.
+const MOST_RESULTS: usize = 16;
+
+/// A kernel with fewer elements stays on one thread anyway.
+const PARALLEL_ELEMENTS: f64 = (1 << 15) as f64;
+
+/// How many of the latest kernels that touch a value are tried, which keeps the search linear.
+const NEAREST: usize = 8;
+
+pub(super) fn join_siblings(graph: &Graph, groups: Vec<Group>) -> Vec<Group> {
+    let mut order = Order { graph, groups: Vec::new(), touching: FxHashMap::default() };
+    groups.into_iter().for_each(|group| order.push(group));
+    let mut groups = order.groups.into_iter().flatten().collect_vec();
+
+    // What was stored only for a sibling need no longer be.
+    let outputs = graph.outputs().iter().map(|(_, value)| value);
+    let read = groups.iter().flat_map(|group| &group.operands);
+    let wanted: FxHashSet<_> = read.chain(outputs).map(|&value| base(graph, value)).collect();
+    groups.iter_mut().for_each(|group| group.keep_results(|result| wanted.contains(&result)));
+    groups
+}
+
+/// Kernels in the order that they run. One that has moved leaves a gap.
+struct Order<'g> {
+    graph: &'g Graph,
+    groups: Vec<Option<Group>>,
+    /// The positions of the kernels that read or write each value.
+    touching: FxHashMap<Value, Vec<usize>>,
+}
+
+impl Order<'_> {
+    fn push(&mut self, mut group: Group) {
+        // These wait for the joined kernel, and so move behind it.
+        let mut displaced = Vec::new();
+        while let Some((position, waiting, joined)) = self.find_sibling(&group) {
+            self.groups[position] = None;
+            displaced.splice(..0, waiting.into_iter().flat_map(|later| self.groups[later].take()));
+            group = joined;
+        }
+        for group in chain([group], displaced) {
+            for value in group.touched(self.graph) {
+                self.touching.entry(value).or_default().push(self.groups.len());
+            }
+            self.groups.push(Some(group));
+        }
+    }
+
+    /// A kernel's position, those of the later ones that depend on it, and it joined with `group`.
+    fn find_sibling(&self, group: &Group) -> Option<(usize, Vec<usize>, Group)> {
+        let touching = group.touched(self.graph).filter_map(|value| self.touching.get(&value));
+        let nearest = touching.flat_map(|positions| {
+            positions
+                .iter()
+                .rev()
+                .filter(|&&position| self.groups[position].is_some())
+                .take(NEAREST)
+        });
+        let latest = self.groups.iter().rposition(Option::is_some);
+        nearest.copied().chain(latest).sorted().rev().dedup().find_map(|position| {
+            let sibling = self.groups[position]
+                .as_ref()
+                .filter(|sibling| gains(self.graph, sibling, group))?;
+            let joined = join(self.graph, sibling, group)?;
+            let waiting = self.dependents(position);
+            let is_between = |&later: &usize| {
+                self.groups[later].as_ref().is_some_and(|later| group.reads_from(self.graph, later))
+            };
+            (!waiting.iter().any(is_between)).then_some((position, waiting, joined))
+        })
+    }
+
+    fn dependents(&self, position: usize) -> Vec<usize> {
+        let (mut found, mut pending) = (FxHashSet::default(), vec![position]);
+        while let Some(writer) = pending.pop() {
+            let results = self.groups[writer].iter().flat_map(|group| &group.results);
+            let readers = results.flat_map(|result| &self.touching[result]);
+            pending.extend(readers.filter(|&&reader| {
+                reader > writer && self.groups[reader].is_some() && found.insert(reader)
+            }));
+        }
+        found.into_iter().sorted().collect()
+    }
+}
+
+/// Whether joining would spare a trip through memory, or a launch that is most of the time.
+fn gains(graph: &Graph, first: &Group, second: &Group) -> bool {
+    let least = estimate(&first.elements()).min(estimate(&second.elements()));
+    let is_large = |&value: &Value| 2.0 * estimate(&graph.ty(value).count()) >= least;
+    let shares = || {
+        first.touched(graph).filter(is_large).any(|value| second.touched(graph).contains(&value))
+    };
+    let are_short = || {
+        first.frame.is_some() && first.elements() == second.elements() && least < PARALLEL_ELEMENTS
+    };
+    [first, second].into_iter().all(Group::is_joinable)
+        && (second.reads_from(graph, first) || shares() || are_short())
+}
+
+/// One kernel for both, if there is one. `second` may read what `first` gives.
+fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
+    let (mut body, mut known) = (Graph::new(second.body.name()), Known::default());
+    let mut builder = Canonical { graph: &mut body, known: &mut known };
+    let (mut operands, mut results, mut passed) = (Vec::new(), Vec::new(), Vec::new());
+    let mut stored = FxHashMap::default();
+    for group in [first, second] {
+        let mut values = Vec::new();
+        for node in group.body.values().map(|value| group.body.node(value)) {
+            let Op::Input(position) = node.op else {
+                let args = node.args.iter().map(|arg| values[arg.index()]).collect_vec();
+                values.push(builder.copy(node, &args));
+                continue;
+            };
+            let operand = base(graph, group.operands[position]);
+            let whole = *stored.entry(operand).or_insert_with(|| {
+                operands.push(operand);
+                builder.graph.input(&graph.node(operand).name, graph.ty(operand).clone())
+            });
+            passed.extend(results.contains(&operand).then_some(whole));
+            builder.graph.label(&node.name);
+            values.push(builder.reshape(whole, node.ty.shape.clone()).ok()?);
+        }
+        for (&result, (name, value)) in group.results.iter().zip(group.body.outputs()) {
+            builder.graph.output(name, values[value.index()]);
+            stored.insert(result, values[value.index()]);
+            results.push(result);
+        }
+    }
+    if body.values().len() > MOST_STEPS || results.len() > MOST_RESULTS {
+        return None;
+    }
+    let refusals =
+        chain(&first.refusals, &second.refusals).filter(|(value, _)| operands.contains(value));
+    let refusals = refusals.unique_by(|(value, _)| *value).cloned().collect();
+    let mut joined = Group { body, operands, results, frame: None, refusals };
+
+    let frames = chain(&first.frame, &second.frame).collect_vec();
+    let body = &joined.body;
+    if frames.is_empty() {
+        let is_aligned = |&(_, value): &(String, Value)| {
+            body.ty(value).count() == first.elements()
+                && is_computable(body, value, Site::Aligned, &passed)
+        };
+        return body.outputs().iter().all(is_aligned).then_some(joined);
+    }
+    let resized = |frame: &Frame| frame.roles.iter().filter(|&&role| role == Role::Resized).count();
+    let is_good = |frame: &Frame| {
+        let stays_parallel = [first, second].iter().all(|own| {
+            let tiles = own.frame.as_ref().map_or(f64::INFINITY, |frame| tiles(frame, &own.body));
+            estimate(&own.elements()) < PARALLEL_ELEMENTS
+                || tiles.min(2.0) <= self::tiles(frame, body)
+        });
+        stays_parallel && resized(frame) <= frames.iter().map(|frame| resized(frame)).sum()
+    };
+    joined.frame = Some(
+        frames.iter().filter_map(|frame| Frame::of(body, &frame.rows, &passed)).find(is_good)?,
+    );
+    Some(joined)
+}
+
+/// The most pieces that threads could share.
+fn tiles(frame: &Frame, body: &Graph) -> f64 {
+    estimate(&frame.block_sums(body).next().map_or(frame.rows.count(), |(_, sum)| sum.blocks))
+}
+
+impl Group {
+    fn is_joinable(&self) -> bool {
+        self.body.values().all(|value| !matches!(own_site(&self.body, value), Site::Epilogue(_)))
+    }
+
+    /// The size of what it goes over.
+    fn elements(&self) -> Size {
+        self.frame.as_ref().map_or_else(
+            || self.body.ty(self.body.outputs()[0].1).count(),
+            |frame| frame.rows.elements(),
+        )
+    }
+
+    fn touched(&self, graph: &Graph) -> impl Iterator<Item = Value> {
+        chain(&self.operands, &self.results).map(|&value| base(graph, value)).unique()
+    }
+
+    fn reads_from(&self, graph: &Graph, other: &Group) -> bool {
+        self.operands.iter().any(|&operand| other.results.contains(&base(graph, operand)))
+    }
+
+    fn keep_results(&mut self, is_wanted: impl Fn(Value) -> bool) {
+        let kept = self.results.iter().positions(|&result| is_wanted(result)).collect_vec();
+        let mut body = Graph::new(self.body.name());
+        self.body
+            .values()
+            .map(|value| self.body.node(value))
+            .for_each(|node| _ = body.copy(node, &node.args));
+        kept.iter()
+            .map(|&position| &self.body.outputs()[position])
+            .for_each(|(name, value)| body.output(name, *value));
+        self.body = pruned(&body);
+        self.results = kept.iter().map(|&position| self.results[position]).collect();
+        if let Some(Frame { roles, .. }) = &mut self.frame {
+            *roles = kept.iter().map(|&position| roles[position]).collect();
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! Pads and the adjoints of pads and windows, at a point.
+//!
+//! The interior is read as whole vectors. The few entries of a border are read one at a time,
+//! which is several times faster than a gather of the vector that they are in.
+
+use opweld_ir::kernel::{Comparison, Scalar, Val};
+use opweld_ir::{PadMode, Size, Value};
+
+use super::emitter::Emitter;
+use super::index::Spread;
+use super::pack::Range;
+use super::point::Point;
+use super::scalar;
+
+/// One padded axis. Positions are those of the source, so the border before it is negative.
+struct Axis<'b> {
+    number: usize,
+    mode: PadMode,
+    /// The positions that the result has.
+    extent: Range<'b>,
+    /// The positions that are copied as they are. A circular pad crops first.
+    interior: Range<'b>,
+    /// Whether each border is shorter than the interior, and so wraps only once.
+    is_short: Val<'b>,
+}
+
+impl<'b> Axis<'b> {
+    fn padded(cx: &Emitter<'b>, shape: &[Size], pads: &[(Size, Size)], mode: PadMode) -> Vec<Self> {
+        let axis = |(number, (before, after)): (usize, &(Size, Size))| {
+            let size = &shape[number];
+            let (first, end) = match mode {
+                PadMode::Circular => ((-before).maximum(0), size + after.minimum(0)),
+                _ => (Size::default(), size.clone()),
+            };
+            let is_short = cx.size(&before.maximum(after)).lt(cx.size(&(&end - &first)));
+            let (extent, interior) =
+                ((cx.size(&-before), cx.size(&(size + after))), (cx.size(&first), cx.size(&end)));
+            Self { number, mode, extent, interior, is_short }
+        };
+        pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default()).map(axis).collect()
+    }
+
+    /// The entry that is copied to position `i`.
+    fn source(&self, cx: &Emitter<'b>, i: Val<'b>, is_hoisted: bool) -> Val<'b> {
+        let (first, end) = self.interior;
+        let wrapped = |i: Val<'b>, period: Val<'b>| {
+            let once = i.lt(0).select(i + period, i.ge(period).select(i - period, i));
+            match self.is_short.as_integer() {
+                Some(1) => once,
+                _ if is_hoisted => i.floor_mod(period),
+                _ => {
+                    // Reading the variable keeps the slow division inside its branch.
+                    let result = cx.b.variable(i);
+                    cx.b.branch(
+                        self.is_short,
+                        || result.set(once),
+                        || result.set(result.get().floor_mod(period)),
+                    );
+                    result.get()
+                }
+            }
+        };
+        let mirrored = |j: Val<'b>, turn: Val<'b>| j.min(turn - j);
+        match self.mode {
+            PadMode::Reflect => mirrored(wrapped(i, end * 2 - 2), end * 2 - 2),
+            PadMode::Symmetric => mirrored(wrapped(i, end * 2), end * 2 - 1),
+            PadMode::Circular => first + wrapped(i - first, end - first),
+            _ => i.min(end - 1).max(0),
+        }
+    }
+
+    /// For each border, positions that include all those whose source is in `start..stop`.
+    fn copies(&self, (start, stop): Range<'b>) -> [Range<'b>; 2] {
+        let ((first, end), (least, most)) = (self.interior, self.extent);
+        let mirrored = |turn: Val<'b>| (turn - stop + 1, turn - start + 1);
+        let moved = |by: Val<'b>| (start + by, stop + by);
+        let near = match self.mode {
+            PadMode::Reflect => [mirrored(first), mirrored(end * 2 - 2)],
+            PadMode::Symmetric => [mirrored(first - 1), mirrored(end * 2 - 1)],
+            PadMode::Circular => [moved(first - end), moved(end - first)],
+            _ => [
+                (start.le(first).select(least, first), first),
+                (end, stop.ge(end).select(most, end)),
+            ],
+        };
+        near.map(|(start, stop)| {
+            (self.is_short.select(start, least), self.is_short.select(stop, most))
+        })
+    }
+
+    /// Visits what lies in each border of the positions that are given for it.
+    fn each_in_border(
+        &self,
+        cx: &Emitter<'b>,
+        [before, after]: [Range<'b>; 2],
+        visit: impl FnOnce(Val<'b>),
+    ) {
+        let within = |(start, stop): Range<'b>| (start.max(self.extent.0), stop.min(self.extent.1));
+        let (before, after) = (
+            within((before.0, before.1.min(self.interior.0))),
+            within((after.0.max(self.interior.1), after.1)),
+        );
+        let [first, second] = [before, after].map(|(start, stop)| (stop - start).max(0));
+        cx.b.repeat(0, first + second, 1, |step| {
+            visit(step + step.lt(first).select(before.0, after.0 - first))
+        });
+    }
+}
+
+impl<'b> Emitter<'b> {
+    /// Whether an index lies in `start..end`, in each lane.
+    pub fn is_between(&self, index: Spread<'b>, (start, end): Range<'b>) -> Val<'b> {
+        match index {
+            Spread::Consecutive(first) => self.lanes_between(start - first, end - first),
+            _ => {
+                (self.lanes_of(index) - start).compare(Comparison::LtUnsigned, (end - start).max(0))
+            }
+        }
+    }
+}
+
+impl<'b> Point<'_, 'b> {
+    pub(super) fn constant_pad(
+        &mut self,
+        args: &[Value],
+        pads: &[(Size, Size)],
+        mut index: Vec<Size>,
+    ) -> Val<'b> {
+        let (cx, ty) = (self.cx, self.cx.body.ty(args[0]));
+        let mut inside = cx.b.integer(Scalar::Bool, 1);
+        for (axis, (before, _)) in
+            pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default())
+        {
+            let (position, size) = (&index[axis] - before, &ty.shape[axis]);
+            index[axis] = match cx.lies_below(&position, size) {
+                true => position,
+                false => {
+                    inside = inside
+                        & cx.is_between(cx.spread(&position), (cx.b.index(0), cx.size(size)));
+                    // Under a name it is known to be in range, as it is in the lanes that count.
+                    cx.name(cx.spread(&position), size)
+                }
+            };
+        }
+        let fill =
+            args.get(1).map_or(self.zero(ty.dtype), |&fill| self.clone().at(fill, Vec::new()));
+        inside.select(self.only_where(inside).at(args[0], index), fill)
+    }
+
+    pub(super) fn copying_pad(
+        &mut self,
+        x: Value,
+        pads: &[(Size, Size)],
+        mode: PadMode,
+        mut index: Vec<Size>,
+    ) -> Val<'b> {
+        let (cx, ty) = (self.cx, self.cx.body.ty(x));
+        let varying = index
+            .iter()
+            .filter(|position| !matches!(cx.spread(position), Spread::Uniform(_)))
+            .count();
+        let mut along_lanes = None;
+        for axis in Axis::padded(cx, &ty.shape, pads, mode) {
+            let (number, spread) =
+                (axis.number, cx.spread(&(&index[axis.number] - &pads[axis.number].0)));
+            let source = match spread {
+                Spread::Uniform(position) => Spread::Uniform(axis.source(cx, position, true)),
+                Spread::Consecutive(first) if varying == 1 => {
+                    along_lanes = Some((axis, first));
+                    spread
+                }
+                _ => Spread::Scattered(axis.source(cx, cx.lanes_of(spread), false)),
+            };
+            index[number] = cx.name(source, &ty.shape[number]);
+        }
+        let Some((axis, first)) = along_lanes else { return self.at(x, index) };
+
+        let inside = cx.is_between(Spread::Consecutive(first), axis.interior);
+        let result = cx.b.variable(self.only_where(inside).at(x, index.clone()).splat(cx.lanes));
+        let vector = (first, first + cx.lanes as i64);
+        cx.b.when(vector.0.lt(axis.interior.0) | vector.1.gt(axis.interior.1), || {
+            axis.each_in_border(cx, [vector; 2], |position| {
+                index[axis.number] =
+                    cx.uniform(axis.source(cx, position, false), &ty.shape[axis.number]);
+                let is_here = cx.lane_is(position - first);
+                result.set(is_here.select(self.clone().at(x, index), result.get()));
+            });
+        });
+        result.get()
+    }
+
+    pub(super) fn unpad(
+        &mut self,
+        value: Value,
+        pads: &[(Size, Size)],
+        mode: PadMode,
+        index: Vec<Size>,
+    ) -> Val<'b> {
+        let node = self.cx.body.node(value);
+        let axes = Axis::padded(self.cx, &node.ty.shape, pads, mode);
+        scalar::round(self.sum_of_copies(node.args[0], &axes, index), node.ty.dtype)
+    }
+
+    /// `index` is into the source on `axes`, and into `padded` on the rest.
+    fn sum_of_copies(&mut self, padded: Value, axes: &[Axis<'b>], index: Vec<Size>) -> Val<'b> {
+        let Some((axis, rest)) = axes.split_first() else { return self.at(padded, index) };
+        let (cx, ty) = (self.cx, self.cx.body.ty(padded));
+        let copy = |position: Spread<'b>, is_copy: Val<'b>| {
+            let mut index = index.clone();
+            index[axis.number] = cx.name(position.plus(-axis.extent.0), &ty.shape[axis.number]);
+            is_copy.select(
+                self.only_where(is_copy).sum_of_copies(padded, rest, index),
+                self.zero(ty.dtype),
+            )
+        };
+        let spread = cx.spread(&index[axis.number]);
+        let kept = (axis.interior.0.max(axis.extent.0), axis.interior.1.min(axis.extent.1));
+        let sum = cx.b.variable(copy(spread, cx.is_between(spread, kept)).splat(cx.lanes));
+        let sources = match spread {
+            Spread::Uniform(entry) => (entry, entry + 1),
+            Spread::Consecutive(first) => (first, first + cx.lanes as i64),
+            Spread::Scattered(_) => axis.interior,
+        };
+        // The entries that no border reaches are most of them.
+        let reach = (axis.interior.0 - axis.extent.0).max(axis.extent.1 - axis.interior.1);
+        cx.b.when(
+            sources.0.le(axis.interior.0 + reach) | sources.1.ge(axis.interior.1 - reach),
+            || {
+                axis.each_in_border(cx, axis.copies(sources), |position| {
+                    let source = axis.source(cx, position, false);
+                    let is_copy = match spread {
+                        Spread::Consecutive(first) => {
+                            cx.lane_is((source - first).max(-1).min(cx.lanes as i64))
+                        }
+                        _ => cx.lanes_of(spread).eq(source),
+                    };
+                    sum.set(sum.get() + copy(Spread::Uniform(position), is_copy));
+                });
+            },
+        );
+        sum.get()
+    }
+
+    pub(super) fn unwindow(
+        &mut self,
+        windows: Value,
+        axis: usize,
+        (stride, dilation): (i64, i64),
+        mut index: Vec<Size>,
+    ) -> Val<'b> {
+        let (cx, ty) = (self.cx, self.cx.body.ty(windows));
+        let (count, len) = (&ty.shape[axis], &ty.shape[ty.rank() - 1]);
+        // Many terms are added up in f64, as in any long sum.
+        let is_long = ty.dtype.is_float() && len.as_constant().is_none_or(|len| len > 64);
+        let wide = if is_long { Scalar::F64 } else { scalar::held_as(ty.dtype) };
+        let (sum, spread) =
+            (cx.b.variable(cx.b.integer(wide, 0).splat(cx.lanes)), cx.spread(&index[axis]));
+        cx.b.repeat(0, cx.size(len), 1, |entry| {
+            let mut window = spread.plus(entry * -dilation);
+            let mut is_there =
+                cx.is_between(window, (cx.b.index(0), (cx.size(count) - 1) * stride + 1));
+            if stride != 1 {
+                let start = cx.lanes_of(window);
+                is_there = is_there & start.floor_mod(stride).eq(0);
+                window = Spread::of(start.floor_div(stride));
+            }
+            index[axis] = cx.name(window, count);
+            index.push(cx.uniform(entry, len));
+            let term = is_there.select(self.only_where(is_there).at(windows, index), 0);
+            sum.set(sum.get() + term.to(wide));
+        });
+        scalar::round(sum.get(), ty.dtype)
+    }
+}

@@ -1,0 +1,74 @@
+//! What the row and column skeletons share: which trips over the data a body takes.
+
+use itertools::Itertools;
+use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::{Graph, Op, Value};
+use rustc_hash::FxHashSet;
+
+use super::emitter::Emitter;
+use crate::fuse::keeps_order;
+
+pub(super) fn is_reduction(body: &Graph, value: Value) -> bool {
+    matches!(body.node(value).op, Op::Reduce { .. })
+}
+
+/// For each value, the longest chain of reductions that ends in it or before it.
+pub(super) fn depths(body: &Graph) -> Vec<usize> {
+    let mut depths: Vec<usize> = Vec::new();
+    for value in body.values() {
+        let deepest = body.node(value).args.iter().map(|arg| depths[arg.index()]).max();
+        depths.push(deepest.unwrap_or(0) + usize::from(is_reduction(body, value)));
+    }
+    depths
+}
+
+/// The reductions that `is_included`, each in the first pass that has what it depends on.
+pub(super) fn reduction_passes(
+    body: &Graph,
+    is_included: impl Fn(Value) -> bool,
+) -> Vec<Vec<Value>> {
+    let depths = depths(body);
+    let reductions = body.values().filter(|&value| is_reduction(body, value) && is_included(value));
+    let by_depth = reductions.into_group_map_by(|value| depths[value.index()]);
+    by_depth.into_iter().sorted().map(|(_, pass)| pass).collect()
+}
+
+/// The operands whose elements line up with those of `value`.
+pub(super) fn aligned_operands(body: &Graph, value: Value) -> impl Iterator<Item = Value> {
+    let node = body.node(value);
+    node.args
+        .iter()
+        .copied()
+        .filter(|&arg| keeps_order(&node.op) && body.ty(arg).count() == node.ty.count())
+}
+
+/// `roots` and all that is computed in step with them.
+pub(super) fn in_step(body: &Graph, roots: impl IntoIterator<Item = Value>) -> Vec<Value> {
+    let (mut pending, mut seen) = (roots.into_iter().collect_vec(), FxHashSet::default());
+    while let Some(value) = pending.pop() {
+        if seen.insert(value) {
+            pending.extend(aligned_operands(body, value));
+        }
+    }
+    seen.into_iter().sorted().collect()
+}
+
+/// The operands that a kernel reads in order, and so can ask for before it needs them.
+pub(super) struct Ahead<'b>(Vec<Pointer<'b>>);
+
+impl<'b> Ahead<'b> {
+    /// So many elements take as long to compute as memory takes to answer.
+    pub const NEAR: i64 = 1024;
+
+    pub fn of(cx: &Emitter<'b>, roots: impl IntoIterator<Item = Value>) -> Self {
+        let operand = |value| match cx.body.node(value).op {
+            Op::Input(position) => Some(cx.operand(position)),
+            _ => None,
+        };
+        Self(in_step(cx.body, roots).into_iter().filter_map(operand).collect())
+    }
+
+    pub fn fetch(&self, offset: Val<'b>) {
+        self.0.iter().for_each(|operand| operand.at(offset).prefetch());
+    }
+}

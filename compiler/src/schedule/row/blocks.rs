@@ -1,0 +1,97 @@
+//! Sums across rows, as a weight's gradient is: each tile is a block of rows with sums of its own.
+
+use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::{Size, Value};
+
+use crate::fuse::BlockSum;
+use crate::schedule::emitter::Emitter;
+use crate::schedule::pack::Range;
+use crate::schedule::point::Point;
+use crate::schedule::scalar;
+use crate::schedule::sweep::{Step, Sweep};
+
+/// So many rows are added up in f32, and such spans in f64.
+const SPAN: i64 = 256;
+
+/// One block's sums, which are made where they are to be stored.
+pub(super) struct Sums<'e, 'b> {
+    cx: &'e Emitter<'b>,
+    len: &'e Size,
+    rows: Range<'b>,
+    sums: Vec<Sum<'b>>,
+}
+
+struct Sum<'b> {
+    terms: Value,
+    place: Pointer<'b>,
+    /// The earlier spans, if there may be any.
+    totals: Option<Pointer<'b>>,
+}
+
+impl<'e, 'b> Sums<'e, 'b> {
+    pub fn new(
+        cx: &'e Emitter<'b>,
+        sums: &[(usize, BlockSum)],
+        len: &'e Size,
+        block: Val<'b>,
+        rows: Range<'b>,
+    ) -> Self {
+        let sum = |(position, BlockSum { terms, height, .. }): &(usize, BlockSum)| {
+            let (place, held) = (
+                cx.result(*position).at(block * cx.size(len)),
+                scalar::held_as(cx.body.ty(*terms).dtype),
+            );
+            cx.b.when(rows.1.le(rows.0), || {
+                Sweep::plain(len).all(cx, |step| {
+                    place
+                        .at(step.first)
+                        .store_masked(cx.b.integer(held, 0).splat(cx.lanes), step.tail)
+                })
+            });
+            let is_long = (height - SPAN).maximum(0).minimum(1);
+            let totals = (is_long != 0 && held == Scalar::F32)
+                .then(|| cx.scratch(Scalar::F64, is_long * len));
+            Sum { terms: *terms, place, totals }
+        };
+        Self { cx, len, rows, sums: sums.iter().map(sum).collect() }
+    }
+
+    /// Adds one vector of `row`, which is at `offset` in the whole tensor.
+    pub fn add(&self, row: Val<'b>, step: &Step<'b>, point: &mut Point<'_, 'b>, offset: &Size) {
+        for Sum { terms, place, totals } in &self.sums {
+            let done = if totals.is_some() {
+                (row - self.rows.0).floor_mod(SPAN)
+            } else {
+                row - self.rows.0
+            };
+            let (place, has_earlier) =
+                (place.at(step.first), step.tail.map_or(done.ne(0), |tail| tail & done.ne(0)));
+            place.store_masked(
+                place.load_masked(self.cx.lanes, Some(has_earlier))
+                    + point.at_offset(*terms, offset),
+                step.tail,
+            );
+        }
+    }
+
+    /// If `row` ends one of several spans, adds the earlier ones to the sums.
+    pub fn end_row(&self, row: Val<'b>) {
+        let (cx, (first, end), done) = (self.cx, self.rows, row + 1 - self.rows.0);
+        for (place, totals) in self.sums.iter().filter_map(|sum| Some((sum.place, sum.totals?))) {
+            cx.b.when(
+                (done.floor_mod(SPAN).eq(0) | (row + 1).eq(end)) & (end - first).gt(SPAN),
+                || {
+                    Sweep::plain(self.len).all(cx, |step| {
+                        let (place, totals) = (place.at(step.first), totals.at(step.first));
+                        let has_earlier =
+                            step.tail.map_or(done.gt(SPAN), |tail| tail & done.gt(SPAN));
+                        let total = totals.load_masked(cx.lanes, Some(has_earlier))
+                            + place.load_masked(cx.lanes, step.tail).to(Scalar::F64);
+                        totals.store_masked(total, step.tail);
+                        place.store_masked(total.to(Scalar::F32), step.tail);
+                    });
+                },
+            );
+        }
+    }
+}

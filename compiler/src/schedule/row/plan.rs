@@ -1,0 +1,117 @@
+//! The passes along a row, and what each leaves in scratch memory for later ones.
+
+use itertools::{Itertools, chain};
+use opweld_ir::{DType, Graph, Op, Size, Value};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::cost;
+use crate::fuse::{Frame, Role, keeps_order};
+use crate::rows::Rows;
+use crate::schedule::passes::{aligned_operands, is_reduction, reduction_passes};
+
+/// A value is kept if computing it again would take this many instructions: a few if the row is
+/// short, and many if keeping it would crowd the row itself out of the cache.
+const WORTH_KEEPING: f64 = 3.0;
+const WORTH_CROWDING: f64 = 16.0;
+const SHORT_ROW: f64 = 4096.0;
+
+/// One trip along the row.
+pub(super) struct Pass {
+    pub work: Work,
+    /// The values that it wants at each element.
+    pub roots: Vec<Value>,
+    /// The values that it keeps for later passes, and those that it takes from earlier ones.
+    pub keeps: Vec<Value>,
+    pub takes: Vec<Value>,
+}
+
+pub(super) enum Work {
+    /// These reductions of the row.
+    Reduce(Vec<Value>),
+    /// The results at these positions, which reduce parts of this length.
+    ReduceParts(Vec<usize>, Size),
+    /// Stores the results at these positions, and adds the row to its block's sums.
+    Store(Vec<usize>),
+    /// Stores the results at these positions, of which a row has this many elements.
+    StoreResized(Vec<usize>, Size),
+}
+
+pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
+    let (rows, result) = (&frame.rows, |&position: &usize| body.outputs()[position].1);
+    let (terms, rows_of) =
+        (|value: Value| body.node(value).args[0], |value| Rows::of(body, body.node(value)));
+    let by_size = |role, size: &dyn Fn(Value) -> Option<Size>| {
+        let sized = frame
+            .results(body, role)
+            .filter_map(|(position, value)| Some((size(value)?, position)));
+        sized.into_group_map().into_iter().sorted()
+    };
+
+    let statistics = reduction_passes(body, |value| rows_of(value).as_ref() == Some(rows));
+    let statistics = statistics
+        .into_iter()
+        .map(|pass| (pass.iter().copied().map(terms).collect(), Work::Reduce(pass)));
+    let parts = by_size(Role::Parts, &|value| Some(rows_of(value)?.run)).map(|(len, results)| {
+        (results.iter().map(result).map(terms).collect(), Work::ReduceParts(results, len))
+    });
+    let (full, sums) = (
+        frame.results(body, Role::Elements).map(|(position, _)| position).collect_vec(),
+        frame.block_sums(body).collect_vec(),
+    );
+    let roots = chain(full.iter().map(result), sums.iter().map(|(_, sum)| sum.terms)).collect_vec();
+    let store = (!roots.is_empty()).then_some((roots, Work::Store(full)));
+    let resized = by_size(Role::Resized, &|value| body.ty(value).count().exact_div(rows.count()))
+        .map(|(len, results)| (Vec::new(), Work::StoreResized(results, len)));
+
+    let pass = |(roots, work)| Pass { work, roots, keeps: Vec::new(), takes: Vec::new() };
+    let mut passes = chain!(statistics, parts, store, resized).map(pass).collect_vec();
+    let worth =
+        if cost::estimate(&rows.len()) <= SHORT_ROW { WORTH_KEEPING } else { WORTH_CROWDING };
+    keep_costly_values(body, &mut passes, worth);
+    passes
+}
+
+fn keep_costly_values(body: &Graph, passes: &mut [Pass], worth: f64) {
+    // The pass that first computes each value.
+    let (mut origin, mut kept) = (FxHashMap::default(), Vec::new());
+    for number in 0..passes.len() {
+        let (mut pending, mut seen) = (passes[number].roots.clone(), FxHashSet::default());
+        while let Some(value) = pending.pop() {
+            if !seen.insert(value) || body.node(value).args.is_empty() || is_reduction(body, value)
+            {
+                continue;
+            }
+            let first = *origin.entry(value).or_insert(number);
+            let pays = || {
+                body.ty(value).dtype != DType::Bool && instructions(body, &[value], &kept) >= worth
+            };
+            if first < number && !kept.contains(&value) && pays() {
+                kept.push(value);
+                passes[first].keeps.push(value);
+            }
+            match kept.contains(&value) {
+                true => passes[number].takes.push(value),
+                false => pending.extend(aligned_operands(body, value)),
+            }
+        }
+    }
+}
+
+/// What computing `values` takes, loads included, if those in `kept` are loaded.
+pub(super) fn instructions(body: &Graph, values: &[Value], kept: &[Value]) -> f64 {
+    let (mut pending, mut seen, mut total) = (values.to_vec(), FxHashSet::default(), 0.0);
+    while let Some(value) = pending.pop() {
+        let op = &body.node(value).op;
+        if !seen.insert(value) {
+            continue;
+        } else if kept.contains(&value) || matches!(op, Op::Input(_)) {
+            total += 1.0;
+        } else if keeps_order(op) {
+            total += cost::instructions(op);
+            pending.extend(aligned_operands(body, value));
+        } else {
+            total += WORTH_KEEPING;
+        }
+    }
+    total
+}

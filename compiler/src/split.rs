@@ -1,0 +1,263 @@
+//! Cuts sums into two stages, so that threads can share the first, or a norm's kernel can do it.
+//!
+//! The cuts depend on sizes alone, so results still do not depend on the number of threads.
+
+use opweld_ir::Binary::{Add, Div, Lt, Min, Mul, Sub};
+use opweld_ir::{Binary, DType, Graph, GraphError, Op, PadMode, Reduction, Size, Type, Value};
+
+use crate::canonical::{Canonical, Known, pruned};
+use crate::fuse::broadcast_statistics;
+use crate::rows::Rows;
+
+type Result<T = Value> = std::result::Result<T, GraphError>;
+
+/// A sum of fewer elements is over before a second stage could be launched.
+const LEAST_ELEMENTS: i64 = 1 << 15;
+
+/// Enough partial sums for any number of threads, and few enough to add up in no time.
+const MOST_BLOCKS: i64 = 128;
+
+/// A block has this many lines and elements or more, so that its results are few beside it.
+const LEAST_LINES: i64 = 128;
+const LEAST_BLOCK: i64 = 1 << 14;
+
+/// How the terms of a sum are shared out.
+enum Cut {
+    /// First over this axis of this shape, then over the rest of those that are reduced.
+    Axis {
+        shape: Vec<Size>,
+        first: usize,
+        second: usize,
+    },
+    Blocks(Blocks),
+}
+
+/// A matrix that is summed down its columns, so many lines at a time.
+struct Blocks {
+    lines: Size,
+    width: Size,
+    height: Size,
+}
+
+/// The graph must be canonical, and stays so.
+pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
+    let (statistics, mut known, mut means) =
+        (broadcast_statistics(source), Known::default(), Vec::new());
+    let graph = source.rebuild(|graph, value, args| {
+        let node = source.node(value);
+        let mut splitter = Splitter(Canonical { graph, known: &mut known });
+        let (Op::Reduce { kind: kind @ (Reduction::Sum | Reduction::Mean), .. }, Some(rows)) =
+            (&node.op, Rows::of(source, node))
+        else {
+            return Ok(splitter.0.copy(node, args));
+        };
+        let Some(cut) = cut(&rows, &statistics) else { return Ok(splitter.0.copy(node, args)) };
+
+        let moment = Moment::of(splitter.0.graph, args[0], &rows, &means);
+        let mut sum = splitter.sum(args[0], &cut, moment)?;
+        if *kind == Reduction::Mean {
+            let len = splitter.number(rows.len(), node.ty.dtype.widened())?;
+            sum = splitter.binary(Div, sum, len)?;
+        }
+        let sum = splitter.0.cast(sum, node.ty.dtype)?;
+        let result = splitter.0.reshape(sum, node.ty.shape.clone())?;
+        means.extend((*kind == Reduction::Mean).then_some((args[0], result)));
+        Ok::<_, GraphError>(result)
+    })?;
+    Ok(pruned(&graph))
+}
+
+/// `statistics` are the rows of the graph's norms.
+fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
+    if rows.elements().as_constant().is_some_and(|elements| elements < LEAST_ELEMENTS) {
+        return None;
+    }
+    let Rows { outer, runs, inner, run } = rows;
+    let is_matrix = *outer == 1 && *run == 1;
+    let blocks = |lines: &Size, width: &Size, height: Size| {
+        let is_one = (&height - lines).is_never_negative();
+        (!is_one && height != 1)
+            .then(|| Cut::Blocks(Blocks { lines: lines.clone(), width: width.clone(), height }))
+    };
+    let least = Size::from(LEAST_BLOCK).floor_div(inner).maximum(LEAST_LINES);
+    if statistics.contains(rows) {
+        // Each block is read twice, so it has to stay in the cache.
+        return blocks(runs, inner, least).filter(|_| is_matrix);
+    }
+    let for_host = |host: &Rows| match host.are_contiguous() {
+        true if is_matrix && host.run == *inner => blocks(runs, inner, hosted_height(runs)),
+        true if *run != 1 && *runs != 1 && host.run.exact_div(run).is_some() => Some(Cut::Axis {
+            shape: [outer, runs, inner, run].map(Size::clone).into(),
+            first: 3,
+            second: 1,
+        }),
+        false
+            if is_matrix
+                && host.are_columns()
+                && host.ungrouped().inner == *inner
+                && host.outer != 1 =>
+        {
+            Some(Cut::Axis {
+                shape: [&host.outer, &host.runs, inner].map(Size::clone).into(),
+                first: 1,
+                second: 0,
+            })
+        }
+        _ => None,
+    };
+    let mut hosts = statistics.iter().filter(|host| host.elements() == rows.elements());
+    hosts.find_map(for_host).or_else(|| match rows.count() == 1 {
+        true => blocks(run, inner, run.ceil_div(MOST_BLOCKS).maximum(least))
+            .filter(|_| run.as_constant().is_some()),
+        false => {
+            blocks(runs, inner, runs.ceil_div(MOST_BLOCKS).maximum(least)).filter(|_| is_matrix)
+        }
+    })
+}
+
+/// A block of a row kernel is all that a thread has to share, so even a few rows make several.
+fn hosted_height(rows: &Size) -> Size {
+    let (eighth, half) = (rows.ceil_div(8).minimum(64), rows.ceil_div(2).minimum(4));
+    rows.ceil_div(MOST_BLOCKS).maximum(eighth).maximum(half).maximum(1)
+}
+
+impl Blocks {
+    fn count(&self) -> Size {
+        self.lines.ceil_div(&self.height)
+    }
+}
+
+/// Terms of the form `factor * (x - mean)`, with the mean of each row of `x`.
+struct Moment {
+    /// `None` for the square of the deviation.
+    factor: Option<Value>,
+    x: Value,
+    mean: Value,
+}
+
+impl Moment {
+    /// `means` has each value whose mean was split, and that mean.
+    fn of(graph: &Graph, terms: Value, rows: &Rows, means: &[(Value, Value)]) -> Option<Self> {
+        let operands = |value: Value, op: Binary| {
+            let node = graph.node(value);
+            (node.op == op.into()).then(|| (node.args[0], node.args[1]))
+        };
+        // A half float's deviations are rounded, and a rounding may not be moved.
+        let ty = graph.ty(terms);
+        let (a, b) = operands(terms, Mul).filter(|_| ty.dtype == ty.dtype.widened())?;
+        [(a, b), (b, a)].into_iter().find_map(|(factor, deviation)| {
+            let (x, mean) = operands(deviation, Sub).filter(|pair| means.contains(pair))?;
+            let fits = [factor, x].iter().all(|&full| graph.ty(full) == ty)
+                && Rows::of_broadcast(&graph.ty(mean).shape, &ty.shape).as_ref() == Some(rows);
+            fits.then_some(Self { factor: (factor != deviation).then_some(factor), x, mean })
+        })
+    }
+}
+
+struct Splitter<'a>(Canonical<'a>);
+
+impl Splitter<'_> {
+    /// The sums along `rows` of `terms`, not yet rounded to a half float.
+    fn sum(&mut self, terms: Value, cut: &Cut, moment: Option<Moment>) -> Result {
+        let wide = self.0.cast(terms, self.0.graph.ty(terms).dtype.widened())?;
+        match cut {
+            Cut::Axis { shape, first, second } => {
+                let terms = self.0.reshape(wide, shape.clone())?;
+                let partials = self.sum_along(terms, *first)?;
+                self.sum_along(partials, *second)
+            }
+            Cut::Blocks(blocks) => {
+                let partials = match moment {
+                    Some(moment) => self.block_moments(blocks, moment)?,
+                    None => {
+                        let terms = self.blocked(blocks, wide)?;
+                        self.sum_along(terms, 1)?
+                    }
+                };
+                self.sum_along(partials, 0)
+            }
+        }
+    }
+
+    /// Each block's part of Σ factor (x - mean), found from deviations about the block's own mean,
+    /// so that the pass over `x` need not wait for the mean of all.
+    fn block_moments(&mut self, blocks: &Blocks, Moment { factor, x, mean }: Moment) -> Result {
+        let (dtype, x) = (self.0.graph.ty(x).dtype, self.blocked(blocks, x)?);
+        let (total, lines) = (self.sum_along(x, 1)?, self.lines_in_each(blocks, dtype)?);
+        let own_mean = self.binary(Div, total, lines)?;
+        let mean = self.0.reshape(mean, vec![blocks.width.clone()])?;
+        let (own, shift) = (self.binary(Sub, x, own_mean)?, self.binary(Sub, own_mean, mean)?);
+        let (factor, own) = match factor {
+            Some(factor) => (self.blocked(blocks, factor)?, own),
+            None => self.without_padding(blocks, own).map(|own| (own, own))?,
+        };
+        let products = self.binary(Mul, factor, own)?;
+        let (moment, mut weight) = (self.sum_along(products, 1)?, self.sum_along(factor, 1)?);
+        if factor == own {
+            // Σ (d + s)² = Σ d² + s (2 Σ d + n s), and rounding leaves Σ d not quite zero.
+            let (twice, spread) =
+                (self.binary(Add, weight, weight)?, self.binary(Mul, lines, shift)?);
+            weight = self.binary(Add, twice, spread)?;
+        }
+        let correction = self.binary(Mul, shift, weight)?;
+        self.binary(Add, moment, correction)
+    }
+
+    /// `x` as `[blocks, height, width]`, the last block filled up with zeros.
+    fn blocked(&mut self, blocks: &Blocks, x: Value) -> Result {
+        let Blocks { lines, width, height } = blocks;
+        let mut x = self.0.reshape(x, vec![lines.clone(), width.clone()])?;
+        let filled = blocks.count() * height;
+        if filled != *lines {
+            // Made by hand, because the type rules keep users from padding `...`.
+            let mut pad = self.0.graph.node(x).clone();
+            pad.op = Op::Pad {
+                pads: vec![(0.into(), &filled - lines), Default::default()],
+                mode: PadMode::Constant,
+            };
+            pad.ty = Type::new(pad.ty.dtype, [filled, width.clone()]);
+            x = self.0.copy(&pad, &[x]);
+        }
+        self.0.reshape(x, vec![blocks.count(), height.clone(), width.clone()])
+    }
+
+    fn lines_in_each(&mut self, blocks: &Blocks, dtype: DType) -> Result {
+        let numbers = self.positions(vec![blocks.count(), 1.into(), 1.into()])?;
+        let (height, lines) = (
+            self.number(blocks.height.clone(), DType::I64)?,
+            self.number(blocks.lines.clone(), DType::I64)?,
+        );
+        let before = self.binary(Mul, numbers, height)?;
+        let left = self.binary(Sub, lines, before)?;
+        let own = self.binary(Min, left, height)?;
+        self.0.cast(own, dtype)
+    }
+
+    fn without_padding(&mut self, blocks: &Blocks, x: Value) -> Result {
+        let positions = self.positions(vec![blocks.count(), blocks.height.clone(), 1.into()])?;
+        let (lines, zero) = (
+            self.number(blocks.lines.clone(), DType::I64)?,
+            self.number(0.into(), self.0.graph.ty(x).dtype)?,
+        );
+        let is_real = self.binary(Lt, positions, lines)?;
+        self.0.add(Op::Select, &[is_real, x, zero])
+    }
+
+    fn positions(&mut self, shape: Vec<Size>) -> Result {
+        let numbers = self.0.add(Op::Iota { len: Size::product(&shape) }, &[])?;
+        self.0.reshape(numbers, shape)
+    }
+
+    fn number(&mut self, of: Size, dtype: DType) -> Result {
+        let size = self.0.add(Op::Size { of }, &[])?;
+        self.0.cast(size, dtype)
+    }
+
+    fn binary(&mut self, op: Binary, a: Value, b: Value) -> Result {
+        self.0.add(op.into(), &[a, b])
+    }
+
+    fn sum_along(&mut self, x: Value, axis: usize) -> Result {
+        self.0.add(Op::Reduce { kind: Reduction::Sum, axes: vec![axis], keep: true }, &[x])
+    }
+}
