@@ -74,17 +74,22 @@ impl Facts {
             ) => estimate(&args[position].count()),
             _ => count,
         };
-        let gathers =
-            matches!(&node.op, Op::Transpose { perm } if perm.last() != Some(&(perm.len() - 1)));
         Self {
             count,
             element_bytes: node.ty.dtype.bytes() as f64,
             flops: cost::flops(&node.op, &args, &node.ty) / count
-                + if gathers { GATHER_FLOPS } else { 0.0 },
+                + if gathers(graph, value) { GATHER_FLOPS } else { 0.0 },
             demand: (0..args.len()).map(|position| evaluated(position) / count).collect(),
             base: base(graph, value),
         }
     }
+}
+
+/// Whether `value` moves the last axis of its operand. That of windows is not the last in memory.
+fn gathers(graph: &Graph, value: Value) -> bool {
+    let node = graph.node(value);
+    matches!(&node.op, Op::Transpose { perm } if perm.last().is_some_and(|last| last + 1 != perm.len()))
+        && !matches!(graph.node(base(graph, node.args[0])).op, Op::Window { .. })
 }
 
 impl<'e> Estimator<'e> {
