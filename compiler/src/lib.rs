@@ -18,6 +18,7 @@ mod explain;
 mod fold;
 mod fuse;
 mod gradient;
+mod layout;
 mod machine;
 mod options;
 mod pipeline;

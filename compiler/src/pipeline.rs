@@ -10,6 +10,7 @@ use crate::canonical::separate_outputs;
 use crate::explain::Explanation;
 use crate::fold::fold;
 use crate::fuse::fuse;
+use crate::layout::choose_layouts;
 use crate::machine::Machine;
 use crate::rewrite::rewrite;
 use crate::split::split_sums;
@@ -31,7 +32,8 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     let machine = Machine::of(target).through(options.backend);
     let costs = machine.costs;
     graph.verify()?;
-    let mut graph = fold(graph)?;
+    let mut graph =
+        fold(&if options.fuse { choose_layouts(graph, &machine)? } else { graph.clone() })?;
     if options.fuse {
         graph = split_sums(&fold(&rewrite(&graph, &costs)?)?)?;
     }

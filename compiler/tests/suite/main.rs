@@ -2,6 +2,7 @@
 
 mod artifacts;
 mod calls;
+mod convolution;
 mod functions;
 mod harness;
 mod instructions;

@@ -1,0 +1,102 @@
+//! Which ops are to have their channels last.
+//!
+//! A region is convolutions and the ops between them that can carry a layout. It moves as a whole,
+//! if its convolutions gain more than the transposes at its edges cost.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use opweld_ir::{Graph, Node, Op, Value};
+use rustc_hash::FxHashMap;
+
+use super::carry::{carried_operands, has_twin};
+use super::estimate::{Geometry, transposing};
+use super::order::{is_held_last, moved};
+
+/// For each value, whether its op moves.
+pub(super) fn worth_moving(graph: &Graph, lanes: usize) -> Vec<bool> {
+    let (regions, is_constant, live) = (Regions::of(graph), constants(graph), graph.liveness());
+    let mut gains: FxHashMap<Value, f64> = FxHashMap::default();
+    // Each region, and a value whose order it changes, which is done once for all who want that.
+    let mut edges = BTreeSet::new();
+    for value in graph.values().filter(|value| live[value.index()]) {
+        let (node, region) = (graph.node(value), regions.of_op(value));
+        let mut carried = if region.is_some() { carried_operands(node) } else { &[] };
+        for &arg in &node.args[carried.len()..] {
+            let Some(source) = regions.of_twin(arg) else { continue };
+            match &node.op {
+                Op::Transpose { perm } if *perm == moved(&(0..perm.len()).collect_vec()) => {
+                    *gains.entry(source).or_default() += transposing(&node.ty)
+                }
+                _ => _ = edges.insert((source, arg)),
+            }
+        }
+        let Some(region) = region else { continue };
+        if let Op::Conv { .. } = node.op {
+            let geometry = Geometry::of(node, &graph.ty(node.args[1]).shape, lanes);
+            let cost = geometry.channels_last(is_constant[node.args[1].index()]);
+            *gains.entry(region).or_default() += geometry.channels_first() - cost;
+            if geometry.is_best_read_in_place() {
+                carried = &[];
+            }
+        }
+        let entering = carried.iter().filter(|&&arg| {
+            regions.of_twin(arg).is_none() && !is_constant[arg.index()] && graph.ty(arg).rank() > 2
+        });
+        edges.extend(entering.filter(|&&arg| !is_held_last(graph, arg)).map(|&arg| (region, arg)));
+    }
+    edges.extend(graph.outputs().iter().filter_map(|&(_, y)| Some((regions.of_twin(y)?, y))));
+    for (region, value) in edges {
+        *gains.entry(region).or_default() -= transposing(graph.ty(value));
+    }
+    let gains_time = |region| gains.get(&region).is_some_and(|&gain| gain > 0.0);
+    graph.values().map(|value| regions.of_op(value).is_some_and(gains_time)).collect()
+}
+
+/// For each value, whether it depends on no input.
+fn constants(graph: &Graph) -> Vec<bool> {
+    let mut is_constant: Vec<bool> = Vec::new();
+    for Node { op, args, .. } in graph.values().map(|value| graph.node(value)) {
+        let is_fixed = args.iter().all(|arg| is_constant[arg.index()]);
+        is_constant.push(is_fixed && !matches!(op, Op::Input(_)));
+    }
+    is_constant
+}
+
+/// A region is named by its last op.
+struct Regions<'g> {
+    graph: &'g Graph,
+    /// For each op that is in a region, a later one in the same, or itself if it is the last.
+    links: Vec<Option<Value>>,
+}
+
+impl<'g> Regions<'g> {
+    fn of(graph: &'g Graph) -> Self {
+        let mut regions = Self { graph, links: Vec::new() };
+        for (value, node) in graph.values().map(|value| (value, graph.node(value))) {
+            // An operand that is broadcast to a higher rank no longer has its channels on axis 1.
+            let fits = |&&arg: &&Value| graph.ty(arg).rank() >= node.ty.rank();
+            let operands = carried_operands(node).iter().filter(fits);
+            let joined = operands.filter_map(|&arg| regions.of_twin(arg)).collect_vec();
+            joined.iter().for_each(|region| regions.links[region.index()] = Some(value));
+            let is_member = matches!(node.op, Op::Conv { .. }) || !joined.is_empty();
+            regions.links.push(is_member.then_some(value));
+        }
+        for value in graph.values().rev() {
+            regions.links[value.index()] = regions.of_op(value);
+        }
+        regions
+    }
+
+    fn of_op(&self, mut value: Value) -> Option<Value> {
+        while self.links[value.index()]? != value {
+            value = self.links[value.index()]?;
+        }
+        Some(value)
+    }
+
+    /// The region that would make `value` with its channels last.
+    fn of_twin(&self, value: Value) -> Option<Value> {
+        self.of_op(value).filter(|_| has_twin(&self.graph.node(value).op))
+    }
+}

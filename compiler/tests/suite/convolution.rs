@@ -1,0 +1,207 @@
+//! Convolutions in both layouts: their values, and what they store.
+
+use itertools::Itertools;
+use opweld::{Graph, LaunchReport, Options, Stage, Target, emit, explain};
+
+use crate::harness::{check, check_static, inputs, parse};
+
+const MODES: [&str; 5] = ["constant", "reflect", "replicate", "circular", "symmetric"];
+
+/// A residual block with a projection, then a pool and a classifier.
+const BLOCK: &str = "graph g(x: f32[n, 3, h, v], w1: f32[32, 3, 3, 3], w2: f32[32, 32, 3, 3],
+        w3: f32[32, 32, 1, 1], wb: f32[32], wm: f32[32], wv: f32[32], w4: f32[32, 10]) -> (y) {
+    stem = relu(conv(pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]]), w1, wb, strides=[2, 2]))
+    pooled = max_pool(pad(stem, -inf, pads=[[0, 0], [0, 0], [1, 1], [1, 1]]), window=[3, 3], strides=[2, 2])
+    inner = conv(pad(pooled, pads=[[0, 0], [0, 0], [1, 1], [1, 1]], mode=replicate), w2)
+    normed = silu(frozen_batch_norm(inner, wm, abs(wv), wb, wb))
+    joined = relu(add(conv(normed, w3, wb), pooled))
+    y = matmul(reduce_mean(joined, axes=[2, 3]), w4)
+}";
+
+/// The graph at these sizes, with the inputs whose names start with `w` as constants.
+fn frozen(text: &str, sizes: &[usize]) -> Graph {
+    let graph = parse(text);
+    let names = graph.inputs().iter().map(|&input| &*graph.node(input).name);
+    let tensors = inputs(&graph, sizes);
+    let weights = names.zip(&tensors).filter(|(name, _)| name.starts_with('w')).collect_vec();
+    let fixed = graph.with_sizes(&graph.symbols().zip(sizes.iter().copied()).collect_vec());
+    fixed.unwrap().with_constants(&weights).unwrap()
+}
+
+fn launches(graph: &Graph) -> Vec<LaunchReport> {
+    explain(graph, &Options::default().target(Target::X86_64V4)).unwrap().launches
+}
+
+fn kinds(graph: &Graph) -> Vec<String> {
+    launches(graph).into_iter().map(|launch| launch.kind).collect()
+}
+
+/// Whether some window slides along axis 1, which with the channels first it never does.
+fn has_channels_last(graph: &Graph) -> bool {
+    let fused = emit(graph, &Options::default().target(Target::X86_64V4), Stage::Fused).unwrap();
+    fused.lines().any(|line| line.contains("window(") && line.contains("axis=1"))
+}
+
+#[test]
+fn every_pad_mode_in_a_single_convolution() {
+    for (mode, stride) in MODES.into_iter().zip([1, 2].into_iter().cycle()) {
+        let text = format!(
+            "graph g(x: f32[n, c, h, v], w: f32[o, c, 3, 2], wb: f32[o]) -> (y) {{
+                padded = pad(x, pads=[[0, 0], [0, 0], [1, 2], [3, 1]], mode={mode})
+                y = relu(conv(padded, w, wb, strides=[2, {stride}], dilations=[1, 2]))
+            }}"
+        );
+        let sizes = [
+            [0, 2, 2, 2, 3],
+            [1, 0, 3, 3, 2],
+            [2, 3, 1, 1, 0],
+            [1, 1, 1, 1, 1],
+            [2, 17, 4, 33, 15],
+        ];
+        check(&text, &sizes);
+    }
+}
+
+#[test]
+fn every_pad_mode_between_convolutions() {
+    for mode in MODES {
+        let text = format!(
+            "graph g(x: f32[n, 5, h, v], w1: f32[33, 5, 1, 3], w2: f32[64, 33, 3, 3]) -> (y) {{
+                first = conv(pad(x, pads=[[0, 0], [0, 0], [0, 0], [1, 1]], mode={mode}), w1, strides=[1, 2])
+                padded = pad(relu(first), pads=[[0, 0], [0, 0], [2, 3], [1, 1]], mode={mode})
+                y = reduce_max(conv(padded, w2, strides=[1, 2], dilations=[2, 1]), axes=[2])
+            }}"
+        );
+        assert!(has_channels_last(&parse(&text)) && has_channels_last(&frozen(&text, &[2, 5, 31])));
+        check(&text, &[[0, 1, 1], [1, 1, 1], [1, 2, 3], [3, 16, 17], [2, 5, 31]]);
+    }
+}
+
+#[test]
+fn one_and_three_dimensions() {
+    let line = "graph g(x: f32[n, c, v], w1: f32[o, c, 4], w2: f32[32, o, 2]) -> (y) {
+        y = conv(gelu(conv(x, w1, strides=[3])), w2, strides=[2], dilations=[2])
+    }";
+    assert!(has_channels_last(&parse(line)));
+    check(line, &[[0, 1, 10, 1], [1, 0, 10, 2], [1, 2, 11, 0], [2, 15, 64, 17], [1, 129, 31, 64]]);
+    let volume =
+        "graph g(x: f32[n, 2, d, h, v], w1: f32[31, 2, 2, 3, 3], w2: f32[32, 31, 3, 1, 2]) -> (y) {
+        first = conv(x, w1, strides=[1, 2, 2])
+        padded = pad(first, pads=[[0, 0], [0, 0], [1, 1], [0, 0], [1, 0]], mode=circular)
+        y = avg_pool(conv(padded, w2, strides=[1, 1, 2]), window=[1, 1, 1])
+    }";
+    assert!(has_channels_last(&parse(volume)));
+    check(volume, &[[0, 2, 3, 3], [1, 2, 3, 3], [2, 5, 8, 17]]);
+}
+
+#[test]
+fn groups() {
+    for (groups, channels, outputs) in
+        [(2, 17, 64), (3, 16, 99), (33, 1, 33), (8, 1, 16), (4, 2, 4)]
+    {
+        let all = groups * channels;
+        let text = format!(
+            "graph g(x: f32[n, 4, h, v], w1: f32[{all}, 4, 2, 2], w2: f32[{outputs}, {channels}, 3, 3],
+                    wb: f32[{outputs}], w3: f32[32, {outputs}, 1, 1], shift: f32[n, 1, 1, 1]) -> (y) {{
+                padded = pad(conv(x, w1, strides=[1, 2]), pads=[[0, 0], [0, 0], [1, 1], [1, 1]])
+                grouped = conv(padded, w2, wb, strides=[1, 2], groups={groups})
+                y = conv(mul(relu(add(grouped, shift)), grouped), w3, strides=[2, 2])
+            }}"
+        );
+        check(&text, &[[0, 2, 2], [1, 2, 2], [2, 8, 31]]);
+    }
+    let symbolic = "graph g(w: f32[o, c, 3], x: f32[1, 2 * c, v], wb: f32[o]) -> (y) {
+        y = reduce_sum(relu(conv(x, w, wb, strides=[2], groups=2)), axes=[2])
+    }";
+    check(symbolic, &[[2, 1, 3], [66, 17, 40]]);
+}
+
+#[test]
+fn other_dtypes() {
+    for dtype in ["f16", "bf16", "f64", "i32", "i8"] {
+        let text = format!(
+            "graph g(x: {dtype}[1, 3, v], w1: {dtype}[32, 3, 3], w2: {dtype}[32, 32, 2], wb: {dtype}[32]) -> (y) {{
+                y = conv(max_pool(relu(conv(x, w1, wb, strides=[2])), window=[2]), w2, wb, strides=[2])
+            }}"
+        );
+        assert!(has_channels_last(&frozen(&text, &[67])));
+        check_static(&text, [67]);
+    }
+}
+
+#[test]
+fn ops_that_carry_the_layout_and_ops_that_leave_it() {
+    let middles = [
+        "add(a, side)",
+        "mul(a, reduce_mean(a, axes=[2, 3], keep=true))",
+        "add(a, reduce_sum(a, axes=[0, 1]))",
+        "concat(slice(a, axis=1, start=1, len=16, step=2), slice(side, axis=1, len=16), axis=1)",
+        "softmax(a, axis=1)",
+        "instance_norm(a, wb, wb)",
+        "group_norm(a, wb, groups=4)",
+        "batch_norm(a, wb, running_variance(a, running_mean(a, wb)))",
+        "pad(avg_pool(a, window=[3, 2, 2]), pads=[[0, 0], [1, 1], [0, 0], [0, 0]])",
+        "layer_norm(a)",
+        "reduce_sum(add(a, reshape(wb, shape=[32, 1, 1, 1, 1])), axes=[0])",
+    ];
+    for middle in middles {
+        let text = format!(
+            "graph g(x: f32[2, 3, 12, 18], side: f32[2, 32, 5, 8], w1: f32[32, 3, 3, 3],
+                    w2: f32[64, 32, 3, 3], wb: f32[32]) -> (y) {{
+                a = conv(x, w1, strides=[2, 2])
+                y = conv({middle}, w2, strides=[1, 2])
+            }}"
+        );
+        assert!(has_channels_last(&frozen(&text, &[])), "{middle}");
+        check_static(&text, []);
+    }
+}
+
+#[test]
+fn a_residual_network() {
+    check(BLOCK, &[[0, 1, 1], [1, 1, 1], [3, 7, 9], [1, 63, 65]]);
+}
+
+#[test]
+fn a_residual_network_stores_only_what_each_layer_gives() {
+    let graph = frozen(BLOCK, &[1, 224, 224]);
+    let launches = launches(&graph);
+    let has = |launch: &LaunchReport, op: &str| launch.computes.iter().any(|own| own == op);
+    let sums = ["matmul", "reduce_max", "matmul", "matmul", "reduce_mean", "matmul"];
+    assert_eq!(launches.len(), sums.len(), "{launches:#?}");
+    for (launch, sum) in launches.iter().zip(sums) {
+        assert!(has(launch, sum) && launch.results.len() == 1, "{launches:#?}");
+    }
+    assert!(has_channels_last(&graph));
+}
+
+#[test]
+fn neither_pads_nor_windows_are_stored() {
+    let filters = [(64, 64, 1), (400, 64, 1), (64, 32, 2), (64, 1, 64)];
+    for (mode, (outputs, channels, groups)) in MODES.into_iter().cartesian_product(filters) {
+        let text = format!(
+            "graph g(x: f32[1, 64, h, v], w: f32[{outputs}, {channels}, 3, 3], wb: f32[{outputs}]) -> (y) {{
+                padded = pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]], mode={mode})
+                y = relu(conv(padded, w, wb, groups={groups}))
+            }}"
+        );
+        for graph in [parse(&text), frozen(&text, &[64, 64])] {
+            let launches = launches(&graph);
+            // Whatever else runs is a transpose at an edge, and computes nothing.
+            let computing = launches.iter().filter(|launch| !launch.computes.is_empty());
+            assert_eq!(computing.count(), 1, "{text}: {launches:#?}");
+            assert!(!kinds(&graph).contains(&"pack".into()), "{text}: {launches:#?}");
+        }
+    }
+}
+
+#[test]
+fn a_graph_that_has_its_channels_last_needs_no_transposes() {
+    let text = "graph g(x: f32[1, h, v, 32], w: f32[32, 32, 3, 3]) -> (y) {
+        padded = pad(transpose(x, perm=[0, 3, 1, 2]), pads=[[0, 0], [0, 0], [1, 1], [1, 1]])
+        y = transpose(relu(conv(padded, w)), perm=[0, 2, 3, 1])
+    }";
+    assert_eq!(kinds(&frozen(text, &[32, 32])), ["contraction"]);
+    assert!(has_channels_last(&frozen(text, &[32, 32])));
+    check(text, &[[1, 1], [7, 17]]);
+}
