@@ -32,8 +32,8 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     let machine = Machine::of(target).through(options.backend);
     let costs = machine.costs;
     graph.verify()?;
-    let mut graph =
-        fold(&if options.fuse { choose_layouts(graph, &machine)? } else { graph.clone() })?;
+    let graph = graph.without_gradient_marks()?;
+    let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;
     if options.fuse {
         graph = split_sums(&fold(&rewrite(&graph, &costs)?)?)?;
     }

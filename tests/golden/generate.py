@@ -1,4 +1,4 @@
-"""Writes the values of the goldens in this folder, or of those named, from references.py."""
+"""Writes the values of the goldens in this folder, or of those named, from their references."""
 
 import json
 import re
@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+import gradients  # noqa: F401 (it fills RECIPES)
 import references  # noqa: F401 (it fills RECIPES)
-from recipe import RECIPES, Recipe, Sizes
+from recipe import FOLDER, RECIPES, Recipe, Sizes
 
-FOLDER = Path(__file__).parent
 DTYPES = {
     "bool": torch.bool,
     "u8": torch.uint8,
@@ -33,8 +33,8 @@ TOLERANCES = {torch.float16: 1e-4, torch.bfloat16: 8e-4, torch.float32: 1e-5, to
 class Graph:
     """As much of an .ow file as it takes to call its reference."""
 
-    def __init__(self, name: str) -> None:
-        text = re.sub("#.*", "", (FOLDER / f"{name}.ow").read_text())
+    def __init__(self, path: Path) -> None:
+        text = re.sub("#.*", "", path.read_text()).partition("graph ")[2]
         inputs, outputs = text.partition("{")[0].split("->")
         ports = re.findall(r"(\w+): (\w+)\[(.*?)\]", inputs)
         self.inputs = {name: (DTYPES[dtype], axes.split(", ")) for name, dtype, axes in ports}
@@ -44,7 +44,9 @@ class Graph:
 
 def shape_of(axes: list[str], sizes: Sizes) -> list[int]:
     lengths = (
-        int(axis) if axis.isdigit() else sizes[axis.replace("...", "leading")] for axis in axes
+        int(axis) if axis.isdigit() else sizes[axis.replace("...", "leading")]
+        for axis in axes
+        if axis
     )
     return [n for length in lengths for n in (length if isinstance(length, tuple) else [length])]
 
@@ -58,21 +60,43 @@ def draw(key: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
     return torch.tensor(generator.integers(low, high, shape))
 
 
-def outputs_of(graph: Graph, recipe: Recipe, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    """An f32 graph is computed in f64, so that the reference's own error does not count."""
+def call(
+    graph: Graph, recipe: Recipe, inputs: dict[str, Tensor], case: str
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The inputs that differentiation adds, and all the outputs.
+
+    An f32 graph is computed in f64, so that the reference's own error does not count.
+    """
 
     def recast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return (
             tensor.to(dtype) if graph.is_f32_throughout and tensor.is_floating_point() else tensor
         )
 
-    results = recipe.reference(**{name: recast(x, torch.float64) for name, x in inputs.items()})
+    inputs = {name: recast(x, torch.float64).clone() for name, x in inputs.items()}
+    variables = [inputs[name].requires_grad_() for name in recipe.wrt]
+    results = recipe.reference(**inputs)
     results = results if isinstance(results, tuple) else (results,)
-    return {name: recast(y, torch.float32) for name, y in zip(graph.outputs, results, strict=True)}
+    outputs = {
+        name: recast(y, torch.float32) for name, y in zip(graph.outputs, results, strict=True)
+    }
+    if not variables:
+        return {}, outputs
+
+    floats = {f"grad_{name}": y for name, y in outputs.items() if y.is_floating_point()}
+    seeds = {
+        name: draw(f"{case}/{name}", y.dtype, y.shape).to(y.dtype) for name, y in floats.items()
+    }
+    for name, y in floats.items():
+        if y.requires_grad:
+            y.backward(seeds[name], retain_graph=True)
+    for name, x in zip(recipe.wrt, variables, strict=True):
+        outputs[f"grad_{name}"] = recast(x.grad, torch.float32)
+    return seeds, {name: y.detach() for name, y in outputs.items()}
 
 
 def write(name: str, recipe: Recipe) -> None:
-    graph = Graph(name)
+    graph = Graph(recipe.folder / f"{name}.ow")
     tensors: dict[str, Tensor] = {}
     tolerances: dict[str, float] = {}
     for number, sizes in enumerate(recipe.cases):
@@ -82,7 +106,9 @@ def write(name: str, recipe: Recipe) -> None:
             values = draw(f"{name}/{key}", dtype, shape_of(axes, sizes))
             shaping = recipe.shapings.get(port)
             inputs[port] = tensors[key] = (shaping(values) if shaping else values).to(dtype)
-        for port, tensor in outputs_of(graph, recipe, inputs).items():
+        seeds, outputs = call(graph, recipe, inputs, f"{name}/{number}")
+        tensors |= {f"{number}/inputs/{port}": seed for port, seed in seeds.items()}
+        for port, tensor in outputs.items():
             key = f"{number}/outputs/{port}"
             tensors[key] = tensor
             if tensor.is_floating_point():
@@ -90,12 +116,16 @@ def write(name: str, recipe: Recipe) -> None:
 
     origin = f"PyTorch {torch.__version__.partition('+')[0]} and NumPy {np.__version__}"
     header = {"version": 1, "origin": origin, "tolerances": tolerances}
+    if recipe.wrt:
+        header["wrt"] = recipe.wrt
     dense = {key: x.clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
-    save_file(dense, FOLDER / f"{name}.golden.safetensors", {"opweld.golden": json.dumps(header)})
+    path = recipe.folder / f"{name}.golden.safetensors"
+    save_file(dense, path, {"opweld.golden": json.dumps(header)})
 
 
 def main() -> None:
     graphs = {path.stem for path in FOLDER.glob("*.ow")}
+    graphs |= {name for name, recipe in RECIPES.items() if recipe.folder != FOLDER}
     if unpaired := (graphs ^ RECIPES.keys()) | (set(sys.argv[1:]) - graphs):
         sys.exit(f"expected both a graph and a reference for {', '.join(sorted(unpaired))}")
     for name in sys.argv[1:] or RECIPES:

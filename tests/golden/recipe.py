@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
+
+FOLDER = Path(__file__).resolve().parent
 
 # Takes the graph's inputs by name, and gives its outputs in order.
 Reference = Callable[..., Tensor | tuple[Tensor, ...]]
@@ -20,21 +23,30 @@ class Recipe:
     weights: tuple[str, ...]
     shapings: Mapping[str, Shaping]
     exact: bool
+    wrt: list[str]
+    folder: Path
 
 
 RECIPES: dict[str, Recipe] = {}
 
 
 def golden(
-    *cases: Sizes, weights: tuple[str, ...] = (), exact: bool = False, **shapings: Shaping
+    *cases: Sizes,
+    weights: tuple[str, ...] = (),
+    exact: bool = False,
+    wrt: str = "",
+    folder: Path = FOLDER,
+    **shapings: Shaping,
 ) -> Callable[[Reference], Reference]:
     """Make a function the reference of the graph of its name.
 
-    The inputs in `weights` are constants. With `exact`, floats too must be equal.
+    The inputs in `weights` are constants. With `exact`, floats too must be equal. If `wrt`
+    names inputs, the golden is that of the graph with their gradients.
     """
 
     def register(reference: Reference) -> Reference:
-        RECIPES[reference.__name__] = Recipe(reference, cases, weights, shapings, exact)
+        recipe = Recipe(reference, cases, weights, shapings, exact, wrt.split(), folder)
+        RECIPES[reference.__name__] = recipe
         return reference
 
     return register

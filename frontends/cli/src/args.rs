@@ -75,6 +75,9 @@ pub struct Check {
     /// First write the graph's golden, with values from the interpreter
     #[arg(long)]
     pub bless: bool,
+    /// Check the gradients of these inputs too
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    pub wrt: Vec<String>,
     #[command(flatten)]
     pub call: Call,
 }

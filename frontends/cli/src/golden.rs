@@ -42,6 +42,8 @@ struct Header {
     origin: String,
     #[serde(default)]
     sizes: BTreeMap<String, usize>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    wrt: Vec<String>,
     /// By the name of the output's tensor.
     tolerances: BTreeMap<String, f64>,
 }
@@ -66,7 +68,11 @@ impl Golden {
             let inside = tensors.extract_if(.., |(name, _)| name.starts_with(folder));
             inside.map(|(name, tensor)| (name[folder.len()..].into(), tensor)).collect()
         };
-        let fixed = Fixed { sizes: header.sizes.into_iter().collect(), weights: take("weights/") };
+        let fixed = Fixed {
+            sizes: header.sizes.into_iter().collect(),
+            weights: take("weights/"),
+            wrt: header.wrt,
+        };
         let mut cases = Vec::new();
         for number in 0.. {
             let folder = format!("{number}/outputs/");
@@ -113,7 +119,8 @@ impl Golden {
             }
         }
         let sizes = self.fixed.sizes.iter().cloned().collect();
-        let header = Header { version: VERSION, origin: self.origin.clone(), sizes, tolerances };
+        let (origin, wrt) = (self.origin.clone(), self.fixed.wrt.clone());
+        let header = Header { version: VERSION, origin, sizes, wrt, tolerances };
         let notes = Notes::from([(HEADER_KEY.into(), serde_json::to_string(&header)?)]);
         write_with(&Self::path(graph), |file| safetensors::write(file, &tensors, Some(notes)))
     }

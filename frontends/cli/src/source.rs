@@ -18,6 +18,8 @@ pub struct Fixed {
     pub sizes: Vec<(String, usize)>,
     /// Inputs that become constants.
     pub weights: Named,
+    /// Inputs whose gradients are added to the graph.
+    pub wrt: Vec<String>,
 }
 
 pub struct Source {
@@ -29,7 +31,11 @@ impl Source {
     /// Loads a graph as the options ask, and gives what is left of `--inputs`.
     pub(crate) fn from_args(path: &Path, build: &Build) -> Result<(Self, Option<Named>)> {
         let weights = build.weights.as_deref().map(tensors::read).transpose()?;
-        let fixed = Fixed { sizes: build.sizes.clone(), weights: weights.unwrap_or_default() };
+        let fixed = Fixed {
+            sizes: build.sizes.clone(),
+            weights: weights.unwrap_or_default(),
+            wrt: Vec::new(),
+        };
         let mut inputs = build.inputs.as_deref().map(tensors::read).transpose()?;
         Ok((Self::load(path, fixed, inputs.as_mut().unwrap_or(&mut Named::new()))?, inputs))
     }
@@ -52,7 +58,18 @@ impl Source {
             .with_constants(&borrowed(&fixed.weights))
             .with_context(|| format!("cannot bind the weights of {}", name()))?;
         fixed.weights.extend(bound);
-        Ok(Self { graph, fixed })
+        let wrt = std::mem::take(&mut fixed.wrt);
+        Self { graph, fixed }.differentiated(&wrt).with_context(name)
+    }
+
+    /// As it is, if `wrt` is empty.
+    pub(crate) fn differentiated(mut self, wrt: &[String]) -> Result<Self> {
+        if !wrt.is_empty() {
+            let names = wrt.iter().map(String::as_str).collect_vec();
+            self.graph = opweld::differentiate(&self.graph, &names)?;
+            self.fixed.wrt = wrt.to_vec();
+        }
+        Ok(self)
     }
 }
 

@@ -2,6 +2,7 @@
 //! op's rule.
 
 mod elementwise;
+mod marks;
 mod movement;
 mod norm;
 mod product;
@@ -108,6 +109,9 @@ struct Sweep<'t> {
     is_active: Vec<bool>,
     /// For each value, what its users have sent back so far.
     parts: Vec<Vec<Term<'t>>>,
+    first_results: FxHashMap<&'t [Value], Value>,
+    /// For each call with a gradient of its own, what has arrived for each of its upstreams.
+    arrived: FxHashMap<&'t [Value], FxHashMap<Value, Value>>,
 }
 
 impl<'t> Sweep<'t> {
@@ -115,11 +119,17 @@ impl<'t> Sweep<'t> {
         let mut is_active = vec![false; source.values().len()];
         variables.iter().for_each(|variable| is_active[variable.index()] = true);
         for value in source.values() {
-            let Node { args, ty, .. } = source.node(value);
-            is_active[value.index()] |=
-                ty.dtype.is_float() && args.iter().any(|arg| is_active[arg.index()]);
+            let Node { op, args, ty, .. } = source.node(value);
+            let depends = |arg: &Value| is_active[arg.index()];
+            is_active[value.index()] |= match op {
+                Op::StopGradient | Op::Upstream => false,
+                Op::WithGradient => args[2..].iter().step_by(2).any(depends),
+                _ => ty.dtype.is_float() && args.iter().any(depends),
+            };
         }
-        Self { source, tape, parts: vec![Vec::new(); is_active.len()], is_active }
+        let (parts, first_results) =
+            (vec![Vec::new(); is_active.len()], marks::first_results(source));
+        Self { source, tape, is_active, parts, first_results, arrived: FxHashMap::default() }
     }
 
     fn add(&mut self, value: Value, gradient: Term<'t>) {
@@ -135,21 +145,30 @@ impl<'t> Sweep<'t> {
         Some(self.parts[value.index()].iter().copied().reduce(sum)?.cast(dtype))
     }
 
+    fn apply_rule(&mut self, value: Value, dy: Term<'t>) {
+        let Node { op, args, .. } = self.source.node(value);
+        let terms = args.iter().map(|&arg| self.tape.term(arg)).collect();
+        let mut step = Step { args: terms, operand: 0, y: self.tape.term(value), dy };
+        for (position, &arg) in args.iter().enumerate() {
+            step.operand = position;
+            if self.is_active[arg.index()]
+                && let Some(gradient) = step.gradient(op)
+            {
+                self.add(arg, gradient);
+            }
+        }
+    }
+
     fn step_back(&mut self, value: Value) -> Result<()> {
-        let (tape, Node { op, args, name, .. }) = (self.tape, self.source.node(value));
+        let (tape, Node { op, name, .. }) = (self.tape, self.source.node(value));
         if op.is_given() {
             return Ok(());
         }
         tape.graph.borrow_mut().label(&format!("{name}.grad"));
-        let Some(dy) = self.total(value) else { return Ok(()) };
-        let terms = args.iter().map(|&arg| tape.term(arg)).collect();
-        let mut step = Step { args: terms, operand: 0, y: tape.term(value), dy };
-        for (position, &arg) in args.iter().enumerate() {
-            step.operand = position;
-            if let Some(gradient) = self.is_active[arg.index()].then(|| step.gradient(op)).flatten()
-            {
-                self.add(arg, gradient);
-            }
+        match (op, self.total(value)) {
+            (Op::WithGradient, dy) => self.own_gradient(value, dy),
+            (_, Some(dy)) => self.apply_rule(value, dy),
+            (_, None) => {}
         }
         tape.error.get().map_or(Ok(()), |error| {
             let message = format!("cannot build the gradient of `{name}`: {error}");

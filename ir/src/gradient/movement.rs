@@ -14,7 +14,6 @@ impl<'t> Step<'t> {
     pub(super) fn slice(&self, axis: usize, start: &Size, len: &Size, step: i64) -> Term<'t> {
         let size = &self.args[0].shape()[axis];
         match step {
-            _ if *len == 1 => spread(self.dy, axis, start, 1, size),
             1.. => spread(self.dy, axis, start, step, size),
             _ => {
                 let first = start + (len - 1) * step;
@@ -62,7 +61,9 @@ pub(super) fn spread<'t>(
     size: &Size,
 ) -> Term<'t> {
     let mut shape = x.shape();
-    let Some(len) = shape.get(axis).map(|len| len * step) else { return x };
+    let Some(count) = shape.get(axis) else { return x };
+    let step = if *count == 1 { 1 } else { step };
+    let len = count * step;
     if step > 1 {
         let mut singles = shape.clone();
         singles.insert(axis + 1, 1.into());

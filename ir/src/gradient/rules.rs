@@ -17,7 +17,8 @@ impl<'t> Step<'t> {
         let (dy, shape) = (self.dy, self.args[self.operand].shape());
         Some(match *op {
             Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
-            Op::Argmax { .. } | Op::Argmin { .. } => return None,
+            Op::Argmax { .. } | Op::Argmin { .. } | Op::StopGradient | Op::Upstream => return None,
+            Op::WithGradient => unreachable!("the sweep applies a function's own gradient"),
             Op::Unary(op) => self.unary(op)?,
             Op::Binary(op) => self.binary(op),
             Op::Select => self.select(),

@@ -13,6 +13,7 @@ use crate::{Bindings, DType, Graph, Node, Op, RunError, Size, Tensor, Type, expa
 /// Runs a verified graph on inputs in the order of its signature.
 pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
     let bindings = graph.signature().bind(inputs)?;
+    let graph = &graph.without_gradient_marks().expect("zeros can take any value's type");
     let outputs = run(graph, inputs, &bindings)?.into_iter().zip(graph.outputs());
     outputs
         .map(|(tensor, (_, value))| tensor.reshaped(&bindings.outer_shape(graph.ty(*value))?))
@@ -54,6 +55,8 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Size { of } => Tensor::new(&[], &[bindings.value(of)?]),
         Op::Iota { .. } => Tensor::new(shape, &(0..shape[0] as i64).collect::<Vec<_>>()),
+        Op::StopGradient | Op::WithGradient => Ok(args[0].clone()),
+        Op::Upstream => Tensor::zeros(node.ty.dtype, shape),
         Op::Select => movement::select(args[0], args[1], args[2], shape),
         Op::Reshape { .. } => args[0].reshaped(shape),
         Op::Transpose { perm } => movement::transpose(args[0], perm),

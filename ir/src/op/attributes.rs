@@ -12,6 +12,13 @@ pub(crate) type Attributes = serde_json::Map<String, Json>;
 const UNSPELLED: [&str; 4] = ["input", "unary", "binary", "reduce"];
 
 impl Op {
+    /// The name of every op that the stored forms can spell.
+    #[doc(hidden)]
+    pub fn names<'a>() -> impl Iterator<Item = &'a str> {
+        let names = [Op::VARIANTS, Unary::VARIANTS, Binary::VARIANTS, Reduction::VARIANTS];
+        names.into_iter().flatten().copied().filter(|name| !UNSPELLED.contains(name))
+    }
+
     /// The attributes of any op but an input or a constant.
     pub(crate) fn attributes(&self) -> Attributes {
         let Ok(Json::Object(tagged)) = serde_json::to_value(self) else { return Attributes::new() };
@@ -25,10 +32,8 @@ impl Op {
         mut attributes: Attributes,
         rank: usize,
     ) -> Result<Self, String> {
-        let names = [Op::VARIANTS, Unary::VARIANTS, Binary::VARIANTS, Reduction::VARIANTS].concat();
-        let names = names.into_iter().filter(|name| !UNSPELLED.contains(name));
-        if !names.clone().any(|known| known == name) {
-            return Err(format!("unknown op `{name}`{}", suggestion(name, names)));
+        if !Self::names().any(|known| known == name) {
+            return Err(format!("unknown op `{name}`{}", suggestion(name, Self::names())));
         }
         let plain = name.parse().map(Op::Unary).or(name.parse().map(Op::Binary)).ok();
         if let Some(op) = plain.or_else(|| serde_json::from_value(json!(name)).ok()) {

@@ -1,12 +1,14 @@
 //! The ops: primitives, and named ops that mean their expansion into primitives.
 
 mod attributes;
+mod kinds;
 mod named;
 mod types;
 
 use serde::{Deserialize, Serialize};
 
 pub(crate) use attributes::Attributes;
+pub use kinds::{Binary, NanRows, PadMode, Reduction, Unary, Update};
 pub use named::expand;
 pub(crate) use named::{Expansion, GELU_CUBIC, Norm, Steps, all_but, gelu_slope, step_at};
 pub use types::broadcast_shapes;
@@ -258,154 +260,18 @@ pub enum Op {
         #[serde(default)]
         dilations: Vec<i64>,
     },
+
+    /// The operand, through which no gradient flows back.
+    StopGradient,
+    /// Zeros like the operand, which stand for its gradient in a `WithGradient`.
+    Upstream,
+    /// `(y, upstream, x, grad_x, ...)`: `y`, whose gradient goes to each `x` as that `grad_x`, computed
+    /// with `y`'s gradient in place of `upstream`.
+    WithGradient,
 }
 
 fn one() -> i64 {
     1
-}
-
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    Hash,
-    strum::EnumString,
-    strum::IntoStaticStr,
-    strum::VariantNames,
-)]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum Unary {
-    Neg,
-    Abs,
-    Not,
-    Floor,
-    Ceil,
-    /// To the nearest integer, ties to even.
-    Round,
-    Sqrt,
-    Exp,
-    Log,
-    Log1p,
-    Sin,
-    Cos,
-    Tanh,
-    Erf,
-    Erfc,
-}
-
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    Hash,
-    strum::EnumString,
-    strum::IntoStaticStr,
-    strum::VariantNames,
-)]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum Binary {
-    Add,
-    Sub,
-    Mul,
-    /// Integers round toward zero, and give zero when divided by zero.
-    Div,
-    Pow,
-    Min,
-    Max,
-    And,
-    Or,
-    Xor,
-    Eq,
-    Ne,
-    Lt,
-    Le,
-    Gt,
-    Ge,
-}
-
-#[derive(
-    Debug,
-    Clone,
-    Copy,
-    PartialEq,
-    Eq,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::EnumString,
-    strum::IntoStaticStr,
-    strum::VariantNames,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case", prefix = "reduce_")]
-#[non_exhaustive]
-pub enum Reduction {
-    Sum,
-    Mean,
-    Prod,
-    Min,
-    Max,
-}
-
-#[derive(
-    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-#[non_exhaustive]
-pub enum PadMode {
-    #[default]
-    Constant,
-    Reflect,
-    Replicate,
-    Circular,
-    Symmetric,
-}
-
-/// What a scatter does with an entry and its update.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Update {
-    #[default]
-    Set,
-    Add,
-    Mul,
-    Min,
-    Max,
-}
-
-impl Update {
-    /// What combines the two, unless the update replaces the entry.
-    #[doc(hidden)]
-    pub fn op(self) -> Option<Binary> {
-        match self {
-            Self::Set => None,
-            Self::Add => Some(Binary::Add),
-            Self::Mul => Some(Binary::Mul),
-            Self::Min => Some(Binary::Min),
-            Self::Max => Some(Binary::Max),
-        }
-    }
-}
-
-/// What attention does with a row whose softmax is NaN.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum NanRows {
-    /// A row whose scores are all `-inf` has zero weights. Other NaNs stay.
-    #[default]
-    ZeroMasked,
-    /// Every such row has zero weights, whatever made it NaN.
-    ZeroAll,
-    Keep,
 }
 
 impl Op {
@@ -512,24 +378,5 @@ impl Op {
             size.clone()
         });
         sizes
-    }
-}
-
-impl Binary {
-    #[doc(hidden)]
-    pub fn is_comparison(self) -> bool {
-        matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le | Self::Gt | Self::Ge)
-    }
-}
-
-impl From<Unary> for Op {
-    fn from(op: Unary) -> Self {
-        Self::Unary(op)
-    }
-}
-
-impl From<Binary> for Op {
-    fn from(op: Binary) -> Self {
-        Self::Binary(op)
     }
 }

@@ -1,13 +1,22 @@
 //! The text form, `.ow`. `docs/ir.md` gives its grammar.
 
+mod attribute;
+mod build;
+mod cursor;
+mod function;
 mod parse;
 mod print;
+mod scope;
+mod syntax;
 mod tokens;
 
 use std::borrow::Cow;
 use std::str::FromStr;
 
+use build::Builder;
+use cursor::{Cursor, whole};
 pub(crate) use print::unique_names;
+use scope::Scope;
 
 use crate::{Graph, GraphError, Size};
 
@@ -26,13 +35,14 @@ pub(crate) fn identifier(name: &str) -> Cow<'_, str> {
 impl FromStr for Graph {
     type Err = GraphError;
     fn from_str(text: &str) -> Result<Self, GraphError> {
-        parse::whole(text, parse::Parser::graph)
+        let file = whole(text, Cursor::file)?;
+        Builder::new(text, &file.name.text).file(&file)
     }
 }
 
 impl FromStr for Size {
     type Err = GraphError;
     fn from_str(text: &str) -> Result<Self, GraphError> {
-        parse::whole(text, parse::Parser::size)
+        Builder::new(text, "").size(&Scope::new(text, 0), &whole(text, Cursor::size)?)
     }
 }

@@ -15,11 +15,13 @@ use crate::report::{counted, say};
 use crate::source::Source;
 use crate::tensors::{Named, named};
 
-pub fn check(Check { graph: path, bless, call }: &Check) -> Result<()> {
+pub fn check(Check { graph: path, bless, wrt, call }: &Check) -> Result<()> {
     let build = &call.build;
-    // A golden's outputs belong to its own inputs, weights and sizes.
-    let has_own_values =
-        build.inputs.is_some() || build.weights.is_some() || !build.sizes.is_empty();
+    // A golden's outputs belong to its own inputs, weights, sizes and gradients.
+    let has_own_values = build.inputs.is_some()
+        || build.weights.is_some()
+        || !build.sizes.is_empty()
+        || !wrt.is_empty();
     let is_stored = Golden::path(path).exists() && !has_own_values;
     let is_golden = is_stored || *bless;
     ensure!(
@@ -29,7 +31,8 @@ pub fn check(Check { graph: path, bless, call }: &Check) -> Result<()> {
         Golden::path(path).display()
     );
 
-    let (graph, mut golden) = if is_stored { stored(path)? } else { interpreted(path, build)? };
+    let (graph, mut golden) =
+        if is_stored { stored(path)? } else { interpreted(path, build, wrt)? };
     if *bless {
         if is_stored {
             golden = reinterpreted(&graph, golden)?;
@@ -57,8 +60,9 @@ fn stored(path: &Path) -> Result<(Graph, Golden)> {
     Ok((Source::load(path, golden.fixed.clone(), &mut Named::new())?.graph, golden))
 }
 
-fn interpreted(path: &Path, build: &Build) -> Result<(Graph, Golden)> {
-    let (Source { graph, fixed }, tensors) = Source::from_args(path, build)?;
+fn interpreted(path: &Path, build: &Build, wrt: &[String]) -> Result<(Graph, Golden)> {
+    let (source, tensors) = Source::from_args(path, build)?;
+    let Source { graph, fixed } = source.differentiated(wrt)?;
     let signature = graph.signature();
     let inputs = Inputs::new(&signature, build.inputs.as_deref().zip(tensors), &[])?;
     say_if_random(&inputs)?;

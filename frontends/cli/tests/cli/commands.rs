@@ -126,13 +126,20 @@ fn a_closed_pipe_is_no_error() {
 }
 
 #[test]
-fn the_examples_compile_and_agree_with_the_interpreter() {
+fn the_examples_agree_with_their_goldens_or_the_interpreter() {
     let sandbox = Sandbox::new();
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../examples");
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    for path in paths.filter(|path| path.extension() == Some("ow".as_ref())) {
-        let name = path.file_name().unwrap().to_str().unwrap();
-        fs::copy(&path, sandbox.path(name)).unwrap();
+    let mut names = Vec::new();
+    for path in fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.is_file())
+    {
+        names.push(path.file_name().unwrap().to_str().unwrap().to_owned());
+        fs::copy(&path, sandbox.path(&names[names.len() - 1])).unwrap();
+    }
+    sandbox.succeeds("check scale_norm.ow --backend interp", &["from PyTorch", "grad_gain"]);
+    for name in names.iter().filter(|name| name.ends_with(".ow")) {
         sandbox.succeeds(&format!("check {name}"), &["ok"]);
     }
 }

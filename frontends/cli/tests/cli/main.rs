@@ -3,6 +3,7 @@
 mod check;
 mod commands;
 mod files;
+mod grad;
 mod onnx;
 mod options;
 mod sandbox;

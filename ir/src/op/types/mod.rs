@@ -58,6 +58,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         Op::Conv { .. } => 2..=3,
         Op::Attention { .. } => 3..=4,
         Op::Concat { .. } => 1..=usize::MAX,
+        Op::WithGradient => 2..=usize::MAX,
         _ => 1..=1,
     }
 }
@@ -109,6 +110,9 @@ impl Rules<'_> {
             Op::Cast { to } => Ok(Type { dtype: *to, ..args[0].clone() }),
             Op::Reduce { kind, axes, keep } => self.reduce(*kind, axes, *keep),
             Op::Matmul => self.matmul(),
+            Op::StopGradient => Ok(args[0].clone()),
+            Op::Upstream => floats(args).map(|_| args[0].clone()),
+            Op::WithGradient => self.with_gradient(),
             Op::Reshape { shape } => self.reshape(shape),
             Op::Transpose { perm } => {
                 let x = args[0];
@@ -228,6 +232,27 @@ impl Rules<'_> {
                 false => Some(size.clone()),
             });
         Ok(Type::new(x.dtype, sizes))
+    }
+
+    fn with_gradient(&self) -> Result<Type> {
+        let (pairs, []) = self.args.as_chunks::<2>() else {
+            return Err(
+                "expected a result, its upstream, and pairs of an operand and its gradient".into(),
+            );
+        };
+        let [y, upstream] = pairs[0];
+        if y != upstream {
+            return Err(format!("expected an upstream of type {y}, but found {upstream}"));
+        }
+        for [x, gradient] in pairs {
+            floats(&[x]).and(floats(&[gradient]))?;
+            if broadcast_shapes(&x.shape, &gradient.shape).is_none() {
+                return Err(format!(
+                    "expected a gradient that broadcasts with {x}, but found {gradient}"
+                ));
+            }
+        }
+        Ok(y.clone())
     }
 
     fn matmul(&self) -> Result<Type> {

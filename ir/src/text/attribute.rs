@@ -1,0 +1,102 @@
+//! The values of attributes, sizes and types, which may ask about the values in scope.
+
+use serde_json::{Value as Json, json};
+
+use super::build::Builder;
+use super::scope::{Meaning, Scope};
+use super::syntax::{Attribute, Form, Name, TypeSyntax};
+use super::tokens::Span;
+use crate::error::suggestion;
+use crate::{DType, GraphError, Size, Type};
+
+type Result<T> = std::result::Result<T, GraphError>;
+
+const QUERIES: [&str; 7] = ["min", "max", "dtype", "wide_dtype", "rank", "shape", "size"];
+
+impl Builder<'_> {
+    pub fn ty(&self, scope: &Scope, ty: &TypeSyntax) -> Result<Type> {
+        Ok(Type::new(ty.dtype, self.sizes(scope, &ty.shape)?))
+    }
+
+    pub fn attribute(&self, scope: &Scope, attribute: &Attribute) -> Result<Json> {
+        match &attribute.form {
+            Form::Plain(value) => Ok(value.clone()),
+            Form::List(items) => items.iter().map(|item| self.attribute(scope, item)).collect(),
+            Form::Word(word) => match scope.get(word) {
+                Some(Meaning::Attribute(value)) => Ok(value.clone()),
+                _ => Ok(json!(Size::symbol(word))),
+            },
+            Form::Query(name, args) if !["min", "max"].contains(&&**name) => {
+                self.query(scope, name, args, &attribute.span)
+            }
+            _ => self.size(scope, attribute).map(|size| json!(size)),
+        }
+    }
+
+    fn sizes(&self, scope: &Scope, sizes: &[Attribute]) -> Result<Vec<Size>> {
+        sizes.iter().map(|size| self.size(scope, size)).collect()
+    }
+
+    pub fn size(&self, scope: &Scope, attribute: &Attribute) -> Result<Size> {
+        let Attribute { form, span } = attribute;
+        match form {
+            Form::Word(word) if !matches!(scope.get(word), Some(Meaning::Attribute(_))) => {
+                Ok(Size::symbol(word))
+            }
+            Form::Negated(size) => Ok(-&self.size(scope, size)?),
+            Form::Chain(first, rest) => {
+                rest.iter().try_fold(self.size(scope, first)?, |left, (operator, operand)| {
+                    match (*operator, self.size(scope, operand)?) {
+                        ("+", right) => Ok(left + right),
+                        ("-", right) => Ok(left - right),
+                        ("*", right) => Ok(left * right),
+                        (_, right) if right.as_constant().is_some_and(|divisor| divisor < 1) => {
+                            let message = format!("expected a positive divisor, but found {right}");
+                            Err(self.error(&operand.span, message))
+                        }
+                        (_, right) => Ok(left.floor_div(right)),
+                    }
+                })
+            }
+            Form::Query(name, args) if ["min", "max"].contains(&&**name) => {
+                let pick = |a: Size, b| if name == "min" { a.minimum(b) } else { a.maximum(b) };
+                let size = self.sizes(scope, args)?.into_iter().reduce(pick);
+                size.ok_or_else(|| self.error(span, format!("`{name}` needs operands")))
+            }
+            _ => serde_json::from_value(self.attribute(scope, attribute)?)
+                .map_err(|error| self.error(span, error)),
+        }
+    }
+
+    fn query(&self, scope: &Scope, name: &str, args: &[Attribute], span: &Span) -> Result<Json> {
+        if !QUERIES.contains(&name) {
+            let (all, hint) = (QUERIES.join(", "), suggestion(name, QUERIES.into_iter()));
+            return Err(
+                self.error(span, format!("expected one of {all}, but found `{name}`{hint}"))
+            );
+        }
+        let usage =
+            if name == "size" { "size(VALUE, AXIS)".into() } else { format!("{name}(VALUE)") };
+        let misuse = || self.error(span, format!("expected `{usage}`, with the name of a value"));
+        let Some((Attribute { form: Form::Word(word), span: at }, rest)) = args.split_first()
+        else {
+            return Err(misuse());
+        };
+        let value = scope.operand(&Name { text: word.clone(), span: at.clone() })?.value();
+        let ty = value.map_or(Type::new(DType::F32, []), |value| self.graph.ty(value).clone());
+        match (name, rest) {
+            ("dtype", []) => Ok(json!(ty.dtype)),
+            ("wide_dtype", []) => Ok(json!(ty.dtype.widened())),
+            ("rank", []) => Ok(json!(ty.rank())),
+            ("shape", []) => Ok(json!(ty.shape)),
+            ("size", [axis]) => {
+                let (rank, axis) = (ty.rank() as i64, self.size(scope, axis)?);
+                match axis.as_constant().filter(|axis| (-rank..rank).contains(axis)) {
+                    Some(axis) => Ok(json!(ty.shape[axis.rem_euclid(rank) as usize])),
+                    None => Err(self.error(span, format!("axis {axis} is out of range for {ty}"))),
+                }
+            }
+            _ => Err(misuse()),
+        }
+    }
+}
