@@ -11,7 +11,7 @@ endif
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test bless race minilm llvm
+.PHONY: build demo test conformance bless race minilm llvm
 
 # The command, as target/release/opweld.
 build: llvm
@@ -27,6 +27,11 @@ test: llvm
 	cargo test --workspace
 	$(TARGET)/debug/examples/compile_and_run $(TARGET)/classifier.owa
 	$(TARGET)/debug/examples/run_artifact $(TARGET)/classifier.owa
+
+# The node tests of the onnx package, through compiled code.
+conformance: llvm $(PEERS)
+	cargo build --workspace --bin opweld
+	$(PYTHON) tests/onnx/conformance.py $(TARGET)/debug/opweld $(ARGS)
 
 # Rewrites tests/golden: values from PyTorch and NumPy, fusion from the compiler.
 bless: llvm $(PEERS)
