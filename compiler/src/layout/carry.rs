@@ -1,9 +1,10 @@
 //! The ops that work as well with the channels last.
 
 use itertools::Itertools;
-use opweld_ir::{Node, Op, Reduction, Size, Value};
+use opweld_ir::{Node, Op, Reduction, Value};
 
 use super::order::{moved, moved_axis};
+use super::windows::Slides;
 use super::{Mover, Result, Twin};
 
 /// The operands that an op takes in its own layout. None, if it needs the channels first.
@@ -46,11 +47,12 @@ impl Mover<'_> {
             *arg = self.channels_last(*arg, rank)?;
         }
         let value = match &node.op {
-            Op::MaxPool { window, strides, dilations } => {
-                self.pool(Reduction::Max, args[0], window, [strides, dilations])
-            }
-            Op::AvgPool { window, strides, dilations } => {
-                self.pool(Reduction::Mean, args[0], window, [strides, dilations])
+            Op::MaxPool { window, strides, dilations }
+            | Op::AvgPool { window, strides, dilations } => {
+                let is_max = matches!(node.op, Op::MaxPool { .. });
+                let axes = (rank - window.len()..rank).map(|axis| moved_axis(axis, rank));
+                let slides = Slides::new(axes, window, strides, dilations);
+                self.pool(if is_max { Reduction::Max } else { Reduction::Mean }, args[0], &slides)
             }
             op => self.graph.add(with_moved_axes(op.clone(), rank), &args),
         }?;
@@ -72,28 +74,6 @@ impl Mover<'_> {
         let args: Vec<_> = args.iter().map(arranged).try_collect()?;
         let value = self.graph.add(node.op.clone(), &args)?;
         self.channels_first(Twin { value, groups })
-    }
-
-    fn pool(&mut self, kind: Reduction, x: Value, lens: &[Size], steps: [&[i64]; 2]) -> Result {
-        let rank = self.graph.ty(x).rank();
-        let axes = (rank - lens.len()..rank).map(|axis| moved_axis(axis, rank));
-        let windows = self.windows(x, axes, lens, steps)?;
-        let axes = (rank..rank + lens.len()).collect();
-        self.graph.add(Op::Reduce { kind, axes, keep: false }, &[windows])
-    }
-
-    /// Slides along each of `axes`. The windows' entries follow the axes of `x`.
-    pub(super) fn windows(
-        &mut self,
-        x: Value,
-        axes: impl Iterator<Item = usize>,
-        lens: &[Size],
-        steps: [&[i64]; 2],
-    ) -> Result {
-        axes.zip(lens).enumerate().try_fold(x, |x, (number, (axis, len))| {
-            let [stride, dilation] = steps.map(|steps| steps.get(number).copied().unwrap_or(1));
-            self.graph.add(Op::Window { axis, len: len.clone(), stride, dilation }, &[x])
-        })
     }
 }
 

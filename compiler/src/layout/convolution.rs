@@ -1,11 +1,12 @@
 //! Convolutions that give their results with the channels last.
 
 use itertools::{Itertools, chain};
-use opweld_ir::Binary::{Add, Mul};
-use opweld_ir::{Node, Op, Reduction, Size, Value};
+use opweld_ir::Binary::Add;
+use opweld_ir::{Node, Op, Size, Value};
 
 use super::estimate::Geometry;
 use super::order::is_held_last;
+use super::windows::Slides;
 use super::{Mover, Result, Twin};
 
 impl Mover<'_> {
@@ -25,13 +26,15 @@ impl Mover<'_> {
         let wide = Op::Cast { to: node.ty.dtype.widened() };
         let (x, weights) =
             (self.graph.add(wide.clone(), &[x])?, self.graph.add(wide.clone(), &[args[1]])?);
-        let windows = self.windows(x, first..rank, &filters[2..], [strides, dilations])?;
+        let slides = Slides::new(first..rank, &filters[2..], strides, dilations);
 
-        let places = [&node.ty.shape[..1], &node.ty.shape[2..]].concat();
-        let Twin { mut value, groups } = match geometry.is_depthwise() {
-            true => self.depthwise(windows, weights, places, groups),
-            false => self.product(windows, weights, places, groups, is_in_place),
-        }?;
+        let Twin { mut value, groups } = if geometry.is_depthwise() {
+            Twin { value: self.depthwise(x, weights, &slides)?, groups: 1 }
+        } else {
+            let places = [&node.ty.shape[..1], &node.ty.shape[2..]].concat();
+            let windows = self.windows(x, &slides)?;
+            self.product(windows, weights, places, groups, is_in_place)?
+        };
         if let Some(&bias) = args.get(2) {
             let (bias, len) = (self.graph.add(wide, &[bias])?, self.graph.ty(bias).count());
             let bias = self.reshape(bias, chain([len], vec![1.into(); rank - 2]).collect())?;
@@ -81,29 +84,5 @@ impl Mover<'_> {
         let product = self.graph.add(Op::Matmul, &[rows, columns])?;
         let shape = chain!((groups > 1).then(|| groups.into()), places, [outputs]).collect();
         Ok(Twin { value: self.reshape(product, shape)?, groups })
-    }
-
-    /// One channel to a group would make products with one column. As a sum over each window, the
-    /// lanes go across the groups instead.
-    fn depthwise(
-        &mut self,
-        windows: Value,
-        weights: Value,
-        places: Vec<Size>,
-        groups: i64,
-    ) -> Result<Twin> {
-        let filters = self.shape(weights);
-        let (rank, taps) = (filters.len(), &filters[2..]);
-        let windows = self.reshape(windows, [&places[..], &[groups.into()], taps].concat())?;
-        // With the channels last in memory, the weights of one tap are a vector.
-        let weights = self.reshape(weights, [&[groups.into()], taps].concat())?;
-        let weights = self.transpose(weights, chain(1..rank - 1, [0]))?;
-        let windows =
-            self.transpose(windows, chain!(0..rank - 1, rank..2 * rank - 2, [rank - 1]))?;
-        let terms = self.graph.add(Mul, &[windows, weights])?;
-        let axes = (rank - 1..2 * rank - 3).collect();
-        let value =
-            self.graph.add(Op::Reduce { kind: Reduction::Sum, axes, keep: false }, &[terms])?;
-        Ok(Twin { value, groups: 1 })
     }
 }

@@ -9,6 +9,7 @@ mod convolution;
 mod estimate;
 mod order;
 mod regions;
+mod windows;
 
 use opweld_ir::{Graph, GraphError, Op, Value};
 

@@ -1,11 +1,14 @@
 //! Lays operands out for the register tile, running their prologues on the way.
 
 use opweld_ir::kernel::{Operand, Pointer, Scalar, Val};
-use opweld_ir::{RunError, Size, Tensor, Value};
+use opweld_ir::{Graph, Op, RunError, Size, Tensor, Value};
 
 use super::emitter::Emitter;
 use super::scalar;
-use super::sweep::Sweep;
+use super::sweep::{Step, Sweep};
+
+/// The most runs of a window whose copying is unrolled.
+const MOST_UNROLLED: i64 = 32;
 
 /// Rows at a fixed distance from each other.
 #[derive(Clone, Copy)]
@@ -59,6 +62,19 @@ pub(super) struct Source<'s> {
     pub index: &'s dyn Fn(&Emitter, &Size, &Size) -> Vec<Size>,
 }
 
+/// The number of entries in each of the sliding windows that `value` is computed from, if any.
+pub(super) fn window_entries(body: &Graph, value: Value) -> Option<Size> {
+    let mut entries: Vec<Option<Size>> = Vec::new();
+    for node in body.values().map(|value| body.node(value)) {
+        let inherited = node.args.iter().find_map(|arg| entries[arg.index()].clone());
+        entries.push(match &node.op {
+            Op::Window { len, .. } => Some(inherited.unwrap_or(1.into()) * len),
+            _ => inherited,
+        });
+    }
+    entries.swap_remove(value.index())
+}
+
 impl Source<'_> {
     fn scalar(&self, cx: &Emitter) -> Scalar {
         scalar::held_as(cx.body.ty(self.value).dtype)
@@ -72,6 +88,28 @@ impl Source<'_> {
         })
     }
 
+    /// For a matrix of windows, the innermost of the axes that its rows, and its columns, were
+    /// joined from. Along these, no index needs a division.
+    fn innermost(&self, cx: &Emitter) -> Option<[Size; 2]> {
+        let node = cx.body.node(self.value);
+        if !matches!(node.op, Op::Reshape { .. }) || window_entries(cx.body, self.value).is_none() {
+            return None;
+        }
+        let shape = &cx.body.ty(node.args[0]).shape;
+        let split =
+            (0..shape.len()).find(|&axis| Size::product(&shape[axis..]) == *self.columns)?;
+        let last = |axes: &[Size]| axes.iter().rfind(|size| **size != 1).cloned();
+        let line = last(&shape[..split]).filter(|line| self.rows.exact_div(line).is_some())?;
+        Some([line, last(&shape[split..])?])
+    }
+
+    /// `to` is where the row's first column would go.
+    fn copy<'b>(&self, cx: &Emitter<'b>, to: Pointer<'b>, row: &Size, step: &Step<'b>) {
+        let values =
+            cx.point(step.tail).broadcast_at(self.value, &(self.index)(cx, row, &step.index));
+        to.at(step.first).store_masked(values.splat(cx.lanes), step.tail);
+    }
+
     /// Copies a block to `to`, and zeroes its rows from there up to `height`.
     pub fn pack_rows<'b>(
         &self,
@@ -81,18 +119,65 @@ impl Source<'_> {
         columns: Range<'b>,
         height: Val<'b>,
     ) {
-        let (sweep, _) = self.sweep(cx);
-        cx.b.repeat(rows.0, rows.1, 1, |row| {
-            let (line, row) = (to.row(row - rows.0).at(-columns.0), cx.uniform(row, self.rows));
-            sweep.over(cx, columns.0, columns.1, |step| {
-                let values = cx
-                    .point(step.tail)
-                    .broadcast_at(self.value, &(self.index)(cx, &row, &step.index));
-                line.at(step.first).store_masked(values.splat(cx.lanes), step.tail);
-            });
-        });
+        let ((sweep, _), innermost) = (self.sweep(cx), self.innermost(cx));
+        // A run of less than a vector takes longer to find than to copy. Unrolled, the runs of a
+        // window share their masks, and their places are found once for a line.
+        let short_run = innermost.as_ref().and_then(|[_, run]| run.as_constant());
+        let parts = match (short_run, columns.0.as_integer(), columns.1.as_integer()) {
+            (Some(run), Some(0), Some(end))
+                if (1..cx.lanes as i64).contains(&run)
+                    && end <= run * MOST_UNROLLED
+                    && !sweep.is_whole(cx) =>
+            {
+                let bounds = |start| (cx.b.index(start), cx.b.index(end.min(start + run)));
+                (0..end).step_by(run as usize).map(bounds).collect()
+            }
+            _ => vec![columns],
+        };
+        let pack_row = |row: Val<'b>, index: Size| {
+            let to = to.row(row - rows.0).at(-columns.0);
+            for &(start, end) in &parts {
+                sweep.over(cx, start, end, |step| self.copy(cx, to, &index, &step));
+            }
+        };
+        match &innermost {
+            None => cx.b.repeat(rows.0, rows.1, 1, |row| pack_row(row, cx.uniform(row, self.rows))),
+            Some([len, _]) => {
+                let (lines, step) = (self.rows.exact_div(len).unwrap_or_default(), cx.size(len));
+                cx.b.repeat(rows.0.floor_div(step), rows.1.ceil_div(step), 1, |line| {
+                    let (first, index) = (line * step, cx.uniform(line, &lines) * len);
+                    cx.b.repeat((rows.0 - first).max(0), (rows.1 - first).min(step), 1, |place| {
+                        pack_row(first + place, index + cx.uniform(place, len))
+                    });
+                })
+            }
+        }
         cx.b.repeat(rows.1 - rows.0, height, 1, |row| {
             cx.clear(to.row(row), columns.1 - columns.0, self.scalar(cx))
+        });
+    }
+
+    /// Copies a narrow block that has a column for each window, and `entries` rows for each channel.
+    /// The channels are the inner loop, since they all have the pad in the same place.
+    fn pack_windows<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Matrix<'b>,
+        rows: Range<'b>,
+        columns: Range<'b>,
+        entries: &Size,
+    ) {
+        let (channels, period) =
+            (self.rows.exact_div(entries).unwrap_or_default(), cx.size(entries));
+        self.sweep(cx).0.over(cx, columns.0, columns.1, |step| {
+            cx.b.repeat(0, period, 1, |entry| {
+                let [first, end] = [rows.0, rows.1].map(|row| (row - entry).ceil_div(period));
+                let within = cx.uniform(entry, entries);
+                cx.b.repeat(first, end, 1, |channel| {
+                    let to = to.row(channel * period + (entry - rows.0)).at(-columns.0);
+                    self.copy(cx, to, &(cx.uniform(channel, &channels) * entries + within), &step);
+                });
+            });
         });
     }
 
@@ -118,7 +203,12 @@ impl Source<'_> {
         // Transposing in registers costs about as much as one more load for each vector.
         if self.sweep(cx).1 <= transposed.sweep(cx).1 + 1.0 {
             cx.b.when((end - first).lt(width), || cx.clear(panel, height * width, self.scalar(cx)));
-            return self.pack_rows(cx, to, rows, (first, end), height);
+            return match window_entries(cx.body, self.value) {
+                Some(entries) if self.rows.exact_div(&entries).is_some() => {
+                    self.pack_windows(cx, to, rows, (first, end), &entries)
+                }
+                _ => self.pack_rows(cx, to, rows, (first, end), height),
+            };
         }
         let staged = cx.matrix(self.scalar(cx), lanes, most_rows);
         cx.b.repeat(0, width, lanes, |column| {

@@ -117,6 +117,17 @@ fn groups() {
 }
 
 #[test]
+fn depthwise_filters_and_pools_of_any_size() {
+    let text = "graph g(x: f32[1, 3, v], w1: f32[33, 3, 2], w2: f32[33, 1, k]) -> (y) {
+        filtered = conv(conv(x, w1, strides=[2]), w2, strides=[2], dilations=[2], groups=33)
+        y = reduce_sum(max_pool(filtered, window=[k], dilations=[2]), axes=[2])
+    }";
+    assert!(has_channels_last(&frozen(text, &[400, 26])));
+    check(text, &[[2, 1], [30, 3], [400, 26]]);
+    check_static(text, [400, 25]);
+}
+
+#[test]
 fn other_dtypes() {
     for dtype in ["f16", "bf16", "f64", "i32", "i8"] {
         let text = format!(
@@ -167,7 +178,7 @@ fn a_residual_network_stores_only_what_each_layer_gives() {
     let graph = frozen(BLOCK, &[1, 224, 224]);
     let launches = launches(&graph);
     let has = |launch: &LaunchReport, op: &str| launch.computes.iter().any(|own| own == op);
-    let sums = ["matmul", "reduce_max", "matmul", "matmul", "reduce_mean", "matmul"];
+    let sums = ["matmul", "max", "matmul", "matmul", "reduce_mean", "matmul"];
     assert_eq!(launches.len(), sums.len(), "{launches:#?}");
     for (launch, sum) in launches.iter().zip(sums) {
         assert!(has(launch, sum) && launch.results.len() == 1, "{launches:#?}");

@@ -1,12 +1,12 @@
 //! Where the panels of a product's right operand come from.
 
 use opweld_ir::kernel::{Pointer, Val};
-use opweld_ir::{DType, Graph, Op, Size, Value};
+use opweld_ir::{DType, Op, Size};
 
 use super::{Blocking, Product};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::index::{broadcast, flatten};
-use crate::schedule::pack::{Panels, Range, Source};
+use crate::schedule::pack::{Panels, Range, Source, window_entries};
 use crate::schedule::{PanelSource, Task, scalar};
 
 pub(super) struct Right<'a> {
@@ -27,17 +27,6 @@ enum Packing {
     Runtime { ahead: Size },
 }
 
-/// Whether `value` is computed from sliding windows.
-fn has_windows(body: &Graph, value: Value) -> bool {
-    let mut found: Vec<bool> = Vec::new();
-    for node in body.values().map(|value| body.node(value)) {
-        found.push(
-            matches!(node.op, Op::Window { .. }) || node.args.iter().any(|arg| found[arg.index()]),
-        );
-    }
-    found[value.index()]
-}
-
 impl<'a> Right<'a> {
     pub fn of(task: Task, product: &'a Product, blocking: &'a Blocking) -> Self {
         let (node, lanes) = (task.body.node(product.right), blocking.tile.lanes);
@@ -47,7 +36,7 @@ impl<'a> Right<'a> {
             }
             _ => {
                 // Windows overlap, so all of them together would be many times their source.
-                let is_small = !has_windows(task.body, product.right);
+                let is_small = window_entries(task.body, product.right).is_none();
                 let ahead = &blocking.is_tall * i64::from(is_small);
                 (Packing::Runtime { ahead }, product.wide, product.k.ceil_div(lanes) * lanes)
             }
