@@ -19,6 +19,18 @@ pub(super) fn transposing(ty: &Type) -> f64 {
     if is_either_order(&ty.shape) { 0.0 } else { estimate(&ty.count()) * LANE }
 }
 
+/// What an op other than a convolution saves with the channels last: a strided pool its gathers.
+pub(super) fn saving(node: &Node) -> f64 {
+    match &node.op {
+        Op::MaxPool { window, strides, .. } | Op::AvgPool { window, strides, .. }
+            if strides.last().is_some_and(|&stride| stride > 1) =>
+        {
+            estimate(&(node.ty.count() * Size::product(window))) * LANE
+        }
+        _ => 0.0,
+    }
+}
+
 pub(super) struct Geometry {
     lanes: f64,
     groups: f64,

@@ -10,7 +10,7 @@ use opweld_ir::{Graph, Node, Op, Value};
 use rustc_hash::FxHashMap;
 
 use super::carry::{carried_operands, has_twin};
-use super::estimate::{Geometry, transposing};
+use super::estimate::{Geometry, saving, transposing};
 use super::order::{is_held_last, moved};
 
 /// For each value, whether its op moves.
@@ -32,6 +32,7 @@ pub(super) fn worth_moving(graph: &Graph, lanes: usize) -> Vec<bool> {
             }
         }
         let Some(region) = region else { continue };
+        *gains.entry(region).or_default() += saving(node);
         if let Op::Conv { .. } = node.op {
             let geometry = Geometry::of(node, &graph.ty(node.args[1]).shape, lanes);
             let cost = geometry.channels_last(is_constant[node.args[1].index()]);

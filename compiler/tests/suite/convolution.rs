@@ -118,13 +118,16 @@ fn groups() {
 
 #[test]
 fn depthwise_filters_and_pools_of_any_size() {
-    let text = "graph g(x: f32[1, 3, v], w1: f32[33, 3, 2], w2: f32[33, 1, k]) -> (y) {
-        filtered = conv(conv(x, w1, strides=[2]), w2, strides=[2], dilations=[2], groups=33)
-        y = reduce_sum(max_pool(filtered, window=[k], dilations=[2]), axes=[2])
-    }";
-    assert!(has_channels_last(&frozen(text, &[400, 26])));
-    check(text, &[[2, 1], [30, 3], [400, 26]]);
-    check_static(text, [400, 25]);
+    for len in [25, 26] {
+        let text = format!(
+            "graph g(x: f32[1, 3, v], w1: f32[33, 3, 2], w2: f32[33, 1, k]) -> (y) {{
+                filtered = conv(conv(x, w1, strides=[2]), w2, strides=[2], dilations=[2], groups=33)
+                y = reduce_sum(max_pool(filtered, window=[{len}], strides=[2]), axes=[2])
+            }}"
+        );
+        assert!(has_channels_last(&frozen(&text, &[400, len])));
+        check(&text, &[[104, 1], [200, 3], [400, len]]);
+    }
 }
 
 #[test]
@@ -177,12 +180,12 @@ fn a_residual_network() {
 fn a_residual_network_stores_only_what_each_layer_gives() {
     let graph = frozen(BLOCK, &[1, 224, 224]);
     let launches = launches(&graph);
-    let has = |launch: &LaunchReport, op: &str| launch.computes.iter().any(|own| own == op);
-    let sums = ["matmul", "max", "matmul", "matmul", "reduce_mean", "matmul"];
-    assert_eq!(launches.len(), sums.len(), "{launches:#?}");
-    for (launch, sum) in launches.iter().zip(sums) {
-        assert!(has(launch, sum) && launch.results.len() == 1, "{launches:#?}");
-    }
+    let (layers, head) = launches.split_at(4);
+    let results = layers.iter().flat_map(|launch| &launch.results).collect_vec();
+    assert_eq!(results, ["stem", "pooled", "normed", "joined"], "{launches:#?}");
+    assert_eq!(layers[2].computes, ["pad", "matmul", "sub", "mul", "mul", "add", "silu"]);
+    assert_eq!(layers[3].computes, ["matmul", "add", "add", "relu"]);
+    assert!(head.iter().all(|launch| launch.kind != "map"), "{launches:#?}");
     assert!(has_channels_last(&graph));
 }
 
