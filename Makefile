@@ -11,7 +11,7 @@ endif
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test conformance bless race minilm llvm
+.PHONY: build demo test test-large conformance bless race bandwidth minilm llvm
 
 # The command, as target/release/opweld.
 build: llvm
@@ -33,6 +33,10 @@ conformance: llvm $(PEERS)
 	cargo build --workspace --bin opweld
 	$(PYTHON) tests/onnx/conformance.py $(TARGET)/debug/opweld $(ARGS)
 
+# The tests past 2^31 and 2^32 elements. They take 9 GB of memory and a few minutes.
+test-large: llvm
+	cargo test --workspace --test suite large:: -- --ignored --test-threads 1
+
 # Rewrites tests/golden: values from PyTorch and NumPy, fusion from the compiler.
 bless: llvm $(PEERS)
 	$(PYTHON) tests/golden/generate.py $(ARGS)
@@ -42,6 +46,10 @@ bless: llvm $(PEERS)
 race: build $(PEERS)
 	cargo build --release --bin ceilings
 	$(PYTHON) bench/race.py $(ARGS)
+
+# Compares every norm and pad, forward and backward, with the machine's memory bandwidth.
+bandwidth: llvm
+	cargo run --release --bin bandwidth -- $(ARGS)
 
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)

@@ -73,7 +73,14 @@ impl Canonical<'_> {
             {
                 Ok(x)
             }
-            Op::Reduce { axes, .. } if axes.is_empty() => Ok(x),
+            Op::Reduce { axes, .. } if axes.iter().all(|&axis| ty.shape[axis] == 1) => {
+                self.reshape(x, shape.to_vec())
+            }
+            Op::LayerNorm { axis, .. } | Op::RmsNorm { axis, .. }
+                if Size::product(&shape[*axis..]) == 1 =>
+            {
+                self.expansion(op, args)
+            }
             Op::Reduce { kind, axes, keep }
                 if Rows::over(&ty.shape, |axis| axes.contains(&axis)).is_some() =>
             {

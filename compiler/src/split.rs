@@ -55,6 +55,10 @@ pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
 
         let moment = Moment::of(splitter.0.graph, args[0], &rows, &means);
         let mut sum = splitter.sum(args[0], &cut, moment)?;
+        // A sum of everything may have been cut into columns first.
+        if splitter.0.graph.ty(sum).count() != rows.count() {
+            sum = splitter.sum_along(sum, 2)?;
+        }
         if *kind == Reduction::Mean {
             let len = splitter.number(rows.len(), node.ty.dtype.widened())?;
             sum = splitter.binary(Div, sum, len)?;
@@ -86,6 +90,9 @@ fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
     }
     let for_host = |host: &Rows| match host.are_contiguous() {
         true if is_matrix && host.run == *inner => blocks(runs, inner, hosted_height(runs)),
+        true if rows.count() == 1 && host.outer != 1 => {
+            blocks(&host.outer, &host.run, hosted_height(&host.outer))
+        }
         true if *run != 1 && *runs != 1 && host.run.exact_div(run).is_some() => Some(Cut::Axis {
             shape: [outer, runs, inner, run].map(Size::clone).into(),
             first: 3,

@@ -7,6 +7,7 @@ mod functions;
 mod gradients;
 mod harness;
 mod instructions;
+mod large;
 mod op_table;
 mod random_graphs;
 mod reductions;

@@ -22,12 +22,17 @@ const HEADER_KEY: &str = "opweld.golden";
 /// Fusion follows the target's costs, so the same target must be used on every machine.
 const FUSION_TARGET: Target = Target::X86_64V4;
 
+/// Raised by each release that fuses differently, so that an upgrade fails nobody's check.
+const FUSION_REVISION: u32 = 2;
+
 /// The values that a graph is called with, and those that it must give.
 pub struct Golden {
     /// What computed the outputs.
     pub origin: String,
     pub fixed: Fixed,
     pub cases: Vec<Case>,
+    /// Whether a release that fuses differently blessed it.
+    pub is_fusion_outdated: bool,
 }
 
 /// One call.
@@ -46,11 +51,17 @@ struct Header {
     wrt: Vec<String>,
     /// By the name of the output's tensor.
     tolerances: BTreeMap<String, f64>,
+    /// The first release wrote none.
+    fusion_revision: Option<u32>,
 }
 
 impl Golden {
     /// The origin of what `opweld check --bless` writes.
     pub const INTERPRETER: &str = "the opweld interpreter";
+
+    pub fn interpreted(fixed: Fixed, cases: Vec<Case>) -> Self {
+        Self { origin: Self::INTERPRETER.into(), fixed, cases, is_fusion_outdated: false }
+    }
 
     pub fn path(graph: &Path) -> PathBuf {
         graph.with_extension("golden.safetensors")
@@ -96,7 +107,9 @@ impl Golden {
             );
         }
         ensure!(!cases.is_empty(), "expected the outputs of at least one case, but found none");
-        Ok(Self { origin: header.origin, fixed, cases })
+        let is_fusion_outdated =
+            header.origin == Self::INTERPRETER && header.fusion_revision != Some(FUSION_REVISION);
+        Ok(Self { origin: header.origin, fixed, cases, is_fusion_outdated })
     }
 
     pub fn write(&self, graph: &Path) -> Result<()> {
@@ -120,7 +133,14 @@ impl Golden {
         }
         let sizes = self.fixed.sizes.iter().cloned().collect();
         let (origin, wrt) = (self.origin.clone(), self.fixed.wrt.clone());
-        let header = Header { version: VERSION, origin, sizes, wrt, tolerances };
+        let header = Header {
+            version: VERSION,
+            origin,
+            sizes,
+            wrt,
+            tolerances,
+            fusion_revision: Some(FUSION_REVISION),
+        };
         let notes = Notes::from([(HEADER_KEY.into(), serde_json::to_string(&header)?)]);
         write_with(&Self::path(graph), |file| safetensors::write(file, &tensors, Some(notes)))
     }

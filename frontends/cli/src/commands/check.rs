@@ -49,7 +49,7 @@ pub fn check(Check { graph: path, bless, wrt, call }: &Check) -> Result<()> {
         failures += check_values(&engine, &golden)?;
     }
     if is_golden && !build.no_fuse && !build.is_interpreted() && Fusion::path(path).exists() {
-        failures += check_fusion(path, &graph)?;
+        failures += check_fusion(path, &graph, &golden)?;
     }
     ensure!(failures == 0, "{}: {} failed", path.display(), counted(failures, "check", "checks"));
     Ok(())
@@ -67,14 +67,14 @@ fn interpreted(path: &Path, build: &Build, wrt: &[String]) -> Result<(Graph, Gol
     let inputs = Inputs::new(&signature, build.inputs.as_deref().zip(tensors), &[])?;
     say_if_random(&inputs)?;
     let cases = vec![Case::interpreted(&graph, named(signature.inputs(), inputs.tensors))?];
-    Ok((graph, Golden { origin: Golden::INTERPRETER.into(), fixed, cases }))
+    Ok((graph, Golden::interpreted(fixed, cases)))
 }
 
 /// The golden's inputs, with what the graph now makes of them.
 fn reinterpreted(graph: &Graph, Golden { fixed, cases, .. }: Golden) -> Result<Golden> {
     let cases = cases.into_iter().map(|case| Case::interpreted(graph, case.inputs)).try_collect();
     let cases = cases.context("cannot keep the golden's inputs (delete it, or pass --inputs)")?;
-    Ok(Golden { origin: Golden::INTERPRETER.into(), fixed, cases })
+    Ok(Golden::interpreted(fixed, cases))
 }
 
 /// Writes the golden and reads it back, so that this check is the one that later runs will make.
@@ -113,10 +113,15 @@ fn check_values(engine: &Engine, golden: &Golden) -> Result<usize> {
     Ok(failures)
 }
 
-fn check_fusion(path: &Path, graph: &Graph) -> Result<usize> {
+fn check_fusion(path: &Path, graph: &Graph, golden: &Golden) -> Result<usize> {
     let file = Fusion::path(path);
     match Fusion::read(path)?.difference(&Fusion::of(graph)?) {
         None => say(format!("fusion\n  ok    as in {}", file.display())).map(|()| 0),
+        Some(diff) if golden.is_fusion_outdated => {
+            let advice = "another release of opweld blessed it; pass --bless to renew it";
+            say(format!("fusion\n  note  not as in {}: {advice}\n{diff}", file.display()))
+                .map(|()| 0)
+        }
         Some(diff) => {
             say(format!("fusion\n  FAIL  not as in {}\n{diff}", file.display())).map(|()| 1)
         }

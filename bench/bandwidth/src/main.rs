@@ -1,0 +1,111 @@
+//! Compares every norm and pad, forward and backward, with the machine's memory bandwidth.
+
+mod cases;
+
+use std::error::Error;
+use std::time::Instant;
+
+use clap::Parser;
+use opweld::{Graph, Module, Options, Tensor, Type};
+use opweld_ceilings::Probe;
+
+use cases::Case;
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const CALLS_PER_ROUND: usize = 3;
+
+#[derive(Parser)]
+struct Args {
+    /// Only the cases whose names contain one of these
+    names: Vec<String>,
+    /// Each round times every direction of a case, and the machine's own limit
+    #[arg(long, default_value_t = 8)]
+    rounds: usize,
+}
+
+/// One direction of a case, ready to run.
+struct Contender {
+    module: Module,
+    inputs: Vec<Tensor>,
+    /// The bytes of the inputs that some output depends on.
+    read: usize,
+    outputs: Vec<Tensor>,
+    best_gb_per_s: f64,
+}
+
+fn main() -> Result<()> {
+    let (args, mut probe) = (Args::parse(), Probe::new()?);
+    println!("| Case | Limit, GB/s | Forward | Backward | Both |\n|---|--:|--:|--:|--:|");
+    let is_wanted = |case: &Case| {
+        args.names.is_empty() || args.names.iter().any(|name| case.name.contains(name))
+    };
+    for case in cases::all().into_iter().filter(is_wanted) {
+        let forward: Graph = case.text.parse()?;
+        let both =
+            opweld::differentiate(&forward, &["x", "w", "b"][..forward.inputs().len().min(3)])?;
+        let mut contenders =
+            [Contender::new(&forward)?, Contender::new(&without_y(&both))?, Contender::new(&both)?];
+        let mut limit = 0f64;
+        for _ in 0..args.rounds {
+            limit = [probe.read(2), probe.copy(2)].concat().into_iter().fold(limit, f64::max);
+            contenders.iter_mut().try_for_each(|contender| contender.time(&case))?;
+        }
+        let shares =
+            contenders.map(|contender| format!("{:.0}%", 100.0 * contender.best_gb_per_s / limit));
+        println!("| {} | {limit:.1} | {} |", case.name, shares.join(" | "));
+    }
+    Ok(())
+}
+
+/// The gradients alone.
+fn without_y(both: &Graph) -> Graph {
+    let mut all = Graph::new(both.name());
+    both.values().map(|value| both.node(value)).for_each(|node| _ = all.copy(node, &node.args));
+    both.outputs().iter().skip(1).for_each(|(name, value)| all.output(name, *value));
+    all
+}
+
+impl Contender {
+    fn new(graph: &Graph) -> Result<Self> {
+        let inputs = graph
+            .inputs()
+            .iter()
+            .map(|&input| random(graph.ty(input)))
+            .collect::<Result<Vec<_>>>()?;
+        let live = graph.liveness();
+        let used = graph.inputs().iter().zip(&inputs).filter(|(input, _)| live[input.index()]);
+        let read = used.map(|(_, tensor)| tensor.bytes().len()).sum();
+        let module = Module::new(opweld::compile(graph, &Options::default())?)?;
+        Ok(Self { module, inputs, read, outputs: Vec::new(), best_gb_per_s: 0.0 })
+    }
+
+    fn time(&mut self, case: &Case) -> Result<()> {
+        let inputs: Vec<_> = self.inputs.iter().collect();
+        for _ in 0..CALLS_PER_ROUND {
+            let started = Instant::now();
+            self.module.run_into(&inputs, &mut self.outputs)?;
+            let time = started.elapsed();
+            let written: usize = self.outputs.iter().map(|tensor| tensor.bytes().len()).sum();
+            let moved = self.read * (1 + usize::from(case.reads_twice)) + written;
+            self.best_gb_per_s = self.best_gb_per_s.max(moved as f64 / time.as_nanos() as f64);
+        }
+        Ok(())
+    }
+}
+
+/// A stretch of random numbers, repeated.
+fn random(ty: &Type) -> Result<Tensor> {
+    const PERIOD: usize = 10_007;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let values: Vec<_> = (0..PERIOD).map(|_| rng.f64() * 4.0 - 2.0).collect();
+    let (stretch, shape) = (
+        Tensor::from_f64(ty.dtype, &[PERIOD], &values)?,
+        ty.static_shape().ok_or("a case has fixed sizes")?,
+    );
+    Ok(Tensor::filled(ty.dtype, &shape, |bytes| {
+        bytes
+            .chunks_mut(stretch.bytes().len())
+            .for_each(|part| part.copy_from_slice(&stretch.bytes()[..part.len()]))
+    })?)
+}
