@@ -11,8 +11,10 @@ use crate::rows::Rows;
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
 
-/// A sum of fewer elements is over before a second stage could be launched.
-const LEAST_ELEMENTS: i64 = 1 << 15;
+/// A sum of fewer elements is over before a second stage could be launched. A norm's kernel does
+/// more for each, and cannot be shared by threads unless the sums in it are cut.
+const LEAST_ELEMENTS: i64 = 1 << 17;
+const LEAST_HOSTED: i64 = 1 << 14;
 
 /// Enough partial sums for any number of threads, and few enough to add up in no time.
 const MOST_BLOCKS: i64 = 128;
@@ -73,9 +75,7 @@ pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
 
 /// `statistics` are the rows of the graph's norms.
 fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
-    if rows.elements().as_constant().is_some_and(|elements| elements < LEAST_ELEMENTS) {
-        return None;
-    }
+    let reaches = |least| rows.elements().as_constant().is_none_or(|elements| elements >= least);
     let Rows { outer, runs, inner, run } = rows;
     let is_matrix = *outer == 1 && *run == 1;
     let blocks = |lines: &Size, width: &Size, height: Size| {
@@ -86,7 +86,7 @@ fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
     let least = Size::from(LEAST_BLOCK).floor_div(inner).maximum(LEAST_LINES);
     if statistics.contains(rows) {
         // Each block is read twice, so it has to stay in the cache.
-        return blocks(runs, inner, least).filter(|_| is_matrix);
+        return blocks(runs, inner, least).filter(|_| is_matrix && reaches(LEAST_ELEMENTS));
     }
     let for_host = |host: &Rows| match host.are_contiguous() {
         true if is_matrix && host.run == *inner => blocks(runs, inner, hosted_height(runs)),
@@ -112,8 +112,11 @@ fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
         }
         _ => None,
     };
-    let mut hosts = statistics.iter().filter(|host| host.elements() == rows.elements());
+    let mut hosts = statistics
+        .iter()
+        .filter(|host| host.elements() == rows.elements() && reaches(LEAST_HOSTED));
     hosts.find_map(for_host).or_else(|| match rows.count() == 1 {
+        _ if !reaches(LEAST_ELEMENTS) => None,
         true => blocks(run, inner, run.ceil_div(MOST_BLOCKS).maximum(least))
             .filter(|_| run.as_constant().is_some()),
         false => {
@@ -192,14 +195,19 @@ impl Splitter<'_> {
         let (dtype, x) = (self.0.graph.ty(x).dtype, self.blocked(blocks, x)?);
         let (total, lines) = (self.sum_along(x, 1)?, self.lines_in_each(blocks, dtype)?);
         let own_mean = self.binary(Div, total, lines)?;
-        let mean = self.0.reshape(mean, vec![blocks.width.clone()])?;
-        let (own, shift) = (self.binary(Sub, x, own_mean)?, self.binary(Sub, own_mean, mean)?);
+        let own = self.binary(Sub, x, own_mean)?;
         let (factor, own) = match factor {
             Some(factor) => (self.blocked(blocks, factor)?, own),
             None => self.without_padding(blocks, own).map(|own| (own, own))?,
         };
         let products = self.binary(Mul, factor, own)?;
-        let (moment, mut weight) = (self.sum_along(products, 1)?, self.sum_along(factor, 1)?);
+        let (moment, weight) = (self.sum_along(products, 1)?, self.sum_along(factor, 1)?);
+
+        let (total, moment, mut weight) =
+            (self.stored(total)?, self.stored(moment)?, self.stored(weight)?);
+        let (own_mean, mean) =
+            (self.binary(Div, total, lines)?, self.0.reshape(mean, vec![blocks.width.clone()])?);
+        let shift = self.binary(Sub, own_mean, mean)?;
         if factor == own {
             // Σ (d + s)² = Σ d² + s (2 Σ d + n s), and rounding leaves Σ d not quite zero.
             let (twice, spread) =
@@ -208,6 +216,12 @@ impl Splitter<'_> {
         }
         let correction = self.binary(Mul, shift, weight)?;
         self.binary(Add, moment, correction)
+    }
+
+    /// `x` through a view, which keeps what follows, and the mean that it waits for, out of its kernel.
+    fn stored(&mut self, x: Value) -> Result {
+        let len = self.0.graph.ty(x).shape[0].clone();
+        self.0.add(Op::Slice { axis: 0, start: 0.into(), len, step: 1 }, &[x])
     }
 
     /// `x` as `[blocks, height, width]`, the last block filled up with zeros.

@@ -18,7 +18,7 @@ use crate::cost::estimate;
 const MOST_RESULTS: usize = 16;
 
 /// A kernel with fewer elements stays on one thread anyway.
-const PARALLEL_ELEMENTS: f64 = (1 << 15) as f64;
+const PARALLEL_ELEMENTS: f64 = (1 << 14) as f64;
 
 /// How many of the latest kernels that touch a value are tried, which keeps the search linear.
 const NEAREST: usize = 8;
@@ -106,7 +106,9 @@ fn gains(graph: &Graph, first: &Group, second: &Group) -> bool {
         first.touched(graph).filter(is_large).any(|value| second.touched(graph).contains(&value))
     };
     let are_short = || {
-        first.frame.is_some() && first.elements() == second.elements() && least < PARALLEL_ELEMENTS
+        first.frame.is_some()
+            && first.elements() == second.elements()
+            && least <= 8.0 * PARALLEL_ELEMENTS
     };
     [first, second].into_iter().all(Group::is_joinable)
         && (second.reads_from(graph, first) || shares() || are_short())
