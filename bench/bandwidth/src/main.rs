@@ -13,14 +13,15 @@ use cases::Case;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-const CALLS_PER_ROUND: usize = 3;
+/// A round takes the best of so many, of a case and of the limit alike.
+const SAMPLES: usize = 2;
 
 #[derive(Parser)]
 struct Args {
     /// Only the cases whose names contain one of these
     names: Vec<String>,
     /// Each round times every direction of a case, and the machine's own limit
-    #[arg(long, default_value_t = 8)]
+    #[arg(long, default_value_t = 9)]
     rounds: usize,
 }
 
@@ -31,7 +32,8 @@ struct Contender {
     /// The bytes of the inputs that some output depends on.
     read: usize,
     outputs: Vec<Tensor>,
-    best_gb_per_s: f64,
+    /// Of the limit, in each round.
+    shares: Vec<f64>,
 }
 
 fn main() -> Result<()> {
@@ -46,16 +48,26 @@ fn main() -> Result<()> {
             opweld::differentiate(&forward, &["x", "w", "b"][..forward.inputs().len().min(3)])?;
         let mut contenders =
             [Contender::new(&forward)?, Contender::new(&without_y(&both))?, Contender::new(&both)?];
-        let mut limit = 0f64;
+        let mut limits = Vec::new();
         for _ in 0..args.rounds {
-            limit = [probe.read(2), probe.copy(2)].concat().into_iter().fold(limit, f64::max);
-            contenders.iter_mut().try_for_each(|contender| contender.time(&case))?;
+            // Other tenants move the limit from moment to moment, so it is taken next to each time.
+            for contender in &mut contenders {
+                let rate = contender.gb_per_s(&case)?;
+                let limit = probe.read(SAMPLES)[SAMPLES - 1].max(probe.copy(SAMPLES)[SAMPLES - 1]);
+                limits.push(limit);
+                contender.shares.push(rate / limit);
+            }
         }
         let shares =
-            contenders.map(|contender| format!("{:.0}%", 100.0 * contender.best_gb_per_s / limit));
-        println!("| {} | {limit:.1} | {} |", case.name, shares.join(" | "));
+            contenders.map(|contender| format!("{:.0}%", 100.0 * median(contender.shares)));
+        println!("| {} | {:.0} | {} |", case.name, median(limits), shares.join(" | "));
     }
     Ok(())
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples.get(samples.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
 /// The gradients alone.
@@ -77,20 +89,20 @@ impl Contender {
         let used = graph.inputs().iter().zip(&inputs).filter(|(input, _)| live[input.index()]);
         let read = used.map(|(_, tensor)| tensor.bytes().len()).sum();
         let module = Module::new(opweld::compile(graph, &Options::default())?)?;
-        Ok(Self { module, inputs, read, outputs: Vec::new(), best_gb_per_s: 0.0 })
+        Ok(Self { module, inputs, read, outputs: Vec::new(), shares: Vec::new() })
     }
 
-    fn time(&mut self, case: &Case) -> Result<()> {
-        let inputs: Vec<_> = self.inputs.iter().collect();
-        for _ in 0..CALLS_PER_ROUND {
+    fn gb_per_s(&mut self, case: &Case) -> Result<f64> {
+        let (inputs, mut best) = (self.inputs.iter().collect::<Vec<_>>(), 0f64);
+        for _ in 0..SAMPLES {
             let started = Instant::now();
             self.module.run_into(&inputs, &mut self.outputs)?;
             let time = started.elapsed();
             let written: usize = self.outputs.iter().map(|tensor| tensor.bytes().len()).sum();
             let moved = self.read * (1 + usize::from(case.reads_twice)) + written;
-            self.best_gb_per_s = self.best_gb_per_s.max(moved as f64 / time.as_nanos() as f64);
+            best = best.max(moved as f64 / time.as_nanos() as f64);
         }
-        Ok(())
+        Ok(best)
     }
 }
 

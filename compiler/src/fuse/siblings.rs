@@ -72,7 +72,7 @@ impl Order<'_> {
                 .take(NEAREST)
         });
         let latest = self.groups.iter().rposition(Option::is_some);
-        nearest.copied().chain(latest).sorted().rev().dedup().find_map(|position| {
+        nearest.copied().chain(latest).sorted().dedup().find_map(|position| {
             let sibling = self.groups[position]
                 .as_ref()
                 .filter(|sibling| gains(self.graph, sibling, group))?;

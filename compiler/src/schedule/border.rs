@@ -3,7 +3,7 @@
 //! The interior is read as whole vectors. The few entries of a border are read one at a time,
 //! which is several times faster than a gather of the vector that they are in.
 
-use opweld_ir::kernel::{Comparison, Scalar, Val};
+use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{PadMode, Size, Value};
 
 use super::emitter::Emitter;
@@ -22,6 +22,8 @@ struct Axis<'b> {
     interior: Range<'b>,
     /// Whether each border is shorter than the interior, and so wraps only once.
     is_short: Val<'b>,
+    /// Whether an amount may be negative.
+    crops: bool,
 }
 
 impl<'b> Axis<'b> {
@@ -35,7 +37,8 @@ impl<'b> Axis<'b> {
             let is_short = cx.size(&before.maximum(after)).lt(cx.size(&(&end - &first)));
             let (extent, interior) =
                 ((cx.size(&-before), cx.size(&(size + after))), (cx.size(&first), cx.size(&end)));
-            Self { number, mode, extent, interior, is_short }
+            let crops = !(before.is_never_negative() && after.is_never_negative());
+            Self { number, mode, extent, interior, is_short, crops }
         };
         pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default()).map(axis).collect()
     }
@@ -67,6 +70,27 @@ impl<'b> Axis<'b> {
             PadMode::Circular => first + wrapped(i - first, end - first),
             _ => i.min(end - 1).max(0),
         }
+    }
+
+    /// The entries that the result has in their own place.
+    fn kept(&self) -> Range<'b> {
+        (self.interior.0.max(self.extent.0), self.interior.1.min(self.extent.1))
+    }
+
+    /// Entries that include those at `index` in all lanes.
+    fn sources(&self, cx: &Emitter<'b>, index: Spread<'b>) -> Range<'b> {
+        match index {
+            Spread::Uniform(entry) => (entry, entry + 1),
+            Spread::Consecutive(first) => (first, first + cx.lanes as i64),
+            Spread::Scattered(_) => self.interior,
+        }
+    }
+
+    /// Whether one of these entries may be cropped, or copied to a border.
+    fn is_near_border(&self, (start, stop): Range<'b>) -> Val<'b> {
+        let reach = (self.interior.0 - self.extent.0).max(self.extent.1 - self.interior.1).max(0);
+        let (first, end) = self.kept();
+        start.le(first + reach) | stop.ge(end - reach)
     }
 
     /// For each border, positions that include all those whose source is in `start..stop`.
@@ -107,19 +131,30 @@ impl<'b> Axis<'b> {
     }
 }
 
-impl<'b> Emitter<'b> {
-    /// Whether an index lies in `start..end`, in each lane.
-    pub fn is_between(&self, index: Spread<'b>, (start, end): Range<'b>) -> Val<'b> {
-        match index {
-            Spread::Consecutive(first) => self.lanes_between(start - first, end - first),
-            _ => {
-                (self.lanes_of(index) - start).compare(Comparison::LtUnsigned, (end - start).max(0))
-            }
-        }
-    }
-}
-
 impl<'b> Point<'_, 'b> {
+    /// `interior` where a whole vector lies in `range`, and otherwise `border`, which must be right
+    /// anywhere. Under a mask there is only that: the vector is at some border already.
+    fn by_region(
+        &self,
+        index: Spread<'b>,
+        range: Range<'b>,
+        interior: impl FnOnce(Self) -> Val<'b>,
+        border: impl FnOnce(Self) -> Val<'b>,
+        zero: Val<'b>,
+    ) -> Val<'b> {
+        let (cx, Spread::Consecutive(first), false) = (self.cx, index, self.is_masked()) else {
+            return border(self.clone());
+        };
+        let result = cx.b.variable(zero.splat(cx.lanes));
+        let is_interior = first.ge(range.0) & first.le(range.1 - cx.lanes as i64);
+        cx.b.branch(
+            is_interior,
+            || result.set(interior(self.clone())),
+            || result.set(border(self.clone())),
+        );
+        result.get()
+    }
+
     pub(super) fn constant_pad(
         &mut self,
         args: &[Value],
@@ -127,24 +162,43 @@ impl<'b> Point<'_, 'b> {
         mut index: Vec<Size>,
     ) -> Val<'b> {
         let (cx, ty) = (self.cx, self.cx.body.ty(args[0]));
-        let mut inside = cx.b.integer(Scalar::Bool, 1);
+        let (mut inside, mut along_lanes) = (cx.b.integer(Scalar::Bool, 1), None);
         for (axis, (before, _)) in
             pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default())
         {
             let (position, size) = (&index[axis] - before, &ty.shape[axis]);
-            index[axis] = match cx.lies_below(&position, size) {
-                true => position,
-                false => {
-                    inside = inside
-                        & cx.is_between(cx.spread(&position), (cx.b.index(0), cx.size(size)));
-                    // Under a name it is known to be in range, as it is in the lanes that count.
-                    cx.name(cx.spread(&position), size)
+            if cx.lies_below(&position, size) {
+                index[axis] = position;
+                continue;
+            }
+            let (spread, range) = (cx.spread(&position), (cx.b.index(0), cx.size(size)));
+            match spread {
+                Spread::Consecutive(_) if along_lanes.is_none() => {
+                    along_lanes = Some((spread, range))
                 }
-            };
+                _ => inside = inside & cx.is_between(spread, range),
+            }
+            // Under a name it is known to be in range, as it is in the lanes that count.
+            index[axis] = cx.name(spread, size);
         }
         let fill =
             args.get(1).map_or(self.zero(ty.dtype), |&fill| self.clone().at(fill, Vec::new()));
-        inside.select(self.only_where(inside).at(args[0], index), fill)
+        let filled = |point: Self, inside: Val<'b>| {
+            inside.select(point.only_where(inside).at(args[0], index.clone()), fill)
+        };
+        match along_lanes {
+            None => filled(self.clone(), inside),
+            Some((spread, range)) => {
+                let border = |point| filled(point, inside & cx.is_between(spread, range));
+                self.by_region(
+                    spread,
+                    range,
+                    |point| filled(point, inside),
+                    border,
+                    self.zero(ty.dtype),
+                )
+            }
+        }
     }
 
     pub(super) fn copying_pad(
@@ -175,18 +229,27 @@ impl<'b> Point<'_, 'b> {
         }
         let Some((axis, first)) = along_lanes else { return self.at(x, index) };
 
-        let inside = cx.is_between(Spread::Consecutive(first), axis.interior);
-        let result = cx.b.variable(self.only_where(inside).at(x, index.clone()).splat(cx.lanes));
-        let vector = (first, first + cx.lanes as i64);
-        cx.b.when(vector.0.lt(axis.interior.0) | vector.1.gt(axis.interior.1), || {
+        let (spread, vector) = (Spread::Consecutive(first), (first, first + cx.lanes as i64));
+        let border = |point: Self| {
+            let inside =
+                point.only_where(cx.is_between(spread, axis.interior)).at(x, index.clone());
+            let (result, mut index) = (cx.b.variable(inside.splat(cx.lanes)), index.clone());
             axis.each_in_border(cx, [vector; 2], |position| {
                 index[axis.number] =
                     cx.uniform(axis.source(cx, position, false), &ty.shape[axis.number]);
-                let is_here = cx.lane_is(position - first);
-                result.set(is_here.select(self.clone().at(x, index), result.get()));
+                result.set(
+                    cx.lane_is(position - first).select(point.clone().at(x, index), result.get()),
+                );
             });
-        });
-        result.get()
+            result.get()
+        };
+        self.by_region(
+            spread,
+            axis.interior,
+            |mut point| point.at(x, index.clone()),
+            border,
+            self.zero(ty.dtype),
+        )
     }
 
     pub(super) fn unpad(
@@ -196,9 +259,21 @@ impl<'b> Point<'_, 'b> {
         mode: PadMode,
         index: Vec<Size>,
     ) -> Val<'b> {
-        let node = self.cx.body.node(value);
-        let axes = Axis::padded(self.cx, &node.ty.shape, pads, mode);
-        scalar::round(self.sum_of_copies(node.args[0], &axes, index), node.ty.dtype)
+        let (cx, node) = (self.cx, self.cx.body.node(value));
+        let (padded, ty) = (node.args[0], cx.body.ty(node.args[0]));
+        let axes = Axis::padded(cx, &node.ty.shape, pads, mode);
+        // Most entries were copied to one place only.
+        let (mut is_single, mut own) = (cx.b.integer(Scalar::Bool, 1), index.clone());
+        for axis in &axes {
+            let spread = cx.spread(&index[axis.number]);
+            is_single = is_single & !axis.is_near_border(axis.sources(cx, spread));
+            own[axis.number] = cx.name(spread.plus(-axis.extent.0), &ty.shape[axis.number]);
+        }
+        let sum = cx.b.variable(self.zero(ty.dtype).splat(cx.lanes));
+        let several =
+            || sum.set(scalar::round(self.clone().sum_of_copies(padded, &axes, index), ty.dtype));
+        cx.b.branch(is_single, || sum.set(self.clone().at(padded, own)), several);
+        sum.get()
     }
 
     /// `index` is into the source on `axes`, and into `padded` on the rest.
@@ -214,30 +289,25 @@ impl<'b> Point<'_, 'b> {
             )
         };
         let spread = cx.spread(&index[axis.number]);
-        let kept = (axis.interior.0.max(axis.extent.0), axis.interior.1.min(axis.extent.1));
-        let sum = cx.b.variable(copy(spread, cx.is_between(spread, kept)).splat(cx.lanes));
-        let sources = match spread {
-            Spread::Uniform(entry) => (entry, entry + 1),
-            Spread::Consecutive(first) => (first, first + cx.lanes as i64),
-            Spread::Scattered(_) => axis.interior,
+        let is_kept = if axis.crops {
+            cx.is_between(spread, axis.kept())
+        } else {
+            cx.b.integer(Scalar::Bool, 1)
         };
-        // The entries that no border reaches are most of them.
-        let reach = (axis.interior.0 - axis.extent.0).max(axis.extent.1 - axis.interior.1);
-        cx.b.when(
-            sources.0.le(axis.interior.0 + reach) | sources.1.ge(axis.interior.1 - reach),
-            || {
-                axis.each_in_border(cx, axis.copies(sources), |position| {
-                    let source = axis.source(cx, position, false);
-                    let is_copy = match spread {
-                        Spread::Consecutive(first) => {
-                            cx.lane_is((source - first).max(-1).min(cx.lanes as i64))
-                        }
-                        _ => cx.lanes_of(spread).eq(source),
-                    };
-                    sum.set(sum.get() + copy(Spread::Uniform(position), is_copy));
-                });
-            },
-        );
+        let (sum, sources) =
+            (cx.b.variable(copy(spread, is_kept).splat(cx.lanes)), axis.sources(cx, spread));
+        cx.b.when(axis.is_near_border(sources), || {
+            axis.each_in_border(cx, axis.copies(sources), |position| {
+                let source = axis.source(cx, position, false);
+                let is_copy = match spread {
+                    Spread::Consecutive(first) => {
+                        cx.lane_is((source - first).max(-1).min(cx.lanes as i64))
+                    }
+                    _ => cx.lanes_of(spread).eq(source),
+                };
+                sum.set(sum.get() + copy(Spread::Uniform(position), is_copy));
+            });
+        });
         sum.get()
     }
 

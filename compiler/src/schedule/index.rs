@@ -219,7 +219,8 @@ impl<'b> Emitter<'b> {
                 }
             },
             Atom::Div(a, b) => {
-                let quotient = self.combine(self.spread(a), self.spread(b), Val::floor_div);
+                let divide = if a.is_never_negative() { Val::unsigned_div } else { Val::floor_div };
+                let quotient = self.combine(self.spread(a), self.spread(b), divide);
                 self.penalty.update(|penalty| {
                     penalty + 4 * u32::from(matches!(quotient, Spread::Scattered(_)))
                 });

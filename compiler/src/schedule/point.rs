@@ -194,6 +194,10 @@ impl<'e, 'b> Point<'e, 'b> {
         scalar::decode(stored, dtype)
     }
 
+    pub fn is_masked(&self) -> bool {
+        self.mask.is_some()
+    }
+
     /// The same place, with only the lanes where `condition` holds.
     pub fn only_where(&self, condition: Val<'b>) -> Self {
         match condition.as_integer() {

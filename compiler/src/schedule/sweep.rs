@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use itertools::Itertools;
 use opweld_ir::Size;
-use opweld_ir::kernel::{Operand, Scalar, Val};
+use opweld_ir::kernel::{Comparison, Operand, Scalar, Val};
 
 use super::emitter::Emitter;
 use super::index::Spread;
@@ -148,7 +148,7 @@ impl Sweep {
                 cx.b.branch(
                     first.ge(start) & ends_inside,
                     || visit(None),
-                    || visit(Some(cx.lanes_between(start - first, end - first))),
+                    || visit(Some(cx.is_between(Spread::Consecutive(first), (start, end)))),
                 );
             });
         });
@@ -195,9 +195,9 @@ impl<'b> Emitter<'b> {
         self.b.lane_numbers(Scalar::I32, self.lanes).lt(count.to(Scalar::I32))
     }
 
-    /// A mask of the lanes from `start` up to `end`, either of which may be anywhere.
-    pub fn lanes_between(&self, start: Val<'b>, end: Val<'b>) -> Val<'b> {
-        !self.first_lanes(start.max(0)) & self.first_lanes(end.max(0))
+    /// Whether an index lies in `start..end`, in each lane.
+    pub fn is_between(&self, index: Spread<'b>, (start, end): Range<'b>) -> Val<'b> {
+        self.lanes_of(index.plus(-start)).compare(Comparison::LtUnsigned, (end - start).max(0))
     }
 
     /// A mask of one lane, or of none if `lane` is a little outside the vector.

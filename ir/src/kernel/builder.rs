@@ -54,7 +54,9 @@ impl Builder {
     pub fn finish(self, name: &str) -> Kernel {
         let State { registers, variables, mut blocks } = self.0.into_inner();
         let registers = registers.into_iter().map(|register| register.ty).collect();
-        Kernel { name: name.into(), registers, variables, body: blocks.remove(0).statements }
+        let mut body = blocks.remove(0).statements;
+        super::sink::sink(&mut body);
+        Kernel { name: name.into(), registers, variables, body }
     }
 
     /// A size, or an end of the range of tiles.

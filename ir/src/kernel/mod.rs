@@ -6,6 +6,7 @@
 mod builder;
 mod math;
 mod print;
+mod sink;
 mod value;
 
 pub use builder::{Builder, Variable};

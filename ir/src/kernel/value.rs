@@ -103,6 +103,7 @@ impl<'b> Val<'b> {
                 self
             }
             (Add | Or, Some(0), _) | (Mul, Some(1), _) => other,
+            (And, Some(1), _) if self.scalar() == Scalar::Bool => other,
             (Mul | And, Some(0), _) | (Mul | And, _, Some(0)) => constant(0),
             (Add, Some(a), Some(b)) => constant(a.wrapping_add(b)),
             (Sub, Some(a), Some(b)) => constant(a.wrapping_sub(b)),
@@ -208,6 +209,16 @@ impl<'b> Val<'b> {
             Some(1) => self,
             Some(power) => self >> i64::from(power.ilog2()),
             None => self.lt(0).select(self - divisor + 1, self) / divisor,
+        }
+    }
+
+    /// The same for an index that is not negative, which is cheaper.
+    pub fn unsigned_div(self, divisor: Self) -> Self {
+        match divisor.as_integer() {
+            Some(known) if known <= 1 || known.count_ones() == 1 || self.as_integer().is_some() => {
+                self.floor_div(divisor)
+            }
+            _ => self.binary(BinaryOp::DivUnsigned, divisor.max(1)),
         }
     }
 
