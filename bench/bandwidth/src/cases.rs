@@ -1,4 +1,4 @@
-//! The norms and pads, each on some 128 MB: four times the largest cache that this was run on.
+//! The norms and pads, each on some 256 MB, which is as much as the copy that they are held to.
 
 pub struct Case {
     pub name: String,
@@ -51,31 +51,31 @@ pub fn all() -> Vec<Case> {
         )
     };
     let mut cases = vec![
-        norm("layer_norm", "f32", &[524_288, 64], 1, ""),
-        norm("layer_norm", "f32", &[32_768, 1024], 1, ""),
-        norm("layer_norm", "f16", &[65_537, 1023], 1, ""),
-        norm("layer_norm", "f32", &[512, 65_536], 1, ""),
-        case("rms_norm", "f32", &[8192, 4096], &[("w", 4096)], "rms_norm(x, w)"),
-        case("rms_norm", "bf16", &[16_384, 4096], &[("w", 4096)], "rms_norm(x, w)"),
-        norm("group_norm", "f32", &[64, 128, 64, 64], 1, ", groups=32"),
-        norm("group_norm, channels last", "f32", &[128, 32, 32, 256], 3, ", groups=32"),
-        norm("instance_norm", "f32", &[64, 128, 64, 64], 1, ""),
-        norm("instance_norm, channels last", "f32", &[256, 32, 32, 128], 3, ""),
-        spanning(norm("batch_norm", "f32", &[131_072, 256], 1, "")),
-        norm("batch_norm", "f32", &[32, 320, 56, 56], 1, ""),
-        norm("batch_norm", "bf16", &[8, 512, 16, 32, 32], 1, ""),
-        spanning(norm("batch_norm, channels last", "f32", &[160, 56, 56, 64], 3, "")),
-        spanning(norm("batch_norm, channels last", "f16", &[160, 56, 56, 128], 3, "")),
-        frozen("frozen_batch_norm", &[32, 320, 56, 56], 1),
-        frozen("frozen_batch_norm, channels last", &[160, 56, 56, 64], 3),
+        norm("layer_norm", "f32", &[1_048_576, 64], 1, ""),
+        norm("layer_norm", "f32", &[65_536, 1024], 1, ""),
+        norm("layer_norm", "f16", &[131_073, 1023], 1, ""),
+        norm("layer_norm", "f32", &[1024, 65_536], 1, ""),
+        case("rms_norm", "f32", &[16_384, 4096], &[("w", 4096)], "rms_norm(x, w)"),
+        case("rms_norm", "bf16", &[32_768, 4096], &[("w", 4096)], "rms_norm(x, w)"),
+        norm("group_norm", "f32", &[128, 128, 64, 64], 1, ", groups=32"),
+        norm("group_norm, channels last", "f32", &[256, 32, 32, 256], 3, ", groups=32"),
+        norm("instance_norm", "f32", &[128, 128, 64, 64], 1, ""),
+        norm("instance_norm, channels last", "f32", &[512, 32, 32, 128], 3, ""),
+        spanning(norm("batch_norm", "f32", &[262_144, 256], 1, "")),
+        norm("batch_norm", "f32", &[64, 320, 56, 56], 1, ""),
+        norm("batch_norm", "bf16", &[16, 512, 16, 32, 32], 1, ""),
+        spanning(norm("batch_norm, channels last", "f32", &[320, 56, 56, 64], 3, "")),
+        spanning(norm("batch_norm, channels last", "f16", &[320, 56, 56, 128], 3, "")),
+        frozen("frozen_batch_norm", &[64, 320, 56, 56], 1),
+        frozen("frozen_batch_norm, channels last", &[320, 56, 56, 64], 3),
     ];
     let modes = ["constant", "reflect", "replicate", "circular", "symmetric"];
-    cases.extend(modes.map(|mode| pad(mode, "f32", &[8, 64, 256, 256], 2, 3)));
+    cases.extend(modes.map(|mode| pad(mode, "f32", &[16, 64, 256, 256], 2, 3)));
     cases.extend([
-        pad("constant", "f32", &[64, 128, 64, 64], 2, 1),
-        pad("reflect", "f32", &[64, 128, 64, 64], 2, 1),
-        pad("reflect", "f32", &[256, 131_072], 1, 512),
-        pad("replicate", "f16", &[32, 128, 128, 128], 3, 2),
+        pad("constant", "f32", &[128, 128, 64, 64], 2, 1),
+        pad("reflect", "f32", &[128, 128, 64, 64], 2, 1),
+        pad("reflect", "f32", &[512, 131_072], 1, 512),
+        pad("replicate", "f16", &[64, 128, 128, 128], 3, 2),
     ]);
     cases
 }

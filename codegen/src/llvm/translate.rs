@@ -96,10 +96,17 @@ impl Function<'_> {
             }
             &Statement::Stream { address, value } => {
                 let Ty { scalar, lanes } = self.ty(value);
+                let (bytes, words) = (
+                    scalar.bytes() * lanes,
+                    type_name(Ty { scalar: Scalar::F32, lanes: scalar.bytes() * lanes / 4 }),
+                );
+                // Without the fence, LLVM folds a truncation into the store and forgets to stream it.
+                let bits = self.value(format!("bitcast {} to {words}", self.typed(value)));
+                let fenced =
+                    self.value(format!("call {words} @llvm.arithmetic.fence({words} {bits})"));
                 format!(
-                    "store {}, align {}, !nontemporal !0",
-                    self.list(&[value, address]),
-                    scalar.bytes() * lanes
+                    "store {words} {fenced}, {}, align {bytes}, !nontemporal !0",
+                    self.typed(address)
                 )
             }
             Statement::Fence if self.processor == Processor::Aarch64 => "fence release".into(),

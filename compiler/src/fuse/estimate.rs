@@ -62,8 +62,8 @@ impl Facts {
                 queries() * from_end(0, 1) * (from_end(1, 1) / COLUMNS_PER_PACKING).max(2.0)
             }
             (Op::Attention { .. }, 3) => queries() * from_end(1, 2),
-            // Its operand's code is there twice for each axis, which a chain of them must not compound.
-            (Op::Unpad { .. }, _) => 2.0 * count,
+            // Its operand's code is there thrice for each axis, which a chain of them must not compound.
+            (Op::Unpad { .. }, _) => 3.0 * count,
             (
                 Op::Matmul
                 | Op::Attention { .. }

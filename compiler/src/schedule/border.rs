@@ -12,6 +12,9 @@ use super::pack::Range;
 use super::point::Point;
 use super::scalar;
 
+/// A border of up to this many entries is visited whole, which takes no bookkeeping.
+const NARROW: i64 = 4;
+
 /// One padded axis. Positions are those of the source, so the border before it is negative.
 struct Axis<'b> {
     number: usize,
@@ -24,6 +27,8 @@ struct Axis<'b> {
     is_short: Val<'b>,
     /// Whether an amount may be negative.
     crops: bool,
+    /// Each amount, if it is a constant.
+    amounts: [Option<i64>; 2],
 }
 
 impl<'b> Axis<'b> {
@@ -38,7 +43,15 @@ impl<'b> Axis<'b> {
             let (extent, interior) =
                 ((cx.size(&-before), cx.size(&(size + after))), (cx.size(&first), cx.size(&end)));
             let crops = !(before.is_never_negative() && after.is_never_negative());
-            Self { number, mode, extent, interior, is_short, crops }
+            Self {
+                number,
+                mode,
+                extent,
+                interior,
+                is_short,
+                crops,
+                amounts: [before, after].map(Size::as_constant),
+            }
         };
         pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default()).map(axis).collect()
     }
@@ -112,22 +125,24 @@ impl<'b> Axis<'b> {
         })
     }
 
-    /// Visits what lies in each border of the positions that are given for it.
+    /// Visits at least what lies in each border of the positions that are given for it.
     fn each_in_border(
         &self,
         cx: &Emitter<'b>,
-        [before, after]: [Range<'b>; 2],
-        visit: impl FnOnce(Val<'b>),
+        wanted: [Range<'b>; 2],
+        mut visit: impl FnMut(Val<'b>),
     ) {
-        let within = |(start, stop): Range<'b>| (start.max(self.extent.0), stop.min(self.extent.1));
-        let (before, after) = (
-            within((before.0, before.1.min(self.interior.0))),
-            within((after.0.max(self.interior.1), after.1)),
-        );
-        let [first, second] = [before, after].map(|(start, stop)| (stop - start).max(0));
-        cx.b.repeat(0, first + second, 1, |step| {
-            visit(step + step.lt(first).select(before.0, after.0 - first))
-        });
+        let (extent, interior) = (self.extent, self.interior);
+        let borders = [(extent.0, interior.0.min(extent.1)), (interior.1.max(extent.0), extent.1)];
+        for ((wanted, border), amount) in wanted.into_iter().zip(borders).zip(self.amounts) {
+            let (start, stop) = (wanted.0.max(border.0), wanted.1.min(border.1));
+            match amount.filter(|&amount| !self.crops && amount <= NARROW) {
+                Some(amount) => cx.b.when(start.lt(stop), || {
+                    cx.b.repeat(0, amount, 1, |step| visit(border.0 + step))
+                }),
+                None => cx.b.repeat(start, stop, 1, &mut visit),
+            }
+        }
     }
 }
 
@@ -238,7 +253,8 @@ impl<'b> Point<'_, 'b> {
                 index[axis.number] =
                     cx.uniform(axis.source(cx, position, false), &ty.shape[axis.number]);
                 result.set(
-                    cx.lane_is(position - first).select(point.clone().at(x, index), result.get()),
+                    cx.lane_is(position - first)
+                        .select(point.clone().at(x, index.clone()), result.get()),
                 );
             });
             result.get()

@@ -103,8 +103,9 @@ pub(super) fn schedule(task: Task, frame: &Frame) -> Option<Stage> {
                 columns,
                 reduced: Vec::new(),
             };
+
             for (number, pass) in passes.iter().enumerate() {
-                strip.reduce(frame, pass, number == 0);
+                strip.reduce(frame, pass, full.is_empty() && number + 1 == passes.len());
             }
             strip.store_statistics(frame);
             if !full.is_empty() {
@@ -291,7 +292,19 @@ impl<'e, 'b> Strip<'e, 'b> {
         if self.layout.group == 1 { arrays } else { arrays.into_iter().map(spread).collect() }
     }
 
-    fn reduce(&mut self, frame: &Frame, reductions: &[Value], is_first: bool) {
+    /// The last pass asks for the next strip, or for the next chunk if it is the only pass.
+    fn fetch_ahead(&self, line: Val<'b>, step: &Step<'b>) {
+        let (cx, layout, (first, end)) = (self.cx, self.layout, self.columns);
+        let [outer, lines, width] =
+            [&self.outer, &layout.lines, &layout.width()].map(|size| cx.size(size));
+        let distance = match self.reduced.is_empty() {
+            true => width * CHUNK,
+            false => end.eq(width).select(lines * width - first, end - first),
+        };
+        self.ahead.fetch((outer * lines + line) * width + distance + step.first);
+    }
+
+    fn reduce(&mut self, frame: &Frame, reductions: &[Value], is_last: bool) {
         let (cx, layout, lines) = (self.cx, self.layout, self.cx.size(&self.layout.lines));
         let terms = reductions.iter().map(|&value| cx.body.node(value).args[0]).collect_vec();
         let (given, reducers) = (
@@ -332,13 +345,10 @@ impl<'e, 'b> Strip<'e, 'b> {
                     .map(|reducer| cx.b.variable(reducer.identity.splat(cx.lanes)))
                     .collect_vec();
                 cx.b.repeat(start, (start + chunk).min(lines), 1, |line| {
-                    let (mut point, line) = (point.clone(), cx.uniform(line, &layout.lines));
-                    if is_first {
-                        self.ahead.fetch(
-                            cx.size(&layout.offset(&self.outer, &(&line + CHUNK), &0.into()))
-                                + step.first,
-                        );
+                    if is_last {
+                        self.fetch_ahead(line, &step);
                     }
+                    let (mut point, line) = (point.clone(), cx.uniform(line, &layout.lines));
                     let offset = layout.offset(&self.outer, &line, &step.index);
                     for ((partial, reducer), &terms) in partials.iter().zip(&reducers).zip(&terms) {
                         partial
@@ -406,21 +416,20 @@ impl<'e, 'b> Strip<'e, 'b> {
         }
     }
 
-    /// The last pass, which also fetches the next strip.
     fn store(&self, writer: &Writer<'e, 'b>, roots: &[Value]) {
         let (cx, layout, given, (first, end)) =
             (self.cx, self.layout, self.prepare(roots), self.columns);
         let (width, matrix) =
             (cx.size(&layout.width()), cx.size(&(&layout.lines * layout.width())));
         let (is_whole, start) = ((end - first).eq(width), cx.size(&self.outer) * matrix);
-        let distance = end.eq(width).select(matrix - first, end - first);
+
         cx.b.repeat(0, cx.size(&layout.lines), 1, |line| {
             let origin = layout.offset(&self.outer, &cx.uniform(line, &layout.lines), &0.into());
             let own = cx.size(&origin);
             let stretch =
                 (is_whole.select(start, own + first), is_whole.select(start + matrix, own + end));
             writer.write(self.sweep, self.columns, &Destination { origin, stretch }, |step| {
-                self.ahead.fetch(own + distance + step.first);
+                self.fetch_ahead(line, step);
                 self.point(step, &given)
             });
         });

@@ -2,7 +2,6 @@
 
 use opweld_ir::kernel::Scalar;
 
-use super::passes::Ahead;
 use super::sweep::Sweep;
 use super::writer::{Destination, Writer};
 use super::{Skeleton, Stage, Task};
@@ -11,16 +10,14 @@ use super::{Skeleton, Stage, Task};
 const TILE: i64 = 1024;
 
 pub(super) fn schedule(task: Task) -> Stage {
-    let results = task.body.outputs().iter().map(|(_, value)| *value);
     let count = task.body.ty(task.body.outputs()[0].1).count();
     task.stage(Skeleton::Map, task.lanes(Scalar::F32), |cx| {
         let (sweep, _) = Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset));
-        let (writer, ahead) = (Writer::new(cx, 0..results.len()), Ahead::of(cx, results));
+        let writer = Writer::new(cx, 0..task.body.outputs().len());
         let (first, end) = cx.tiles();
         let stretch = (first * TILE, (end * TILE).min(cx.size(&count)));
         writer.write(&sweep, stretch, &Destination { origin: 0.into(), stretch }, |step| {
-            ahead.fetch(step.first + Ahead::NEAR);
-            cx.point(step.tail)
+            cx.point(step.tail).reading_ahead()
         });
         writer.finish();
         count.ceil_div(TILE)

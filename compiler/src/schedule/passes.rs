@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_ir::kernel::{Pointer, Val};
-use opweld_ir::{Graph, Op, Value};
+use opweld_ir::{Graph, Node, Op, Value};
 use rustc_hash::FxHashSet;
 
 use super::emitter::Emitter;
@@ -61,11 +61,17 @@ impl<'b> Ahead<'b> {
     pub const NEAR: i64 = 1024;
 
     pub fn of(cx: &Emitter<'b>, roots: impl IntoIterator<Item = Value>) -> Self {
-        let operand = |value| match cx.body.node(value).op {
-            Op::Input(position) => Some(cx.operand(position)),
-            _ => None,
+        let operands = |value| match &cx.body.node(value) {
+            Node { op: Op::Input(position), .. } => vec![cx.operand(*position)],
+            // A pad at the very end moves nothing.
+            Node { op: Op::Pad { pads, .. }, args, .. }
+                if pads[0].0 == 0 && pads[1..].iter().all(|pad| *pad == Default::default()) =>
+            {
+                Self::of(cx, [args[0]]).0
+            }
+            _ => Vec::new(),
         };
-        Self(in_step(cx.body, roots).into_iter().filter_map(operand).collect())
+        Self(in_step(cx.body, roots).into_iter().flat_map(operands).collect())
     }
 
     pub fn fetch(&self, offset: Val<'b>) {

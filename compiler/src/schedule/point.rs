@@ -2,12 +2,14 @@
 
 use itertools::Itertools;
 use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val, Variable};
-use opweld_ir::{Binary, DType, Node, Op, PadMode, Size, Value};
+use opweld_ir::{Binary, DType, Node, Op, PadMode, Size, Type, Value};
 use rustc_hash::FxHashMap;
 
 use super::emitter::Emitter;
 use super::index::{Spread, broadcast, flatten};
+use super::passes::Ahead;
 use super::scalar;
+use crate::cost::estimate;
 
 /// One place in a loop body. What it has evaluated once, it reuses.
 #[derive(Clone)]
@@ -19,6 +21,8 @@ pub(super) struct Point<'e, 'b> {
     may_be_empty: bool,
     /// Whether loads only ask for their lines, and give zero.
     prefetching: bool,
+    /// Whether a load of a large operand also asks for what follows it.
+    reads_ahead: bool,
     /// What the skeleton computed itself.
     given: FxHashMap<Value, Val<'b>>,
     known: FxHashMap<(Value, Vec<Size>), Val<'b>>,
@@ -32,6 +36,7 @@ impl<'b> Emitter<'b> {
             mask: tail,
             may_be_empty: false,
             prefetching: false,
+            reads_ahead: false,
             given: FxHashMap::default(),
             known: FxHashMap::default(),
         }
@@ -53,6 +58,11 @@ impl<'e, 'b> Point<'e, 'b> {
     /// From here on, loads and stores become prefetches. The arithmetic between them is dead code.
     pub fn prefetching(self) -> Self {
         Self { prefetching: true, ..self }
+    }
+
+    /// The processor's own prefetcher does less well, and ignores masked loads.
+    pub fn reading_ahead(self) -> Self {
+        Self { reads_ahead: true, ..self }
     }
 
     /// The elements of `value` at this row-major offset.
@@ -115,7 +125,7 @@ impl<'e, 'b> Point<'e, 'b> {
         match op {
             _ if ty.count() == 0 => self.zero(ty.dtype),
             Op::Input(position) => {
-                self.load(cx.operand(*position), &flatten(&index, &ty.shape), ty.dtype)
+                self.load(cx.operand(*position), &flatten(&index, &ty.shape), ty)
             }
             Op::Constant(tensor) => scalar::constant(cx.b, tensor),
             Op::Size { of } => cx.size(of),
@@ -172,8 +182,8 @@ impl<'e, 'b> Point<'e, 'b> {
         self.cx.b.integer(scalar::held_as(dtype), 0)
     }
 
-    fn load(&self, from: Pointer<'b>, offset: &Size, dtype: DType) -> Val<'b> {
-        let cx = self.cx;
+    fn load(&self, from: Pointer<'b>, offset: &Size, ty: &Type) -> Val<'b> {
+        let (cx, dtype) = (self.cx, ty.dtype);
         let stored = match cx.spread(offset) {
             spread if self.prefetching => {
                 if let Spread::Consecutive(first) = spread {
@@ -185,7 +195,13 @@ impl<'e, 'b> Point<'e, 'b> {
                 let is_wanted = self.mask.filter(|_| self.may_be_empty).map(Val::any);
                 from.at(is_wanted.map_or(offset, |is_wanted| is_wanted.select(offset, 0))).load(1)
             }
-            Spread::Consecutive(first) => from.at(first).load_masked(cx.lanes, self.mask),
+            Spread::Consecutive(first) => {
+                let results = || cx.body.ty(cx.body.outputs()[0].1).count();
+                if self.reads_ahead && 2.0 * estimate(&ty.count()) >= estimate(&results()) {
+                    from.at(first).at(Ahead::NEAR).prefetch();
+                }
+                from.at(first).load_masked(cx.lanes, self.mask)
+            }
             Spread::Scattered(offsets) => {
                 cx.penalty.update(|penalty| penalty + 2);
                 from.at(offsets).load_masked(cx.lanes, self.mask)

@@ -1,7 +1,5 @@
 //! Vector loops along a stretch of indices.
 
-use std::cell::RefCell;
-
 use itertools::Itertools;
 use opweld_ir::Size;
 use opweld_ir::kernel::{Comparison, Operand, Scalar, Val};
@@ -141,15 +139,20 @@ impl Sweep {
         let lanes = cx.lanes as i64;
         self.each_run(cx, range, |step, (start, end)| {
             let lead = start.lt(end).select(lead(step(start, None).first), 0);
-            let visit = RefCell::new(&mut visit);
-            cx.b.repeat(start - lead, end, lanes, |first| {
-                let ends_inside = first.le(end - lanes);
-                let visit = |tail| visit.borrow_mut()(step(first, tail), ends_inside);
-                cx.b.branch(
-                    first.ge(start) & ends_inside,
-                    || visit(None),
-                    || visit(Some(cx.is_between(Spread::Consecutive(first), (start, end)))),
-                );
+            let body = (start - lead) + lead.min(1) * lanes;
+            let rest = body + (end - body).max(0).floor_div(lanes) * lanes;
+            // Both ends share their code: the first round is the head, the second the rest.
+            cx.b.repeat(lead.eq(0).select(cx.b.index(1), 0), 2, 1, |round| {
+                cx.b.repeat(body, round.eq(0).select(body, rest), lanes, |first| {
+                    visit(step(first, None), cx.b.integer(Scalar::Bool, 1))
+                });
+                let first = round.eq(0).select(start - lead, rest);
+                cx.b.when(first.lt(end), || {
+                    visit(
+                        step(first, Some(cx.is_between(Spread::Consecutive(first), (start, end)))),
+                        first.le(end - lanes),
+                    )
+                });
             });
         });
     }

@@ -186,17 +186,17 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
         for value in &pass.keeps {
             kept(value).store_masked(point.at_offset(*value, &offset).splat(cx.lanes), step.tail);
         }
-        self.fetch_ahead(pass, cx.size(&run.origin), step.first);
+        self.fetch_ahead(pass, cx.size(&run.origin) + step.first);
         (point, offset)
     }
 
-    /// Each pass after the first fetches its share of the next row, so that memory is never idle.
-    fn fetch_ahead(&self, pass: &Pass, origin: Val<'b>, first: Val<'b>) {
-        let (cx, last) = (self.cx, self.nest.passes.last());
-        if last.is_some_and(|last| std::ptr::eq(last, pass)) {
-            let run = cx.size(&self.rows.run);
-            let distance = if self.rows.are_contiguous() { run.max(Ahead::NEAR) } else { run };
-            self.nest.ahead.fetch(origin + distance + first);
+    /// The last pass asks for the next row, so that memory is busy while it finds its own in the cache.
+    fn fetch_ahead(&self, pass: &Pass, offset: Val<'b>) {
+        let run = self.cx.size(&self.rows.run);
+        match (pass.is_last, self.rows.are_contiguous()) {
+            (true, true) => self.nest.ahead.fetch(offset + (run + Ahead::NEAR)),
+            (true, false) => self.nest.ahead.fetch(offset + run),
+            _ => {}
         }
     }
 
@@ -274,7 +274,7 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
             (cx.b.index(0), cx.size(len)),
             &self.destination(&run),
             |step| {
-                self.fetch_ahead(pass, source, step.first);
+                self.fetch_ahead(pass, source + step.first);
                 self.point(step.tail)
             },
         );

@@ -9,15 +9,17 @@ use crate::fuse::{Frame, Role, keeps_order};
 use crate::rows::Rows;
 use crate::schedule::passes::{aligned_operands, is_reduction, reduction_passes};
 
-/// A value is kept if computing it again would take this many instructions: a few if the row is
-/// short, and many if keeping it would crowd the row itself out of the cache.
-const WORTH_KEEPING: f64 = 3.0;
-const WORTH_CROWDING: f64 = 16.0;
-const SHORT_ROW: f64 = 4096.0;
+/// A value is kept if computing it again would take this many instructions. Anything cheaper is not
+/// worth crowding the row itself out of the cache.
+const WORTH_KEEPING: f64 = 12.0;
+
+/// What a view is taken to cost, with whatever is under it.
+const VIEW: f64 = 6.0;
 
 /// One trip along the row.
 pub(super) struct Pass {
     pub work: Work,
+    pub is_last: bool,
     /// The values that it wants at each element.
     pub roots: Vec<Value>,
     /// The values that it keeps for later passes, and those that it takes from earlier ones.
@@ -63,15 +65,21 @@ pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
     let resized = by_size(Role::Resized, &|value| body.ty(value).count().exact_div(rows.count()))
         .map(|(len, results)| (Vec::new(), Work::StoreResized(results, len)));
 
-    let pass = |(roots, work)| Pass { work, roots, keeps: Vec::new(), takes: Vec::new() };
-    let mut passes = chain!(statistics, parts, store, resized).map(pass).collect_vec();
-    let worth =
-        if cost::estimate(&rows.len()) <= SHORT_ROW { WORTH_KEEPING } else { WORTH_CROWDING };
-    keep_costly_values(body, &mut passes, worth);
+    let all = chain!(statistics, parts, store, resized).collect_vec();
+    let count = all.len();
+    let pass = |(number, (roots, work))| Pass {
+        work,
+        is_last: number + 1 == count,
+        roots,
+        keeps: Vec::new(),
+        takes: Vec::new(),
+    };
+    let mut passes = all.into_iter().enumerate().map(pass).collect_vec();
+    keep_costly_values(body, &mut passes);
     passes
 }
 
-fn keep_costly_values(body: &Graph, passes: &mut [Pass], worth: f64) {
+fn keep_costly_values(body: &Graph, passes: &mut [Pass]) {
     // The pass that first computes each value.
     let (mut origin, mut kept) = (FxHashMap::default(), Vec::new());
     for number in 0..passes.len() {
@@ -83,7 +91,8 @@ fn keep_costly_values(body: &Graph, passes: &mut [Pass], worth: f64) {
             }
             let first = *origin.entry(value).or_insert(number);
             let pays = || {
-                body.ty(value).dtype != DType::Bool && instructions(body, &[value], &kept) >= worth
+                body.ty(value).dtype != DType::Bool
+                    && instructions(body, &[value], &kept) >= WORTH_KEEPING
             };
             if first < number && !kept.contains(&value) && pays() {
                 kept.push(value);
@@ -110,7 +119,7 @@ pub(super) fn instructions(body: &Graph, values: &[Value], kept: &[Value]) -> f6
             total += cost::instructions(op);
             pending.extend(aligned_operands(body, value));
         } else {
-            total += WORTH_KEEPING;
+            total += VIEW;
         }
     }
     total
