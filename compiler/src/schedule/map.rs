@@ -3,6 +3,7 @@
 use opweld_ir::kernel::Scalar;
 
 use super::sweep::Sweep;
+use super::transpose::Turned;
 use super::writer::{Destination, Writer};
 use super::{Skeleton, Stage, Task};
 
@@ -12,7 +13,11 @@ const TILE: i64 = 1024;
 pub(super) fn schedule(task: Task) -> Stage {
     let count = task.body.ty(task.body.outputs()[0].1).count();
     task.stage(Skeleton::Map, task.lanes(Scalar::F32), |cx| {
-        let (sweep, _) = Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset));
+        let (sweep, cost) =
+            Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset));
+        if let Some(turned) = Turned::cheaper_than(cx, cost) {
+            return turned.emit(cx);
+        }
         let writer = Writer::new(cx, 0..task.body.outputs().len());
         let (first, end) = cx.tiles();
         let stretch = (first * TILE, (end * TILE).min(cx.size(&count)));

@@ -18,6 +18,7 @@ mod scan;
 mod scatter;
 mod sweep;
 mod tile;
+mod transpose;
 mod writer;
 
 use opweld_ir::kernel::Kernel;

@@ -57,8 +57,7 @@ impl Sweep {
             .unique();
         let mut best = (Self::plain(len), f64::INFINITY);
         for run in runs {
-            let (sweep, elements) =
-                (Self { run: run.clone(), ..Self::plain(len) }, estimate(&run).max(1.0));
+            let sweep = Self { run: run.clone(), ..Self::plain(len) };
             let penalty = cx.rehearse(|cx| {
                 let (outer, _) = cx.tiles();
                 probe(
@@ -67,9 +66,7 @@ impl Sweep {
                         + cx.name(Spread::Consecutive(outer), &run)),
                 );
             });
-            // Starting a run costs about as much as a vector does.
-            let vectors = (elements / cx.lanes as f64).ceil() + 1.0;
-            let cost = f64::from(1 + penalty) * vectors * cx.lanes as f64 / elements;
+            let cost = f64::from(1 + penalty) * Self::idleness(cx, &run);
             if cost < best.1 {
                 best = (sweep, cost);
             }
@@ -78,6 +75,13 @@ impl Sweep {
             }
         }
         best
+    }
+
+    /// The vectors that runs of this length take, over those that they would fill.
+    pub fn idleness(cx: &Emitter, run: &Size) -> f64 {
+        let vectors = estimate(run).max(1.0) / cx.lanes as f64;
+        // Starting a run costs about as much as a vector does.
+        (vectors.ceil() + 1.0) / vectors
     }
 
     pub fn unrolled(self, unroll: usize) -> Self {

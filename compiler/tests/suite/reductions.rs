@@ -69,8 +69,15 @@ fn groups_of_columns() {
 fn columns_are_split_among_threads() {
     let text = norm_backward("m, n", "n", "0", "0");
     check(&text, &[[0, 5], [5, 0], [1, 1], [3, 7], [9, 1100], [20_000, 1], [129, 130], [1000, 48]]);
-    // One pass for all the statistics, their merge, the results, and the weight's gradient.
-    assert_eq!(kinds(&parse(&text))[..3], ["column", "column", "map"]);
+    // One pass over the data makes all the sums, and one more all the results.
+    let launches = opweld::explain(&parse(&text), &Options::default()).unwrap().launches;
+    let with =
+        |name: &str| launches.iter().rposition(|launch| launch.results.contains(&name.into()));
+    assert_eq!(with("y").unwrap(), with("dx").unwrap());
+    assert_eq!(
+        launches.iter().filter(|launch| launch.computes.contains(&"select".into())).count(),
+        1
+    );
 }
 
 #[test]
@@ -136,6 +143,14 @@ fn scans() {
         );
         check(&text, &[[0, 5], [5, 0], [1, 1], [70, 1], [3, 600], [33, 17]]);
     }
+}
+
+#[test]
+fn a_window_of_symbolic_size() {
+    check(
+        "graph g(x: f32[2, n], like: f32[k]) -> (y) { y = max_pool(x, window=[k], dilations=[2]) }",
+        &[[1, 1], [40, 3]],
+    );
 }
 
 #[test]

@@ -36,6 +36,16 @@ fn maps_with_broadcasts_and_views() {
 }
 
 #[test]
+fn transposes_turned_in_registers() {
+    for dtype in ["f32", "u8", "bf16", "i64"] {
+        let text = format!(
+            "graph g(x: {dtype}[b, m, n]) -> (y, z) {{ y = neg(transpose(x, perm=[0, 2, 1]))  z = gt(y, 0) }}"
+        );
+        check(&text, &[[2, 0, 3], [2, 3, 0], [1, 1, 1], [2, 65, 17], [3, 15, 130], [2, 64, 96]]);
+    }
+}
+
+#[test]
 fn results_larger_than_the_cache_are_streamed() {
     let text =
         "graph g(a: f32[m, 1], b: f32[n]) -> (y, z) { y = mul(a, b)  z = rms_norm(add(a, b)) }";

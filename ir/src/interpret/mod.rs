@@ -8,7 +8,8 @@ mod numbers;
 
 use arithmetic::Wide;
 
-use crate::{Bindings, DType, Graph, Node, Op, RunError, Size, Tensor, Type, expand};
+use crate::tensor::byte_length;
+use crate::{Bindings, Buffer, DType, Graph, Node, Op, RunError, Size, Tensor, Type, expand};
 
 /// Runs a verified graph on inputs in the order of its signature.
 pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
@@ -49,8 +50,7 @@ fn run(graph: &Graph, inputs: &[&Tensor], bindings: &Bindings) -> Result<Vec<Ten
 /// The value of any node but an input, given those of its operands.
 pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Tensor, RunError> {
     let shape = &bindings.shape(&node.ty)?;
-    // Fail here, with an error, if the result cannot exist.
-    drop(Tensor::zeros(node.ty.dtype, shape)?);
+    check_memory(node, args, shape)?;
     match &node.op {
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Size { of } => Tensor::new(&[], &[bindings.value(of)?]),
@@ -105,10 +105,29 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
                 &movement::broadcast(args[2], places.shape())?,
             )
         }
-        op if op.is_named() => evaluate_expansion(node, args),
+        op if op.is_named() => evaluate_expansion(node, args, bindings),
         op if args[0].dtype().is_float() => compute::<f64>(op, args, node.ty.dtype, shape),
         op => compute::<i128>(op, args, node.ty.dtype, shape),
     }
+}
+
+/// Fails with an error where the loops' own allocations would abort. They hold their operands and
+/// their result in wide numbers.
+fn check_memory(node: &Node, args: &[&Tensor], shape: &[usize]) -> Result<(), RunError> {
+    const BYTES_EACH: usize = 32;
+    const FEW: usize = 1 << 20;
+    let count = byte_length(DType::U8, shape)?;
+    let widest = args.iter().map(|arg| arg.count()).fold(count, usize::max);
+    if widest > FEW && !matches!(node.op, Op::Constant(_) | Op::Reshape { .. }) {
+        let what = |_| {
+            RunError::Memory(format!(
+                "what the interpreter needs for the {widest} elements of `{}`",
+                node.name
+            ))
+        };
+        Buffer::zeroed(widest.saturating_mul(BYTES_EACH)).map_err(what)?;
+    }
+    Ok(())
 }
 
 fn amounts(pads: &[(Size, Size)], bindings: &Bindings) -> Result<Vec<(i64, i64)>, RunError> {
@@ -148,11 +167,17 @@ fn compute<W: Wide>(
     }
 }
 
-fn evaluate_expansion(node: &Node, args: &[&Tensor]) -> Result<Tensor, RunError> {
+fn evaluate_expansion(
+    node: &Node,
+    args: &[&Tensor],
+    bindings: &Bindings,
+) -> Result<Tensor, RunError> {
+    let op =
+        node.op.map_sizes(|size| size.substitute(&|symbol| bindings.get(symbol).map(Size::from)));
     let mut graph = Graph::new(&node.name);
     let inputs: Vec<_> = args.iter().map(|arg| graph.input("", Type::of(arg))).collect();
-    let result = expand(&mut graph, &node.op, &inputs)
-        .expect("what a named op accepts, its expansion accepts");
+    let result =
+        expand(&mut graph, &op, &inputs).expect("what a named op accepts, its expansion accepts");
     graph.output("", result);
     Ok(run(&graph, args, &Bindings::default())?.remove(0))
 }
