@@ -25,7 +25,10 @@ const NEAREST: usize = 8;
 
 pub(super) fn join_siblings(graph: &Graph, groups: Vec<Group>) -> Vec<Group> {
     let mut order = Order { graph, groups: Vec::new(), touching: FxHashMap::default() };
-    groups.into_iter().for_each(|group| order.push(group));
+    let mut pending = groups.into_iter().rev().collect_vec();
+    while let Some(group) = pending.pop() {
+        order.push(group, &mut pending);
+    }
     let mut groups = order.groups.into_iter().flatten().collect_vec();
 
     // What was stored only for a sibling need no longer be.
@@ -45,20 +48,17 @@ struct Order<'g> {
 }
 
 impl Order<'_> {
-    fn push(&mut self, mut group: Group) {
-        // These wait for the joined kernel, and so move behind it.
-        let mut displaced = Vec::new();
+    /// Kernels that have to wait for a joined one go back to `pending`, whose last runs first.
+    fn push(&mut self, mut group: Group, pending: &mut Vec<Group>) {
         while let Some((position, waiting, joined)) = self.find_sibling(&group) {
             self.groups[position] = None;
-            displaced.splice(..0, waiting.into_iter().flat_map(|later| self.groups[later].take()));
+            pending.extend(waiting.into_iter().rev().flat_map(|later| self.groups[later].take()));
             group = joined;
         }
-        for group in chain([group], displaced) {
-            for value in group.touched(self.graph) {
-                self.touching.entry(value).or_default().push(self.groups.len());
-            }
-            self.groups.push(Some(group));
+        for value in group.touched(self.graph) {
+            self.touching.entry(value).or_default().push(self.groups.len());
         }
+        self.groups.push(Some(group));
     }
 
     /// A kernel's position, those of the later ones that depend on it, and it joined with `group`.
