@@ -88,6 +88,9 @@ fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
         // Each block is read twice, so it has to stay in the cache.
         return blocks(runs, inner, least).filter(|_| is_matrix && reaches(LEAST_ELEMENTS));
     }
+    if statistics.iter().any(|host| host.are_columns() && host.ungrouped() == *rows) {
+        return None;
+    }
     let for_host = |host: &Rows| match host.are_contiguous() {
         true if is_matrix && host.run == *inner => blocks(runs, inner, hosted_height(runs)),
         true if rows.count() == 1 && host.outer != 1 => {

@@ -14,9 +14,12 @@ const RUN: f64 = 12.0;
 /// Packing a vector whose lanes are apart, for each lane.
 const LANE: f64 = 4.0;
 
+/// Storing an element in another order, a square at a time.
+const TURN: f64 = 1.0;
+
 /// Changing the order of a value of type `ty`.
 pub(super) fn transposing(ty: &Type) -> f64 {
-    if is_either_order(&ty.shape) { 0.0 } else { estimate(&ty.count()) * LANE }
+    if is_either_order(&ty.shape) { 0.0 } else { estimate(&ty.count()) * TURN }
 }
 
 /// What an op other than a convolution saves with the channels last: a strided pool its gathers.

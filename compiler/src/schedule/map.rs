@@ -1,5 +1,6 @@
 //! The map skeleton: each element of the results is computed by itself.
 
+use opweld_ir::Buffer;
 use opweld_ir::kernel::Scalar;
 
 use super::sweep::Sweep;
@@ -12,19 +13,27 @@ const TILE: i64 = 1024;
 
 pub(super) fn schedule(task: Task) -> Stage {
     let count = task.body.ty(task.body.outputs()[0].1).count();
-    task.stage(Skeleton::Map, task.lanes(Scalar::F32), |cx| {
-        let (sweep, cost) =
-            Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset));
-        if let Some(turned) = Turned::cheaper_than(cx, cost) {
-            return turned.emit(cx);
-        }
-        let writer = Writer::new(cx, 0..task.body.outputs().len());
-        let (first, end) = cx.tiles();
-        let stretch = (first * TILE, (end * TILE).min(cx.size(&count)));
-        writer.write(&sweep, stretch, &Destination { origin: 0.into(), stretch }, |step| {
-            cx.point(step.tail).reading_ahead()
-        });
-        writer.finish();
-        count.ceil_div(TILE)
-    })
+    // A vector of narrow results fills a line, where there are registers enough for its arithmetic.
+    let is_narrow =
+        task.body.outputs().iter().all(|(_, value)| task.body.ty(*value).dtype.bytes() <= 2);
+    let fills_line = is_narrow && task.machine.vector_bytes == Buffer::ALIGNMENT;
+    task.stage(
+        Skeleton::Map,
+        task.lanes(if fills_line { Scalar::I16 } else { Scalar::F32 }),
+        |cx| {
+            let (sweep, cost) =
+                Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset));
+            if let Some(turned) = Turned::cheaper_than(cx, cost) {
+                return turned.emit(cx);
+            }
+            let writer = Writer::new(cx, 0..task.body.outputs().len());
+            let (first, end) = cx.tiles();
+            let stretch = (first * TILE, (end * TILE).min(cx.size(&count)));
+            writer.write(&sweep, stretch, &Destination { origin: 0.into(), stretch }, |step| {
+                cx.point(step.tail).reading_ahead()
+            });
+            writer.finish();
+            count.ceil_div(TILE)
+        },
+    )
 }

@@ -60,6 +60,10 @@ fn groups_of_columns() {
         );
         assert_eq!(kinds(&parse(&text)), ["column", "column"]);
     }
+    assert_eq!(
+        kinds(&parse(&norm_backward("1, 4096, 32, 8", "32, 8", "1, 3", "0, 1"))),
+        ["column"]
+    );
     let any_width =
         "graph g(x: f32[b, n, k], w: f32[k]) -> (y) { y = group_norm(x, w, groups=4, axis=2) }";
     check(any_width, &[[2, 3, 0], [2, 9, 12], [3, 5, 700]]);

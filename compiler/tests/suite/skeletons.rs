@@ -36,6 +36,12 @@ fn maps_with_broadcasts_and_views() {
 }
 
 #[test]
+fn maps_of_narrow_results() {
+    let text = "graph g(x: f16[m, n]) -> (y, z) { y = pad(sin(x), pads=[[1, 0], [2, 35]], mode=symmetric)  z = lt(y, 0) }";
+    check(text, &[[1, 1], [3, 31], [2, 32], [5, 97]]);
+}
+
+#[test]
 fn transposes_turned_in_registers() {
     for dtype in ["f32", "u8", "bf16", "i64"] {
         let text = format!(
