@@ -1,6 +1,6 @@
 //! Activation functions.
 
-use opweld_ir::Binary::{Add, Div, Eq, Gt, Lt, Max, Min, Mul, Sub};
+use opweld_ir::Binary::{Add, Div, Eq, Gt, Le, Max, Min, Mul, Sub};
 use opweld_ir::Unary::{Abs, Exp, Log, Log1p, Tanh};
 use opweld_ir::{Op, Reduction, Size, Value};
 
@@ -43,8 +43,9 @@ fn gelu(g: &mut Builder, n: &Node) -> Result<Value> {
     unary(g, n, n.choice("approximate", &[("none", Op::Gelu), ("tanh", Op::GeluTanh)])?)
 }
 
+/// Zero counts as negative, here and in the ELUs, which gives it PyTorch's gradient.
 fn leaky(g: &mut Builder, x: Value, slope: impl Into<Operand>) -> Result<Value> {
-    let (negative, scaled) = (g.binary(Lt, x, 0.0)?, g.binary(Mul, x, slope)?);
+    let (negative, scaled) = (g.binary(Le, x, 0.0)?, g.binary(Mul, x, slope)?);
     g.select(negative, scaled, x)
 }
 
@@ -56,7 +57,10 @@ fn prelu(g: &mut Builder, n: &Node) -> Result<Value> {
 
 /// `x`, but `alpha * (exp(exponent) - 1)` where it is negative.
 fn saturating(g: &mut Builder, x: Value, exponent: Value, alpha: f64) -> Result<Value> {
-    let (negative, growth) = (g.binary(Lt, x, 0.0)?, g.add(Exp, &[exponent])?);
+    let negative = g.binary(Le, x, 0.0)?;
+    // An overflow on the side that is not taken would make the gradient NaN.
+    let exponent = g.select(negative, exponent, 0.0)?;
+    let growth = g.add(Exp, &[exponent])?;
     let drop = g.binary(Sub, growth, 1.0)?;
     let tail = g.scale(drop, alpha)?;
     g.select(negative, tail, x)

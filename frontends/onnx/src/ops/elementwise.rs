@@ -141,7 +141,10 @@ fn is_inf(g: &mut Builder, n: &Node) -> Result<Value> {
 fn sign(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
     let (negative, positive) = (g.binary(Lt, x, 0.0)?, g.binary(Gt, x, 0.0)?);
-    let bounded = g.select(negative, -1.0, x)?;
+    // Only a NaN is passed on, so that zero has no gradient.
+    let is_zero = g.binary(Eq, x, 0.0)?;
+    let rest = g.select(is_zero, 0.0, x)?;
+    let bounded = g.select(negative, -1.0, rest)?;
     g.select(positive, 1.0, bounded)
 }
 

@@ -1,7 +1,7 @@
 //! Reductions, running sums, and the poolings that cover whole axes.
 
 use itertools::Itertools;
-use opweld_ir::Binary::{Add, Div, Lt, Mul, Sub};
+use opweld_ir::Binary::{Add, Div, Eq, Lt, Mul, Sub};
 use opweld_ir::Reduction::{self, Max, Mean, Min, Prod, Sum};
 use opweld_ir::Unary::{Abs, Exp, Log, Sqrt};
 use opweld_ir::{DType, Op, PadMode, Size, Value};
@@ -109,6 +109,9 @@ fn sum_square(g: &mut Builder, x: Value, over: &Over) -> Result<Value> {
 
 pub(super) fn l2(g: &mut Builder, x: Value, over: &Over) -> Result<Value> {
     let total = sum_square(g, x, over)?;
+    // This keeps the root's infinite slope out of the gradient of a vector of zeros.
+    let is_zero = g.binary(Eq, total, 0.0)?;
+    let total = g.select(is_zero, 0.0, total)?;
     g.add(Sqrt, &[total])
 }
 

@@ -343,3 +343,26 @@ fn only_the_whole_body_of_log_softmax_is_taken_for_it() {
         (13, &body("ReduceMax", "a"), "f32[2] 0 -20"),
     ]);
 }
+
+#[test]
+fn gradients_are_pytorchs_at_zero_and_far_from_it() {
+    let cases = [
+        ("Elu x alpha=0.5", "-200 0 200", "0 0.5 1"),
+        ("Celu x alpha=0.5", "-200 0 200", "0 1 1"),
+        ("Selu x", "-200 0 200", "0 1.7581 1.0507"),
+        ("LeakyRelu x alpha=0.25", "-1 0 1", "0.25 0.25 1"),
+        ("Sign x", "-1 0 1", "0 0 0"),
+        ("ReduceL2 x", "0 0 0", "0 0 0"),
+        ("ReduceL2 x", "3 0 -4", "0.6 0 -0.8"),
+    ];
+    for (op, x, expected) in cases {
+        let forward = graph(13, &format!("x: f32[3]; a = {op}; y = ReduceSum a"));
+        let backward = opweld_ir::differentiate(&forward, &["x"]).unwrap();
+        let inputs = [tensor(&format!("f32[3] {x}")), tensor("f32[1] 1")];
+        let found = opweld_ir::interpret(&backward, &inputs.each_ref()).unwrap();
+        let [found, expected] =
+            [&found[1], &tensor(&format!("f32[3] {expected}"))].map(|t| t.to_vec::<f32>().unwrap());
+        let is_close = found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4);
+        assert!(is_close, "{op} at {x} gave {found:?}");
+    }
+}
