@@ -14,6 +14,9 @@ use crate::search::Selection;
 /// Bounds the code of one kernel, and the recursion that emits it.
 pub(super) const MOST_STEPS: usize = 400;
 
+/// Bounds how often the adjoints of pads, one inside another, repeat the code of what they read.
+const MOST_COPIES: f64 = 27.0;
+
 /// A left operand is packed, and its prologue run, once for about this many columns of a product.
 const COLUMNS_PER_PACKING: f64 = 512.0;
 
@@ -32,6 +35,8 @@ struct Facts {
     flops: f64,
     /// For each operand, how many of its elements are evaluated for one of the value's.
     demand: Vec<f64>,
+    /// How often its code holds that of an operand.
+    copies: f64,
     /// The value whose memory this one is in, when it is stored.
     base: Value,
 }
@@ -62,7 +67,6 @@ impl Facts {
                 queries() * from_end(0, 1) * (from_end(1, 1) / COLUMNS_PER_PACKING).max(2.0)
             }
             (Op::Attention { .. }, 3) => queries() * from_end(1, 2),
-            // Its operand's code is there thrice for each axis, which a chain of them must not compound.
             (Op::Unpad { .. }, _) => 3.0 * count,
             (
                 Op::Matmul
@@ -74,8 +78,13 @@ impl Facts {
             ) => estimate(&args[position].count()),
             _ => count,
         };
+        let padded_axes = match &node.op {
+            Op::Unpad { pads, .. } => pads.iter().filter(|pad| **pad != Default::default()).count(),
+            _ => 0,
+        };
         Self {
             count,
+            copies: 3f64.powi(padded_axes as i32),
             element_bytes: node.ty.dtype.bytes() as f64,
             flops: cost::flops(&node.op, &args, &node.ty) / count
                 + if gathers(graph, value) { GATHER_FLOPS } else { 0.0 },
@@ -106,9 +115,9 @@ impl<'e> Estimator<'e> {
     pub fn walk(&self, root: Value, selection: &Selection) -> Kernel {
         let (graph, stored) = (&self.egraph.analysis.graph, &self.egraph.analysis.stored);
         let (mut kernel, mut seen, mut views) = (Kernel::default(), FxHashSet::default(), 0);
-        let mut pending = vec![(stored[root.index()], views, self.facts[root.index()].count)];
+        let mut pending = vec![(stored[root.index()], views, self.facts[root.index()].count, 1.0)];
         let limit = MOST_STEPS + graph.node(root).args.len();
-        while let Some((class, view, evaluations)) = pending.pop() {
+        while let Some((class, view, evaluations, copies)) = pending.pop() {
             if !seen.insert((class, view)) {
                 continue;
             } else if seen.len() > limit {
@@ -130,6 +139,9 @@ impl<'e> Estimator<'e> {
                     .min(facts.count * facts.element_bytes);
                 continue;
             };
+            if facts.copies.min(copies) > 1.0 && facts.copies * copies > MOST_COPIES {
+                return Kernel { is_too_large: true, choices: kernel.choices, ..Kernel::default() };
+            }
             let evaluations = if site.is_in_step() { facts.count } else { evaluations };
             kernel.storable.extend((site.is_in_step() && *value != root).then_some(*value));
             kernel.flops += evaluations * facts.flops;
@@ -139,7 +151,7 @@ impl<'e> Estimator<'e> {
                 views += 1;
                 let view =
                     if is_aligned || keeps_order(&graph.node(*value).op) { view } else { views };
-                pending.push((operand, view, evaluations * demand));
+                pending.push((operand, view, evaluations * demand, copies * facts.copies));
             }
         }
         kernel

@@ -2,7 +2,7 @@
 
 use egg::Id;
 use itertools::Itertools;
-use opweld_ir::{Graph, Value};
+use opweld_ir::{Graph, Op, Value};
 
 use super::estimate::MOST_STEPS;
 use super::price::Pricing;
@@ -75,15 +75,22 @@ impl<'e> Classes<'e> {
             .chain(outputs)
             .counts();
         let (mut selection, mut steps) = (Selection::new(self.egraph), Vec::new());
+        // One pad's adjoint inside another's may be too large already.
+        let mut holds_unpad: Vec<bool> = Vec::new();
         for value in graph.values() {
             let args = &graph.node(value).args;
-            if args.iter().map(|arg| steps[arg.index()]).sum::<usize>() >= MOST_STEPS {
+            let is_unpad = matches!(graph.node(value).op, Op::Unpad { .. });
+            let reads_unpad = args.iter().any(|arg| holds_unpad[arg.index()]);
+            if args.iter().map(|arg| steps[arg.index()]).sum::<usize>() >= MOST_STEPS
+                || is_unpad && reads_unpad
+            {
                 args.iter()
                     .for_each(|&arg| _ = selection.apply(&self.inlining(arg, Inlined::Nowhere)));
             }
             let own = 1 + args.iter().map(|arg| steps[arg.index()]).sum::<usize>();
             let is_inlined = users.get(&value) == Some(&1) && own < MOST_STEPS / 4;
             steps.push(if is_inlined { own } else { 1 });
+            holds_unpad.push(is_inlined && (is_unpad || reads_unpad));
             selection.apply(
                 &self.inlining(
                     value,

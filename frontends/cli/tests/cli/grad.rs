@@ -64,3 +64,14 @@ fn a_golden_with_gradients_notices_a_changed_gradient() {
     sandbox.write("own.ow", graph(3));
     sandbox.fails(1, "check own.ow", &["1 check failed"]);
 }
+
+#[test]
+fn a_chain_of_pads_does_not_compound_its_code() {
+    let sandbox = Sandbox::new();
+    let padded = |x: &str| format!("pad({x}, pads=[[1, 1], [1, 1], [1, 1]], mode=reflect)");
+    let y = padded(&padded(&padded("x")));
+    sandbox.write("pads.ow", format!("graph g(x: f32[a, b, c]) -> (y) {{ y = {y} }}"));
+    sandbox.succeeds("grad pads.ow --wrt x -o back.ow", &[]);
+    sandbox.succeeds("compile back.ow -o back.owa --backend cranelift", &["4 launches"]);
+    sandbox.succeeds("check back.ow", &[]);
+}
