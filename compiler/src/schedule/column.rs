@@ -51,7 +51,7 @@ struct Strip<'e, 'b> {
     cx: &'e Emitter<'b>,
     layout: &'e Layout,
     sweep: &'e Sweep,
-    ahead: &'e Ahead<'b>,
+    ahead: &'e Ahead<'e, 'b>,
     /// The most rows that a strip has.
     capacity: &'e Size,
     outer: Size,

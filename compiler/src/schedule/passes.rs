@@ -1,11 +1,12 @@
 //! What the row and column skeletons share: which trips over the data a body takes.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Pointer, Val};
-use opweld_ir::{Graph, Node, Op, Value};
+use opweld_ir::kernel::Val;
+use opweld_ir::{Graph, Node, Op, Size, Value};
 use rustc_hash::FxHashSet;
 
 use super::emitter::Emitter;
+use crate::cost;
 use crate::fuse::keeps_order;
 
 pub(super) fn is_reduction(body: &Graph, value: Value) -> bool {
@@ -54,27 +55,45 @@ pub(super) fn in_step(body: &Graph, roots: impl IntoIterator<Item = Value>) -> V
 }
 
 /// The operands that a kernel reads in order, and so can ask for before it needs them.
-pub(super) struct Ahead<'b>(Vec<Pointer<'b>>);
+pub(super) struct Ahead<'e, 'b> {
+    cx: &'e Emitter<'b>,
+    operands: Vec<usize>,
+}
 
-impl<'b> Ahead<'b> {
+impl<'e, 'b> Ahead<'e, 'b> {
     /// So many elements take as long to compute as memory takes to answer.
     pub const NEAR: i64 = 1024;
 
-    pub fn of(cx: &Emitter<'b>, roots: impl IntoIterator<Item = Value>) -> Self {
+    pub fn of(cx: &'e Emitter<'b>, roots: impl IntoIterator<Item = Value>) -> Self {
         let operands = |value| match &cx.body.node(value) {
-            Node { op: Op::Input(position), .. } => vec![cx.operand(*position)],
+            Node { op: Op::Input(position), .. } => vec![*position],
             // A pad at the very end moves nothing.
             Node { op: Op::Pad { pads, .. }, args, .. }
                 if pads[0].0 == 0 && pads[1..].iter().all(|pad| *pad == Default::default()) =>
             {
-                Self::of(cx, [args[0]]).0
+                Self::of(cx, [args[0]]).operands
             }
             _ => Vec::new(),
         };
-        Self(in_step(cx.body, roots).into_iter().flat_map(operands).collect())
+        Self {
+            cx,
+            operands: in_step(cx.body, roots).into_iter().flat_map(operands).unique().collect(),
+        }
     }
 
     pub fn fetch(&self, offset: Val<'b>) {
-        self.0.iter().for_each(|operand| operand.at(offset).prefetch());
+        self.cx.fetch_ahead(&self.operands, offset);
+    }
+}
+
+impl<'b> Emitter<'b> {
+    /// Asks for these operands at `offset`, unless they are small enough to be in a cache already.
+    pub fn fetch_ahead(&self, operands: &[usize], offset: Val<'b>) {
+        let bytes = operands.iter().fold(Size::default(), |bytes, &position| {
+            bytes + cost::bytes(self.body.ty(self.body.inputs()[position]))
+        });
+        self.b.when(self.size(&bytes).ge(self.task.machine.streaming_bytes / 2), || {
+            operands.iter().for_each(|&position| self.operand(position).at(offset).prefetch())
+        });
     }
 }

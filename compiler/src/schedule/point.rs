@@ -1,7 +1,7 @@
 //! Evaluates any value of a kernel's body at any index, a vector at a time.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val, Variable};
+use opweld_ir::kernel::{Comparison, Scalar, Val, Variable};
 use opweld_ir::{Binary, DType, Node, Op, PadMode, Size, Type, Value};
 use rustc_hash::FxHashMap;
 
@@ -124,9 +124,7 @@ impl<'e, 'b> Point<'e, 'b> {
         let node @ Node { op, args, ty, .. } = body.node(value);
         match op {
             _ if ty.count() == 0 => self.zero(ty.dtype),
-            Op::Input(position) => {
-                self.load(cx.operand(*position), &flatten(&index, &ty.shape), ty)
-            }
+            Op::Input(position) => self.load(*position, &flatten(&index, &ty.shape), ty),
             Op::Constant(tensor) => scalar::constant(cx.b, tensor),
             Op::Size { of } => cx.size(of),
             Op::Iota { .. } => cx.lanes_of(cx.spread(&index[0])),
@@ -182,8 +180,8 @@ impl<'e, 'b> Point<'e, 'b> {
         self.cx.b.integer(scalar::held_as(dtype), 0)
     }
 
-    fn load(&self, from: Pointer<'b>, offset: &Size, ty: &Type) -> Val<'b> {
-        let (cx, dtype) = (self.cx, ty.dtype);
+    fn load(&self, position: usize, offset: &Size, ty: &Type) -> Val<'b> {
+        let (cx, dtype, from) = (self.cx, ty.dtype, self.cx.operand(position));
         let stored = match cx.spread(offset) {
             spread if self.prefetching => {
                 if let Spread::Consecutive(first) = spread {
@@ -198,7 +196,7 @@ impl<'e, 'b> Point<'e, 'b> {
             Spread::Consecutive(first) => {
                 let results = || cx.body.ty(cx.body.outputs()[0].1).count();
                 if self.reads_ahead && 2.0 * estimate(&ty.count()) >= estimate(&results()) {
-                    from.at(first).at(Ahead::NEAR).prefetch();
+                    cx.fetch_ahead(&[position], first + Ahead::NEAR);
                 }
                 from.at(first).load_masked(cx.lanes, self.mask)
             }

@@ -33,7 +33,7 @@ struct Nest<'e, 'b> {
     /// One for each pass.
     writers: Vec<Option<Writer<'e, 'b>>>,
     kept: FxHashMap<Value, Pointer<'b>>,
-    ahead: Ahead<'b>,
+    ahead: Ahead<'e, 'b>,
     range: Range<'b>,
 }
 
