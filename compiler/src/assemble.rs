@@ -215,6 +215,12 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         }
         _ => work(body),
     };
+    // Empty results may have other axes of any length. A scatter still has its indices to check.
+    let results = body
+        .outputs()
+        .iter()
+        .fold(Size::default(), |count, (_, value)| count + body.ty(*value).count());
+    let has_work = if stage.skeleton == Skeleton::Scatter { 1.into() } else { results.minimum(1) };
     let (name, kind) = (body.name().into(), stage.skeleton.name().into());
     let checks = stage.checks.iter().map(check).collect();
     Launch {
@@ -222,7 +228,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         kind,
         entry,
         buffers,
-        tiles: stage.tiles.clone(),
+        tiles: &stage.tiles * has_work,
         scratch: stage.scratch.clone(),
         flops,
         traffic,

@@ -55,8 +55,8 @@ pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
         };
         let Some(cut) = cut(&rows, &statistics) else { return Ok(splitter.0.copy(node, args)) };
 
-        let moment = Moment::of(splitter.0.graph, args[0], &rows, &means);
-        let mut sum = splitter.sum(args[0], &cut, moment)?;
+        let squares = Squares::of(splitter.0.graph, args[0], &rows, &means);
+        let mut sum = splitter.sum(args[0], &cut, squares)?;
         // A sum of everything may have been cut into columns first.
         if splitter.0.graph.ty(sum).count() != rows.count() {
             sum = splitter.sum_along(sum, 2)?;
@@ -140,15 +140,13 @@ impl Blocks {
     }
 }
 
-/// Terms of the form `factor * (x - mean)`, with the mean of each row of `x`.
-struct Moment {
-    /// `None` for the square of the deviation.
-    factor: Option<Value>,
+/// Terms of the form `(x - mean)²`, with the mean of each row of `x`.
+struct Squares {
     x: Value,
     mean: Value,
 }
 
-impl Moment {
+impl Squares {
     /// `means` has each value whose mean was split, and that mean.
     fn of(graph: &Graph, terms: Value, rows: &Rows, means: &[(Value, Value)]) -> Option<Self> {
         let operands = |value: Value, op: Binary| {
@@ -157,13 +155,11 @@ impl Moment {
         };
         // A half float's deviations are rounded, and a rounding may not be moved.
         let ty = graph.ty(terms);
-        let (a, b) = operands(terms, Mul).filter(|_| ty.dtype == ty.dtype.widened())?;
-        [(a, b), (b, a)].into_iter().find_map(|(factor, deviation)| {
-            let (x, mean) = operands(deviation, Sub).filter(|pair| means.contains(pair))?;
-            let fits = [factor, x].iter().all(|&full| graph.ty(full) == ty)
-                && Rows::of_broadcast(&graph.ty(mean).shape, &ty.shape).as_ref() == Some(rows);
-            fits.then_some(Self { factor: (factor != deviation).then_some(factor), x, mean })
-        })
+        let (deviation, _) =
+            operands(terms, Mul).filter(|(a, b)| a == b && ty.dtype == ty.dtype.widened())?;
+        let (x, mean) = operands(deviation, Sub).filter(|pair| means.contains(pair))?;
+        let spread = Rows::of_broadcast(&graph.ty(mean).shape, &ty.shape);
+        (graph.ty(x) == ty && spread.as_ref() == Some(rows)).then_some(Self { x, mean })
     }
 }
 
@@ -171,7 +167,7 @@ struct Splitter<'a>(Canonical<'a>);
 
 impl Splitter<'_> {
     /// The sums along `rows` of `terms`, not yet rounded to a half float.
-    fn sum(&mut self, terms: Value, cut: &Cut, moment: Option<Moment>) -> Result {
+    fn sum(&mut self, terms: Value, cut: &Cut, squares: Option<Squares>) -> Result {
         let wide = self.0.cast(terms, self.0.graph.ty(terms).dtype.widened())?;
         match cut {
             Cut::Axis { shape, first, second } => {
@@ -180,8 +176,8 @@ impl Splitter<'_> {
                 self.sum_along(partials, *second)
             }
             Cut::Blocks(blocks) => {
-                let partials = match moment {
-                    Some(moment) => self.block_moments(blocks, moment)?,
+                let partials = match squares {
+                    Some(squares) => self.block_squares(blocks, squares)?,
                     None => {
                         let terms = self.blocked(blocks, wide)?;
                         self.sum_along(terms, 1)?
@@ -192,33 +188,28 @@ impl Splitter<'_> {
         }
     }
 
-    /// Each block's part of Σ factor (x - mean), found from deviations about the block's own mean,
-    /// so that the pass over `x` need not wait for the mean of all.
-    fn block_moments(&mut self, blocks: &Blocks, Moment { factor, x, mean }: Moment) -> Result {
+    /// Each block's part of Σ (x - mean)², found from deviations about the block's own mean, so that
+    /// the pass over `x` need not wait for the mean of all. A covariance cannot be had this way: an
+    /// infinite factor would meet deviations of the wrong sign.
+    fn block_squares(&mut self, blocks: &Blocks, Squares { x, mean }: Squares) -> Result {
         let (dtype, x) = (self.0.graph.ty(x).dtype, self.blocked(blocks, x)?);
         let (total, lines) = (self.sum_along(x, 1)?, self.lines_in_each(blocks, dtype)?);
         let own_mean = self.binary(Div, total, lines)?;
-        let own = self.binary(Sub, x, own_mean)?;
-        let (factor, own) = match factor {
-            Some(factor) => (self.blocked(blocks, factor)?, own),
-            None => self.without_padding(blocks, own).map(|own| (own, own))?,
-        };
-        let products = self.binary(Mul, factor, own)?;
-        let (moment, weight) = (self.sum_along(products, 1)?, self.sum_along(factor, 1)?);
+        let deviations = self.binary(Sub, x, own_mean)?;
+        let deviations = self.without_padding(blocks, deviations)?;
+        let squares = self.binary(Mul, deviations, deviations)?;
+        let (own, residue) = (self.sum_along(squares, 1)?, self.sum_along(deviations, 1)?);
 
-        let (total, moment, mut weight) =
-            (self.stored(total)?, self.stored(moment)?, self.stored(weight)?);
+        // Σ (d + s)² = Σ d² + s (2 Σ d + n s), and rounding leaves Σ d not quite zero.
+        let (total, own, residue) = (self.stored(total)?, self.stored(own)?, self.stored(residue)?);
         let (own_mean, mean) =
             (self.binary(Div, total, lines)?, self.0.reshape(mean, vec![blocks.width.clone()])?);
         let shift = self.binary(Sub, own_mean, mean)?;
-        if factor == own {
-            // Σ (d + s)² = Σ d² + s (2 Σ d + n s), and rounding leaves Σ d not quite zero.
-            let (twice, spread) =
-                (self.binary(Add, weight, weight)?, self.binary(Mul, lines, shift)?);
-            weight = self.binary(Add, twice, spread)?;
-        }
+        let (twice, spread) =
+            (self.binary(Add, residue, residue)?, self.binary(Mul, lines, shift)?);
+        let weight = self.binary(Add, twice, spread)?;
         let correction = self.binary(Mul, shift, weight)?;
-        self.binary(Add, moment, correction)
+        self.binary(Add, own, correction)
     }
 
     /// `x` through a view, which keeps what follows, and the mean that it waits for, out of its kernel.

@@ -13,12 +13,16 @@ use super::frame::{Frame, Role, is_computable};
 use super::site::{Site, own_site};
 use crate::canonical::{Canonical, Known, base, pruned};
 use crate::cost::estimate;
+use crate::rows::Rows;
 
 /// More results than this would take more write buffers than a core has.
 const MOST_RESULTS: usize = 16;
 
 /// A kernel with fewer elements stays on one thread anyway.
 const PARALLEL_ELEMENTS: f64 = (1 << 14) as f64;
+
+/// Blocks of longer lines may be too few for the threads, which columns would still be shared by.
+const SHORT_LINE: i64 = 2048;
 
 /// How many of the latest kernels that touch a value are tried, which keeps the search linear.
 const NEAREST: usize = 8;
@@ -170,9 +174,24 @@ fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
         stays_parallel && resized(frame) <= frames.iter().map(|frame| resized(frame)).sum()
     };
     joined.frame = Some(
-        frames.iter().filter_map(|frame| Frame::of(body, &frame.rows, &passed)).find(is_good)?,
+        chain(as_lines(first, second), frames.iter().map(|frame| frame.rows.clone()))
+            .filter_map(|rows| Frame::of(body, &rows, &passed))
+            .find(is_good)?,
     );
     Some(joined)
+}
+
+/// For a map and sums down short lines: those lines as rows, which serves both in one pass.
+fn as_lines(first: &Group, second: &Group) -> Option<Rows> {
+    let ((Some(frame), None, map) | (None, Some(frame), map)) =
+        (&first.frame, &second.frame, if first.frame.is_some() { second } else { first })
+    else {
+        return None;
+    };
+    let width = Some(&frame.rows.inner).filter(|width| {
+        width.as_constant().is_some_and(|width| (2..=SHORT_LINE).contains(&width))
+    })?;
+    Rows::over(&[map.elements().exact_div(width)?, width.clone()], |axis| axis == 1)
 }
 
 /// The most pieces that threads could share.

@@ -30,6 +30,13 @@ fn one_kernel_goes_along_the_rows_and_sums_across_them() {
 }
 
 #[test]
+fn a_map_joins_the_sums_down_its_columns() {
+    let text = "graph g(x: f32[m, 40], w: f32[40]) -> (y, z) { y = mul(x, w)  z = reduce_sum(abs(x), axes=[0]) }";
+    check(text, &[[0], [1], [409], [410], [5000]]);
+    assert_eq!(kinds(&parse(text)), ["row", "column"]);
+}
+
+#[test]
 fn rows_of_several_runs() {
     let text = norm_backward("b, c, n", "c, 1", "0, 2", "0, 2");
     check(
@@ -73,7 +80,7 @@ fn groups_of_columns() {
 fn columns_are_split_among_threads() {
     let text = norm_backward("m, n", "n", "0", "0");
     check(&text, &[[0, 5], [5, 0], [1, 1], [3, 7], [9, 1100], [20_000, 1], [129, 130], [1000, 48]]);
-    // One pass over the data makes all the sums, and one more all the results.
+    // The mean and the variance take one pass over the data, and the large results one more.
     let launches = opweld::explain(&parse(&text), &Options::default()).unwrap().launches;
     let with =
         |name: &str| launches.iter().rposition(|launch| launch.results.contains(&name.into()));
@@ -96,6 +103,50 @@ fn a_split_variance_survives_a_huge_mean() {
     let x = Tensor::from_f64(DType::F32, &[40_000, 2], &values).unwrap();
     let found = module(&graph, Options::default()).run(&[&x]).unwrap();
     assert_close(&found[0], &Tensor::new(&[2], &[1.25f32, 17.25]).unwrap(), &String::new);
+}
+
+#[test]
+fn an_infinite_factor_keeps_its_sign_in_a_split_sum() {
+    let graph = parse(
+        "graph g(x: f32[m, 2], f: f32[m, 2]) -> (y) {
+        y = reduce_sum(mul(f, sub(x, reduce_mean(x, axes=[0], keep=true))), axes=[0]) }",
+    );
+    // The last rows lie above the mean of all, and this one below that of its neighbours.
+    let matrix = |entry: fn(usize) -> f64| {
+        Tensor::from_f64(
+            DType::F32,
+            &[40_000, 2],
+            &(0..80_000).map(|i| entry(i / 2)).collect::<Vec<_>>(),
+        )
+        .unwrap()
+    };
+    let (x, f) =
+        (matrix(|row| row as f64), matrix(|row| if row == 33_000 { f64::INFINITY } else { 1.0 }));
+    assert_eq!(
+        module(&graph, Options::default()).run(&[&x, &f]).unwrap()[0].to_f64(),
+        [f64::INFINITY; 2]
+    );
+}
+
+#[test]
+fn empty_tensors_take_no_time_however_long_their_other_axes() {
+    const LONG: usize = 4_000_000_000_000;
+    let cases = [
+        ("layer_norm(x)", [LONG, 1, 0]),
+        ("batch_norm(x)", [0, LONG, 1]),
+        ("cumsum(x)", [LONG, 1, 0]),
+        ("reduce_sum(x, axes=[0, 2])", [LONG, 5, 0]),
+        ("reduce_sum(x, axes=[0, 1])", [0, LONG, 5]),
+        ("reduce_sum(layer_norm(x))", [LONG, 1, 0]),
+        ("reduce_sum(slice(x, axis=2, len=c / 8), axes=[0, 2])", [LONG, 5, 0]),
+    ];
+    for (op, shape) in cases {
+        let graph = parse(&format!("graph g(x: f32[a, b, c]) -> (y) {{ y = {op} }}"));
+        let found = module(&graph, Options::default())
+            .run(&[&Tensor::zeros(DType::F32, &shape).unwrap()])
+            .unwrap();
+        assert!(found[0].to_f64().iter().all(|&sum| sum == 0.0), "{op}");
+    }
 }
 
 #[test]

@@ -43,12 +43,10 @@ impl Expected {
             let drift = unrounded
                 .as_ref()
                 .map_or(0.0, |exact| relative_error(&tensor.to_f64(), &exact.to_f64()));
-            Self {
-                name: name.clone(),
-                tensor,
-                tolerance: least.max(2.0 * drift).min(f64::MAX),
-                unrounded,
-            }
+            // From an exact zero, twice as far as the interpreter is within all of its result.
+            let (tolerance, unrounded) =
+                if drift.is_finite() { (least.max(2.0 * drift), unrounded) } else { (1.0, None) };
+            Self { name: name.clone(), tensor, tolerance, unrounded }
         });
         Ok(expected.collect())
     }

@@ -152,7 +152,7 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
                 ..Run::contiguous(origin(&0.into()), 0.into(), runs)
             });
         }
-        cx.b.repeat(0, cx.size(runs), 1, |number| {
+        cx.b.repeat(0, cx.size(&(runs * run.minimum(1))), 1, |number| {
             let number = cx.uniform(number, runs);
             visit(Run::contiguous(origin(&number), number * run, run))
         });
@@ -193,7 +193,7 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
     /// The last pass asks for the next row, so that memory is busy while it finds its own in the cache.
     fn fetch_ahead(&self, pass: &Pass, offset: Val<'b>) {
         let run = self.cx.size(&self.rows.run);
-        match (pass.is_last, self.rows.are_contiguous()) {
+        match (pass.fetches, self.rows.are_contiguous()) {
             (true, true) => self.nest.ahead.fetch(offset + (run + Ahead::NEAR)),
             (true, false) => self.nest.ahead.fetch(offset + run),
             _ => {}

@@ -19,7 +19,8 @@ const VIEW: f64 = 6.0;
 /// One trip along the row.
 pub(super) struct Pass {
     pub work: Work,
-    pub is_last: bool,
+    /// Whether it asks for the next row. A lone reduction is served well by the processor.
+    pub fetches: bool,
     /// The values that it wants at each element.
     pub roots: Vec<Value>,
     /// The values that it keeps for later passes, and those that it takes from earlier ones.
@@ -68,8 +69,8 @@ pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
     let all = chain!(statistics, parts, store, resized).collect_vec();
     let count = all.len();
     let pass = |(number, (roots, work))| Pass {
+        fetches: number + 1 == count && !matches!(work, Work::Reduce(_) if count == 1),
         work,
-        is_last: number + 1 == count,
         roots,
         keeps: Vec::new(),
         takes: Vec::new(),

@@ -57,6 +57,28 @@ fn a_golden_notices_another_fusion() {
 }
 
 #[test]
+fn a_golden_of_another_release_only_notes_another_fusion() {
+    let (sandbox, name) = (Sandbox::new(), "scale.golden.safetensors");
+    sandbox.succeeds("check scale.ow --bless", &[]);
+    let (mut golden, key) = (sandbox.read(name), br#"fusion_revision\":"#);
+    let at = golden.windows(key.len()).position(|bytes| bytes == key).unwrap();
+    golden[at + key.len()] = b'1';
+    sandbox.write(name, golden);
+    sandbox.write("scale.fusion", "row: softmax\n");
+    sandbox.succeeds("check scale.ow", &["another release", "--bless", "+map: mul"]);
+}
+
+#[test]
+fn a_result_that_only_rounding_keeps_from_zero_passes() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "zero.ow",
+        "graph f(x: f32[3]) -> (y) { y = sub(cast(cast(x, to=bf16), to=f32), x) }",
+    );
+    sandbox.succeeds("check zero.ow", &["ok    y"]);
+}
+
+#[test]
 fn a_golden_keeps_its_weights_and_sizes() {
     let sandbox = Sandbox::new();
     sandbox.save("w.npy", &[("w", floats(&[2, 1], &[1.0, 10.0]))]);

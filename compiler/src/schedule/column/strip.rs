@@ -1,208 +1,46 @@
-//! The column skeleton: reductions whose results, not whose terms, lie side by side in memory.
-//!
-//! Each lane has a reduction of its own. A tile is a strip of columns, whose running values stay in
-//! the first-level cache while the lines stream past in the order that they are stored. Where a row
-//! is a short run of columns, as a channel group is, those are combined after each pass.
+//! The passes over one strip of columns.
 
 use itertools::Itertools;
-use num_integer::gcd;
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::kernel::{Pointer, Val};
 use opweld_ir::{DType, Size, Value};
-use opweld_runtime::plan::THREADS;
 
-use super::emitter::Emitter;
-use super::pack::Range;
-use super::passes::{Ahead, aligned_operands, depths, in_step, is_reduction, reduction_passes};
-use super::point::Point;
-use super::reduction::Reducer;
-use super::sweep::{Step, Sweep};
-use super::writer::{Destination, Writer};
-use super::{Skeleton, Stage, Task, scalar};
+use super::{Layout, factors};
 use crate::fuse::{Frame, Role};
 use crate::rows::Rows;
-
-/// The most columns in a strip, unless a row has more.
-const STRIP: i64 = 512;
+use crate::schedule::emitter::Emitter;
+use crate::schedule::pack::Range;
+use crate::schedule::passes::Ahead;
+use crate::schedule::point::Point;
+use crate::schedule::reduction::Reducer;
+use crate::schedule::scalar;
+use crate::schedule::sweep::{Step, Sweep};
+use crate::schedule::writer::{Destination, Writer};
 
 /// So many lines are combined in a register, and such chunks in memory: in f64 if there are many.
 const CHUNK: i64 = 8;
 const FEW_LINES: i64 = 64;
 
-/// The rows as `outer` matrices of `lines` by `inner * group` columns.
-struct Layout {
-    outer: Size,
-    lines: Size,
-    inner: Size,
-    group: Size,
-    /// Whether a column, not a line, is a stretch of the tensor: one that is itself a view.
-    is_transposed: bool,
-}
-
 /// A value for each column of a strip, or for each of its rows, in scratch memory.
 #[derive(Clone, Copy)]
-struct Array<'b> {
+pub(super) struct Array<'b> {
     /// Where the value for column or row 0 would be.
     origin: Pointer<'b>,
     dtype: DType,
 }
 
 /// One strip being computed.
-struct Strip<'e, 'b> {
-    cx: &'e Emitter<'b>,
-    layout: &'e Layout,
-    sweep: &'e Sweep,
-    ahead: &'e Ahead<'e, 'b>,
+pub(super) struct Strip<'e, 'b> {
+    pub cx: &'e Emitter<'b>,
+    pub layout: &'e Layout,
+    pub sweep: &'e Sweep,
+    pub ahead: &'e Ahead<'e, 'b>,
     /// The most rows that a strip has.
-    capacity: &'e Size,
-    outer: Size,
-    rows: Range<'b>,
-    columns: Range<'b>,
+    pub capacity: &'e Size,
+    pub outer: Size,
+    pub rows: Range<'b>,
+    pub columns: Range<'b>,
     /// The reductions that are done, by row.
-    reduced: Vec<(Value, Array<'b>)>,
-}
-
-/// `None` if going along the rows is better.
-pub(super) fn schedule(task: Task, frame: &Frame) -> Option<Stage> {
-    let (body, rows) = (task.body, &frame.rows);
-    let is_summary = frame.roles.iter().all(|&role| role == Role::Statistic);
-    let layout = &Layout::of(rows).filter(|layout| is_summary || !layout.is_transposed)?;
-    let passes = reduction_passes(body, |_| true);
-    let full = frame.results(body, Role::Elements).collect_vec();
-    let terms = passes.iter().flatten().map(|&reduction| body.node(reduction).args[0]);
-    let roots = terms.chain(full.iter().map(|(_, value)| *value)).collect_vec();
-
-    let mut pays = true;
-    let stage = task.stage(Skeleton::Column, task.lanes(Scalar::F32), |cx| {
-        let (sweep, cost) = layout.sweep(cx, &roots, false);
-        pays = !is_summary || layout.group != 1 || cost < layout.sweep(cx, &roots, true).1;
-        if !pays {
-            return 0.into();
-        }
-        let capacity = &layout.rows_in_strip(cx);
-        let strips = layout.inner.ceil_div(capacity);
-        let ahead = &Ahead::of(cx, roots.iter().copied().filter(|_| !layout.is_transposed));
-        let (writer, (first, end)) =
-            (Writer::new(cx, full.iter().map(|(position, _)| *position)), cx.tiles());
-        cx.b.repeat(first, end, 1, |tile| {
-            let [strips, height, inner, group] =
-                [&strips, capacity, &layout.inner, &layout.group].map(|size| cx.size(size));
-            let (outer, start) = (
-                cx.uniform(tile.floor_div(strips), &layout.outer),
-                tile.floor_mod(strips) * height,
-            );
-            let rows = (start, (start + height).min(inner));
-            let columns = (rows.0 * group, rows.1 * group);
-            let mut strip = Strip {
-                cx,
-                layout,
-                sweep: &sweep,
-                ahead,
-                capacity,
-                outer,
-                rows,
-                columns,
-                reduced: Vec::new(),
-            };
-
-            for (number, pass) in passes.iter().enumerate() {
-                strip.reduce(frame, pass, full.is_empty() && number + 1 == passes.len());
-            }
-            strip.store_statistics(frame);
-            if !full.is_empty() {
-                strip.store(&writer, &full.iter().map(|(_, value)| *value).collect_vec());
-            }
-        });
-        writer.finish();
-        &layout.outer * strips
-    });
-    pays.then_some(stage)
-}
-
-impl Layout {
-    fn of(rows: &Rows) -> Option<Self> {
-        let Rows { outer, runs, inner, run } = rows.clone();
-        match rows.are_contiguous() {
-            true => Some(Self {
-                outer: 1.into(),
-                lines: run,
-                inner: outer,
-                group: 1.into(),
-                is_transposed: true,
-            }),
-            false => rows.are_columns().then_some(Self {
-                outer,
-                lines: runs,
-                inner,
-                group: run,
-                is_transposed: false,
-            }),
-        }
-    }
-
-    fn width(&self) -> Size {
-        &self.inner * &self.group
-    }
-
-    fn offset(&self, outer: &Size, line: &Size, column: &Size) -> Size {
-        match self.is_transposed {
-            true => column * &self.lines + line,
-            false => (outer * &self.lines + line) * self.width() + column,
-        }
-    }
-
-    /// The best way along a line, or else down a column, and its cost.
-    fn sweep(&self, cx: &Emitter, roots: &[Value], is_down: bool) -> (Sweep, f64) {
-        let (len, other) = if is_down {
-            (self.lines.clone(), self.width())
-        } else {
-            (self.width(), self.lines.clone())
-        };
-        Sweep::fitted(cx, &len, |cx, position| {
-            let (mut point, [outer, other]) = (
-                cx.point(None),
-                [&self.outer, &other].map(|bound| cx.uniform(cx.tiles().0, bound)),
-            );
-            let offset = if is_down {
-                self.offset(&outer, position, &other)
-            } else {
-                self.offset(&outer, &other, position)
-            };
-            for value in factors(cx, roots) {
-                point.give(value, cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0));
-            }
-            roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
-        })
-    }
-
-    /// Whole vectors of columns, and few enough that every thread gets a strip.
-    fn rows_in_strip(&self, cx: &Emitter) -> Size {
-        let lanes = cx.lanes as i64;
-        let unit = lanes / self.group.as_constant().map_or(1, |group| gcd(group, lanes));
-        let for_threads = Size::symbol(THREADS).ceil_div(self.outer.maximum(1));
-        let strips = self.width().ceil_div(STRIP).maximum(for_threads);
-        self.inner.ceil_div(strips).ceil_div(unit).maximum(1) * unit
-    }
-}
-
-/// What `roots` take from the reductions: values that are the same all the way down a column.
-fn factors(cx: &Emitter, roots: &[Value]) -> Vec<Value> {
-    let (body, depths) = (cx.body, depths(cx.body));
-    let taken = |value: Value| match is_reduction(body, value) {
-        true => vec![value],
-        false => body
-            .node(value)
-            .args
-            .iter()
-            .copied()
-            .filter(|&arg| !aligned_operands(body, value).contains(&arg))
-            .collect(),
-    };
-    in_step(body, roots.iter().copied())
-        .into_iter()
-        .flat_map(taken)
-        .filter(|value| depths[value.index()] > 0)
-        .unique()
-        .collect()
+    pub reduced: Vec<(Value, Array<'b>)>,
 }
 
 impl<'b> Array<'b> {
@@ -304,8 +142,9 @@ impl<'e, 'b> Strip<'e, 'b> {
         self.ahead.fetch((outer * lines + line) * width + distance + step.first);
     }
 
-    fn reduce(&mut self, frame: &Frame, reductions: &[Value], is_last: bool) {
-        let (cx, layout, lines) = (self.cx, self.layout, self.cx.size(&self.layout.lines));
+    pub fn reduce(&mut self, frame: &Frame, reductions: &[Value], is_last: bool) {
+        let (cx, layout, lines) =
+            (self.cx, self.layout, self.cx.size(&self.layout.lines_to_visit()));
         let terms = reductions.iter().map(|&value| cx.body.node(value).args[0]).collect_vec();
         let (given, reducers) = (
             self.prepare(&terms),
@@ -406,7 +245,7 @@ impl<'e, 'b> Strip<'e, 'b> {
         });
     }
 
-    fn store_statistics(&self, frame: &Frame) {
+    pub fn store_statistics(&self, frame: &Frame) {
         if frame.roles.contains(&Role::Statistic) {
             self.each_row(|_, mut point, number| {
                 frame
@@ -416,14 +255,14 @@ impl<'e, 'b> Strip<'e, 'b> {
         }
     }
 
-    fn store(&self, writer: &Writer<'e, 'b>, roots: &[Value]) {
+    pub fn store(&self, writer: &Writer<'e, 'b>, roots: &[Value]) {
         let (cx, layout, given, (first, end)) =
             (self.cx, self.layout, self.prepare(roots), self.columns);
         let (width, matrix) =
             (cx.size(&layout.width()), cx.size(&(&layout.lines * layout.width())));
         let (is_whole, start) = ((end - first).eq(width), cx.size(&self.outer) * matrix);
 
-        cx.b.repeat(0, cx.size(&layout.lines), 1, |line| {
+        cx.b.repeat(0, cx.size(&layout.lines_to_visit()), 1, |line| {
             let origin = layout.offset(&self.outer, &cx.uniform(line, &layout.lines), &0.into());
             let own = cx.size(&origin);
             let stretch =
