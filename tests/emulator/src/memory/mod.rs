@@ -1,0 +1,266 @@
+//! The state spaces of a launch. Every access is checked here, and counted.
+
+mod order;
+mod region;
+
+use std::ops::Range;
+
+pub use order::{Access, Actor};
+use order::{Clock, History};
+pub use region::{Region, Regions};
+
+use crate::device::Launch;
+use crate::fault::{Result, ensure, fault};
+use crate::kernel::Kernel;
+use crate::names::Placed;
+use crate::traffic::{BufferTraffic, Counts, Touch};
+use crate::warp::LANES;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Space {
+    Generic,
+    /// Constants are here too.
+    Global,
+    Shared,
+    Local,
+    Parameter,
+}
+
+impl Space {
+    pub fn parse(name: &str) -> Option<Self> {
+        match name {
+            "global" | "const" => Some(Self::Global),
+            "shared" | "shared::cta" => Some(Self::Shared),
+            "local" => Some(Self::Local),
+            "param" | "param::entry" => Some(Self::Parameter),
+            _ => None,
+        }
+    }
+
+    /// The generic address of its first byte.
+    pub fn window(self) -> u64 {
+        match self {
+            Self::Generic | Self::Global => 0,
+            Self::Shared => 1 << 32,
+            Self::Local => 2 << 32,
+            Self::Parameter => 3 << 32,
+        }
+    }
+
+    /// The space that an address is in, and its address there.
+    #[inline]
+    pub fn resolve(self, address: u64) -> (Self, u64) {
+        if self != Self::Generic {
+            return (self, address);
+        }
+        let mut windowed = [Self::Shared, Self::Local, Self::Parameter].into_iter();
+        let space =
+            windowed.find(|space| space.window() >> 32 == address >> 32).unwrap_or(Self::Global);
+        (space, address - space.window())
+    }
+}
+
+/// What one thread asks for. The address must be a multiple of the size, rounded up to a power of two.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub thread: usize,
+    pub space: Space,
+    pub address: u64,
+    pub size: usize,
+}
+
+/// A thread's asynchronous copies that have not landed, in the groups that it has committed.
+#[derive(Clone, Default)]
+struct Copies {
+    committed: usize,
+    pending: Vec<(usize, Request)>,
+}
+
+pub struct Memory<'a> {
+    global: &'a mut Regions,
+    shared: Regions,
+    local: Regions,
+    parameters: Regions,
+    pub clock: Clock,
+    copies: Vec<Copies>,
+    /// By the instruction that is running.
+    global_touches: Vec<Touch>,
+    shared_touches: Vec<Touch>,
+}
+
+impl<'a> Memory<'a> {
+    pub fn new(global: &'a mut Regions, kernel: &Kernel, launch: &Launch) -> Self {
+        let regions = |space, copies| {
+            let region = |Placed { name, address, size, .. }: &Placed| {
+                Region::new(
+                    format!("`{name}`"),
+                    *address,
+                    size.unwrap_or(launch.dynamic_shared),
+                    copies,
+                )
+            };
+            let mut regions: Vec<_> = kernel.variables(space).map(region).collect();
+            regions.sort_by_key(|region| region.start);
+            Regions(regions)
+        };
+        let mut parameters = regions(Space::Parameter, 1);
+        parameters
+            .0
+            .iter_mut()
+            .zip(launch.arguments)
+            .for_each(|(region, bytes)| region.write(0, bytes));
+        Self {
+            global,
+            shared: regions(Space::Shared, 1),
+            local: regions(Space::Local, launch.threads()),
+            parameters,
+            clock: Clock::default(),
+            copies: vec![Copies::default(); launch.threads()],
+            global_touches: Vec::new(),
+            shared_touches: Vec::new(),
+        }
+    }
+
+    pub fn start_block(&mut self) {
+        self.clock.start_block();
+        self.copies.fill(Copies::default());
+        for region in self.shared.0.iter_mut().chain(&mut self.local.0) {
+            region.written.fill(false);
+            region.history.forget();
+        }
+    }
+
+    /// Ends the launch, which orders all that it did before all that follows.
+    pub fn finish(self) -> Vec<BufferTraffic> {
+        let buffers = self.global.0.iter_mut().map(|region| {
+            region.history = History::default();
+            let counts = std::mem::take(&mut region.counts);
+            BufferTraffic { address: region.start, size: region.size, counts }
+        });
+        buffers.filter(|buffer| buffer.counts.sectors > 0).collect()
+    }
+
+    /// Adds what the last instruction touched to its counts, and to each allocation's.
+    #[inline]
+    pub fn count(&mut self, counts: &mut Counts) {
+        if !self.global_touches.is_empty() {
+            self.global_touches.sort_unstable_by_key(|touch| touch.address);
+            for touches in self.global_touches.chunk_by(|a, b| a.region == b.region) {
+                let request = Counts::global(touches);
+                *counts += request;
+                self.global.0[touches[0].region].counts += Counts { executions: 1, ..request };
+            }
+            self.global_touches.clear();
+        }
+        if !self.shared_touches.is_empty() {
+            *counts += Counts::shared(&self.shared_touches);
+            self.shared_touches.clear();
+        }
+    }
+
+    /// Finds a request's bytes, and checks and records the access that `access` says it is.
+    #[inline]
+    fn touch(
+        &mut self,
+        Request { thread, space, address, size }: Request,
+        actor: Actor,
+        access: impl FnOnce(&Region, Range<usize>) -> Access,
+    ) -> Result<(&mut Region, Range<usize>)> {
+        let (space, address) = space.resolve(address);
+        let (regions, touches) = match space {
+            Space::Generic | Space::Global => (&mut *self.global, Some(&mut self.global_touches)),
+            Space::Shared => (&mut self.shared, Some(&mut self.shared_touches)),
+            Space::Local => (&mut self.local, None),
+            Space::Parameter => (&mut self.parameters, None),
+        };
+        let by = |fault: crate::Fault| fault.at(actor);
+        let (index, mut span) = regions.find(address, size).map_err(by)?;
+        if address & (size.next_power_of_two() as u64 - 1) != 0 {
+            return Err(by(fault!(Misaligned, "{size} bytes at {}", regions.describe(address))));
+        }
+        if space == Space::Local {
+            let copy = thread * regions.0[index].size;
+            span = span.start + copy..span.end + copy;
+        }
+        let access = access(&regions.0[index], span.clone());
+        let stores = !matches!(access, Access::Read | Access::CachedRead);
+        ensure!(!stores || space != Space::Parameter, Undefined, "a parameter is written");
+        if let Some(touches) = touches {
+            let recorded =
+                regions.0[index].history.record(span.start, size, &self.clock, actor, access);
+            recorded.map_err(|fault| by(fault.at(regions.describe(address))))?;
+            if access != Access::Land {
+                touches.push(Touch {
+                    address,
+                    size: size as u64,
+                    lane: thread % LANES,
+                    region: index,
+                    stores,
+                });
+            }
+        }
+        Ok((&mut regions.0[index], span))
+    }
+
+    pub fn load_as(&mut self, request: Request, actor: Actor, access: Access) -> Result<&[u8]> {
+        let (region, span) = self.touch(request, actor, |_, _| access)?;
+        region.read(span).map_err(|fault| fault.at(actor))
+    }
+
+    pub fn load(&mut self, request: Request, access: Access) -> Result<&[u8]> {
+        self.load_as(request, request.actor(), access)
+    }
+
+    /// Bytes that are not `defined` count as never written.
+    pub fn store(&mut self, request: Request, bytes: &[u8], defined: &[bool]) -> Result<()> {
+        let access = |region: &Region, span: Range<usize>| {
+            let same = region.is_written(span.clone()) && region.bytes[span] == *bytes;
+            if same { Access::Rewrite } else { Access::Write }
+        };
+        let (region, span) = self.touch(request, request.actor(), access)?;
+        region.bytes[span.clone()].copy_from_slice(bytes);
+        region.written[span].copy_from_slice(defined);
+        Ok(())
+    }
+
+    /// Replaces a value atomically, and returns the old one.
+    pub fn update(&mut self, request: Request, update: impl FnOnce(u64) -> u64) -> Result<u64> {
+        let (region, span) = self.touch(request, request.actor(), |_, _| Access::Atomic)?;
+        let old = little_endian(region.read(span.clone())?);
+        region.write(span.start, &update(old).to_le_bytes()[..request.size]);
+        Ok(old)
+    }
+
+    pub fn start_copy(&mut self, request: Request, bytes: &[u8]) -> Result<()> {
+        let (region, span) = self.touch(request, request.actor(), |_, _| Access::Issue)?;
+        region.write(span.start, bytes);
+        let copies = &mut self.copies[request.thread];
+        copies.pending.push((copies.committed, request));
+        Ok(())
+    }
+
+    pub fn commit_copies(&mut self, thread: usize) {
+        self.copies[thread].committed += 1;
+    }
+
+    /// Lands a thread's committed copies, but for those of its `latest` groups.
+    pub fn await_copies(&mut self, thread: usize, latest: usize) -> Result<()> {
+        let Copies { committed, pending } = &mut self.copies[thread];
+        let due = pending.partition_point(|&(group, _)| group + latest < *committed);
+        for (_, request) in pending.drain(..due).collect::<Vec<_>>() {
+            self.touch(request, request.actor(), |_, _| Access::Land)?;
+        }
+        Ok(())
+    }
+}
+
+impl Request {
+    fn actor(self) -> Actor {
+        Actor::Thread(self.thread as u16)
+    }
+}
+
+#[inline]
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+}

@@ -1,0 +1,86 @@
+use std::ops::Range;
+
+use super::order::History;
+use crate::fault::{Result, ensure, fault};
+use crate::traffic::Counts;
+
+/// An allocation or a variable.
+pub struct Region {
+    pub name: String,
+    pub start: u64,
+    pub size: usize,
+    /// A local variable has a copy for each thread, one after another.
+    pub bytes: Vec<u8>,
+    pub written: Vec<bool>,
+    pub history: History,
+    pub counts: Counts,
+}
+
+impl Region {
+    pub fn new(name: String, start: u64, size: usize, copies: usize) -> Self {
+        let (bytes, written) = (vec![0; size * copies], vec![false; size * copies]);
+        Self {
+            name,
+            start,
+            size,
+            bytes,
+            written,
+            history: History::default(),
+            counts: Counts::default(),
+        }
+    }
+
+    #[inline]
+    pub fn is_written(&self, span: Range<usize>) -> bool {
+        self.written[span].iter().fold(true, |all, &written| all & written)
+    }
+
+    #[inline]
+    pub fn read(&self, span: Range<usize>) -> Result<&[u8]> {
+        if self.is_written(span.clone()) {
+            return Ok(&self.bytes[span]);
+        }
+        let first = span.into_iter().find(|&byte| !self.written[byte]).unwrap_or(0) % self.size;
+        Err(fault!(
+            Uninitialised,
+            "byte {first} of {} ({} bytes) was never written",
+            self.name,
+            self.size
+        ))
+    }
+
+    #[inline]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.written[offset..][..bytes.len()].fill(true);
+    }
+}
+
+/// A state space: regions in the order of their addresses.
+#[derive(Default)]
+pub struct Regions(pub Vec<Region>);
+
+impl Regions {
+    /// The region that holds all of some bytes, and where in it they are.
+    #[inline]
+    pub fn find(&self, address: u64, size: usize) -> Result<(usize, Range<usize>)> {
+        let index = self.0.partition_point(|region| region.start <= address).saturating_sub(1);
+        let Some(region) = self.0.get(index) else {
+            return Err(fault!(OutOfBounds, "nothing is at address {address:#x}"));
+        };
+        let offset = address.wrapping_sub(region.start) as usize;
+        let fits = offset <= region.size && size <= region.size - offset;
+        ensure!(fits, OutOfBounds, "{size} bytes at {}", self.describe(address));
+        Ok((index, offset..offset + size))
+    }
+
+    #[cold]
+    pub fn describe(&self, address: u64) -> String {
+        let offset = |region: &Region| address.wrapping_sub(region.start) as i64;
+        let distance =
+            |region: &&Region| offset(region).abs_diff(offset(region).clamp(0, region.size as i64));
+        self.0.iter().min_by_key(distance).map_or(format!("address {address:#x}"), |region| {
+            format!("offset {} of {} ({} bytes)", offset(region), region.name, region.size)
+        })
+    }
+}

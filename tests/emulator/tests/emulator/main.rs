@@ -1,0 +1,8 @@
+//! The emulator's checks and counts, on kernels that are written to trip them. Its arithmetic is
+//! tested in `foreign/`, on what other compilers emit.
+
+mod bench;
+mod faults;
+mod races;
+mod traffic;
+mod warps;
