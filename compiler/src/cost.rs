@@ -36,6 +36,7 @@ pub(crate) fn instructions(op: &Op) -> f64 {
         Op::Unary(Unary::Erf | Unary::Erfc | Unary::Log | Unary::Log1p)
         | Op::Gelu
         | Op::GeluTanh
+        | Op::RandomBits
         | Op::Softplus => 40.0,
         Op::Unary(Unary::Exp | Unary::Tanh) | Op::Sigmoid | Op::Silu | Op::Softmax { .. } => 25.0,
         Op::Unary(Unary::Sqrt)

@@ -9,6 +9,7 @@ mod harness;
 mod instructions;
 mod large;
 mod op_table;
+mod random_bits;
 mod random_graphs;
 mod reductions;
 mod sizes;

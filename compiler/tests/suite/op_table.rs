@@ -64,6 +64,7 @@ pub const ELEMENTWISE: &[Case] = &[
     case(TWO, "select(xor(ne(x, z), ge(x, z)), mul(x, x), 1)"),
     case(ONE, "mul(cast(cast(x, to=f64), to=f32), cast(cast(x, to=i32), to=f32))"),
     case(ONE, "mul(x, cast(sub(iota(len=n), size(of=a)), to=f32))"),
+    case(ONE, "mul(x, cast(and(random_bits(cast(iota(len=n), to=u64), 7), 3), to=f32))"),
     case(ONE, "relu(x)"),
     case(ONE, "sigmoid(x)"),
     case(ONE, "silu(x)"),

@@ -18,6 +18,7 @@ impl<'t> Step<'t> {
         Some(match *op {
             Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
             Op::Argmax { .. } | Op::Argmin { .. } | Op::StopGradient | Op::Upstream => return None,
+            Op::RandomBits => return None,
             Op::WithGradient => unreachable!("the sweep applies a function's own gradient"),
             Op::Unary(op) => self.unary(op)?,
             Op::Binary(op) => self.binary(op),

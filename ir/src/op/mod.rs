@@ -160,6 +160,8 @@ pub enum Op {
     Softplus,
     Gelu,
     GeluTanh,
+    /// `(seed, counter)`, both u64: that entry of SplitMix64's stream from that seed.
+    RandomBits,
     Softmax {
         axis: usize,
     },
@@ -296,6 +298,7 @@ impl Op {
     pub fn is_elementwise(&self) -> bool {
         self.is_activation()
             || matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast { .. })
+            || *self == Self::RandomBits
     }
 
     /// Whether the value is there from the start, as an input or a constant, and not computed.
@@ -312,6 +315,7 @@ impl Op {
             || matches!(
                 self,
                 Self::Softmax { .. }
+                    | Self::RandomBits
                     | Self::LayerNorm { .. }
                     | Self::RmsNorm { .. }
                     | Self::Attention { .. }

@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod norm;
+mod random;
 mod window;
 
 pub(crate) use activation::{GELU_CUBIC, gelu_slope};
@@ -34,6 +35,7 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         Op::Softplus => e.softplus(x),
         Op::Gelu => e.gelu(x),
         Op::GeluTanh => e.gelu_tanh(x),
+        Op::RandomBits => e.random_bits(x, args[1]),
         Op::Softmax { axis } => e.softmax(x, axis),
         Op::LayerNorm { .. }
         | Op::RmsNorm { .. }

@@ -45,6 +45,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => 0..=0,
         Op::Binary(_)
         | Op::Matmul
+        | Op::RandomBits
         | Op::Gather { .. }
         | Op::RunningMean { .. }
         | Op::RunningVariance { .. } => 2..=2,
@@ -102,6 +103,10 @@ impl Rules<'_> {
                     if op.is_comparison() { DType::Bool } else { dtype },
                     self.broadcast(0)?,
                 ))
+            }
+            Op::RandomBits => {
+                let dtype = of_kind(args, "a u64 seed and counter", |dtype| dtype == DType::U64)?;
+                Ok(Type::new(dtype, self.broadcast(0)?))
             }
             Op::Select => {
                 of_kind(&args[..1], "a bool condition", |dtype| dtype == DType::Bool)?;
