@@ -12,7 +12,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::canonical::base;
 use crate::fuse::{Frame, Fused, Group};
 use crate::machine::Machine;
-use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, gathers, schedule};
+use crate::schedule::{
+    PanelSource, Schedule, Skeleton, Stage, Task, gathers, schedule, updated_operand,
+};
 use crate::{Error, cost};
 
 /// The data of an artifact. Targets share what is equal.
@@ -233,6 +235,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         flops,
         traffic,
         checks,
+        in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),
     }
 }
 

@@ -32,6 +32,10 @@ pub enum RunError {
     #[error("input `{name}`: expected {expected}, but found {found}")]
     #[non_exhaustive]
     Input { name: String, expected: String, found: String },
+    /// The memory that the caller gave for an output cannot hold it.
+    #[error("output `{name}`: expected {expected}, but found {found}")]
+    #[non_exhaustive]
+    Output { name: String, expected: String, found: String },
     /// The inputs' sizes break what an op needs of them.
     #[error("`{node}` needs {needs}, but the inputs give {found}")]
     #[non_exhaustive]
@@ -50,6 +54,11 @@ pub enum RunError {
 }
 
 impl RunError {
+    #[doc(hidden)]
+    pub fn output(name: &str, expected: impl ToString, found: impl ToString) -> Self {
+        Self::Output { name: name.into(), expected: expected.to_string(), found: found.to_string() }
+    }
+
     #[doc(hidden)]
     pub fn index(node: &str, len: i64) -> Self {
         Self::Index { node: node.into(), len }

@@ -141,6 +141,11 @@ impl Graph {
         (0..self.nodes.len() as u32).map(Value)
     }
 
+    #[doc(hidden)]
+    pub fn value_at(&self, index: usize) -> Option<Value> {
+        (index < self.nodes.len()).then_some(Value(index as u32))
+    }
+
     pub fn node(&self, value: Value) -> &Node {
         &self.nodes[value.index()]
     }

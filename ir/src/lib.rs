@@ -27,4 +27,4 @@ pub use op::{
 };
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
-pub use tensor::{Buffer, Tensor};
+pub use tensor::{Buffer, Tensor, byte_length};

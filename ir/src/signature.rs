@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::suggestion;
 use crate::op::Condition;
-use crate::{Graph, Op, RunError, Size, Tensor, Type};
+use crate::tensor::byte_length;
+use crate::{DType, Graph, Op, RunError, Size, Tensor, Type};
 
 /// A named input or output.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -99,6 +100,15 @@ impl Signature {
     /// Checks the inputs of a call and reads the symbols off them.
     #[doc(hidden)]
     pub fn bind(&self, inputs: &[&Tensor]) -> Result<Bindings, RunError> {
+        self.bind_types(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape())))
+    }
+
+    /// Likewise, from each input's dtype and shape.
+    #[doc(hidden)]
+    pub fn bind_types<'s>(
+        &self,
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<Bindings, RunError> {
         if inputs.len() != self.inputs.len() {
             let expected = format!("the inputs [{}]", self.input_names().join(", "));
             return Err(RunError::Inputs {
@@ -107,17 +117,18 @@ impl Signature {
             });
         }
         let mut bindings = Bindings::default();
-        for (port, tensor) in self.inputs.iter().zip(inputs) {
-            if !bindings.learn(&port.ty, tensor.shape()) || port.ty.dtype != tensor.dtype() {
+        for (port, (dtype, shape)) in self.inputs.iter().zip(inputs.clone()) {
+            byte_length(dtype, shape)?;
+            if !bindings.learn(&port.ty, shape) || port.ty.dtype != dtype {
                 return Err(RunError::Input {
                     name: port.name.clone(),
                     expected: port.ty.to_string(),
-                    found: format!("{tensor:?}"),
+                    found: format!("{dtype}{shape:?}"),
                 });
             }
         }
-        for (port, tensor) in self.inputs.iter().zip(inputs) {
-            if bindings.outer_shape(&port.ty).ok().as_deref() != Some(tensor.shape()) {
+        for (port, (dtype, shape)) in self.inputs.iter().zip(inputs) {
+            if bindings.outer_shape(&port.ty).ok().as_deref() != Some(shape) {
                 let known = bindings.describe(&port.ty.shape);
                 let expected = if known.is_empty() {
                     port.ty.to_string()
@@ -127,7 +138,7 @@ impl Signature {
                 return Err(RunError::Input {
                     name: port.name.clone(),
                     expected,
-                    found: format!("{tensor:?}"),
+                    found: format!("{dtype}{shape:?}"),
                 });
             }
         }

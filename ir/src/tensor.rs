@@ -104,7 +104,7 @@ impl Tensor {
     }
 }
 
-pub(crate) fn byte_length(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
+pub fn byte_length(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
     // Empty axes count as one, so that the strides of an empty tensor cannot overflow either.
     let bytes = shape.iter().try_fold(dtype.bytes(), |bytes, &size| bytes.checked_mul(size.max(1)));
     match bytes.filter(|&bytes| bytes < 1 << 60) {

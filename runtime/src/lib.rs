@@ -12,6 +12,7 @@
 //! An artifact holds native code. Loading one is like loading a shared library: trust its source.
 
 mod artifact;
+mod call;
 mod code;
 mod error;
 mod module;
@@ -22,6 +23,8 @@ mod target;
 mod workspace;
 
 pub use artifact::Artifact;
+#[doc(hidden)]
+pub use call::{Call, Destination};
 pub use error::ArtifactError;
 pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};

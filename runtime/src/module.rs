@@ -4,13 +4,14 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
 use memmap2::Mmap;
-use opweld_ir::{Buffer, RunError, Signature, Tensor};
+use opweld_ir::{Buffer, DType, RunError, Signature, Tensor};
 
+use crate::call::{Call, Uses};
 use crate::plan::{Launch, Place, Program};
 use crate::pool::Pool;
 use crate::workspace::{Address, Workspace};
@@ -28,6 +29,7 @@ pub struct Module {
     program: usize,
     code: Mmap,
     threads: usize,
+    pub(crate) uses: Uses,
     /// One for each call that has ever run at the same time as another.
     idle: Mutex<Vec<(Workspace, Option<Arc<Pool>>)>>,
 }
@@ -72,7 +74,8 @@ impl Module {
         let image = artifact.blob(artifact.programs()[program].code);
         let code = code::executable(image).map_err(ArtifactError::Executable)?;
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Ok(Self { artifact, program, code, threads, idle: Mutex::default() })
+        let uses = Uses::of(artifact.signature(), &artifact.programs()[program]);
+        Ok(Self { artifact, program, code, threads, uses, idle: Mutex::default() })
     }
 
     /// Uses this many threads, the caller's included. The results are the same for any number.
@@ -118,7 +121,7 @@ impl Module {
         self.call(inputs, outputs, Some(&mut profile)).map(|()| profile)
     }
 
-    fn program(&self) -> &Program {
+    pub(crate) fn program(&self) -> &Program {
         &self.artifact.programs()[self.program]
     }
 
@@ -128,22 +131,36 @@ impl Module {
         outputs: &mut Vec<Tensor>,
         profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
-        let idle = || self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut workspace, mut pool) = idle().pop().unwrap_or_default();
-        let result = workspace
-            .prepare(self.signature(), self.program(), self.threads, inputs)
-            .and_then(|()| {
-                let is_parallel =
-                    self.threads > 1 && workspace.steps.iter().any(|step| step.parallel);
-                if is_parallel && !pool.as_ref().is_some_and(|pool| pool.belongs_to_this_process())
-                {
-                    pool = Some(Pool::shared(self.threads));
-                }
-                self.provide_outputs(&workspace, outputs)?;
-                self.launch_all(&mut workspace, pool.as_deref(), inputs, outputs, profile)
-            });
-        idle().push((workspace, pool));
+        let types = inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
+        let result = self.prepare(types).and_then(|mut call| {
+            self.provide_outputs(&call.workspace, outputs)?;
+            let output = |index: usize| {
+                outputs[index].bytes_mut().expect("outputs were made unique").as_mut_ptr()
+            };
+            // SAFETY: the tensors have the prepared types, and each output is a buffer of its own.
+            unsafe { self.launch_all(&mut call, |i| inputs[i].bytes().as_ptr(), output, profile) }
+        });
         result.inspect_err(|_| outputs.clear())
+    }
+
+    /// Readies a call on inputs of these dtypes and shapes, whose memory the caller owns.
+    #[doc(hidden)]
+    pub fn prepare<'s>(
+        &self,
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<Call<'_>, RunError> {
+        let (workspace, pool) = self.idle().pop().unwrap_or_default();
+        let mut call = Call { module: self, workspace, pool };
+        call.workspace.prepare(self.signature(), self.program(), self.threads, inputs)?;
+        let is_parallel = self.threads > 1 && call.workspace.steps.iter().any(|step| step.parallel);
+        if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.belongs_to_this_process()) {
+            call.pool = Some(Pool::shared(self.threads));
+        }
+        Ok(call)
+    }
+
+    pub(crate) fn idle(&self) -> MutexGuard<'_, Vec<(Workspace, Option<Arc<Pool>>)>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn provide_outputs(
@@ -168,35 +185,34 @@ impl Module {
         Ok(())
     }
 
-    fn launch_all(
+    /// # Safety
+    ///
+    /// `input` and `output` must give memory of the prepared sizes. An output must be aligned as a
+    /// [`Buffer`] is and overlap nothing, except as [`Call::run`] finds that the plan allows.
+    pub(crate) unsafe fn launch_all(
         &self,
-        workspace: &mut Workspace,
-        pool: Option<&Pool>,
-        inputs: &[&Tensor],
-        outputs: &mut [Tensor],
+        Call { workspace, pool, .. }: &mut Call,
+        input: impl Fn(usize) -> *const u8,
+        mut output: impl FnMut(usize) -> *mut u8,
         mut profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
-        let read_only = |bytes: &[u8]| {
-            if bytes.is_empty() { NOTHING.as_ptr() } else { bytes.as_ptr() }.cast_mut()
-        };
-        let writable =
-            |bytes: &mut [u8]| if bytes.is_empty() { read_only(bytes) } else { bytes.as_mut_ptr() };
+        let at = |start: *const u8, len| if len == 0 { NOTHING.as_ptr() } else { start }.cast_mut();
+        let read_only = |bytes: &[u8]| at(bytes.as_ptr(), bytes.len());
+        let writable = |bytes: &mut [u8]| at(bytes.as_mut_ptr(), bytes.len());
         for (index, launch) in self.program().launches.iter().enumerate() {
             let started = profile.is_some().then(Instant::now);
             workspace.addresses.clear();
             workspace.addresses.extend(launch.buffers.iter().map(|place| {
                 Address(match *place {
-                    Place::Input(index) => read_only(inputs[index].bytes()),
+                    Place::Input(index) => at(input(index), workspace.input_bytes[index]),
                     Place::Blob(index) => read_only(self.artifact.blob(index)),
-                    Place::Output(index) => {
-                        writable(outputs[index].bytes_mut().expect("outputs were made unique"))
-                    }
+                    Place::Output(index) => at(output(index), workspace.output_bytes[index]),
                     Place::Temporary(index) => {
                         writable(&mut workspace.arena[workspace.offsets[index]..])
                     }
                 })
             }));
-            self.launch(launch, index, workspace, pool)?;
+            self.launch(launch, index, workspace, pool.as_deref())?;
             if let (Some(profile), Some(started)) = (&mut profile, started) {
                 let time = started.elapsed();
                 let [flops, bytes] = [&launch.flops, &launch.traffic].map(|work| {

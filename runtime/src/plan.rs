@@ -45,6 +45,9 @@ pub struct Launch {
     pub traffic: Size,
     /// For each fault that the kernel can report: the gather's name and the length of its axis.
     pub checks: Vec<(String, Size)>,
+    /// An operand and a result, by their positions in `buffers`, that may be the same memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub in_place: Option<[usize; 2]>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, Tensor};
+use itertools::Itertools;
+use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, byte_length};
 
 use crate::plan::{Launch, Place, Program, THREADS};
 
@@ -17,6 +18,9 @@ pub(crate) struct Workspace {
     pub bindings: Bindings,
     pub sizes: Vec<i64>,
     pub output_shapes: Vec<Vec<usize>>,
+    /// The size of each input and each output.
+    pub input_bytes: Vec<usize>,
+    pub output_bytes: Vec<usize>,
     pub steps: Vec<Step>,
     /// Where each temporary starts in the arena.
     pub offsets: Vec<usize>,
@@ -51,22 +55,21 @@ unsafe impl Sync for Address {}
 
 impl Workspace {
     /// Checks the inputs, and lays memory out for them unless they are shaped like the last ones.
-    pub fn prepare(
+    pub fn prepare<'s>(
         &mut self,
         signature: &Signature,
         program: &Program,
         threads: usize,
-        inputs: &[&Tensor],
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<(), RunError> {
         if self.prepared_for.as_ref().is_some_and(|last| {
-            last.iter()
-                .map(|(dtype, shape)| (*dtype, &shape[..]))
-                .eq(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape())))
+            last.len() == inputs.len()
+                && last.iter().zip(inputs.clone()).all(|(a, b)| (a.0, &a.1[..]) == b)
         }) {
             return Ok(());
         }
         self.prepared_for = None;
-        let mut bindings = signature.bind(inputs)?;
+        let mut bindings = signature.bind_types(inputs.clone())?;
         bindings.insert(THREADS, threads as i64);
 
         self.sizes =
@@ -76,6 +79,11 @@ impl Workspace {
             .iter()
             .map(|port| bindings.outer_shape(&port.ty))
             .collect::<Result<_, _>>()?;
+        self.input_bytes =
+            inputs.clone().map(|(dtype, shape)| byte_length(dtype, shape)).try_collect()?;
+        let outputs = signature.outputs().iter().zip(&self.output_shapes);
+        self.output_bytes =
+            outputs.map(|(port, shape)| byte_length(port.ty.dtype, shape)).try_collect()?;
         let lengths = program
             .temporaries
             .iter()
@@ -101,8 +109,7 @@ impl Workspace {
         reserve(&mut self.scratch, self.scratch_stride.saturating_mul(threads))?;
 
         self.bindings = bindings;
-        self.prepared_for =
-            Some(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape().to_vec())).collect());
+        self.prepared_for = Some(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect());
         Ok(())
     }
 }

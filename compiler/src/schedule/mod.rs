@@ -25,6 +25,7 @@ use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
 pub(crate) use pack::Panels;
+pub(crate) use scatter::updated_operand;
 
 use crate::canonical::deduplicated;
 use crate::fuse::Frame;

@@ -2,11 +2,26 @@
 //! fall in it. So no two threads meet, and each entry gets its updates in order.
 
 use opweld_ir::kernel::Scalar;
-use opweld_ir::{Size, Update, Value};
+use opweld_ir::{Graph, Op, Size, Update, Value};
 use opweld_runtime::plan::THREADS;
 
 use super::sweep::Sweep;
 use super::{Skeleton, Stage, Task, scalar};
+
+/// The operand that a scatter's result starts as a copy of, if the kernel reads it for nothing else.
+/// Given the same memory for both, the kernel makes only the updates.
+pub(crate) fn updated_operand(body: &Graph) -> Option<usize> {
+    let nodes = || body.values().map(|value| body.node(value));
+    let mut value = nodes().find(|node| matches!(node.op, Op::Scatter { .. }))?.args[0];
+    while nodes().flat_map(|node| &node.args).filter(|&&arg| arg == value).count() == 1 {
+        match body.node(value).op {
+            Op::Input(position) => return Some(position),
+            Op::Reshape { .. } => value = body.node(value).args[0],
+            _ => break,
+        }
+    }
+    None
+}
 
 pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) -> Stage {
     let (body, node) = (task.body, task.body.node(value));
@@ -30,7 +45,11 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) ->
                 [band, band + 1].map(|band| (band * cx.size(len)).floor_div(cx.size(&bands)));
             let (matrix, stride) = (len * &width, cx.size(&width));
             let result = cx.result(0).at(cx.size(&(&number * &matrix)));
-            Sweep::ragged(&matrix).over(cx, top * stride, bottom * stride, |step| {
+            let copied = match updated_operand(body) {
+                Some(operand) => cx.operand(operand).is(cx.result(0)).select(top, bottom),
+                None => bottom,
+            };
+            Sweep::ragged(&matrix).over(cx, top * stride, copied * stride, |step| {
                 let old = cx.point(step.tail).at_offset(x, &(&number * &matrix + &step.index));
                 result
                     .at(step.first)

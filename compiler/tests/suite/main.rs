@@ -1,6 +1,7 @@
 //! One binary, because each links LLVM.
 
 mod artifacts;
+mod borrowed;
 mod calls;
 mod convolution;
 mod functions;

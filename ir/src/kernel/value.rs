@@ -337,6 +337,10 @@ impl<'b> Pointer<'b> {
         Self { of, ..self }
     }
 
+    pub fn is(self, other: Self) -> Val<'b> {
+        self.address.eq(other.address)
+    }
+
     /// `self` if the condition holds, and otherwise `other`.
     pub fn or_unless(self, condition: Val<'b>, other: Self) -> Self {
         Self { address: condition.select(self.address, other.address), ..self }

@@ -27,7 +27,8 @@ impl Op {
     }
 
     /// `rank` is that of the first operand: negative axes count back from it.
-    pub(crate) fn from_attributes(
+    #[doc(hidden)]
+    pub fn from_attributes(
         name: &str,
         mut attributes: Attributes,
         rank: usize,

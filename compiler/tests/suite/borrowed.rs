@@ -1,0 +1,54 @@
+//! Calls on the caller's memory, with an output written over an input.
+
+use opweld::{Tensor, interpret};
+use opweld_ir::Buffer;
+use opweld_runtime::Destination;
+
+use crate::harness::{assert_close, inputs, modules, parse};
+
+/// Writes `y` over `x`, which lies `shift` bytes past a cache line, and checks `y` and `z`.
+fn check(body: &str, shift: usize, is_direct: bool) {
+    let graph = parse(&format!(
+        "graph f(x: f32[n, n], u: f32[2, n]) -> (y, z) {{ i = constant(i64[2], [5, -1]) {body} }}"
+    ));
+    let tensors = inputs(&graph, &[37]);
+    let expected = interpret(&graph, &[&tensors[0], &tensors[1]]).unwrap();
+    for (name, module) in modules(&graph) {
+        let mut call = module.prepare(tensors.iter().map(|t| (t.dtype(), t.shape()))).unwrap();
+        let mut x = Buffer::zeroed(shift + tensors[0].bytes().len()).unwrap();
+        x[shift..].copy_from_slice(tensors[0].bytes());
+        let mut z = Buffer::zeroed(call.output_bytes()[1]).unwrap();
+        let outputs = [x[shift..].as_mut_ptr(), z.as_mut_ptr()]
+            .map(|start| Destination { start, is_fresh: false });
+        let addresses = [outputs[0].start, tensors[1].bytes().as_ptr()];
+        assert_eq!(call.is_direct(0, outputs[0], &addresses), is_direct, "{name}: {body}");
+        // SAFETY: the buffers have the prepared sizes.
+        unsafe { call.run(&addresses, &outputs) }.unwrap();
+        for (bytes, expected) in [&x[shift..], &z].into_iter().zip(&expected) {
+            let found = Tensor::from_bytes(expected.dtype(), expected.shape(), bytes.to_vec());
+            assert_close(&found.unwrap(), expected, &|| format!("{name}: {body}"));
+        }
+    }
+}
+
+#[test]
+fn a_scatter_updates_its_operand_where_it_lies() {
+    for shift in [0, 4] {
+        check("y = scatter(x, i, u) z = softmax(y)", shift, true);
+        check("y = scatter(x, i, u, update=add) z = neg(u)", shift, true);
+    }
+}
+
+#[test]
+fn an_input_that_is_still_needed_is_replaced_last() {
+    check("y = scatter(x, i, u) z = matmul(y, x)", 0, false);
+    check("y = transpose(x, perm=[1, 0]) z = neg(u)", 0, false);
+    check("y = matmul(x, x) z = neg(u)", 4, false);
+}
+
+#[test]
+fn an_input_that_is_not_needed_is_written_over_if_it_is_aligned() {
+    let body = "y = broadcast(reduce_sum(u, axes=[0]), shape=[n, n]) z = neg(u)";
+    check(body, 0, true);
+    check(body, 4, false);
+}

@@ -1,0 +1,150 @@
+//! A call on memory that the caller owns, as the C API and the Python package make.
+//!
+//! An output may be given any memory, an input's included, and the results are always those of the
+//! pure graph. Where the kernels cannot write to it directly, it is filled after they have all run.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use opweld_ir::{Buffer, RunError, Signature};
+
+use crate::Module;
+use crate::plan::{Place, Program};
+use crate::pool::Pool;
+use crate::workspace::Workspace;
+
+/// A module, ready for inputs of certain dtypes and shapes.
+pub struct Call<'m> {
+    pub(crate) module: &'m Module,
+    pub(crate) workspace: Workspace,
+    pub(crate) pool: Option<Arc<Pool>>,
+}
+
+/// Where an output goes.
+#[derive(Debug, Clone, Copy)]
+pub struct Destination {
+    pub start: *mut u8,
+    /// Whether the memory was allocated for this output, so that it can overlap nothing.
+    pub is_fresh: bool,
+}
+
+/// When a program uses its inputs and outputs, by the positions of launches.
+pub(crate) struct Uses {
+    last_read: Vec<Option<usize>>,
+    first_write: Vec<Option<usize>>,
+}
+
+impl Uses {
+    pub fn of(signature: &Signature, program: &Program) -> Self {
+        let mut last_read = vec![None; signature.inputs().len()];
+        let mut first_write = vec![None; signature.outputs().len()];
+        for (time, launch) in program.launches.iter().enumerate() {
+            for place in &launch.buffers {
+                match *place {
+                    Place::Input(index) => last_read[index] = Some(time),
+                    Place::Output(index) => _ = first_write[index].get_or_insert(time),
+                    Place::Blob(_) | Place::Temporary(_) => {}
+                }
+            }
+        }
+        Self { last_read, first_write }
+    }
+}
+
+fn span(start: *const u8, len: usize) -> Range<usize> {
+    start.addr()..start.addr().saturating_add(len)
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+impl Call<'_> {
+    pub fn output_shapes(&self) -> &[Vec<usize>] {
+        &self.workspace.output_shapes
+    }
+
+    /// The size of each output, in bytes.
+    pub fn output_bytes(&self) -> &[usize] {
+        &self.workspace.output_bytes
+    }
+
+    /// After an error, the outputs' memory may hold anything.
+    ///
+    /// # Safety
+    ///
+    /// Each input and output must be dense, row-major memory of its prepared type, which no other
+    /// thread writes to. An empty one may have any address.
+    pub unsafe fn run(
+        &mut self,
+        inputs: &[*const u8],
+        outputs: &[Destination],
+    ) -> Result<(), RunError> {
+        let mut staged = Vec::new();
+        for index in 0..outputs.len() {
+            self.check_apart(index, outputs)?;
+            if !self.is_direct(index, outputs[index], inputs) {
+                staged.resize_with(outputs.len(), || None);
+                staged[index] = Some(Buffer::zeroed(self.output_bytes()[index])?);
+            }
+        }
+        let output = |index: usize| match staged.get_mut(index) {
+            Some(Some(buffer)) => buffer.as_mut_ptr(),
+            _ => outputs[index].start,
+        };
+        // SAFETY: the caller vouches for the sizes, and `is_direct` for alignment and overlap.
+        unsafe { self.module.launch_all(self, |index| inputs[index], output, None) }?;
+        for (buffer, output) in staged.iter().zip(outputs) {
+            if let Some(buffer) = buffer {
+                // SAFETY: the output is as long as the buffer, which is new memory.
+                unsafe { output.start.copy_from_nonoverlapping(buffer.as_ptr(), buffer.len()) };
+            }
+        }
+        Ok(())
+    }
+
+    fn check_apart(&self, index: usize, outputs: &[Destination]) -> Result<(), RunError> {
+        let span = |index: usize| span(outputs[index].start, self.output_bytes()[index]);
+        let earlier = if outputs[index].is_fresh { 0 } else { index };
+        let ports = self.module.signature().outputs();
+        match (0..earlier).find(|&other| overlap(&span(other), &span(index))) {
+            Some(other) => Err(RunError::output(
+                &ports[index].name,
+                "memory apart from that of the other outputs",
+                format!("that of `{}`", ports[other].name),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the kernels can write an output straight to its destination.
+    pub fn is_direct(&self, index: usize, to: Destination, inputs: &[*const u8]) -> bool {
+        let (uses, own) = (&self.module.uses, span(to.start, self.output_bytes()[index]));
+        let Some(written) = uses.first_write[index].filter(|_| !own.is_empty()) else {
+            return true;
+        };
+        let input_span = |input: usize| span(inputs[input], self.workspace.input_bytes[input]);
+        let rivals = (0..if to.is_fresh { 0 } else { inputs.len() }).filter(|&input| {
+            uses.last_read[input] >= Some(written) && overlap(&input_span(input), &own)
+        });
+        let launch = &self.module.program().launches[written];
+        match (rivals.at_most_one(), launch.in_place) {
+            // Large results are streamed, which takes aligned vectors.
+            (Ok(None), _) => own.start.is_multiple_of(Buffer::ALIGNMENT),
+            (Ok(Some(input)), Some([operand, result])) => {
+                input_span(input) == own
+                    && uses.last_read[input] == Some(written)
+                    && launch.buffers.get(result) == Some(&Place::Output(index))
+                    && launch.buffers.iter().positions(|&p| p == Place::Input(input)).eq([operand])
+            }
+            _ => false,
+        }
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.module.idle().push((std::mem::take(&mut self.workspace), self.pool.take()));
+    }
+}
