@@ -9,9 +9,11 @@ PYTHON := .venv/bin/python
 PEERS := .venv/peers-installed
 endif
 
+CUDA_TOOLS := $(abspath $(TARGET))/cuda-tools
+
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test test-large conformance bless race bandwidth minilm llvm
+.PHONY: build demo test test-large test-emulator conformance bless race bandwidth minilm llvm
 
 # The command, as target/release/opweld.
 build: llvm
@@ -32,6 +34,12 @@ test: llvm
 conformance: llvm $(PEERS)
 	cargo build --workspace --bin opweld
 	$(PYTHON) tests/onnx/conformance.py $(TARGET)/debug/opweld $(ARGS)
+
+# The PTX emulator on what Triton, NVRTC and LLVM emit, against NumPy.
+test-emulator: llvm $(CUDA_TOOLS)/installed
+	cargo test --workspace --test driver --no-run
+	TRITON_HOME=$(CUDA_TOOLS) $(CUDA_TOOLS)/bin/python -m pytest -q -p no:cacheprovider \
+		tests/emulator/foreign --driver=$(TARGET)/debug/deps/libopweld_stand_in.so $(ARGS)
 
 # The tests past 2^31 and 2^32 elements. They take 9 GB of memory and a few minutes.
 test-large: llvm
@@ -61,4 +69,10 @@ llvm:
 .venv/peers-installed: bench/requirements.txt
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# NVIDIA's compilers and Triton, none of which needs a GPU.
+$(CUDA_TOOLS)/installed: tests/emulator/foreign/requirements.txt
+	python3 -m venv $(CUDA_TOOLS)
+	$(CUDA_TOOLS)/bin/python -m pip install --quiet --no-compile --requirement $<
 	touch $@
