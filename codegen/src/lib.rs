@@ -5,6 +5,7 @@
 mod cranelift;
 #[cfg_attr(not(feature = "llvm"), path = "llvm/absent.rs")]
 mod llvm;
+mod ptx;
 
 use std::fmt;
 use std::num::NonZero;
@@ -67,6 +68,8 @@ pub enum Processor {
     X86_64V3,
     X86_64V4,
     Aarch64,
+    /// An NVIDIA GPU of this compute capability, times ten. Only LLVM serves it.
+    Cuda(u32),
 }
 
 impl Processor {
@@ -74,6 +77,7 @@ impl Processor {
         match self {
             Self::X86_64V3 | Self::X86_64V4 => "x86_64-unknown-linux-gnu",
             Self::Aarch64 => "aarch64-unknown-linux-gnu",
+            Self::Cuda(_) => "nvptx64-nvidia-cuda",
         }
     }
 
@@ -82,12 +86,12 @@ impl Processor {
         match self {
             Self::X86_64V3 => Some("x86-64-v3"),
             Self::X86_64V4 => Some("x86-64-v4"),
-            Self::Aarch64 => None,
+            Self::Aarch64 | Self::Cuda(_) => None,
         }
     }
 }
 
-/// Code and its constants, which run at any page-aligned address.
+/// Code and its constants, which run at any page-aligned address, or else the text of a PTX module.
 #[derive(Debug, Default)]
 pub struct Image {
     pub bytes: Vec<u8>,
@@ -118,6 +122,10 @@ pub fn compile(
     backend: Backend,
     processor: Processor,
 ) -> Result<Image, Error> {
+    if let Processor::Cuda(_) = processor {
+        let modules = in_parallel(kernels, |kernel| llvm::assembly(kernel, processor));
+        return ptx::link(kernels, &modules.into_iter().collect::<Result<Vec<_>, _>>()?);
+    }
     let mut image = Image::default();
     let generate = match backend {
         Backend::Llvm if !Backend::AVAILABLE.contains(&backend) => return Err(Error::NoLlvm),

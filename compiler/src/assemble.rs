@@ -66,9 +66,11 @@ impl Scheduled {
                     Task { body, constants: &constants, machine: &machine, symbols: &symbols },
                     frame.as_ref(),
                 )?;
-                new.stages.iter_mut().for_each(|stage| {
-                    stage.kernel.name = format!("{}_{index}", stage.skeleton.name())
-                });
+                for (number, stage) in new.stages.iter_mut().enumerate() {
+                    let variant =
+                        if stage.is_variant { format!("_{number}") } else { String::new() };
+                    stage.kernel.name = format!("{}_{index}{variant}", stage.skeleton.name());
+                }
                 schedules.push(new);
             }
             schedule_of_group.push(index);
@@ -94,6 +96,10 @@ impl Scheduled {
     pub fn generate(&self) -> Result<Image, Error> {
         let Machine { backend, processor, .. } = self.machine;
         opweld_codegen::compile(&self.kernels(), backend, processor).map_err(Error::codegen)
+    }
+
+    pub fn ptx(&self) -> Result<String, Error> {
+        Ok(String::from_utf8_lossy(&self.generate()?.bytes).into())
     }
 
     /// Generates the code, packs the weights, and adds both to `blobs`.
@@ -215,6 +221,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
                 }),
             )
         }
+        Skeleton::Merge => (0.into(), cost::bytes(body.ty(body.outputs()[0].1))),
         _ => work(body),
     };
     // Empty results may have other axes of any length. A scatter still has its indices to check.
@@ -236,6 +243,8 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         traffic,
         checks,
         in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),
+        threads: stage.kernel.block.map(|block| block.threads as u32),
+        is_variant: stage.is_variant,
     }
 }
 

@@ -1,6 +1,7 @@
 //! Why a graph could not be compiled.
 
 use opweld_ir::{GraphError, RunError};
+use opweld_runtime::Target;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -14,6 +15,12 @@ pub enum Error {
         "this opweld was built without LLVM; choose the Cranelift back end, or build it with the `llvm` feature"
     )]
     NoLlvm,
+    #[error(
+        "only LLVM generates code for {0}; choose that back end, in a build with the `llvm` feature"
+    )]
+    NeedsLlvm(Target),
+    #[error("expected a CUDA target to write PTX for, such as cuda:sm_90, but found {0}")]
+    NoPtx(Target),
     #[error("code generation failed, which is a fault in opweld: {0}")]
     Codegen(String),
 }

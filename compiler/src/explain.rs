@@ -7,8 +7,10 @@ use opweld_ir::{Graph, Node, Op};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::Error;
 use crate::assemble::Scheduled;
-use crate::schedule::Skeleton;
+use crate::ptxas::{self, Resources};
+use crate::schedule::{Skeleton, Stage};
 
 /// Prints as a report, and serialises as the object that `opweld explain --json` gives.
 #[derive(Debug, Clone, Serialize)]
@@ -26,7 +28,7 @@ pub struct Explanation {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct LaunchReport {
-    /// `map`, `row`, `column`, `scan`, `scatter`, `contraction`, `attention` or `pack`.
+    /// `map`, `row`, `column`, `scan`, `scatter`, `contraction`, `attention`, `pack` or `merge`.
     pub kind: String,
     /// The values that it stores.
     pub results: Vec<String>,
@@ -36,6 +38,22 @@ pub struct LaunchReport {
     pub computes: Vec<String>,
     pub precision: String,
     pub unfused: Vec<Boundary>,
+    /// On a GPU, the kernels that the sizes of a call choose from.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpu_kernels: Vec<GpuKernel>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct GpuKernel {
+    /// Its name in the PTX.
+    pub name: String,
+    /// For each block.
+    pub threads: usize,
+    pub shared_bytes: i64,
+    /// Absent if ptxas is.
+    #[serde(flatten)]
+    pub resources: Option<Resources>,
 }
 
 /// A value that a launch reads from memory although an earlier launch computed it.
@@ -51,7 +69,16 @@ fn computed(graph: &Graph) -> impl DoubleEndedIterator<Item = &Node> {
 }
 
 impl Explanation {
-    pub(crate) fn of(source: &Graph, scheduled: &Scheduled) -> Self {
+    pub(crate) fn of(source: &Graph, scheduled: &Scheduled) -> Result<Self, Error> {
+        let resources = ptxas::resources(scheduled)?;
+        let gpu_kernel = |Stage { kernel, scratch, .. }: &Stage| {
+            Some(GpuKernel {
+                name: kernel.name.clone(),
+                threads: kernel.block?.threads,
+                shared_bytes: scratch.as_constant()?,
+                resources: resources.get(&kernel.name).copied(),
+            })
+        };
         let owners = owners(source, scheduled);
         let mut launches = Vec::new();
         for (number, (group, schedule)) in scheduled.groups().enumerate() {
@@ -79,16 +106,20 @@ impl Explanation {
                     .map(|op| op.name().into())
                     .collect(),
                 precision: "fp32".into(),
+                gpu_kernels: Vec::new(),
                 unfused: group
                     .refusals
                     .iter()
                     .map(|(value, reason)| Boundary { value: name(value), reason: reason.clone() })
                     .collect(),
             };
-            launches.extend(schedule.stages.iter().map(|stage| {
-                let report = LaunchReport { kind: stage.skeleton.name().into(), ..report.clone() };
-                match stage.skeleton {
-                    Skeleton::Pack => LaunchReport {
+            launches.extend(schedule.stages.chunk_by(|_, next| next.is_variant).map(|variants| {
+                let (skeleton, gpu_kernels) =
+                    (variants[0].skeleton, variants.iter().filter_map(gpu_kernel).collect());
+                let report =
+                    LaunchReport { kind: skeleton.name().into(), gpu_kernels, ..report.clone() };
+                match skeleton {
+                    Skeleton::Pack | Skeleton::Merge => LaunchReport {
                         ops: Vec::new(),
                         computes: Vec::new(),
                         unfused: Vec::new(),
@@ -99,13 +130,13 @@ impl Explanation {
             }));
         }
         let ops = computed(source).map(|node| &node.name).unique().count();
-        Self {
+        Ok(Self {
             graph: source.name().into(),
             target: scheduled.target.to_string(),
             ops,
             kernels: scheduled.kernels().len(),
             launches,
-        }
+        })
     }
 }
 
@@ -148,6 +179,13 @@ impl fmt::Display for Explanation {
                 if !items.is_empty() {
                     writeln!(f, "     {label}: {}", items.join(", "))?;
                 }
+            }
+            for GpuKernel { name, threads, shared_bytes, resources } in &launch.gpu_kernels {
+                write!(f, "     {name}: {threads} threads, {shared_bytes} bytes shared")?;
+                if let Some(Resources { registers, spilled_bytes }) = resources {
+                    write!(f, ", {registers} registers, {spilled_bytes} bytes spilled")?;
+                }
+                writeln!(f)?;
             }
             for Boundary { value, reason } in &launch.unfused {
                 writeln!(f, "     not fused with {value}: {reason}")?;

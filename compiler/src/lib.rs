@@ -22,6 +22,7 @@ mod layout;
 mod machine;
 mod options;
 mod pipeline;
+mod ptxas;
 mod rewrite;
 mod rows;
 mod schedule;
@@ -29,7 +30,7 @@ mod search;
 mod split;
 
 pub use error::Error;
-pub use explain::{Boundary, Explanation, LaunchReport};
+pub use explain::{Boundary, Explanation, GpuKernel, LaunchReport};
 pub use gradient::differentiate;
 pub use options::Options;
 pub use opweld_codegen::Backend;
@@ -37,5 +38,8 @@ pub use opweld_ir::{
     Binary, DType, Element, Float, Graph, GraphError, NanRows, Node, Op, PadMode, Port, Reduction,
     RunError, Signature, Size, Tensor, Type, Unary, Update, Value, interpret,
 };
-pub use opweld_runtime::{Artifact, ArtifactError, LaunchProfile, Module, Target};
+pub use opweld_runtime::{
+    Artifact, ArtifactError, Device, DeviceTensor, GpuError, LaunchProfile, Module, Target,
+};
 pub use pipeline::{Stage, code_generator, compile, emit, explain};
+pub use ptxas::Resources;

@@ -38,6 +38,12 @@ impl Machine {
             streaming_bytes: 24 << 20,
             costs: CostModel { launch_ns: 1000.0, bytes_per_ns: 30.0, flops_per_ns: 150.0 },
         };
+        if let Some(capability) = target.capability() {
+            // Roughly an H100 without its tensor cores. The CPUs' tiles and caches play no part.
+            let costs =
+                CostModel { launch_ns: 3000.0, bytes_per_ns: 2500.0, flops_per_ns: 50_000.0 };
+            return Self { processor: Processor::Cuda(capability), costs, ..avx2 };
+        }
         match target {
             Target::X86_64V4 => Self {
                 processor: Processor::X86_64V4,
@@ -60,6 +66,10 @@ impl Machine {
             },
             _ => avx2,
         }
+    }
+
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.processor, Processor::Cuda(_))
     }
 
     /// The costs stay, so that what is fused does not depend on the back end.

@@ -13,6 +13,7 @@ use crate::fuse::fuse;
 use crate::layout::choose_layouts;
 use crate::machine::Machine;
 use crate::rewrite::rewrite;
+use crate::schedule::expand_unserved_attention;
 use crate::split::split_sums;
 use crate::{Backend, Error, Options};
 
@@ -30,12 +31,21 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
 /// From a graph to kernels in the kernel IR.
 fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
     let machine = Machine::of(target).through(options.backend);
+    if machine.is_gpu() && options.backend != Backend::Llvm {
+        return Err(Error::NeedsLlvm(target));
+    }
     let costs = machine.costs;
     graph.verify()?;
     let graph = graph.without_gradient_marks()?;
     let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;
     if options.fuse {
-        graph = split_sums(&fold(&rewrite(&graph, &costs)?)?)?;
+        graph = fold(&rewrite(&graph, &costs)?)?;
+    }
+    if machine.is_gpu() {
+        graph = fold(&expand_unserved_attention(&graph)?)?;
+    }
+    if options.fuse {
+        graph = split_sums(&graph, &machine)?;
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));
@@ -44,7 +54,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
 pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
-    Ok(Explanation::of(graph, &lower(graph, options, options.targets()[0])?))
+    Explanation::of(graph, &lower(graph, options, options.targets()[0])?)
 }
 
 /// A point in the pipeline whose result can be printed.
@@ -60,6 +70,8 @@ pub enum Stage {
     Assembly,
     /// Cranelift's IR, whichever back end the options choose.
     Clif,
+    /// One module with all the kernels, for a CUDA target.
+    Ptx,
 }
 
 /// The result of a stage for the first target, as text for people to read.
@@ -76,7 +88,9 @@ pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Er
         Stage::Kernel => Ok(kernels.map(ToString::to_string).collect()),
         Stage::Llvm => kernels.map(|kernel| opweld_codegen::llvm_ir(kernel, processor)).collect(),
         Stage::Clif => kernels.map(|kernel| opweld_codegen::clif(kernel, processor)).collect(),
-        Stage::Assembly => {
+        Stage::Ptx if !scheduled.machine.is_gpu() => return Err(Error::NoPtx(scheduled.target)),
+        Stage::Ptx | Stage::Assembly if scheduled.machine.is_gpu() => return scheduled.ptx(),
+        Stage::Ptx | Stage::Assembly => {
             kernels.map(|kernel| opweld_codegen::assembly(kernel, backend, processor)).collect()
         }
     };

@@ -7,6 +7,7 @@ use opweld_ir::{Binary, DType, Graph, GraphError, Op, PadMode, Reduction, Size, 
 
 use crate::canonical::{Canonical, Known, pruned};
 use crate::fuse::broadcast_statistics;
+use crate::machine::Machine;
 use crate::rows::Rows;
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
@@ -18,6 +19,9 @@ const LEAST_HOSTED: i64 = 1 << 14;
 
 /// Enough partial sums for any number of threads, and few enough to add up in no time.
 const MOST_BLOCKS: i64 = 128;
+
+/// The same for a GPU: eight for each multiprocessor of an H100.
+const MOST_GPU_BLOCKS: i64 = 1056;
 
 /// A block has this many lines and elements or more, so that its results are few beside it.
 const LEAST_LINES: i64 = 128;
@@ -42,7 +46,7 @@ struct Blocks {
 }
 
 /// The graph must be canonical, and stays so.
-pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
+pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
     let (statistics, mut known, mut means) =
         (broadcast_statistics(source), Known::default(), Vec::new());
     let graph = source.rebuild(|graph, value, args| {
@@ -53,7 +57,9 @@ pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
         else {
             return Ok(splitter.0.copy(node, args));
         };
-        let Some(cut) = cut(&rows, &statistics) else { return Ok(splitter.0.copy(node, args)) };
+        let Some(cut) = cut(&rows, &statistics, machine.is_gpu()) else {
+            return Ok(splitter.0.copy(node, args));
+        };
 
         let squares = Squares::of(splitter.0.graph, args[0], &rows, &means);
         let mut sum = splitter.sum(args[0], &cut, squares)?;
@@ -74,7 +80,9 @@ pub(crate) fn split_sums(source: &Graph) -> Result<Graph> {
 }
 
 /// `statistics` are the rows of the graph's norms.
-fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
+fn cut(rows: &Rows, statistics: &[Rows], is_gpu: bool) -> Option<Cut> {
+    let most_blocks = if is_gpu { MOST_GPU_BLOCKS } else { MOST_BLOCKS };
+    let hosted_height = if is_gpu { hosted_gpu_height } else { hosted_height };
     let reaches = |least| rows.elements().as_constant().is_none_or(|elements| elements >= least);
     let Rows { outer, runs, inner, run } = rows;
     let is_matrix = *outer == 1 && *run == 1;
@@ -120,10 +128,10 @@ fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
         .filter(|host| host.elements() == rows.elements() && reaches(LEAST_HOSTED));
     hosts.find_map(for_host).or_else(|| match rows.count() == 1 {
         _ if !reaches(LEAST_ELEMENTS) => None,
-        true => blocks(run, inner, run.ceil_div(MOST_BLOCKS).maximum(least))
+        true => blocks(run, inner, run.ceil_div(most_blocks).maximum(least))
             .filter(|_| run.as_constant().is_some()),
         false => {
-            blocks(runs, inner, runs.ceil_div(MOST_BLOCKS).maximum(least)).filter(|_| is_matrix)
+            blocks(runs, inner, runs.ceil_div(most_blocks).maximum(least)).filter(|_| is_matrix)
         }
     })
 }
@@ -132,6 +140,13 @@ fn cut(rows: &Rows, statistics: &[Rows]) -> Option<Cut> {
 fn hosted_height(rows: &Size) -> Size {
     let (eighth, half) = (rows.ceil_div(8).minimum(64), rows.ceil_div(2).minimum(4));
     rows.ceil_div(MOST_BLOCKS).maximum(eighth).maximum(half).maximum(1)
+}
+
+/// Blocks first grow in number until they fill a GPU, and then in height until their sums are few
+/// beside their rows.
+fn hosted_gpu_height(rows: &Size) -> Size {
+    let to_fill = rows.ceil_div(MOST_GPU_BLOCKS / 4).minimum(32);
+    rows.ceil_div(MOST_GPU_BLOCKS).maximum(to_fill).maximum(8)
 }
 
 impl Blocks {

@@ -51,6 +51,9 @@ pub enum RunError {
     Data { ty: String, expected: usize, found: usize },
     #[error("cannot allocate {0}; use smaller inputs")]
     Memory(String),
+    /// The tensors are not where the module is, or a GPU failed.
+    #[error("{0}")]
+    Device(String),
 }
 
 impl RunError {

@@ -14,6 +14,9 @@
 mod artifact;
 mod call;
 mod code;
+#[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
+mod cuda;
+mod device;
 mod error;
 mod module;
 #[doc(hidden)]
@@ -25,7 +28,8 @@ mod workspace;
 pub use artifact::Artifact;
 #[doc(hidden)]
 pub use call::{Call, Destination};
-pub use error::ArtifactError;
+pub use device::{Device, DeviceTensor};
+pub use error::{ArtifactError, GpuError};
 pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
 pub use target::Target;

@@ -12,10 +12,11 @@ use memmap2::Mmap;
 use opweld_ir::{Buffer, DType, RunError, Signature, Tensor};
 
 use crate::call::{Call, Uses};
+use crate::cuda::{self, Gpu};
 use crate::plan::{Launch, Place, Program};
 use crate::pool::Pool;
 use crate::workspace::{Address, Workspace};
-use crate::{Artifact, ArtifactError, Target, code};
+use crate::{Artifact, ArtifactError, Device, GpuError, Target, code};
 
 /// See [`opweld_ir::kernel::Kernel`].
 type Kernel = unsafe extern "C" fn(*const Address, *const i64, *mut u8, i64, i64, *mut i64);
@@ -27,7 +28,9 @@ static NOTHING: [u8; Buffer::ALIGNMENT] = [0; Buffer::ALIGNMENT];
 pub struct Module {
     artifact: Artifact,
     program: usize,
+    /// Empty if it runs on a GPU.
     code: Mmap,
+    pub(crate) gpu: Option<Gpu>,
     threads: usize,
     pub(crate) uses: Uses,
     /// One for each call that has ever run at the same time as another.
@@ -54,28 +57,39 @@ impl Module {
         Self::new(Artifact::load(path)?)
     }
 
-    /// Takes the fastest of the artifact's targets that this machine has, and all the cores that
-    /// the process's affinity and cgroup allow.
+    /// Takes the fastest of the artifact's targets that this machine has: its first GPU, or else
+    /// all the cores that the process's affinity and cgroup allow.
     pub fn new(artifact: Artifact) -> Result<Self, ArtifactError> {
-        let mut runnable = Target::ALL.iter().filter(|target| target.runs_here());
-        let Some(program) =
-            runnable.find_map(|&best| artifact.targets().position(|target| target == best))
-        else {
-            // The target that this CPU comes closest to.
-            let missing = artifact
-                .targets()
-                .min_by_key(|target| (!target.is_native(), target.missing_features().len()))
-                .map_or(Vec::new(), Target::missing_features);
-            return Err(ArtifactError::Unsupported {
-                targets: artifact.targets().join(" and "),
-                missing: missing.join(", "),
-            });
+        let has = |is_gpu| artifact.targets().any(|target| target.capability().is_some() == is_gpu);
+        let is_gpu = has(true) && (!has(false) || gpu_program(&artifact, 0).is_ok());
+        Self::on(artifact, if is_gpu { Device::Cuda(0) } else { Device::Cpu })
+    }
+
+    /// Takes the fastest of the artifact's targets that `device` has. A GPU gets the weights now.
+    pub fn on(artifact: Artifact, device: Device) -> Result<Self, ArtifactError> {
+        let (program, gpu, image) = match device {
+            Device::Cpu => {
+                let program = cpu_program(&artifact)?;
+                (program, None, artifact.blob(artifact.programs()[program].code))
+            }
+            Device::Cuda(ordinal) => {
+                let program = gpu_program(&artifact, ordinal)?;
+                (
+                    program,
+                    Some(Gpu::load(&artifact, program, ordinal).map_err(ArtifactError::Gpu)?),
+                    &[][..],
+                )
+            }
         };
-        let image = artifact.blob(artifact.programs()[program].code);
         let code = code::executable(image).map_err(ArtifactError::Executable)?;
-        let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = if gpu.is_some() { 1 } else { cores };
         let uses = Uses::of(artifact.signature(), &artifact.programs()[program]);
-        Ok(Self { artifact, program, code, threads, uses, idle: Mutex::default() })
+        Ok(Self { artifact, program, code, gpu, threads, uses, idle: Mutex::default() })
+    }
+
+    pub fn device(&self) -> Device {
+        self.gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))
     }
 
     /// Uses this many threads, the caller's included. The results are the same for any number.
@@ -152,7 +166,9 @@ impl Module {
         let (workspace, pool) = self.idle().pop().unwrap_or_default();
         let mut call = Call { module: self, workspace, pool };
         call.workspace.prepare(self.signature(), self.program(), self.threads, inputs)?;
-        let is_parallel = self.threads > 1 && call.workspace.steps.iter().any(|step| step.parallel);
+        let is_parallel = self.threads > 1
+            && self.gpu.is_none()
+            && call.workspace.steps.iter().any(|step| step.parallel);
         if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.belongs_to_this_process()) {
             call.pool = Some(Pool::shared(self.threads));
         }
@@ -196,6 +212,10 @@ impl Module {
         mut output: impl FnMut(usize) -> *mut u8,
         mut profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
+        if let Some(gpu) = &self.gpu {
+            // SAFETY: the caller's.
+            return unsafe { gpu.run(workspace, input, output, profile) };
+        }
         let at = |start: *const u8, len| if len == 0 { NOTHING.as_ptr() } else { start }.cast_mut();
         let read_only = |bytes: &[u8]| at(bytes.as_ptr(), bytes.len());
         let writable = |bytes: &mut [u8]| at(bytes.as_mut_ptr(), bytes.len());
@@ -214,17 +234,7 @@ impl Module {
             }));
             self.launch(launch, index, workspace, pool.as_deref())?;
             if let (Some(profile), Some(started)) = (&mut profile, started) {
-                let time = started.elapsed();
-                let [flops, bytes] = [&launch.flops, &launch.traffic].map(|work| {
-                    workspace.bindings.value(work).map_or(f64::NAN, |work| work as f64)
-                });
-                profile.push(LaunchProfile {
-                    name: launch.name.clone(),
-                    kind: launch.kind.clone(),
-                    time,
-                    flops,
-                    bytes,
-                });
+                profile.push(workspace.profile(launch, started.elapsed()));
             }
         }
         Ok(())
@@ -264,6 +274,42 @@ impl Module {
             None => Ok(()),
         }
     }
+}
+
+fn cpu_program(artifact: &Artifact) -> Result<usize, ArtifactError> {
+    let mut runnable = Target::ALL.iter().filter(|target| target.runs_here());
+    let best = runnable.find_map(|&best| artifact.targets().position(|target| target == best));
+    best.ok_or_else(|| {
+        let targets = artifact.targets().join(" and ");
+        let closest = artifact
+            .targets()
+            .filter(|target| target.capability().is_none())
+            .min_by_key(|target| (!target.is_native(), target.missing_features().len()));
+        match closest {
+            Some(target) => ArtifactError::Unsupported {
+                targets,
+                missing: target.missing_features().join(", "),
+            },
+            None => ArtifactError::OtherDevice { targets, device: Device::Cpu },
+        }
+    })
+}
+
+/// A GPU runs the PTX of its own generation and of all before it.
+fn gpu_program(artifact: &Artifact, ordinal: usize) -> Result<usize, ArtifactError> {
+    let needs = || {
+        artifact
+            .targets()
+            .zip(0..)
+            .filter_map(|(target, program)| Some((target.capability()?, program)))
+    };
+    let Some((needed, _)) = needs().min() else {
+        let targets = artifact.targets().join(" and ");
+        return Err(ArtifactError::OtherDevice { targets, device: Device::Cuda(ordinal) });
+    };
+    let found = cuda::capability(ordinal).map_err(ArtifactError::Gpu)?;
+    let best = needs().filter(|&(needed, _)| needed <= found).max();
+    Ok(best.ok_or(ArtifactError::Gpu(GpuError::OldDevice { ordinal, found, needed }))?.1)
 }
 
 impl std::fmt::Debug for Module {

@@ -20,7 +20,7 @@ pub struct Manifest {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Program {
     pub target: Target,
-    /// The blob that holds the linked code.
+    /// The blob that holds the linked code, or the text of a PTX module.
     pub code: usize,
     /// The sizes that every kernel is given, in order.
     pub symbols: Vec<String>,
@@ -33,12 +33,12 @@ pub struct Program {
 pub struct Launch {
     pub name: String,
     pub kind: String,
-    /// Where the kernel starts in the code.
+    /// Where the kernel starts in the code. In PTX, that is where its name stands.
     pub entry: usize,
     pub buffers: Vec<Place>,
     /// How many independent pieces of work there are.
     pub tiles: Size,
-    /// The bytes that each thread needs to itself.
+    /// The bytes that each thread needs to itself, or the shared memory of each block on a GPU.
     pub scratch: Size,
     pub flops: Size,
     /// The bytes of the operands and results.
@@ -48,6 +48,12 @@ pub struct Launch {
     /// An operand and a result, by their positions in `buffers`, that may be the same memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub in_place: Option<[usize; 2]>,
+    /// The threads in each block, on a GPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub threads: Option<u32>,
+    /// Whether it does the work of the launch before it, for other sizes. Only one of them has tiles.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_variant: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ArtifactError;
+use crate::{ArtifactError, cuda};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -19,6 +19,21 @@ pub enum Target {
     /// Armv8-A with NEON.
     #[serde(rename = "cpu:aarch64")]
     Aarch64,
+    /// NVIDIA's A100, and every later GPU.
+    #[serde(rename = "cuda:sm_80")]
+    Sm80,
+    /// Ada, such as the L4 and the RTX 4090, and later.
+    #[serde(rename = "cuda:sm_89")]
+    Sm89,
+    /// Hopper, such as the H100, and later.
+    #[serde(rename = "cuda:sm_90")]
+    Sm90,
+    /// Blackwell for data centres, such as the B200, and later.
+    #[serde(rename = "cuda:sm_100")]
+    Sm100,
+    /// Blackwell for desktops, such as the RTX 5090, and later.
+    #[serde(rename = "cuda:sm_120")]
+    Sm120,
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -32,16 +47,35 @@ macro_rules! missing {
 }
 
 impl Target {
-    /// Every target, the fastest of each architecture first. Any machine can compile for all of them.
+    /// Every CPU target, the fastest of each architecture first. Any machine can compile for all.
     pub const ALL: &[Target] = &[Self::X86_64V4, Self::X86_64V3, Self::Aarch64];
 
-    /// The fastest target that this machine runs, or the plainest if it runs none.
+    /// Every GPU target, the latest first. Compiling for them takes LLVM, but no GPU or toolkit.
+    pub const CUDA: &[Target] = &[Self::Sm120, Self::Sm100, Self::Sm90, Self::Sm89, Self::Sm80];
+
+    /// The fastest CPU target that this machine runs, or the plainest if it runs none.
     pub fn host() -> Self {
         Self::ALL.iter().copied().find(|target| target.runs_here()).unwrap_or(Self::X86_64V3)
     }
 
+    /// Whether this machine's CPU, or else its first GPU, runs it.
     pub fn runs_here(self) -> bool {
-        self.missing_features().is_empty()
+        match self.capability() {
+            Some(needed) => cuda::capability(0).is_ok_and(|found| found >= needed),
+            None => self.missing_features().is_empty(),
+        }
+    }
+
+    /// For a GPU target, the least compute capability that runs it, times ten.
+    pub fn capability(self) -> Option<u32> {
+        match self {
+            Self::Sm80 => Some(80),
+            Self::Sm89 => Some(89),
+            Self::Sm90 => Some(90),
+            Self::Sm100 => Some(100),
+            Self::Sm120 => Some(120),
+            Self::X86_64V3 | Self::X86_64V4 | Self::Aarch64 => None,
+        }
     }
 
     /// Whether it is of this machine's architecture.
@@ -49,6 +83,7 @@ impl Target {
         match self {
             Self::X86_64V3 | Self::X86_64V4 => cfg!(target_arch = "x86_64"),
             Self::Aarch64 => cfg!(target_arch = "aarch64"),
+            _ => false,
         }
     }
 
@@ -67,6 +102,7 @@ impl Target {
                 missing!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
             ]
             .concat(),
+            _ => vec!["a GPU"],
         }
     }
 }
@@ -77,6 +113,11 @@ impl fmt::Display for Target {
             Self::X86_64V3 => "cpu:x86-64-v3",
             Self::X86_64V4 => "cpu:x86-64-v4",
             Self::Aarch64 => "cpu:aarch64",
+            Self::Sm80 => "cuda:sm_80",
+            Self::Sm89 => "cuda:sm_89",
+            Self::Sm90 => "cuda:sm_90",
+            Self::Sm100 => "cuda:sm_100",
+            Self::Sm120 => "cuda:sm_120",
         })
     }
 }
@@ -86,7 +127,8 @@ impl FromStr for Target {
 
     /// `cpu` is [`Target::host`].
     fn from_str(name: &str) -> Result<Self, ArtifactError> {
-        let named = Self::ALL.iter().copied().find(|target| target.to_string() == name);
+        let named =
+            Self::ALL.iter().chain(Self::CUDA).copied().find(|target| target.to_string() == name);
         named
             .or((name == "cpu").then(Self::host))
             .ok_or_else(|| ArtifactError::UnknownTarget(name.into()))

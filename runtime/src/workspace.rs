@@ -1,15 +1,20 @@
 //! What one call needs besides its tensors, kept for the next call with the same shapes.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use itertools::Itertools;
 use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, byte_length};
 
+use crate::LaunchProfile;
 use crate::plan::{Launch, Place, Program, THREADS};
 
 /// Launches with less work than either of these are over before another thread could join in.
 const PARALLEL_FLOPS: i64 = 400_000;
 const PARALLEL_BYTES: i64 = 160_000;
+
+/// Where buffers start in a GPU's memory, so that a warp's accesses take whole lines.
+pub(crate) const GPU_ALIGNMENT: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Workspace {
@@ -24,6 +29,7 @@ pub(crate) struct Workspace {
     pub steps: Vec<Step>,
     /// Where each temporary starts in the arena.
     pub offsets: Vec<usize>,
+    pub arena_len: usize,
     pub arena: Buffer,
     /// One part of `scratch_stride` bytes for each thread.
     pub scratch: Buffer,
@@ -84,14 +90,14 @@ impl Workspace {
         let outputs = signature.outputs().iter().zip(&self.output_shapes);
         self.output_bytes =
             outputs.map(|(port, shape)| byte_length(port.ty.dtype, shape)).try_collect()?;
+        let is_gpu = program.target.capability().is_some();
+        let unit = if is_gpu { GPU_ALIGNMENT } else { 1 };
         let lengths = program
             .temporaries
             .iter()
-            .map(|bytes| bindings.len(bytes))
+            .map(|bytes| bindings.len(bytes).map(|len| len.next_multiple_of(unit)))
             .collect::<Result<Vec<_>, _>>()?;
-        let (offsets, arena_len) = pack(&lengths, &lifetimes(program));
-        self.offsets = offsets;
-        reserve(&mut self.arena, arena_len)?;
+        (self.offsets, self.arena_len) = pack(&lengths, &lifetimes(program));
 
         self.steps = program
             .launches
@@ -106,11 +112,20 @@ impl Workspace {
                 .scratch_stride
                 .max(bindings.len(&launch.scratch)?.next_multiple_of(Buffer::ALIGNMENT));
         }
-        reserve(&mut self.scratch, self.scratch_stride.saturating_mul(threads))?;
+        if !is_gpu {
+            reserve(&mut self.arena, self.arena_len)?;
+            reserve(&mut self.scratch, self.scratch_stride.saturating_mul(threads))?;
+        }
 
         self.bindings = bindings;
         self.prepared_for = Some(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect());
         Ok(())
+    }
+
+    pub fn profile(&self, launch: &Launch, time: Duration) -> LaunchProfile {
+        let [flops, bytes] = [&launch.flops, &launch.traffic]
+            .map(|work| self.bindings.value(work).map_or(f64::NAN, |work| work as f64));
+        LaunchProfile { name: launch.name.clone(), kind: launch.kind.clone(), time, flops, bytes }
     }
 }
 

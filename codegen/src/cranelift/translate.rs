@@ -133,6 +133,7 @@ impl Translator<'_, '_> {
             // Cranelift has no cache hints. An ordinary store means the same, and needs no fence.
             Statement::Stream { address, value } => self.store(address, value, None),
             Statement::Fence | Statement::Prefetch(_) => {}
+            Statement::Gpu(..) => unreachable!("only LLVM serves GPUs"),
             Statement::Loop { counter, start, end, step, ref body } => {
                 self.repeat(counter, [start, end, step], body);
             }
@@ -238,6 +239,7 @@ impl Translator<'_, '_> {
                 let (at, mask) = (self.location(address), self.mask(mask));
                 self.w.load(ty, &at, mask.as_ref())
             }
+            Instruction::Gpu(..) => unreachable!("only LLVM serves GPUs"),
             Instruction::Read(var) => {
                 let parts = self.variables[var.0].iter().map(|&part| self.w.b.use_var(part));
                 Parts { ty, values: parts.collect() }

@@ -1,6 +1,7 @@
 //! The LLVM back end.
 
 mod link;
+mod nvptx;
 mod translate;
 
 use std::sync::Once;
@@ -53,17 +54,24 @@ fn with_module<T>(
     INITIALISE.call_once(|| {
         Target::initialize_x86(&InitializationConfig::default());
         Target::initialize_aarch64(&InitializationConfig::default());
+        Target::initialize_nvptx(&InitializationConfig::default());
     });
     let refused =
         |message: &dyn ToString| Error::refused(Backend::Llvm, kernel, message.to_string());
 
+    // PTX 8.4 is the first with FP8 products, and Blackwell needs a later one.
+    let (model, features, passes) = match processor {
+        Processor::Cuda(sm @ ..100) => (format!("sm_{sm}"), "+ptx84", nvptx::PASSES),
+        Processor::Cuda(sm) => (format!("sm_{sm}"), "+ptx87", nvptx::PASSES),
+        _ => (processor.level().unwrap_or("generic").into(), "", PASSES),
+    };
     let triple = TargetTriple::create(processor.triple());
     let machine = Target::from_triple(&triple)
         .map_err(|message| refused(&message))?
         .create_target_machine(
             &triple,
-            processor.level().unwrap_or("generic"),
-            "",
+            &model,
+            features,
             OptimizationLevel::Default,
             RelocMode::PIC,
             CodeModel::Small,
@@ -77,7 +85,7 @@ fn with_module<T>(
         module.set_triple(&triple);
         module.set_data_layout(&machine.get_target_data().get_data_layout());
         module.verify()?;
-        module.run_passes(PASSES, &machine, PassBuilderOptions::create())?;
+        module.run_passes(passes, &machine, PassBuilderOptions::create())?;
         finish(&module, &machine)
     });
     result.map_err(|message| refused(&message))

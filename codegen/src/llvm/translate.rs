@@ -6,6 +6,7 @@ use opweld_ir::kernel::{
     UnaryOp,
 };
 
+use super::nvptx::Facts;
 use crate::Processor;
 
 /// No calls to memset or memcpy, and vectors as wide as they are written.
@@ -23,11 +24,16 @@ const HOT_ASSIGNMENTS: usize = 24;
 
 pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
-    let mut function = Function { kernel, processor, operands, text: String::new(), names: 0 };
+    let facts = kernel.block.map_or_else(Facts::default, |_| Facts::of(kernel));
+    let mut function =
+        Function { kernel, processor, facts, operands, text: String::new(), names: 0 };
     for (var, &ty) in kernel.variables.iter().enumerate() {
         function.line(format!("%v{var} = alloca {}", type_name(ty)));
     }
     function.block(&kernel.body);
+    if let Some(block) = kernel.block {
+        return function.gpu_module(block);
+    }
     let parameters = "ptr %buffers, ptr %sizes, ptr %scratch, i64 %first, i64 %end, ptr %fault";
     format!(
         "define void @{}({parameters}) {ATTRIBUTES} {{\n{}ret void\n}}\n{METADATA}",
@@ -35,17 +41,19 @@ pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     )
 }
 
-struct Function<'k> {
-    kernel: &'k Kernel,
+pub(super) struct Function<'k> {
+    pub kernel: &'k Kernel,
     processor: Processor,
+    /// Found only for a GPU.
+    pub facts: Facts,
     /// How each register is written: a name or a constant.
-    operands: Vec<String>,
-    text: String,
+    pub operands: Vec<String>,
+    pub text: String,
     names: usize,
 }
 
 impl Function<'_> {
-    fn line(&mut self, line: String) {
+    pub fn line(&mut self, line: String) {
         self.text += &line;
         self.text.push('\n');
     }
@@ -56,17 +64,17 @@ impl Function<'_> {
     }
 
     /// Emits an instruction and gives the name of its result.
-    fn value(&mut self, instruction: String) -> String {
+    pub fn value(&mut self, instruction: String) -> String {
         let name = format!("%t{}", self.fresh());
         self.line(format!("{name} = {instruction}"));
         name
     }
 
-    fn ty(&self, reg: Reg) -> Ty {
+    pub fn ty(&self, reg: Reg) -> Ty {
         self.kernel.registers[reg.0]
     }
 
-    fn typed(&self, reg: Reg) -> String {
+    pub fn typed(&self, reg: Reg) -> String {
         format!("{} {}", type_name(self.ty(reg)), self.operands[reg.0])
     }
 
@@ -76,7 +84,9 @@ impl Function<'_> {
 
     fn block(&mut self, statements: &[Statement]) {
         for statement in statements {
-            self.statement(statement);
+            if self.kernel.block.is_none() || !self.gpu_statement(statement) {
+                self.statement(statement);
+            }
         }
     }
 
@@ -109,6 +119,7 @@ impl Function<'_> {
                     self.typed(address)
                 )
             }
+            Statement::Gpu(..) => unreachable!("the kernel is not for a GPU"),
             Statement::Fence if self.processor == Processor::Aarch64 => "fence release".into(),
             Statement::Fence => "call void @llvm.x86.sse.sfence()".into(),
             Statement::Prefetch(address) => {
@@ -147,11 +158,15 @@ impl Function<'_> {
         let more = self.value(format!("icmp slt i64 %next{id}, {end}"));
         let assignments =
             body.iter().filter(|statement| matches!(statement, Statement::Assign(..)));
-        let weights = if assignments.count() >= HOT_ASSIGNMENTS { ", !prof !1" } else { "" };
+        let is_hot = self.kernel.block.is_none() && assignments.count() >= HOT_ASSIGNMENTS;
+        let weights = if is_hot { ", !prof !1" } else { "" };
         self.line(format!("br i1 {more}, label %loop{id}, label %exit{id}{weights}\nexit{id}:"));
     }
 
     fn operand(&mut self, instruction: &Instruction, ty: Ty) -> String {
+        if let Some(own) = self.kernel.block.and_then(|_| self.gpu_operand(instruction, ty)) {
+            return own;
+        }
         let result = type_name(ty);
         let text = match *instruction {
             Instruction::Argument(Argument::Scratch) => return "%scratch".into(),
@@ -215,6 +230,7 @@ impl Function<'_> {
                 format!("getelementptr {}, {}", scalar_name(of), self.list(&[base, index]))
             }
             Instruction::Load { address, mask } => self.load(address, mask, ty),
+            Instruction::Gpu(..) => unreachable!("the kernel is not for a GPU"),
             Instruction::Read(var) => format!("load {result}, ptr %v{}", var.0),
         };
         self.value(text)
@@ -256,7 +272,7 @@ fn scalar_name(scalar: Scalar) -> &'static str {
     }
 }
 
-fn type_name(Ty { scalar, lanes }: Ty) -> String {
+pub(super) fn type_name(Ty { scalar, lanes }: Ty) -> String {
     if lanes == 1 {
         scalar_name(scalar).into()
     } else {

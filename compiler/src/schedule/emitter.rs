@@ -1,6 +1,7 @@
 //! The state of one kernel being written.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
 use opweld_ir::{Buffer, Graph, Size, Value};
@@ -8,16 +9,17 @@ use opweld_ir::{Buffer, Graph, Size, Value};
 use super::index::Variable;
 use super::{Skeleton, Stage, Task, gathers, scalar};
 
+#[derive(Clone)]
 pub(super) struct Emitter<'b> {
     pub b: &'b Builder,
     pub task: Task<'b>,
     pub body: &'b Graph,
     pub lanes: usize,
-    pub variables: RefCell<Vec<Variable<'b>>>,
+    pub variables: Rc<RefCell<Vec<Variable<'b>>>>,
     /// A measure of the accesses so far that are not plain vector loads.
-    pub penalty: Cell<u32>,
-    scratch: RefCell<Size>,
-    checks: RefCell<Vec<usize>>,
+    pub penalty: Rc<Cell<u32>>,
+    scratch: Rc<RefCell<Size>>,
+    checks: Rc<RefCell<Vec<usize>>>,
 }
 
 impl Task<'_> {
@@ -33,11 +35,27 @@ impl Task<'_> {
         lanes: usize,
         emit: impl FnOnce(&Emitter) -> Size,
     ) -> Stage {
-        let builder = Builder::default();
+        self.stage_with(Builder::default(), skeleton, lanes, emit)
+    }
+
+    pub(super) fn stage_with(
+        self,
+        builder: Builder,
+        skeleton: Skeleton,
+        lanes: usize,
+        emit: impl FnOnce(&Emitter) -> Size,
+    ) -> Stage {
         let emitter = Emitter::new(&builder, self, lanes);
         let tiles = emit(&emitter);
         let (scratch, checks) = (emitter.scratch.take(), emitter.checks.take());
-        Stage { skeleton, kernel: builder.finish(skeleton.name()), tiles, scratch, checks }
+        Stage {
+            skeleton,
+            kernel: builder.finish(skeleton.name()),
+            tiles,
+            scratch,
+            checks,
+            is_variant: false,
+        }
     }
 }
 
@@ -45,6 +63,11 @@ impl<'b> Emitter<'b> {
     fn new(b: &'b Builder, task: Task<'b>, lanes: usize) -> Self {
         let (variables, penalty, scratch, checks) = Default::default();
         Self { b, task, body: task.body, lanes, variables, penalty, scratch, checks }
+    }
+
+    /// The same kernel, for a part whose vectors have another length.
+    pub fn with_lanes(&self, lanes: usize) -> Self {
+        Self { lanes, ..self.clone() }
     }
 
     /// The penalty of what `emit` writes, which is then thrown away.
@@ -81,13 +104,19 @@ impl<'b> Emitter<'b> {
         self.b.memory(Argument::Buffer(index), scalar::stored_as(self.body.ty(value).dtype))
     }
 
-    /// An array that belongs to the thread and starts on a cache line.
+    /// An array that belongs to the thread, or on a GPU to its block, and starts on a cache line.
     pub fn scratch(&self, of: Scalar, len: impl Into<Size>) -> Pointer<'b> {
         let line = Buffer::ALIGNMENT as i64;
         let start = self
             .scratch
             .replace_with(|used| &*used + (len.into() * of.bytes() as i64).ceil_div(line) * line);
         self.b.memory(Argument::Scratch, Scalar::I8).at(self.size(&start)).cast(of)
+    }
+
+    /// An array that lies over all the others.
+    pub fn reused_scratch(&self, of: Scalar, len: i64) -> Pointer<'b> {
+        self.scratch.replace_with(|used| used.maximum(len * of.bytes() as i64));
+        self.b.memory(Argument::Scratch, of)
     }
 
     /// Reports that `gather` met an index out of range.

@@ -6,6 +6,7 @@ mod border;
 mod column;
 mod contraction;
 mod emitter;
+mod gpu;
 mod index;
 mod map;
 mod pack;
@@ -24,6 +25,7 @@ mod writer;
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
+pub(crate) use gpu::expand_unserved_attention;
 pub(crate) use pack::Panels;
 pub(crate) use scatter::updated_operand;
 
@@ -43,6 +45,8 @@ pub(crate) enum Skeleton {
     Attention,
     /// Lays out the right operand of the contraction that follows it.
     Pack,
+    /// Adds up the parts of the contraction before it, and runs its epilogue.
+    Merge,
 }
 
 impl Skeleton {
@@ -56,6 +60,7 @@ impl Skeleton {
             Self::Contraction => "contraction",
             Self::Attention => "attention",
             Self::Pack => "pack",
+            Self::Merge => "merge",
         }
     }
 }
@@ -92,6 +97,8 @@ pub(crate) struct Stage {
     /// The gathers that the kernel checks, in the order of their fault numbers, by their position
     /// among the body's gathers.
     pub checks: Vec<usize>,
+    /// Whether it does the work of the stage before it, for other sizes.
+    pub is_variant: bool,
 }
 
 impl From<Stage> for Schedule {
@@ -110,6 +117,9 @@ pub(crate) fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, Gr
     // A norm and its gradient share their statistics from here on.
     let body = &deduplicated(body);
     let task = Task { body, ..task };
+    if task.machine.is_gpu() {
+        return Ok(gpu::schedule(task, frame));
+    }
     let own_nest = body.values().find_map(|value| match body.node(value).op {
         Op::Matmul => Some(contraction::schedule(task, value)),
         Op::Attention { .. } => Some(attention::schedule(task, value).into()),

@@ -41,6 +41,25 @@ impl<'b> Emitter<'b> {
             known: FxHashMap::default(),
         }
     }
+
+    /// The index into its operand of a view's element.
+    pub fn through_view(&self, view: &Node, mut index: Vec<Size>) -> Vec<Size> {
+        match &view.op {
+            Op::Transpose { perm } => {
+                return perm.iter().zip(index).sorted().map(|(_, position)| position).collect();
+            }
+            Op::Slice { axis, start, step, .. } => index[*axis] = &index[*axis] * *step + start,
+            Op::Window { axis, stride, dilation, .. } => {
+                let entry = index.remove(index.len() - 1);
+                index[*axis] = &index[*axis] * *stride + entry * *dilation;
+            }
+            _ => {
+                index = self
+                    .unflatten(&flatten(&index, &view.ty.shape), &self.body.ty(view.args[0]).shape)
+            }
+        }
+        index
+    }
 }
 
 impl<'e, 'b> Point<'e, 'b> {
@@ -100,7 +119,10 @@ impl<'e, 'b> Point<'e, 'b> {
                 cx.result(position).at(first).store_masked(stored.splat(cx.lanes), self.mask)
             }
             _ if self.prefetching => {}
-            only => cx.result(position).at(cx.lanes_of(only)).store(stored.lane(0)),
+            only => cx
+                .result(position)
+                .at(cx.lanes_of(only))
+                .store_masked(stored.lane(0), self.is_wanted()),
         }
     }
 
@@ -119,7 +141,7 @@ impl<'e, 'b> Point<'e, 'b> {
         result
     }
 
-    fn evaluate(&mut self, value: Value, mut index: Vec<Size>) -> Val<'b> {
+    fn evaluate(&mut self, value: Value, index: Vec<Size>) -> Val<'b> {
         let (cx, body) = (self.cx, self.cx.body);
         let node @ Node { op, args, ty, .. } = body.node(value);
         match op {
@@ -128,19 +150,8 @@ impl<'e, 'b> Point<'e, 'b> {
             Op::Constant(tensor) => scalar::constant(cx.b, tensor),
             Op::Size { of } => cx.size(of),
             Op::Iota { .. } => cx.lanes_of(cx.spread(&index[0])),
-            Op::Reshape { .. } => self.at_offset(args[0], &flatten(&index, &ty.shape)),
-            Op::Transpose { perm } => self.at(
-                args[0],
-                perm.iter().zip(index).sorted().map(|(_, position)| position).collect(),
-            ),
-            Op::Slice { axis, start, step, .. } => {
-                index[*axis] = &index[*axis] * *step + start;
-                self.at(args[0], index)
-            }
-            Op::Window { axis, stride, dilation, .. } => {
-                let entry = index.remove(index.len() - 1);
-                index[*axis] = &index[*axis] * *stride + entry * *dilation;
-                self.at(args[0], index)
+            Op::Reshape { .. } | Op::Transpose { .. } | Op::Slice { .. } | Op::Window { .. } => {
+                self.at(args[0], cx.through_view(node, index))
             }
             Op::Concat { axis } => self.concat(args, *axis, index),
             Op::Gather { axis } => self.gather(value, *axis, index),
@@ -189,10 +200,12 @@ impl<'e, 'b> Point<'e, 'b> {
                 }
                 return self.zero(dtype);
             }
-            Spread::Uniform(offset) => {
-                let is_wanted = self.mask.filter(|_| self.may_be_empty).map(Val::any);
-                from.at(is_wanted.map_or(offset, |is_wanted| is_wanted.select(offset, 0))).load(1)
+            Spread::Uniform(offset) if cx.b.is_for_gpu() => {
+                from.at(offset).load_masked(1, self.is_wanted())
             }
+            Spread::Uniform(offset) => from
+                .at(self.is_wanted().map_or(offset, |is_wanted| is_wanted.select(offset, 0)))
+                .load(1),
             Spread::Consecutive(first) => {
                 let results = || cx.body.ty(cx.body.outputs()[0].1).count();
                 if self.reads_ahead && 2.0 * estimate(&ty.count()) >= estimate(&results()) {
@@ -206,6 +219,11 @@ impl<'e, 'b> Point<'e, 'b> {
             }
         };
         scalar::decode(stored, dtype)
+    }
+
+    /// Whether any lane is in range, unless that is certain.
+    fn is_wanted(&self) -> Option<Val<'b>> {
+        self.mask.filter(|_| self.may_be_empty).map(Val::any)
     }
 
     pub fn is_masked(&self) -> bool {

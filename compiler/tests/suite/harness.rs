@@ -3,7 +3,8 @@
 use std::io::Write;
 
 use memmap2::MmapMut;
-use opweld::{Backend, DType, Graph, Module, Options, Target, Tensor, compile, interpret};
+use opweld::{Backend, DType, Device, Graph, Module, Options, Target, Tensor, compile, interpret};
+use opweld_stand_in::Gpu;
 
 pub fn parse(text: &str) -> Graph {
     text.parse().unwrap_or_else(|error| panic!("{error} in\n{text}"))
@@ -23,8 +24,11 @@ pub fn targets() -> Vec<Target> {
 }
 
 /// LLVM on every target that this CPU runs, and Cranelift, whose code hardly differs between them,
-/// on the best. Each comes with its name.
+/// on the best. Each comes with its name. `OPWELD_TEST_TARGET` names one to take their place.
 pub fn variants() -> Vec<(String, Options)> {
+    if let Ok(name) = std::env::var("OPWELD_TEST_TARGET") {
+        return vec![(name.clone(), Options::default().target(name.parse().unwrap()))];
+    }
     let of_backend = |&backend: &Backend| {
         let count = if backend == Backend::Cranelift { 1 } else { usize::MAX };
         targets().into_iter().take(count).map(move |target| {
@@ -34,9 +38,11 @@ pub fn variants() -> Vec<(String, Options)> {
     Backend::AVAILABLE.iter().flat_map(of_backend).collect()
 }
 
+/// A CUDA target gets an emulated GPU of its own.
 pub fn module(graph: &Graph, options: Options) -> Module {
-    Module::new(compile(graph, &options).unwrap_or_else(|error| panic!("{error} in\n{graph:#}")))
-        .unwrap()
+    let artifact = compile(graph, &options).unwrap_or_else(|error| panic!("{error} in\n{graph:#}"));
+    let gpu = artifact.targets().find_map(Target::capability).map(Gpu::new);
+    Module::on(artifact, gpu.map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))).unwrap()
 }
 
 /// Floats lie in -2..2, and integers in -3..3, so they can index any axis of three or more.
@@ -133,8 +139,10 @@ pub fn modules(graph: &Graph) -> Vec<(String, Module)> {
 pub fn compare(graph: &Graph, modules: &[(String, Module)], inputs: &[Tensor]) {
     let expected = interpret(graph, &inputs.iter().collect::<Vec<_>>())
         .unwrap_or_else(|error| panic!("{error} in\n{graph:#}"));
-    for ((variant, module), at_end) in
-        modules.iter().flat_map(|module| [(module, true), (module, false)])
+    for ((variant, module), at_end) in modules
+        .iter()
+        .flat_map(|module| [(module, true), (module, false)])
+        .filter(|((_, module), at_end)| *at_end || module.device() == Device::Cpu)
     {
         let inputs: Vec<_> = inputs.iter().map(|input| fenced(input, at_end)).collect();
         // Outputs start as rubbish, so that one which is not written shows.
@@ -142,7 +150,9 @@ pub fn compare(graph: &Graph, modules: &[(String, Module)], inputs: &[Tensor]) {
             Tensor::filled(like.dtype(), like.shape(), |bytes| bytes.fill(0x55)).unwrap()
         };
         let mut found = expected.iter().map(rubbish).collect();
-        module.run_into(&inputs.iter().collect::<Vec<_>>(), &mut found).unwrap();
+        module
+            .run_into(&inputs.iter().collect::<Vec<_>>(), &mut found)
+            .unwrap_or_else(|error| panic!("{error}: on {variant} for {inputs:?} of\n{graph:#}"));
         for ((found, expected), (name, _)) in found.iter().zip(&expected).zip(graph.outputs()) {
             assert_close(found, expected, &|| {
                 format!("`{name}` on {variant} for {inputs:?} of\n{graph:#}")

@@ -4,6 +4,8 @@ mod artifacts;
 mod borrowed;
 mod calls;
 mod convolution;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
+mod devices;
 mod functions;
 mod gradients;
 mod harness;

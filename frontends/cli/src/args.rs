@@ -142,8 +142,8 @@ pub struct Build {
     /// Fix a symbolic size; for an artifact, choose that size of the random inputs
     #[arg(long = "dim", value_name = "NAME=N", value_parser = size)]
     pub sizes: Vec<(String, usize)>,
-    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64; repeat it for several
-    /// [default: cpu]
+    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:aarch64, or cuda:sm_80, sm_89, sm_90,
+    /// sm_100 or sm_120; repeat it for several [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<Target>,
     /// What runs the graph [default: llvm, or cranelift in a build without it]
@@ -176,6 +176,8 @@ pub enum Emit {
     Asm,
     /// Cranelift IR
     Clif,
+    /// One PTX module, for a CUDA target
+    Ptx,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

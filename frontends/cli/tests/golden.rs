@@ -11,11 +11,12 @@ use std::{env, fs};
 use anyhow::{Result, bail, ensure};
 use itertools::iproduct;
 use libtest_mimic::{Arguments, Completion, Trial};
-use opweld::{Artifact, Backend, Graph, Options, Target, Tensor};
+use opweld::{Artifact, Backend, Device, Graph, Module, Options, Target, Tensor};
 use opweld_cli::compare::Verdict;
 use opweld_cli::engine::Engine;
 use opweld_cli::golden::{Case, Fusion, Golden};
 use opweld_cli::source::Source;
+use opweld_stand_in::Gpu;
 
 #[derive(Clone, Copy)]
 enum Variant {
@@ -32,7 +33,11 @@ fn main() -> Result<ExitCode> {
     }
     graphs.sort();
 
-    let compiled = iproduct!(Backend::AVAILABLE, Target::ALL, [true, false]);
+    let gpus = Target::CUDA.iter().filter(|_| cfg!(all(feature = "llvm", feature = "cuda")));
+    let on_gpus = gpus.map(|target| (&Backend::Llvm, target, true));
+    let compiled = iproduct!(Backend::AVAILABLE, Target::ALL, [true, false])
+        .chain(on_gpus.clone())
+        .chain(on_gpus.rev().take(1).map(|(backend, target, _)| (backend, target, false)));
     let compiled =
         compiled.map(|(&backend, &target, fuse)| Variant::Compiled { backend, target, fuse });
     let variants = [Variant::Interpreted, Variant::Fusion].into_iter().chain(compiled);
@@ -69,6 +74,13 @@ fn run(path: &Path, variant: Variant) -> Result<Completion> {
         }
         Variant::Compiled { backend, target, fuse } => {
             let options = Options::default().backend(backend).target(target).fuse(fuse);
+            if let Some(capability) = target.capability() {
+                let device = Device::Cuda(Gpu::new(capability).ordinal());
+                let engine = Engine::Compiled(
+                    Module::on(opweld::compile(&graph, &options)?, device)?.into(),
+                );
+                return check_values(&golden, |case| case.judge(&engine));
+            }
             if !target.runs_here() {
                 return check_foreign(&golden, &opweld::compile(&graph, &options)?, target);
             }

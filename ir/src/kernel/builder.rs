@@ -18,6 +18,7 @@ struct State {
     variables: Vec<Ty>,
     /// The blocks that are open, outermost first.
     blocks: Vec<Block>,
+    gpu: Option<super::Block>,
 }
 
 struct Register {
@@ -42,21 +43,31 @@ pub struct Variable<'b> {
 
 impl Default for Builder {
     fn default() -> Self {
+        Self::new(None)
+    }
+}
+
+impl Builder {
+    /// For a GPU, if a block is given.
+    pub fn new(gpu: Option<super::Block>) -> Self {
         Self(RefCell::new(State {
+            gpu,
             registers: Vec::new(),
             variables: Vec::new(),
             blocks: vec![Block::default()],
         }))
     }
-}
 
-impl Builder {
+    pub fn is_for_gpu(&self) -> bool {
+        self.0.borrow().gpu.is_some()
+    }
+
     pub fn finish(self, name: &str) -> Kernel {
-        let State { registers, variables, mut blocks } = self.0.into_inner();
+        let State { registers, variables, mut blocks, gpu } = self.0.into_inner();
         let registers = registers.into_iter().map(|register| register.ty).collect();
         let mut body = blocks.remove(0).statements;
         super::sink::sink(&mut body);
-        Kernel { name: name.into(), registers, variables, body }
+        Kernel { name: name.into(), registers, variables, body, block: gpu }
     }
 
     /// A size, or an end of the range of tiles.

@@ -5,7 +5,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E};
 
-use super::{BinaryOp, Conversion, Operand, Scalar, UnaryOp, Val};
+use super::{BinaryOp, Conversion, GpuOp, Operand, Scalar, UnaryOp, Val};
 
 /// (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2.
 const EXP: [f64; 5] = [0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602];
@@ -289,6 +289,9 @@ impl<'b> Val<'b> {
 
     /// The bits of the bf16 nearest to an f32.
     pub fn to_bf16(self) -> Self {
+        if self.builder.is_for_gpu() {
+            return self.on_gpu(GpuOp::ToBf16, Scalar::I16);
+        }
         let bits = self.bits(Scalar::I32);
         let rounded = bits + 0x7fff + ((bits >> 16) & 1);
         self.is_nan()

@@ -4,12 +4,14 @@
 //! It knows nothing of tensors, and needs nothing from a C library.
 
 mod builder;
+mod gpu;
 mod math;
 mod print;
 mod sink;
 mod value;
 
 pub use builder::{Builder, Variable};
+pub use gpu::{Block, GpuEffect, GpuOp, MmaFormat, WARP};
 pub use value::{Operand, Pointer, Val};
 
 /// A function that computes a range of tiles. Its C type is
@@ -20,6 +22,8 @@ pub struct Kernel {
     pub registers: Vec<Ty>,
     pub variables: Vec<Ty>,
     pub body: Vec<Statement>,
+    /// Present if it is for a GPU, which calls it in its own way.
+    pub block: Option<Block>,
 }
 
 /// Integers have no sign: the instructions say how to read them.
@@ -107,6 +111,7 @@ pub enum Statement {
         then: Vec<Statement>,
         otherwise: Vec<Statement>,
     },
+    Gpu(GpuEffect, Vec<Reg>),
 }
 
 /// Operands have the same number of lanes as the result, unless the instruction is about lanes.
@@ -143,6 +148,7 @@ pub enum Instruction {
         mask: Option<Reg>,
     },
     Read(Var),
+    Gpu(GpuOp, Vec<Reg>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

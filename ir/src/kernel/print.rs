@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Debug, Display, Formatter};
 
+use itertools::Itertools;
+
 use super::{Instruction, Kernel, Reg, Statement, Ty, Var};
 
 fn lower(word: impl Debug) -> String {
@@ -10,6 +12,10 @@ fn lower(word: impl Debug) -> String {
 
 fn masked(mask: &Option<Reg>) -> String {
     mask.map_or(String::new(), |mask| format!(" where {mask}"))
+}
+
+fn applied(op: impl Debug, operands: &[Reg]) -> String {
+    format!("{} {}", lower(op), operands.iter().join(", ")).trim_end().into()
 }
 
 impl Display for Kernel {
@@ -35,6 +41,7 @@ impl Kernel {
                     writeln!(f, "store {value} to {address}{}", masked(mask))
                 }
                 Statement::Stream { address, value } => writeln!(f, "stream {value} to {address}"),
+                Statement::Gpu(effect, operands) => writeln!(f, "{}", applied(effect, operands)),
                 Statement::Fence => writeln!(f, "fence"),
                 Statement::Prefetch(address) => writeln!(f, "prefetch {address}"),
                 Statement::Loop { counter, start, end, step, body } => {
@@ -79,6 +86,7 @@ fn describe(instruction: &Instruction, ty: Ty) -> String {
             format!("element.{} {base}, {index}", lower(of))
         }
         Instruction::Load { address, mask } => format!("load {address}{}", masked(mask)),
+        Instruction::Gpu(op, operands) => applied(op, operands),
         Instruction::Read(var) => var.to_string(),
     }
 }

@@ -21,6 +21,8 @@ pub(super) fn sink(block: &mut Vec<Statement>) {
                 None => continue,
                 Some(_)
                     if matches!(instruction, Instruction::Load { .. } | Instruction::Read(_)) => {}
+                Some(_) if matches!(instruction, Instruction::Gpu(op, _) if op.is_collective()) => {
+                }
                 Some(&only) => place = only,
             },
             Statement::If { then, otherwise, .. } => {
@@ -92,6 +94,9 @@ fn note(statement: &Statement, users: &mut Users, place: Option<(usize, bool)>) 
         | Statement::Stream { address: a, value: b } => used(&[a, b].map(Some)),
         Statement::Let(_, Fma(a, b, c) | Select(a, b, c))
         | Statement::Loop { start: a, end: b, step: c, .. } => used(&[a, b, c].map(Some)),
+        Statement::Let(_, Gpu(_, ref operands)) | Statement::Gpu(_, ref operands) => {
+            operands.iter().for_each(|&operand| used(&[Some(operand)]))
+        }
         Statement::Let(_, Load { address, mask }) => used(&[Some(address), mask]),
         Statement::Store { address, value, mask } => used(&[Some(address), Some(value), mask]),
     }

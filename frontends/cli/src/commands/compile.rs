@@ -33,6 +33,7 @@ fn emit(args: &Compile, stage: Emit) -> Result<String> {
         Emit::Kernel => Stage::Kernel,
         Emit::Llvm => Stage::Llvm,
         Emit::Clif => Stage::Clif,
+        Emit::Ptx => Stage::Ptx,
         Emit::Asm => Stage::Assembly,
     };
     Ok(opweld::emit(&graph, &args.build.options(), stage)?)

@@ -28,12 +28,19 @@ fn describe(artifact: &Artifact, program: &Program) -> String {
     });
     let size = |blob| artifact.blob(blob).len() as u64;
     let mut kernels = Vec::new();
-    let rows = program.launches.iter().enumerate().map(|(number, launch)| {
+    let mut count = 0;
+    let rows = program.launches.iter().map(|launch| {
+        count += usize::from(!launch.is_variant);
         let kernel = kernels.iter().position(|&entry| entry == launch.entry).unwrap_or_else(|| {
             kernels.push(launch.entry);
             kernels.len() - 1
         });
-        [number.to_string(), kernel.to_string(), launch.kind.clone(), launch.name.clone()]
+        [
+            count.saturating_sub(1).to_string(),
+            kernel.to_string(),
+            launch.kind.clone(),
+            launch.name.clone(),
+        ]
     });
     format!(
         "\n{}: {} of code, {} of weights; {} on this machine\n{}",
@@ -47,6 +54,7 @@ fn describe(artifact: &Artifact, program: &Program) -> String {
 
 pub(super) fn launch_count(Program { launches, target, .. }: &Program) -> String {
     let kernels = launches.iter().unique_by(|launch| launch.entry).count();
-    let launches = counted(launches.len(), "launch", "launches");
+    let launches =
+        counted(launches.iter().filter(|launch| !launch.is_variant).count(), "launch", "launches");
     format!("{launches} of {} for {target}", counted(kernels, "kernel", "kernels"))
 }

@@ -2,6 +2,8 @@
 
 mod check;
 mod commands;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
+mod cuda;
 mod files;
 mod grad;
 mod onnx;

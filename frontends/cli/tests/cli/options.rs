@@ -7,12 +7,12 @@ fn bad_usage_exits_with_2() {
     let sandbox = Sandbox::new();
     for (arguments, expected) in [
         ("compile scale.ow", "--out"),
-        ("compile scale.ow --emit ptx", "ir, json, fused, kernel, llvm, asm, clif"),
+        ("compile scale.ow --emit sass", "ir, json, fused, kernel, llvm, asm, clif, ptx"),
         ("run scale.ow --precision bf32", "possible values: fp32"),
         ("run scale.ow --backend gcc", "llvm, cranelift, interp"),
         ("compile scale.ow --emit clif --backend llvm", "leave out --backend"),
         ("compile scale.ow --emit llvm --backend cranelift", "leave out --backend"),
-        ("run scale.ow --target cuda:sm_90", "cpu:x86-64-v3"),
+        ("run scale.ow --target cuda:sm_70", "cpu:x86-64-v3"),
         ("run scale.ow --threads 0", "--threads"),
         ("run scale.ow --dim n", "batch=8"),
         ("run scale.ow --dim n=1 --dim n=2", "`n` twice"),

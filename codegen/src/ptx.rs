@@ -1,0 +1,29 @@
+//! Joins the PTX of kernels into one module.
+
+use opweld_ir::kernel::Kernel;
+
+use crate::{Error, Image};
+
+/// A kernel's entry is where its name stands in the text.
+pub(crate) fn link(kernels: &[&Kernel], modules: &[String]) -> Result<Image, Error> {
+    let (mut declarations, mut functions) = (Vec::new(), Vec::new());
+    for (kernel, module) in kernels.iter().zip(modules) {
+        let (head, function) = module
+            .split_once(".visible .entry ")
+            .ok_or_else(|| Error::Link(format!("`{}` has no entry", kernel.name)))?;
+        for line in head.lines().filter(|line| line.starts_with('.')) {
+            if !declarations.contains(&line) {
+                declarations.push(line);
+            }
+        }
+        functions.push(function);
+    }
+    let (mut text, mut entries) = (declarations.join("\n") + "\n", Vec::new());
+    for function in functions {
+        text += "\n.visible .entry ";
+        entries.push(text.len());
+        let lines = function.lines().map(|line| line.split("//").next().unwrap_or(line).trim_end());
+        lines.filter(|line| !line.is_empty()).for_each(|line| text.extend([line, "\n"]));
+    }
+    Ok(Image { bytes: text.into(), entries })
+}

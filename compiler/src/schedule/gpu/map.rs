@@ -1,0 +1,137 @@
+//! The map skeleton: neighbouring threads compute neighbouring vectors.
+
+use itertools::Itertools;
+use opweld_ir::Size;
+use opweld_ir::kernel::{Val, WARP};
+
+use super::THREADS;
+use super::variants::{Aligned, Variants};
+use super::vectors::{full_lanes, lanes_dividing, store_all};
+use crate::cost::estimate;
+use crate::schedule::emitter::Emitter;
+use crate::schedule::point::Point;
+use crate::schedule::{Schedule, Skeleton, Stage, Task, scalar};
+
+pub(super) fn schedule(task: Task) -> Schedule {
+    let ty = task.body.ty(task.body.outputs()[0].1);
+    if let Some(turned) = Turned::of(task, &ty.shape) {
+        return task.gpu_stage(Skeleton::Map, THREADS, 1, |cx| turned.emit(cx)).into();
+    }
+    let (lanes, count) = (full_lanes(task.body, &ty.count()), ty.count());
+    let last = ty.shape.iter().rfind(|size| **size != 1).unwrap_or(&count);
+    let (aligned, mut variants) = (Aligned::of(task.body, &[(last, lanes)]), Variants::new());
+    variants.add(aligned.condition.clone(), || in_order(aligned.task(task), lanes));
+    variants.add(1.into(), || in_order(task, lanes));
+    variants.into()
+}
+
+fn in_order(task: Task, most_lanes: i64) -> Stage {
+    let count = task.body.ty(task.body.outputs()[0].1).count();
+    task.gpu_stage(Skeleton::Map, THREADS, lanes_dividing(&count, most_lanes), |cx| {
+        elementwise(cx, &count, |_, _, _| ())
+    })
+}
+
+/// Stores `count` elements of each result, and gives the number of tiles. `give` sees each point
+/// first, with its offset and whether it is in range.
+pub(super) fn elementwise<'b>(
+    cx: &Emitter<'b>,
+    count: &Size,
+    give: impl Fn(&mut Point<'_, 'b>, &Size, Val<'b>),
+) -> Size {
+    // Several vectors for each thread keep enough loads in flight to fill the memory bus.
+    let (vectors, each) = (cx.vectors(count), if cx.lanes > 2 { 2 } else { 4 });
+    let place = |slot: i64| {
+        let number = cx.tile() * (each * THREADS) + cx.b.thread() + slot * THREADS;
+        let (is_wanted, offset) = (number.lt(cx.size(&vectors)), cx.vector(number, count));
+        let mut point = cx.point_if(is_wanted);
+        give(&mut point, &offset, is_wanted);
+        (point, offset)
+    };
+    store_all(cx, &mut (0..each).map(place).collect_vec());
+    vectors.ceil_div(each * THREADS)
+}
+
+/// The results as `outer` matrices, whose operands lie along their columns. A block computes a
+/// square along the columns, and turns it in shared memory to be stored.
+struct Turned {
+    outer: Size,
+    lines: Size,
+    width: Size,
+}
+
+impl Turned {
+    fn of(task: Task, shape: &[Size]) -> Option<Self> {
+        let ways = (0..shape.len()).tuple_combinations().map(|(first, last)| {
+            let [outer, lines, width] =
+                [&shape[..first], &shape[first..last], &shape[last..]].map(Size::product);
+            Self { outer, lines, width }
+        });
+        // Squares that are mostly empty would cost more than they save.
+        let mut ways =
+            ways.filter(|way| estimate(&way.lines).min(estimate(&way.width)) >= (WARP / 2) as f64);
+        let is_in_order = |way: &Self| way.scattering(task, false) == 0;
+        ways.find(|way| !is_in_order(way) && way.scattering(task, true) == 0)
+    }
+
+    fn offset(&self, outer: &Size, line: &Size, column: &Size) -> Size {
+        (outer * &self.lines + line) * &self.width + column
+    }
+
+    fn scattering(&self, task: Task, is_down: bool) -> u32 {
+        task.scattering(|cx| {
+            let (line, column) =
+                (cx.any_run(&self.lines, is_down), cx.any_run(&self.width, !is_down));
+            let (mut point, offset) =
+                (cx.point(None), self.offset(&cx.any_run(&self.outer, false), &line, &column));
+            (0..cx.body.outputs().len()).for_each(|position| _ = point.encoded(position, &offset));
+        })
+    }
+
+    fn emit(&self, cx: &Emitter) -> Size {
+        let (down, across) = (self.lines.ceil_div(WARP), self.width.ceil_div(WARP));
+        let (band, left) = cx.split(cx.tile(), &(&self.outer * &down), &across);
+        let (outer, top) = cx.split(band, &self.outer, &down);
+        let (outer, lane, warp) =
+            (cx.uniform(outer, &self.outer), cx.b.thread() & (WARP - 1), cx.b.thread() >> 5);
+        let place = |line, column| {
+            let (line, column) = (top * WARP + line, left * WARP + column);
+            let offset = self.offset(
+                &outer,
+                &cx.uniform(line, &self.lines),
+                &cx.uniform(column, &self.width),
+            );
+            (line.lt(cx.size(&self.lines)) & column.lt(cx.size(&self.width)), offset)
+        };
+        let others =
+            (0..WARP).step_by((THREADS / WARP) as usize).map(|step| warp + step).collect_vec();
+        let mut points = others
+            .iter()
+            .map(|&column| place(lane, column))
+            .map(|(is_wanted, offset)| (cx.point_if(is_wanted), offset))
+            .collect_vec();
+        for (position, (_, value)) in cx.body.outputs().iter().enumerate() {
+            // With one element to spare in each row, a column is spread over all the banks.
+            let square =
+                cx.reused_scratch(scalar::stored_as(cx.body.ty(*value).dtype), WARP * (WARP + 1));
+            let computed = points
+                .iter_mut()
+                .map(|(point, offset)| point.encoded(position, offset))
+                .collect_vec();
+            if position > 0 {
+                cx.b.barrier();
+            }
+            for (&column, element) in others.iter().zip(computed) {
+                square.at(lane * (WARP + 1) + column).store(element);
+            }
+            cx.b.barrier();
+            for &line in &others {
+                let (is_wanted, offset) = place(line, lane);
+                cx.result(position)
+                    .at(cx.size(&offset))
+                    .store_masked(square.at(line * (WARP + 1) + lane).load(1), Some(is_wanted));
+            }
+        }
+        &self.outer * down * across
+    }
+}

@@ -1,0 +1,72 @@
+//! A tile of an operand in shared memory.
+
+use opweld_ir::kernel::{Pointer, Scalar, Val};
+
+use crate::schedule::emitter::Emitter;
+use crate::schedule::gpu::vectors::VECTOR_BYTES;
+
+/// So many vectors cover all the banks once.
+const BANK_VECTORS: i64 = 8;
+
+/// A part that depends on the thread, and a constant that can go into the instruction.
+pub(super) type Position<'b> = (Val<'b>, i64);
+
+/// It lies the way that the operand does in memory. The vectors of each line are permuted, so that
+/// those at one place in eight successive lines are in different banks.
+#[derive(Clone, Copy)]
+pub(super) struct SharedTile<'b> {
+    start: Pointer<'b>,
+    /// From there to the stage that is meant.
+    offset: Val<'b>,
+    pub of: Scalar,
+    /// Its rows or columns, and its part of the axis that is summed over. Both are powers of two.
+    pub outer: i64,
+    pub depth: i64,
+    /// Whether a line goes along that axis.
+    pub is_along_depth: bool,
+}
+
+impl<'b> SharedTile<'b> {
+    pub fn new(
+        cx: &Emitter<'b>,
+        of: Scalar,
+        [outer, depth]: [i64; 2],
+        is_along_depth: bool,
+        stages: i64,
+    ) -> Self {
+        let start = cx.scratch(of, stages * outer * depth);
+        Self { start, offset: cx.b.index(0), of, outer, depth, is_along_depth }
+    }
+
+    pub fn stage(self, number: Val<'b>) -> Self {
+        Self { offset: number * (self.outer * self.depth), ..self }
+    }
+
+    /// The elements in a vector.
+    pub fn lanes(self) -> i64 {
+        VECTOR_BYTES / self.of.bytes() as i64
+    }
+
+    /// Puts a pair that is about the outer axis and the depth in the order of lines and places along
+    /// them, or back.
+    pub fn ordered<T>(self, [outer, depth]: [T; 2]) -> [T; 2] {
+        if self.is_along_depth { [outer, depth] } else { [depth, outer] }
+    }
+
+    pub fn at(self, outer: Position<'b>, depth: Position<'b>) -> Pointer<'b> {
+        let ([line, place], [_, len]) =
+            (self.ordered([outer, depth]), self.ordered([self.outer, self.depth]));
+        let (vectors, period) =
+            ((len / self.lanes()).clamp(1, BANK_VECTORS), BANK_VECTORS * self.lanes());
+        // The permutation repeats, so whole periods stay outside it.
+        let (near_line, near_place) = (line.0 + line.1 % BANK_VECTORS, place.0 + place.1 % period);
+        let far = (line.1 - line.1 % BANK_VECTORS) * len + place.1 - place.1 % period;
+        let twist = match !self.is_along_depth && self.of.bytes() == 4 {
+            // Tensor cores want these a word at a time, two vectors from each of four lines.
+            true => near_line * 2,
+            false => near_line.floor_div(BANK_VECTORS / vectors),
+        };
+        let near = near_line * len + (near_place ^ ((twist & (vectors - 1)) * self.lanes()));
+        self.start.at(near).at(self.offset).at(far)
+    }
+}

@@ -1,0 +1,262 @@
+//! One thread's part in one row.
+
+use itertools::Itertools;
+use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::{Size, Value};
+
+use super::plan::{IN_FLIGHT, NEIGHBOURS, Plan};
+use super::sums::Sums;
+use crate::fuse::{Frame, Role};
+use crate::rows::Rows;
+use crate::schedule::emitter::Emitter;
+use crate::schedule::gpu::team::Team;
+use crate::schedule::gpu::vectors::{lanes_dividing, store_together};
+use crate::schedule::passes::reduction_passes;
+use crate::schedule::point::Point;
+use crate::schedule::reduction::Reducer;
+
+/// A sum that may be longer than this is kept in f64.
+const LONG_SUM: i64 = 4096;
+
+/// The offset of the element at `[runs, run]` in the row at `[outer, inner]`.
+pub(super) fn offset(rows: &Rows, row: &[Size; 2], place: &[Size; 2]) -> Size {
+    ((&row[0] * &rows.runs + &place[0]) * &rows.inner + &row[1]) * &rows.run + &place[1]
+}
+
+/// One vector of a row. Its point remembers what it has computed, and so holds the vector.
+pub(super) struct Slot<'e, 'b> {
+    pub point: Point<'e, 'b>,
+    pub offset: Size,
+    /// Which of the row's vectors it is, and whether there is such a one.
+    pub number: Val<'b>,
+    pub is_wanted: Val<'b>,
+}
+
+pub(super) struct Row<'e, 'b> {
+    cx: &'e Emitter<'b>,
+    frame: &'e Frame,
+    plan: &'e Plan,
+    team: Team<'b>,
+    rows: Rows,
+    index: [Size; 2],
+    /// A team without a row still takes part in the block's barriers.
+    exists: Val<'b>,
+    reduced: Vec<(Value, Val<'b>)>,
+    held: Option<Vec<Slot<'e, 'b>>>,
+}
+
+impl<'e, 'b> Row<'e, 'b> {
+    pub fn new(
+        cx: &'e Emitter<'b>,
+        frame: &'e Frame,
+        plan: &'e Plan,
+        team: Team<'b>,
+        number: Val<'b>,
+        exists: Val<'b>,
+    ) -> Self {
+        let rows = frame.rows.clone();
+        let index = match plan.is_across && rows.inner == 1 {
+            true => [cx.vector(number, &rows.outer), 0.into()],
+            false => matrix_index(cx, number, [&rows.outer, &rows.inner], plan.is_across),
+        };
+        let mut row =
+            Self { cx, frame, plan, team, rows, index, exists, reduced: Vec::new(), held: None };
+        row.held = plan.held.map(|count| row.slots(cx.b.index(0), count));
+        row
+    }
+
+    /// `sums` comes with the first row that any team has in this round.
+    pub fn compute(mut self, sums: Option<(&Sums<'e, 'b>, Val<'b>)>) {
+        let (body, frame) = (self.cx.body, self.frame);
+        for pass in reduction_passes(body, |value| {
+            Rows::of(body, body.node(value)).as_ref() == Some(&frame.rows)
+        }) {
+            self.reduce(&pass);
+        }
+        let full = frame.results(body, Role::Elements).map(|(position, _)| position).collect_vec();
+        if !full.is_empty() || sums.is_some() {
+            self.sweep(|slots| {
+                sums.into_iter().for_each(|(sums, row)| sums.add(row, slots));
+                store(slots, &full);
+            });
+        }
+        self.store_statistics(frame.results(body, Role::Statistic).map(|(position, _)| position));
+
+        let own_rows = |(position, value)| Some((Rows::of(body, body.node(value))?, position));
+        for (own, results) in frame
+            .results(body, Role::Parts)
+            .filter_map(own_rows)
+            .into_group_map()
+            .into_iter()
+            .sorted()
+        {
+            self.reduce_parts(own, &results);
+        }
+        let share = |(position, value)| {
+            Some((body.ty(value).count().exact_div(frame.rows.count())?, position))
+        };
+        for (len, results) in frame
+            .results(body, Role::Resized)
+            .filter_map(share)
+            .into_group_map()
+            .into_iter()
+            .sorted()
+        {
+            let cx = &self.cx.with_lanes(lanes_dividing(&len, self.plan.lanes) as usize);
+            self.beside(cx, Rows { run: len, ..self.rows.clone() })
+                .sweep(|slots| store(slots, &results));
+        }
+    }
+
+    /// The same team and reductions, for a row of another tensor.
+    fn beside<'c>(&self, cx: &'c Emitter<'b>, rows: Rows) -> Row<'c, 'b>
+    where
+        'e: 'c,
+    {
+        let Self { frame, plan, team, exists, .. } = *self;
+        Row {
+            cx,
+            frame,
+            plan,
+            team,
+            rows,
+            index: self.index.clone(),
+            exists,
+            reduced: self.reduced.clone(),
+            held: None,
+        }
+    }
+
+    fn point(&self, is_wanted: Val<'b>) -> Point<'e, 'b> {
+        let mut point = self.cx.point_if(is_wanted);
+        self.reduced.iter().for_each(|&(value, result)| point.give(value, result));
+        point
+    }
+
+    fn vectors(&self) -> Val<'b> {
+        let len = self.rows.len();
+        self.cx.size(&if self.plan.is_across { len } else { self.cx.vectors(&len) })
+    }
+
+    /// This member's next `count` vectors after the first `skipped` of the row.
+    fn slots(&self, skipped: Val<'b>, count: i64) -> Vec<Slot<'e, 'b>> {
+        let (cx, rows) = (self.cx, &self.rows);
+        let slot = |slot: i64| {
+            let first = skipped + self.team.size(cx) * slot;
+            let number = first + self.team.member(cx);
+            let is_surely_in =
+                (first + self.team.size(cx)).le(self.vectors()).as_integer() == Some(1);
+            let is_wanted =
+                if is_surely_in { self.exists } else { self.exists & number.lt(self.vectors()) };
+            let place = matrix_index(cx, number, [&rows.runs, &rows.run], !self.plan.is_across);
+            Slot {
+                point: self.point(is_wanted),
+                offset: offset(rows, &self.index, &place),
+                number,
+                is_wanted,
+            }
+        };
+        (0..count).map(slot).collect()
+    }
+
+    /// Visits all this member's vectors, several at a time.
+    fn sweep(&mut self, mut visit: impl FnMut(&mut [Slot<'e, 'b>])) {
+        if let Some(slots) = &mut self.held {
+            return visit(slots);
+        }
+        let (cx, members) = (self.cx, self.team.size(self.cx));
+        let count = self
+            .vectors()
+            .ceil_div(members)
+            .as_integer()
+            .map_or(IN_FLIGHT, |each| each.clamp(1, IN_FLIGHT));
+        cx.b.repeat(0, self.vectors(), members * count, |skipped| {
+            visit(&mut self.slots(skipped, count))
+        });
+    }
+
+    fn reduce(&mut self, reductions: &[Value]) {
+        let (cx, is_across, is_held) = (self.cx, self.plan.is_across, self.held.is_some());
+        let reducers = reductions.iter().map(|&value| Reducer::of(cx, value)).collect_vec();
+        let lanes = if is_across { cx.lanes } else { 1 };
+        let start = |reducer: &Reducer<'b>| match !is_held && reducer.is_sum_beyond(LONG_SUM) {
+            true => cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(lanes)),
+            false => cx.b.variable(reducer.identity.splat(lanes)),
+        };
+        let totals = reducers.iter().map(start).collect_vec();
+        self.sweep(|slots| {
+            for ((&value, reducer), total) in reductions.iter().zip(&reducers).zip(&totals) {
+                let combine = |a, b| reducer.combine(a, b);
+                let terms = slots.iter_mut().map(|slot| {
+                    let terms = slot
+                        .point
+                        .at_offset(cx.body.node(value).args[0], &slot.offset)
+                        .splat(cx.lanes);
+                    slot.is_wanted.select(
+                        if is_across { terms } else { terms.fold_lanes(combine) },
+                        reducer.identity,
+                    )
+                });
+                if let Some(part) = terms.tree_reduce(combine) {
+                    let earlier = total.get();
+                    total.set(combine(earlier, part.to(earlier.scalar())));
+                }
+            }
+        });
+        for ((&value, reducer), total) in reductions.iter().zip(&reducers).zip(totals) {
+            let own = (total.get().to(reducer.identity.scalar()), reducer.dtype.widened());
+            let result = reducer.finish(
+                self.team.combine(cx, self.plan.threads, own, |a, b| reducer.combine(a, b)),
+            );
+            self.held.iter_mut().flatten().for_each(|slot| slot.point.give(value, result));
+            self.reduced.push((value, result));
+        }
+    }
+
+    fn store_statistics(&self, results: impl Iterator<Item = usize>) {
+        let mut point = self.point(self.exists & self.team.member(self.cx).eq(0));
+        results.for_each(|position| {
+            point.store(position, &(&self.index[0] * &self.rows.inner + &self.index[1]))
+        });
+    }
+
+    /// Each part of the row is one of the rows `own`, and smaller teams take them in turn.
+    fn reduce_parts(&self, own: Rows, results: &[usize]) {
+        let cx = &self.cx.with_lanes(lanes_dividing(&own.run, self.plan.lanes) as usize);
+        let count = self.rows.run.exact_div(&own.run).expect("the parts are equal");
+        let vectors = cx.vectors(&own.len());
+        let wanted = vectors.ceil_div(IN_FLIGHT).maximum(vectors.minimum(NEIGHBOURS));
+        let border =
+            (self.team.low + cx.exponent(&wanted, self.plan.most_members)).min(self.team.high);
+        let (team, teams) = (Team { high: border, ..self.team }, Team { low: border, ..self.team });
+        let reductions =
+            results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
+        cx.b.repeat(0, cx.size(&count), teams.size(cx), |start| {
+            let (number, mut part) = (start + teams.member(cx), self.beside(cx, own.clone()));
+            let axis = usize::from(!own.are_contiguous());
+            part.index[axis] = &self.index[axis] * &count + cx.uniform(number, &count);
+            (part.team, part.exists) = (team, self.exists & number.lt(cx.size(&count)));
+            part.reduce(&reductions);
+            part.store_statistics(results.iter().copied());
+        });
+    }
+}
+
+fn store(slots: &mut [Slot], results: &[usize]) {
+    store_together(slots.iter_mut().map(|slot| (&mut slot.point, &slot.offset)), results);
+}
+
+/// The index of an entry of a matrix, or of one of its vectors.
+fn matrix_index<'b>(
+    cx: &Emitter<'b>,
+    number: Val<'b>,
+    [rows, columns]: [&Size; 2],
+    is_vector: bool,
+) -> [Size; 2] {
+    let (row, column) =
+        cx.split(number, rows, &if is_vector { cx.vectors(columns) } else { columns.clone() });
+    [
+        cx.uniform(row, rows),
+        if is_vector { cx.vector(column, columns) } else { cx.uniform(column, columns) },
+    ]
+}

@@ -1,0 +1,100 @@
+//! Several kernels for one launch, each for some of the sizes.
+//!
+//! A condition on sizes is a size that is one or zero. It multiplies a variant's number of tiles.
+
+use itertools::Itertools;
+use opweld_ir::{Graph, Node, Size, Type};
+
+use crate::schedule::{Schedule, Stage, Task};
+
+pub(super) fn at_most(size: &Size, limit: impl Into<Size>) -> Size {
+    (limit.into() - size + 1).maximum(0).minimum(1)
+}
+
+pub(super) fn exceeds(size: &Size, limit: impl Into<Size>) -> Size {
+    (size - limit.into()).maximum(0).minimum(1)
+}
+
+pub(super) struct Variants {
+    stages: Vec<Stage>,
+    /// The condition that none of them serves the call.
+    unserved: Size,
+}
+
+impl Variants {
+    pub fn new() -> Self {
+        Self { stages: Vec::new(), unserved: 1.into() }
+    }
+
+    /// Serves the calls that meet `condition` and no earlier one, if there can be any. It gives the
+    /// condition for those.
+    pub fn add(&mut self, condition: Size, build: impl FnOnce() -> Stage) -> Size {
+        if condition == 0 || self.unserved == 0 {
+            return 0.into();
+        }
+        let (stage, served) = (build(), self.unserved.minimum(&condition));
+        self.unserved =
+            if condition == 1 { 0.into() } else { self.unserved.minimum(-&condition + 1) };
+        let is_variant = !self.stages.is_empty();
+        self.stages.push(Stage { tiles: &stage.tiles * &served, is_variant, ..stage });
+        served
+    }
+}
+
+impl From<Variants> for Schedule {
+    fn from(variants: Variants) -> Self {
+        Self { stages: variants.stages, panels: None }
+    }
+}
+
+/// A body for the calls in which some symbols are multiples of a vector.
+pub(super) struct Aligned {
+    multiples: Vec<(String, i64)>,
+    body: Graph,
+    pub condition: Size,
+}
+
+impl Aligned {
+    /// Makes each size a multiple of the number beside it, if it is a product with a symbol in it.
+    pub fn of(source: &Graph, wanted: &[(&Size, i64)]) -> Self {
+        let mut aligned =
+            Self { multiples: Vec::new(), body: Graph::new(source.name()), condition: 1.into() };
+        let last_axes = source.inputs().iter().filter_map(|&input| source.ty(input).shape.last());
+        let last_axes = last_axes.flat_map(Size::symbols).collect_vec();
+        for &(size, unit) in wanted.iter().sorted_by_key(|(_, unit)| -unit) {
+            let factors = size
+                .symbols()
+                .into_iter()
+                .filter(|name| size.exact_div(Size::symbol(name)).is_some());
+            if aligned.size(size).exact_div(unit).is_none()
+                && let Some(name) = factors.max_by_key(|name| last_axes.contains(name))
+            {
+                aligned.multiples.push((name.into(), unit));
+                let symbol = Size::symbol(name);
+                aligned.condition =
+                    aligned.condition.minimum(at_most(&symbol, aligned.size(&symbol)));
+            }
+        }
+        for node in source.values().map(|value| source.node(value)) {
+            let mut node: Node = node.clone();
+            node.op = node.op.map_sizes(|size| aligned.size(size));
+            node.ty = Type::new(node.ty.dtype, node.ty.shape.iter().map(|size| aligned.size(size)));
+            aligned.body.copy(&node, &node.args);
+        }
+        source.outputs().iter().for_each(|(name, value)| aligned.body.output(name, *value));
+        aligned
+    }
+
+    /// The same size in those calls, spelled so that its factor shows.
+    pub fn size(&self, size: &Size) -> Size {
+        size.substitute(&|name| {
+            let (_, unit) = self.multiples.iter().find(|(symbol, _)| symbol == name)?;
+            Some(Size::symbol(name).floor_div(*unit) * *unit)
+        })
+    }
+
+    /// The body's values keep their numbers.
+    pub fn task<'a>(&'a self, task: Task<'a>) -> Task<'a> {
+        Task { body: &self.body, ..task }
+    }
+}

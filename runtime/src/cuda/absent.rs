@@ -1,0 +1,42 @@
+//! Takes the place of the CUDA runtime in a build without the `cuda` feature.
+
+use opweld_ir::RunError;
+
+use crate::workspace::Workspace;
+use crate::{Artifact, DeviceTensor, GpuError, LaunchProfile};
+
+pub(crate) enum Gpu {}
+
+pub(crate) fn capability(_: usize) -> Result<u32, GpuError> {
+    Err(GpuError::NotBuilt)
+}
+
+impl Gpu {
+    pub fn load(_: &Artifact, _: usize, _: usize) -> Result<Self, GpuError> {
+        Err(GpuError::NotBuilt)
+    }
+
+    pub fn ordinal(&self) -> usize {
+        match *self {}
+    }
+
+    pub unsafe fn run(
+        &self,
+        _: &Workspace,
+        _: impl Fn(usize) -> *const u8,
+        _: impl FnMut(usize) -> *mut u8,
+        _: Option<&mut Vec<LaunchProfile>>,
+    ) -> Result<(), RunError> {
+        match *self {}
+    }
+
+    pub unsafe fn enqueue(
+        &self,
+        _: &Workspace,
+        _: &[DeviceTensor],
+        _: &[DeviceTensor],
+        _: usize,
+    ) -> Result<(), RunError> {
+        match *self {}
+    }
+}

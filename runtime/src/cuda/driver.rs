@@ -1,0 +1,309 @@
+//! The few things that are asked of NVIDIA's driver, with their errors put in the user's terms.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+
+use crate::GpuError;
+
+type Result<T = ()> = std::result::Result<T, GpuError>;
+
+/// The most blocks in a grid.
+pub(super) const MOST_BLOCKS: usize = i32::MAX as usize;
+
+fn check(status: CUresult) -> Result {
+    use CUresult::*;
+    status.result().map_err(|error| match status {
+        CUDA_ERROR_STUB_LIBRARY => GpuError::NoDriver,
+        CUDA_ERROR_UNSUPPORTED_PTX_VERSION => GpuError::OldDriver,
+        _ => {
+            let text = error.error_string().map(CStr::to_string_lossy).unwrap_or_default();
+            GpuError::Driver(format!("{text} ({status:?})"))
+        }
+    })
+}
+
+/// What a call of the driver writes over `empty`.
+fn output<T>(mut empty: T, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+    check(call(&mut empty)).map(|()| empty)
+}
+
+fn device(ordinal: usize) -> Result<sys::CUdevice> {
+    // SAFETY: loading the driver runs nothing but its own initialisers.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(GpuError::NoDriver);
+    }
+    // SAFETY: the driver is there, and writes only to the places that it is given.
+    unsafe {
+        let count = match sys::cuInit(0) {
+            CUresult::CUDA_ERROR_NO_DEVICE => 0,
+            status => check(status).and_then(|()| output(0, |to| sys::cuDeviceGetCount(to)))?,
+        };
+        if ordinal >= count as usize {
+            return Err(GpuError::NoDevice { ordinal, count: count as usize });
+        }
+        output(0, |to| sys::cuDeviceGet(to, ordinal as i32))
+    }
+}
+
+/// A GPU's compute capability, times ten.
+pub(crate) fn capability(ordinal: usize) -> Result<u32> {
+    use CUdevice_attribute::*;
+    let device = device(ordinal)?;
+    // SAFETY: the driver gave this device.
+    let get =
+        |attribute| output(0, |to| unsafe { sys::cuDeviceGetAttribute(to, attribute, device) });
+    let major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok((10 * major + get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32)
+}
+
+/// A driver's object. It may be used from any thread.
+struct Handle<T>(*mut T);
+
+// SAFETY: the driver locks what its handles refer to.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// A GPU's primary context, which PyTorch and the CUDA runtime use too.
+pub(super) struct Context {
+    pub ordinal: usize,
+    device: sys::CUdevice,
+    handle: Handle<sys::CUctx_st>,
+}
+
+impl Context {
+    pub fn new(ordinal: usize) -> Result<Arc<Self>> {
+        let device = device(ordinal)?;
+        // SAFETY: the driver gave this device.
+        let handle = output(null_mut(), |to| unsafe { sys::cuDevicePrimaryCtxRetain(to, device) })?;
+        Ok(Arc::new(Self { ordinal, device, handle: Handle(handle) }))
+    }
+
+    /// Makes this the thread's context, until the stream is dropped and the caller's own comes back.
+    ///
+    /// # Safety
+    /// `stream` is zero, for the default, or a live stream of this context.
+    pub unsafe fn enter(self: &Arc<Self>, stream: usize) -> Result<Stream<'_>> {
+        // SAFETY: the context is retained.
+        check(unsafe { sys::cuCtxPushCurrent_v2(self.handle.0) })?;
+        Ok(Stream { context: self, handle: stream as sys::CUstream })
+    }
+
+    pub fn default_stream(self: &Arc<Self>) -> Result<Stream<'_>> {
+        // SAFETY: every context has this stream.
+        unsafe { self.enter(0) }
+    }
+
+    /// Frees something once the GPU is done with it. Nothing can be done about a failure.
+    fn release(self: &Arc<Self>, free: impl FnOnce() -> CUresult) {
+        if let Ok(_current) = self.default_stream() {
+            // SAFETY: the context is current.
+            unsafe { sys::cuCtxSynchronize() };
+            free();
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: it was retained once, and all that was made in it held it until now.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+pub(super) struct Memory {
+    context: Arc<Context>,
+    pub address: u64,
+    pub len: usize,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is this value's own.
+        self.context.release(|| unsafe { sys::cuMemFree_v2(self.address) });
+    }
+}
+
+/// A PTX module, compiled by the driver.
+pub(super) struct Code {
+    context: Arc<Context>,
+    handle: Handle<sys::CUmod_st>,
+}
+
+/// It lives as long as its [`Code`].
+pub(super) struct Function {
+    handle: Handle<sys::CUfunc_st>,
+    threads: u32,
+    shared_bytes: u32,
+}
+
+impl Drop for Code {
+    fn drop(&mut self) {
+        // SAFETY: the module is this value's own.
+        self.context.release(|| unsafe { sys::cuModuleUnload(self.handle.0) });
+    }
+}
+
+pub(super) struct Event {
+    context: Arc<Context>,
+    handle: Handle<sys::CUevent_st>,
+}
+
+impl Event {
+    /// Both must have happened.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let (start, end) = (earlier.handle.0, self.handle.0);
+        // SAFETY: both events are alive.
+        let milliseconds = output(0.0, |to| unsafe { sys::cuEventElapsedTime(to, start, end) })?;
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1000.0))
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the event is this value's own.
+        self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
+    }
+}
+
+/// A queue of work, whose context is current on this thread while it lives.
+pub(super) struct Stream<'c> {
+    context: &'c Arc<Context>,
+    handle: sys::CUstream,
+}
+
+impl Drop for Stream<'_> {
+    fn drop(&mut self) {
+        // SAFETY: making the stream pushed a context.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+impl Stream<'_> {
+    pub fn allocate(&self, len: usize) -> Result<Memory> {
+        let (context, mut address) = (self.context.clone(), 0);
+        // SAFETY: the context is current.
+        match unsafe { sys::cuMemAlloc_v2(&mut address, len.max(1)) } {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                Err(GpuError::OutOfMemory { ordinal: context.ordinal, bytes: len })
+            }
+            status => check(status).map(|()| Memory { context, address, len }),
+        }
+    }
+
+    pub fn compile(&self, ptx: &CStr) -> Result<Code> {
+        // SAFETY: the context is current, and the text ends with a zero.
+        let handle =
+            output(null_mut(), |to| unsafe { sys::cuModuleLoadData(to, ptx.as_ptr().cast()) })?;
+        Ok(Code { context: self.context.clone(), handle: Handle(handle) })
+    }
+
+    pub fn function(
+        &self,
+        code: &Code,
+        name: &CStr,
+        threads: u32,
+        shared_bytes: u32,
+    ) -> Result<Function> {
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the module is loaded, and the function is one of its own.
+        unsafe {
+            let handle = output(null_mut(), |to| {
+                sys::cuModuleGetFunction(to, code.handle.0, name.as_ptr())
+            })?;
+            check(sys::cuFuncSetAttribute(handle, limit, shared_bytes as i32))?;
+            Ok(Function { handle: Handle(handle), threads, shared_bytes })
+        }
+    }
+
+    pub fn event(&self) -> Result<Event> {
+        // SAFETY: the context is current.
+        let handle = output(null_mut(), |to| unsafe { sys::cuEventCreate(to, 0) })?;
+        Ok(Event { context: self.context.clone(), handle: Handle(handle) })
+    }
+
+    pub fn record(&self, event: &Event) -> Result {
+        // SAFETY: the event and the stream are alive.
+        check(unsafe { sys::cuEventRecord(event.handle.0, self.handle) })
+    }
+
+    pub fn wait_for(&self, event: &Event) -> Result {
+        // SAFETY: the event and the stream are alive.
+        check(unsafe { sys::cuStreamWaitEvent(self.handle, event.handle.0, 0) })
+    }
+
+    pub fn synchronize(&self) -> Result {
+        // SAFETY: the stream is alive.
+        check(unsafe { sys::cuStreamSynchronize(self.handle) })
+    }
+
+    /// # Safety
+    /// Both addresses have `len` bytes until the stream is synchronised.
+    pub unsafe fn upload(&self, to: u64, from: *const u8, len: usize) -> Result {
+        // SAFETY: the caller's.
+        unless_empty(len, || unsafe {
+            sys::cuMemcpyHtoDAsync_v2(to, from.cast(), len, self.handle)
+        })
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`].
+    pub unsafe fn download(&self, to: *mut u8, from: u64, len: usize) -> Result {
+        // SAFETY: the caller's.
+        unless_empty(len, || unsafe {
+            sys::cuMemcpyDtoHAsync_v2(to.cast(), from, len, self.handle)
+        })
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`], and they are the same or do not overlap.
+    pub unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result {
+        let len = if to == from { 0 } else { len };
+        // SAFETY: the caller's.
+        unless_empty(len, || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, len, self.handle) })
+    }
+
+    /// # Safety
+    /// The address has `len` bytes.
+    pub unsafe fn clear(&self, address: u64, len: usize) -> Result {
+        // SAFETY: the caller's.
+        unless_empty(len, || unsafe { sys::cuMemsetD8Async(address, 0, len, self.handle) })
+    }
+
+    /// # Safety
+    /// Each of `parameters` points to a value that the kernel can run with.
+    pub unsafe fn launch(
+        &self,
+        function: &Function,
+        blocks: u32,
+        parameters: &mut [usize],
+    ) -> Result {
+        let Function { ref handle, threads, shared_bytes } = *function;
+        let parameters = parameters.as_mut_ptr().cast::<*mut c_void>();
+        // SAFETY: the caller's. The driver copies the parameters before it returns.
+        check(unsafe {
+            let (function, stream) = (handle.0, self.handle);
+            sys::cuLaunchKernel(
+                function,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                stream,
+                parameters,
+                null_mut(),
+            )
+        })
+    }
+}
+
+fn unless_empty(len: usize, call: impl FnOnce() -> CUresult) -> Result {
+    if len == 0 { Ok(()) } else { check(call()) }
+}
