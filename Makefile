@@ -13,7 +13,7 @@ CUDA_TOOLS := $(abspath $(TARGET))/cuda-tools
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test test-large test-emulator conformance bless race bandwidth minilm llvm
+.PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race bandwidth minilm llvm
 
 # The command, as target/release/opweld.
 build: llvm
@@ -41,6 +41,11 @@ test-emulator: llvm $(CUDA_TOOLS)/installed
 	TRITON_HOME=$(CUDA_TOOLS) $(CUDA_TOOLS)/bin/python -m pytest -q -p no:cacheprovider \
 		tests/emulator/foreign --driver=$(TARGET)/debug/deps/libopweld_stand_in.so $(ARGS)
 
+# NVIDIA's assembler on every golden, for every GPU.
+test-ptxas: llvm $(CUDA_TOOLS)/installed
+	OPWELD_PTXAS=$$(find $(CUDA_TOOLS) -path '*/nvidia/cu*/bin/ptxas') \
+		cargo test --workspace --test golden -- --quiet ::ptxas::$(ARGS)
+
 # The tests past 2^31 and 2^32 elements. They take 9 GB of memory and a few minutes.
 test-large: llvm
 	cargo test --workspace --test suite large:: -- --ignored --test-threads 1
@@ -62,6 +67,12 @@ bandwidth: llvm
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)
 	$(PYTHON) bench/minilm.py $(ARGS)
+
+# A folder to take to a machine with a GPU, which checks the CUDA kernels and races them.
+gpu-kit: llvm
+	cargo build --release --package opweld-kit-runner
+	cargo build --workspace --bin gpu-kit
+	$(TARGET)/debug/gpu-kit $(TARGET)/release/libopweld_kit_runner.so $(TARGET)/gpu-kit
 
 llvm:
 	@scripts/install-llvm

@@ -7,6 +7,10 @@ mod convolution;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod devices;
 mod functions;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
+mod gpu_tiles;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
+mod gpu_traffic;
 mod gradients;
 mod harness;
 mod instructions;

@@ -3,6 +3,7 @@
 //! instead.
 
 mod emulation;
+mod ptxas;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -22,6 +23,7 @@ use opweld_stand_in::Gpu;
 enum Variant {
     Interpreted,
     Compiled { backend: Backend, target: Target, fuse: bool },
+    Assembled(Target),
     Fusion,
 }
 
@@ -41,6 +43,8 @@ fn main() -> Result<ExitCode> {
     let compiled =
         compiled.map(|(&backend, &target, fuse)| Variant::Compiled { backend, target, fuse });
     let variants = [Variant::Interpreted, Variant::Fusion].into_iter().chain(compiled);
+    let assembled = Target::CUDA.iter().filter(|_| cfg!(feature = "llvm"));
+    let variants = variants.chain(assembled.copied().map(Variant::Assembled));
     let trials = iproduct!(graphs, variants).map(|(path, variant)| trial(path, variant));
     let trials = trials.chain(emulation::loading::trials());
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
@@ -53,6 +57,7 @@ fn trial(path: PathBuf, variant: Variant) -> Trial {
         Variant::Compiled { backend, target, fuse } => {
             format!("{graph}::{backend}::{target}::{}", if fuse { "fused" } else { "unfused" })
         }
+        Variant::Assembled(target) => format!("{graph}::ptxas::{target}"),
         Variant::Fusion => format!("{graph}::fusion"),
     };
     Trial::ignorable_test(name, move || {
@@ -87,6 +92,7 @@ fn run(path: &Path, variant: Variant) -> Result<Completion> {
             let engine = Engine::compile(&graph, &options)?;
             check_values(&golden, |case| case.judge(&engine))
         }
+        Variant::Assembled(target) => ptxas::check(&graph, target),
         Variant::Fusion => check_fusion(path, &graph).map(|()| Completion::Completed),
     }
 }

@@ -8,7 +8,7 @@ use crate::fault::{Fault, Result, ensure, fault};
 use crate::kernel::{Kernel, Members, Op};
 use crate::memory::Memory;
 use crate::names::Preset;
-use crate::traffic::Counts;
+use crate::traffic::Tally;
 use crate::warp::{LANES, Mask, Registers, Step, has, lanes};
 
 thread_local! {
@@ -37,7 +37,7 @@ pub struct Blocks<'a> {
     launch: &'a Launch<'a>,
     pub memory: Memory<'a>,
     /// For each instruction.
-    pub counts: Vec<Counts>,
+    pub tallies: Vec<Tally>,
     /// How many more instructions this block may run.
     patience: u64,
 }
@@ -48,7 +48,7 @@ impl<'a> Blocks<'a> {
             kernel,
             launch,
             memory,
-            counts: vec![Counts::default(); kernel.code.len()],
+            tallies: vec![Tally::default(); kernel.code.len()],
             patience: 0,
         }
     }
@@ -183,12 +183,12 @@ impl<'a> Blocks<'a> {
         ensure!(skipping == 0, Divergence, "lanes {skipping:#010x} of warp {number} skip it");
 
         paths[chosen].at += 1;
-        let counts = &mut self.counts[at];
-        counts.executions += 1;
+        let tally = &mut self.tallies[at];
+        tally.counts.executions += 1;
         match instruction.op {
             Op::Plain(ref action) | Op::Collective(_, ref action) => {
                 action(&mut step)?;
-                self.memory.count(counts);
+                self.memory.count(tally);
             }
             Op::Barrier(barrier) => return Ok(Some(barrier)),
             Op::Branch { target, .. } if active == here => paths[chosen].at = target,

@@ -217,8 +217,8 @@ impl Device {
         outcome?;
 
         let (mut lines, mut opcodes) = (Vec::new(), BTreeMap::new());
-        for (instruction, counts) in kernel.code.iter().zip(blocks.counts) {
-            let Counts { executions, sectors, shared_phases, .. } = counts;
+        for (instruction, tally) in kernel.code.iter().zip(blocks.tallies) {
+            let counts @ Counts { executions, sectors, shared_phases, .. } = tally.counts;
             if executions > 0 {
                 *opcodes.entry(instruction.opcode()).or_default() += executions;
             }
@@ -227,6 +227,7 @@ impl Device {
                     line: instruction.line,
                     text: instruction.text.clone(),
                     counts,
+                    footprint: tally.footprint(),
                 });
             }
         }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::AddAssign;
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use crate::warp::LANES;
@@ -32,6 +33,8 @@ pub struct LineTraffic {
     pub line: u32,
     pub text: String,
     pub counts: Counts,
+    /// The bytes of the distinct sectors that it touched.
+    pub footprint: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,6 +96,32 @@ impl Sum for Counts {
     }
 }
 
+/// What one instruction has done so far.
+#[derive(Clone, Default)]
+pub(crate) struct Tally {
+    pub counts: Counts,
+    sectors: FxHashSet<u64>,
+}
+
+impl Tally {
+    /// Adds touches of global memory in the order of their addresses, and gives their own counts.
+    pub fn add_global(&mut self, touches: &[Touch]) -> Counts {
+        let sectors = touches.chunk_by(|a, b| a.address / SECTOR == b.address / SECTOR);
+        self.sectors.extend(sectors.clone().map(|same| same[0].address / SECTOR));
+        let distinct = touches.chunk_by(|a, b| a.address == b.address);
+        let bytes: u64 = distinct.map(|same| same[0].size).sum();
+        let (loaded, stored) = if touches[0].stores { (0, bytes) } else { (bytes, 0) };
+        let (sectors, least_sectors) = (sectors.count() as u64, bytes.div_ceil(SECTOR));
+        let request = Counts { loaded, stored, sectors, least_sectors, ..Counts::default() };
+        self.counts += request;
+        request
+    }
+
+    pub fn footprint(&self) -> u64 {
+        self.sectors.len() as u64 * SECTOR
+    }
+}
+
 /// One lane's part of a request. It is aligned, so it lies within a sector.
 #[derive(Clone, Copy)]
 pub(crate) struct Touch {
@@ -108,16 +137,6 @@ impl Counts {
     /// The bytes of the sectors that were moved.
     pub fn moved(&self) -> u64 {
         self.sectors * SECTOR
-    }
-
-    /// Of touches in the order of their addresses.
-    pub(crate) fn global(touches: &[Touch]) -> Self {
-        let distinct = touches.chunk_by(|a, b| a.address == b.address);
-        let bytes: u64 = distinct.map(|same| same[0].size).sum();
-        let sectors = touches.chunk_by(|a, b| a.address / SECTOR == b.address / SECTOR).count();
-        let (loaded, stored) = if touches[0].stores { (0, bytes) } else { (bytes, 0) };
-        let least_sectors = bytes.div_ceil(SECTOR);
-        Self { loaded, stored, sectors: sectors as u64, least_sectors, ..Self::default() }
     }
 
     /// Of touches in the order of their lanes. A phase serves as many consecutive lanes as would fill

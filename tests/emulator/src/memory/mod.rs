@@ -13,7 +13,7 @@ use crate::device::Launch;
 use crate::fault::{Result, ensure, fault};
 use crate::kernel::Kernel;
 use crate::names::Placed;
-use crate::traffic::{BufferTraffic, Counts, Touch};
+use crate::traffic::{BufferTraffic, Counts, Tally, Touch};
 use crate::warp::LANES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,20 +140,19 @@ impl<'a> Memory<'a> {
         buffers.filter(|buffer| buffer.counts.sectors > 0).collect()
     }
 
-    /// Adds what the last instruction touched to its counts, and to each allocation's.
+    /// Adds what the last instruction touched to its tally, and to each allocation's.
     #[inline]
-    pub fn count(&mut self, counts: &mut Counts) {
+    pub fn count(&mut self, tally: &mut Tally) {
         if !self.global_touches.is_empty() {
             self.global_touches.sort_unstable_by_key(|touch| touch.address);
             for touches in self.global_touches.chunk_by(|a, b| a.region == b.region) {
-                let request = Counts::global(touches);
-                *counts += request;
+                let request = tally.add_global(touches);
                 self.global.0[touches[0].region].counts += Counts { executions: 1, ..request };
             }
             self.global_touches.clear();
         }
         if !self.shared_touches.is_empty() {
-            *counts += Counts::shared(&self.shared_touches);
+            tally.counts += Counts::shared(&self.shared_touches);
             self.shared_touches.clear();
         }
     }

@@ -34,6 +34,7 @@ fn bytes_are_counted_by_line_and_by_buffer() {
     let expected = [(3 * 64 * 4, 0), (0, 3 * 40 * 4)];
     assert_eq!(Vec::from_iter(traffic.lines.iter().map(|line| bytes(line.counts))), expected);
     assert_eq!(Vec::from_iter(traffic.buffers.iter().map(|buffer| bytes(buffer.counts))), expected);
+    assert_eq!(Vec::from_iter(traffic.lines.iter().map(|line| line.footprint)), [64 * 4, 40 * 4]);
     assert_eq!(traffic.executions("ld.global"), traffic.warps());
 }
 

@@ -1,0 +1,162 @@
+//! GPU kernels over several blocks, with more tiles than pipeline stages, and with every axis ending
+//! inside a tile. Each element is judged alone, since one wrong corner hardly moves a norm of them all.
+
+use opweld::{
+    DType, Device, Graph, Module, Options, Target, Tensor, compile, differentiate, interpret,
+};
+use opweld_stand_in::{Gpu, Traffic};
+
+use crate::harness::{inputs, parse};
+
+/// More than any pipeline has.
+const STAGES: u64 = 4;
+
+/// A graph on an emulated GPU of its own.
+pub struct Subject {
+    pub graph: Graph,
+    pub module: Module,
+    pub gpu: Gpu,
+}
+
+impl Subject {
+    pub fn new(graph: Graph, target: Target) -> Self {
+        let gpu = Gpu::new(target.capability().unwrap());
+        let artifact = compile(&graph, &Options::default().target(target)).unwrap();
+        Self { graph, module: Module::on(artifact, Device::Cuda(gpu.ordinal())).unwrap(), gpu }
+    }
+
+    /// `tolerance` is a share of each output's largest element. It gives the first launch.
+    fn check(&self, inputs: &[Tensor], tolerance: f64) -> Traffic {
+        let (inputs, graph) = (&Vec::from_iter(inputs), &self.graph);
+        let found = self
+            .module
+            .run(inputs)
+            .unwrap_or_else(|error| panic!("{error}\nfor {inputs:?} of {graph:#}"));
+        for (found, expected) in found.iter().zip(interpret(graph, inputs).unwrap()) {
+            assert_eq!(found.shape(), expected.shape());
+            let expected = expected.to_f64();
+            let bound = tolerance * expected.iter().fold(0.0, |most, value| value.abs().max(most));
+            for (at, (found, expected)) in found.to_f64().into_iter().zip(expected).enumerate() {
+                assert!(
+                    (found - expected).abs() <= bound,
+                    "element {at} is {found}, not {expected}, for {inputs:?} of {graph:#}"
+                );
+            }
+        }
+        let mut launches = self.gpu.take_log().launches;
+        let is_shared = launches.iter().any(|launch| launch.grid[0] > 1);
+        assert!(is_shared, "one block does all of {inputs:?} of {graph:#}");
+        launches.remove(0)
+    }
+
+    /// On small integers, whose sums are exact in any order.
+    fn check_product(&self, sizes: &[usize]) -> Traffic {
+        let whole = |tensor: Tensor| {
+            let values = Vec::from_iter(tensor.to_f64().into_iter().map(f64::round));
+            Tensor::from_f64(tensor.dtype(), tensor.shape(), &values).unwrap()
+        };
+        let launch =
+            self.check(&Vec::from_iter(inputs(&self.graph, sizes).into_iter().map(whole)), 0.0);
+        assert_wraps(&launch, sizes);
+        launch
+    }
+}
+
+/// Each turn of a main loop has a barrier.
+fn assert_wraps(launch: &Traffic, sizes: &[usize]) {
+    let turns = launch.executions("bar") / launch.warps();
+    assert!(turns > STAGES, "the pipeline does not wrap at {sizes:?}");
+}
+
+fn product(dtype: &str, body: &str) -> Graph {
+    parse(&format!("graph g{}", body.replace('T', dtype)))
+}
+
+const PLAIN: &str = "(x: T[m, k], w: T[k, n]) -> (y) { y = matmul(x, w) }";
+
+/// A few rows, more, sizes that break every vector, and a sum that is cut into parts.
+const PRODUCTS: [[usize; 3]; 4] = [[5, 456, 264], [136, 456, 72], [67, 453, 131], [24, 2120, 72]];
+
+#[test]
+fn products_of_each_type() {
+    for (dtype, target) in [
+        ("bf16", Target::Sm80),
+        ("f16", Target::Sm120),
+        ("f32", Target::Sm100),
+        ("f64", Target::Sm89),
+        ("i32", Target::Sm90),
+    ] {
+        let subject = Subject::new(product(dtype, PLAIN), target);
+        for sizes in PRODUCTS {
+            let launch = subject.check_product(&sizes);
+            assert_eq!(launch.executions("mma") > 0, dtype.ends_with("16"));
+        }
+    }
+}
+
+#[test]
+fn products_with_the_largest_tiles() {
+    for (dtype, depth) in [("bf16", 264), ("f32", 132)] {
+        let launch =
+            Subject::new(product(dtype, PLAIN), Target::Sm90).check_product(&[901, depth, 904]);
+        assert_eq!(launch.grid[0], 8 * 8);
+    }
+}
+
+#[test]
+fn products_in_each_layout_and_with_what_is_fused_to_them() {
+    let bodies = [
+        "(x: T[m, k], w: T[n, k], b: T[n]) -> (y) { y = relu(add(matmul(x, transpose(w, perm=[1, 0])), b)) }",
+        "(like: T[m], x: T[k, m], w: T[k, n]) -> (y) { y = matmul(transpose(x, perm=[1, 0]), w) }",
+        "(x: T[2, m, k], w: T[2, k, n], r: T[m, n]) -> (y, p) { p = matmul(abs(x), w)  y = sub(p, r) }",
+    ];
+    for (dtype, body) in itertools::iproduct!(["bf16", "f32"], bodies) {
+        let subject = Subject::new(product(dtype, body), Target::Sm80);
+        PRODUCTS.iter().for_each(|sizes| drop(subject.check_product(sizes)));
+    }
+}
+
+/// Half a unit in the last place for the weights, and as much for the result.
+fn tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::BF16 => 2f64.powi(-7),
+        DType::F16 => 2f64.powi(-10),
+        _ => 1e-5,
+    }
+}
+
+#[test]
+fn attention_over_many_tiles_of_queries_and_keys() {
+    for (dtype, depth, width, rest) in [
+        (DType::BF16, 64, 64, ", causal=true"),
+        (DType::F16, 128, 128, ""),
+        (DType::BF16, 40, 24, ", mask"),
+        (DType::F32, 33, 20, ", mask, causal=true"),
+    ] {
+        let graph = parse(&format!(
+            "graph g(q: {dtype}[2, s, {depth}], k: {dtype}[2, t, {depth}], v: {dtype}[2, t, {width}], mask: {dtype}[s, t]) -> (y) {{
+                y = attention(q, k, v{rest}) }}"
+        ));
+        let subject = Subject::new(graph, Target::Sm90);
+        for sizes in [[331, 339], [139, 264]] {
+            assert_wraps(&subject.check(&inputs(&subject.graph, &sizes), tolerance(dtype)), &sizes);
+        }
+    }
+}
+
+#[test]
+fn norms_and_their_gradients_with_ragged_rows() {
+    for (dtype, op) in [
+        (DType::F32, "layer_norm(x, w)"),
+        (DType::BF16, "rms_norm(x, w)"),
+        (DType::F32, "batch_norm(x, w)"),
+    ] {
+        let graph =
+            parse(&format!("graph g(x: {dtype}[m, n], w: {dtype}[n]) -> (y) {{ y = {op} }}"));
+        let subject = Subject::new(differentiate(&graph, &["x", "w"]).unwrap(), Target::Sm80);
+        // Rows for part of a warp, for a warp, for a block, and too long for a block's registers.
+        for sizes in [[2051, 40], [523, 131], [35, 1032], [19, 8203]] {
+            subject.check(&inputs(&subject.graph, &sizes), tolerance(dtype));
+        }
+    }
+}

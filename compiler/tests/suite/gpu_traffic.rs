@@ -1,0 +1,151 @@
+//! What the GPU kernels ask of memory, as the emulator counts it. `--nocapture` shows the figures.
+
+use itertools::{Itertools, chain, iproduct};
+use opweld::{Graph, Target, differentiate};
+use opweld_stand_in::{Counts, LineTraffic, Traffic};
+
+use crate::gpu_tiles::Subject;
+use crate::harness::{inputs, parse};
+
+/// The launches of one call, and the bytes of its inputs and outputs.
+fn traffic(subject: &Subject, sizes: &[usize]) -> (Vec<Traffic>, u64) {
+    let inputs = inputs(&subject.graph, sizes);
+    let outputs = subject.module.run(&inputs.iter().collect_vec()).unwrap();
+    let bytes = chain(inputs, outputs).map(|tensor| tensor.bytes().len() as u64).sum();
+    (subject.gpu.take_log().launches, bytes)
+}
+
+/// No cache is assumed, except for a few bytes that one load reads over and over, such as weights.
+fn is_cached(line: &LineTraffic) -> bool {
+    let is_reread = line.counts.loaded > 0 && line.counts.moved() >= 4 * line.footprint;
+    is_reread && line.footprint <= 16 << 10
+}
+
+/// The lines with the most of something, for a failure's message.
+fn worst(lines: &[LineTraffic], measure: impl Fn(&Counts) -> u64) -> String {
+    let lines = lines.iter().k_largest_by_key(6, |line| measure(&line.counts));
+    lines.map(|line| format!("\n{line:?}")).collect()
+}
+
+/// Holds a call to 1.1 times its tensors' bytes and `rereads` more. It gives the uncached lines.
+fn assert_frugal(graph: Graph, sizes: &[usize], rereads: u64) -> Vec<LineTraffic> {
+    let case = format!("{sizes:?} of {}", graph.to_string().split(" ->").next().unwrap());
+    let (launches, bytes) = traffic(&Subject::new(graph, Target::Sm90), sizes);
+    let lines = launches.into_iter().flat_map(|launch| launch.lines);
+    let (cached, streamed): (Vec<_>, Vec<_>) = lines.partition(is_cached);
+    let moved = chain(
+        cached.iter().map(|line| line.footprint),
+        streamed.iter().map(|line| line.counts.moved()),
+    );
+    let ratio = moved.sum::<u64>() as f64 / (bytes + rereads) as f64;
+    println!("{ratio:.3} times the least bytes: {case}");
+    assert!((0.99..=1.1).contains(&ratio), "{ratio} for {case}{}", worst(&streamed, Counts::moved));
+    streamed
+}
+
+fn assert_coalesced(lines: &[LineTraffic]) {
+    let waste = |counts: &Counts| counts.sectors - counts.least_sectors;
+    assert!(lines.iter().all(|line| waste(&line.counts) == 0), "{}", worst(lines, waste));
+}
+
+fn norm(x: &str, width: usize, op: &str) -> Graph {
+    parse(&format!("graph g(x: {x}, w: f32[{width}], b: f32[{width}]) -> (y) {{ y = {op} }}"))
+}
+
+#[test]
+fn row_norms_move_each_byte_once() {
+    for (dtype, width, op) in [
+        ("f32", 64, "layer_norm(x, w, b)"),
+        ("f32", 768, "layer_norm(x, w, b)"),
+        ("f16", 1024, "layer_norm(x, w, b)"),
+        ("bf16", 4096, "rms_norm(x, w)"),
+        ("f32", 8192, "rms_norm(x, w)"),
+        ("f32", 2048, "softmax(x)"),
+    ] {
+        let graph = norm(&format!("{dtype}[m, {width}]"), width, op);
+        assert_coalesced(&assert_frugal(graph, &[(1 << 19) / width], 0));
+    }
+}
+
+#[test]
+fn so_do_rows_whose_width_is_known_only_at_the_call() {
+    let graph =
+        parse("graph g(x: bf16[m, n], r: bf16[m, n]) -> (y, h) { h = add(x, r)  y = rms_norm(h) }");
+    for width in [128, 1280, 8192] {
+        assert_coalesced(&assert_frugal(graph.clone(), &[(1 << 18) / width, width], 0));
+    }
+}
+
+#[test]
+fn channel_norms_move_each_byte_once_or_twice() {
+    let (first, last) = ("f32[n, 64, 32, 32]", "f32[n, 32, 32, 64]");
+    for op in [
+        "group_norm(x, w, b, groups=16)",
+        "instance_norm(x, w, b)",
+        "batch_norm(x, w, b)",
+        "frozen_batch_norm(x, w, mul(b, b), w, b)",
+    ] {
+        assert_coalesced(&assert_frugal(norm(first, 64, op), &[8], 0));
+    }
+    // No result is known until all of `x` has been read, and no block can hold a column.
+    let graph = norm(last, 64, "batch_norm(x, w, b, axis=-1)");
+    assert_coalesced(&assert_frugal(graph, &[8], 8 * 32 * 32 * 64 * 4));
+}
+
+/// With fewer rows, the partial sums of the weights' gradients are more than a tenth.
+#[test]
+fn a_norm_and_all_its_gradients_move_each_byte_once() {
+    for (dtype, width, op, wrt) in [
+        ("f32", 128, "layer_norm(x, w, b)", &["x", "w", "b"][..]),
+        ("f32", 1024, "layer_norm(x, w, b)", &["x", "w", "b"]),
+        ("bf16", 1024, "rms_norm(x, w)", &["x", "w"]),
+    ] {
+        let graph = differentiate(&norm(&format!("{dtype}[m, {width}]"), width, op), wrt).unwrap();
+        let mut lines = assert_frugal(graph, &[4096], 0);
+        // Beside bf16 rows, a thread stores each sector of its f32 sums in two halves.
+        lines.retain(|line| dtype == "f32" || line.counts.stored == 0);
+        assert_coalesced(&lines);
+    }
+}
+
+/// The main loop is the lines that run more often when its sum is longer.
+fn assert_loop_has_no_conflicts(subject: &Subject, sizes: [&[usize]; 2]) -> Traffic {
+    let [short, mut long] = sizes.map(|sizes| traffic(subject, sizes).0.remove(0));
+    assert_eq!((&short.kernel, short.grid), (&long.kernel, long.grid));
+    let runs = |line: &LineTraffic| (line.line, line.counts.executions);
+    long.lines.retain(|line| !short.lines.iter().map(runs).contains(&runs(line)));
+    let Counts { shared_phases, bank_conflicts, .. } = long.total();
+    assert!(shared_phases > 0);
+    let lines = worst(&long.lines, |counts| counts.bank_conflicts);
+    assert_eq!(bank_conflicts, 0, "at {sizes:?} of {:#}{lines}", subject.graph);
+    long
+}
+
+#[test]
+fn main_loops_of_products_have_no_bank_conflicts() {
+    let products = [
+        "(x: T[m, k], w: T[k, n]) -> (y) { y = matmul(x, w) }",
+        "(x: T[m, k], w: T[n, k]) -> (y) { y = matmul(x, transpose(w, perm=[1, 0])) }",
+        "(like: T[m], x: T[k, m], w: T[k, n]) -> (y) { y = matmul(transpose(x, perm=[1, 0]), w) }",
+        "(x: T[m, k], w: T[k, n]) -> (y) { y = matmul(relu(x), w) }",
+    ];
+    for ((dtype, step), product) in iproduct!([("bf16", 64), ("f32", 32)], products) {
+        let subject =
+            Subject::new(parse(&format!("graph g{}", product.replace('T', dtype))), Target::Sm80);
+        // One for each size of tile.
+        for [m, n] in [[8, 128], [64, 64], [1024, 1024]] {
+            let launch = assert_loop_has_no_conflicts(&subject, [&[m, step, n], &[m, 2 * step, n]]);
+            assert_eq!(launch.executions("mma") > 0, dtype != "f32");
+        }
+    }
+}
+
+#[test]
+fn nor_has_that_of_attention_on_tensor_cores() {
+    for (dtype, depth) in [("bf16", 64), ("f16", 128)] {
+        let graph = parse(&format!(
+            "graph g(q: {dtype}[128, {depth}], k: {dtype}[t, {depth}], v: {dtype}[t, {depth}]) -> (y) {{ y = attention(q, k, v) }}"
+        ));
+        assert_loop_has_no_conflicts(&Subject::new(graph, Target::Sm80), [&[128], &[256]]);
+    }
+}

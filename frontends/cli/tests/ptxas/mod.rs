@@ -1,0 +1,73 @@
+//! Has NVIDIA's assembler take the PTX in an artifact, as a driver would.
+
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::Completion;
+use opweld::{Graph, Options, Target};
+use opweld_stand_in::Model;
+
+/// In a multiprocessor, which gives them to each thread in eights.
+const REGISTERS: u32 = 65536;
+
+/// No kernel may spill or use local memory, and a block of each must fit on every GPU that would run it.
+pub fn check(graph: &Graph, target: Target) -> Result<Completion> {
+    let Some(ptxas) = env::var_os("OPWELD_PTXAS") else {
+        return Ok(Completion::ignored_with("OPWELD_PTXAS is not set; run `make test-ptxas`"));
+    };
+    let artifact = opweld::compile(graph, &Options::default().target(target))?;
+    let program = &artifact.programs()[0];
+    let ptx = str::from_utf8(artifact.blob(program.code))?;
+    if program.launches.is_empty() {
+        return Ok(Completion::Completed);
+    }
+
+    let folder = tempfile::tempdir()?;
+    fs::write(folder.path().join("kernels.ptx"), ptx)?;
+    let architecture = ptx
+        .lines()
+        .find_map(|line| line.strip_prefix(".target "))
+        .context("the PTX has no target")?;
+    let output = Command::new(ptxas)
+        .args(["kernels.ptx", "--verbose", "--gpu-name", architecture])
+        .args(["--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"])
+        .current_dir(&folder)
+        .output()
+        .context("cannot run $OPWELD_PTXAS")?;
+    let report = String::from_utf8(output.stderr)?;
+    let complaints =
+        report.lines().filter(|line| line.starts_with("ptxas") && !line.starts_with("ptxas info"));
+    ensure!(output.status.success(), "{}", complaints.collect::<Vec<_>>().join("\n"));
+
+    let gpus =
+        Target::CUDA.iter().map(|gpu| gpu.capability()).filter(|&gpu| gpu >= target.capability());
+    let room = gpus.flatten().map(|gpu| Model::new(gpu).shared_limit()).min().unwrap_or(0);
+    for launch in &program.launches {
+        let (name, rest) =
+            ptx[launch.entry..].split_once('(').context("a kernel has no parameters")?;
+        let threads = launch.threads.context("a launch has no block size")?;
+        let header = rest.split('{').next().unwrap_or_default();
+        ensure!(header.contains(&format!(".reqntid {threads}\n")), "`{name}` has no launch bounds");
+
+        let (_, section) = report
+            .split_once(&format!("entry function '{name}'"))
+            .context("a kernel was not assembled")?;
+        let before = |unit| section.split_once(unit)?.0.rsplit(' ').next()?.parse::<u32>().ok();
+        let registers = before(" registers").context("the report has no count of registers")?;
+        ensure!(
+            registers.next_multiple_of(8) * threads <= REGISTERS,
+            "`{name}` has {threads} threads of {registers} registers"
+        );
+        ensure!(
+            !section.contains("bytes smem"),
+            "`{name}` has shared memory that its launch does not count"
+        );
+        let shared = launch.scratch.as_constant().context("shared memory varies")? as usize;
+        ensure!(
+            shared <= room,
+            "`{name}` has {shared} bytes of shared memory, but a GPU may have {room}"
+        );
+    }
+    Ok(Completion::Completed)
+}
