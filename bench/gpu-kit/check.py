@@ -241,6 +241,8 @@ def race(runner: Runner, cases: ZipFile, workload: Workload) -> str:
         source, target = (torch.ones(half, dtype=torch.uint8, device=runner.device) for _ in "st")
         calls["copy"] = lambda: target.copy_(source)
     times = seconds(calls, runner.device)
+    if runner.device != "cuda":
+        return f"raced {', '.join(times)}"
     own = times.pop("opweld")
     shares = (f"{name} {1e6 * taken:.0f} us ({taken / own:.0%})" for name, taken in times.items())
     return f"opweld {1e6 * own:.0f} us; {', '.join(shares)}"
@@ -253,7 +255,7 @@ def main() -> int:
     parser.add_argument(
         "--rehearse",
         action="store_true",
-        help="keep PyTorch on the CPU, with small workloads; the times then mean nothing",
+        help="keep PyTorch on the CPU, with small workloads, and print no times",
     )
     args = parser.parse_args()
     if not args.rehearse and not torch.cuda.is_available():

@@ -1,6 +1,6 @@
 //! `gpu-kit RUNNER FOLDER` packs the kit. `docs/gpu-proof.md` says how it is used.
 
-use std::io::Write;
+use std::io::{Cursor, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
@@ -11,16 +11,15 @@ use opweld_cli::source::{Fixed, Source};
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-const MOST_BYTES: u64 = 50_000_000;
+const MOST_BYTES: usize = 50_000_000;
 
 fn main() -> Result<()> {
     let arguments: Vec<PathBuf> = env::args_os().skip(1).map(Into::into).collect();
     let [runner, folder] = &arguments[..] else { bail!("usage: gpu-kit RUNNER FOLDER") };
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-    fs::create_dir_all(folder)?;
+    let runner = fs::read(runner).with_context(|| format!("cannot read {}", runner.display()))?;
 
-    let cases = tempfile::NamedTempFile::new_in(folder)?;
-    let mut archive = ZipWriter::new(cases.as_file());
+    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
     let mut add = |name: String, bytes: Vec<u8>| -> Result<()> {
         archive.start_file(name, SimpleFileOptions::default())?;
         Ok(archive.write_all(&bytes)?)
@@ -37,13 +36,16 @@ fn main() -> Result<()> {
         }
         add(format!("workloads/{name}.owa"), artifact(&graph)?)?;
     }
-    archive.finish()?;
 
-    let size = cases.as_file().metadata()?.len()
-        + fs::copy(runner, folder.join("runner.so")).context("cannot copy the runner")?
-        + fs::copy(here.join("check.py"), folder.join("check.py"))?;
+    let files = [
+        ("cases.zip", archive.finish()?.into_inner()),
+        ("runner.so", runner),
+        ("check.py", fs::read(here.join("check.py"))?),
+    ];
+    let size: usize = files.iter().map(|(_, bytes)| bytes.len()).sum();
     ensure!(size < MOST_BYTES, "expected a kit of under {MOST_BYTES} bytes, but it has {size}");
-    fs::copy(cases.path(), folder.join("cases.zip"))?;
+    fs::create_dir_all(folder)?;
+    files.iter().try_for_each(|(name, bytes)| fs::write(folder.join(name), bytes))?;
     println!("{}: {:.1} MB; run `python check.py` there", folder.display(), size as f64 / 1e6);
     Ok(())
 }
