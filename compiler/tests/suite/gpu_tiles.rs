@@ -28,9 +28,7 @@ impl Subject {
     /// `tolerance` is a share of each output's largest element. It gives the first launch.
     fn check(&self, inputs: &[Tensor], tolerance: f64) -> Traffic {
         let (inputs, graph) = (&Vec::from_iter(inputs), &self.graph);
-        let found = self
-            .module
-            .run(inputs)
+        let found = opweld_stand_in::call(&self.module, inputs)
             .unwrap_or_else(|error| panic!("{error}\nfor {inputs:?} of {graph:#}"));
         for (found, expected) in found.iter().zip(interpret(graph, inputs).unwrap()) {
             assert_eq!(found.shape(), expected.shape());

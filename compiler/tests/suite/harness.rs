@@ -150,8 +150,12 @@ pub fn compare(graph: &Graph, modules: &[(String, Module)], inputs: &[Tensor]) {
             Tensor::filled(like.dtype(), like.shape(), |bytes| bytes.fill(0x55)).unwrap()
         };
         let mut found = expected.iter().map(rubbish).collect();
-        module
-            .run_into(&inputs.iter().collect::<Vec<_>>(), &mut found)
+        let given: Vec<_> = inputs.iter().collect();
+        let outcome = match module.device() {
+            Device::Cpu => module.run_into(&given, &mut found).map_err(Into::into),
+            _ => opweld_stand_in::call(module, &given).map(|outputs| found = outputs),
+        };
+        outcome
             .unwrap_or_else(|error| panic!("{error}: on {variant} for {inputs:?} of\n{graph:#}"));
         for ((found, expected), (name, _)) in found.iter().zip(&expected).zip(graph.outputs()) {
             assert_close(found, expected, &|| {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Error, Result, bail, ensure};
 use itertools::iproduct;
 use libtest_mimic::{Arguments, Completion, Trial};
 use opweld::{Artifact, Backend, Device, Graph, Module, Options, Target, Tensor};
@@ -81,10 +81,11 @@ fn run(path: &Path, variant: Variant) -> Result<Completion> {
             let options = Options::default().backend(backend).target(target).fuse(fuse);
             if let Some(capability) = target.capability() {
                 let device = Device::Cuda(Gpu::new(capability).ordinal());
-                let engine = Engine::Compiled(
-                    Module::on(opweld::compile(&graph, &options)?, device)?.into(),
-                );
-                return check_values(&golden, |case| case.judge(&engine));
+                let module = Module::on(opweld::compile(&graph, &options)?, device)?;
+                let call = |inputs: &[&Tensor]| {
+                    opweld_stand_in::call(&module, inputs).map_err(Error::from_boxed)
+                };
+                return check_values(&golden, |case| case.judge_call(module.signature(), call));
             }
             if !target.runs_here() {
                 return check_foreign(&golden, &opweld::compile(&graph, &options)?, target);

@@ -3,6 +3,7 @@
 //! This crate is built twice. As a shared library it exports the driver's functions. As a Rust library
 //! it is how a test loads that one, plugs GPUs into it, and reads what they did.
 
+mod call;
 mod driver;
 
 use std::env;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
+pub use call::call;
 use libloading::Library;
 pub use opweld_emulator::{BufferTraffic, Counts, LineTraffic, Model, Traffic};
 use serde::de::DeserializeOwned;
