@@ -5,6 +5,8 @@
 use opweld_ir::Binary::{Add, Div, Lt, Min, Mul, Sub};
 use opweld_ir::{Binary, DType, Graph, GraphError, Op, PadMode, Reduction, Size, Type, Value};
 
+use rustc_hash::FxHashSet;
+
 use crate::canonical::{Canonical, Known, pruned};
 use crate::fuse::broadcast_statistics;
 use crate::machine::Machine;
@@ -49,6 +51,7 @@ struct Blocks {
 pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
     let (statistics, mut known, mut means) =
         (broadcast_statistics(source), Known::default(), Vec::new());
+    let covaried = covaried(source);
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);
         let mut splitter = Splitter(Canonical { graph, known: &mut known });
@@ -61,7 +64,10 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
             return Ok(splitter.0.copy(node, args));
         };
 
-        let squares = Squares::of(splitter.0.graph, args[0], &rows, &means);
+        // A covariance waits for the mean in any case, and the squares can go with it.
+        let is_alone =
+            !source.node(node.args[0]).args.iter().any(|factor| covaried.contains(factor));
+        let squares = Squares::of(splitter.0.graph, args[0], &rows, &means).filter(|_| is_alone);
         let mut sum = splitter.sum(args[0], &cut, squares)?;
         // A sum of everything may have been cut into columns first.
         if splitter.0.graph.ty(sum).count() != rows.count() {
@@ -77,6 +83,18 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
         Ok::<_, GraphError>(result)
     })?;
     Ok(pruned(&graph))
+}
+
+/// The values whose product with another is reduced.
+fn covaried(graph: &Graph) -> FxHashSet<Value> {
+    let reductions = graph
+        .values()
+        .map(|value| graph.node(value))
+        .filter(|node| matches!(node.op, Op::Reduce { .. }));
+    let products = reductions
+        .map(|node| graph.node(node.args[0]))
+        .filter(|terms| terms.op == Mul.into() && terms.args[0] != terms.args[1]);
+    products.flat_map(|terms| terms.args.iter().copied()).collect()
 }
 
 /// `statistics` are the rows of the graph's norms.

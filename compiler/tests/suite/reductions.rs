@@ -80,15 +80,18 @@ fn groups_of_columns() {
 fn columns_are_split_among_threads() {
     let text = norm_backward("m, n", "n", "0", "0");
     check(&text, &[[0, 5], [5, 0], [1, 1], [3, 7], [9, 1100], [20_000, 1], [129, 130], [1000, 48]]);
-    // The mean and the variance take one pass over the data, and the large results one more.
     let launches = opweld::explain(&parse(&text), &Options::default()).unwrap().launches;
     let with =
         |name: &str| launches.iter().rposition(|launch| launch.results.contains(&name.into()));
     assert_eq!(with("y").unwrap(), with("dx").unwrap());
-    assert_eq!(
-        launches.iter().filter(|launch| launch.computes.contains(&"select".into())).count(),
-        1
-    );
+}
+
+#[test]
+fn the_mean_and_the_variance_of_columns_take_one_pass() {
+    let text = "graph g(x: f32[m, n]) -> (y) { y = batch_norm(x) }";
+    check(text, &[[0, 5], [5, 0], [1, 1], [9, 1100], [20_000, 1], [129, 130], [1000, 48]]);
+    let fused = opweld::emit(&parse(text), &Options::default(), opweld::Stage::Fused).unwrap();
+    assert_eq!(fused.matches("x: f32[m, n]").count(), 2, "{fused}");
 }
 
 #[test]
