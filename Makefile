@@ -48,7 +48,7 @@ test-ptxas: llvm $(CUDA_TOOLS)/installed
 
 # The tests past 2^31 and 2^32 elements. They take 9 GB of memory and a few minutes.
 test-large: llvm
-	cargo test --workspace --test suite large:: -- --ignored --test-threads 1
+	cargo test --workspace --test suite large -- --ignored --test-threads 1
 
 # Rewrites tests/golden: values from PyTorch and NumPy, fusion from the compiler.
 bless: llvm $(PEERS)

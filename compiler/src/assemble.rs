@@ -13,7 +13,7 @@ use crate::canonical::base;
 use crate::fuse::{Frame, Fused, Group};
 use crate::machine::Machine;
 use crate::schedule::{
-    PanelSource, Schedule, Skeleton, Stage, Task, gathers, schedule, updated_operand,
+    PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable, schedule, updated_operand,
 };
 use crate::{Error, cost};
 
@@ -46,10 +46,11 @@ impl Scheduled {
         let (mut likenesses, mut schedules) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
         let mut schedule_of_group = Vec::new();
         for Group { body, operands, frame, .. } in &fused.groups {
-            let constants = operands
-                .iter()
-                .map(|&operand| constant(&fused.graph, operand).is_some())
-                .collect_vec();
+            let is_constant = |(position, &operand): (usize, &Value)| {
+                constant(&fused.graph, operand)
+                    .is_some_and(|tensor| is_packable(body, position, tensor))
+            };
+            let constants = operands.iter().enumerate().map(is_constant).collect_vec();
             let nodes = body
                 .values()
                 .map(|value| body.node(value))
@@ -75,6 +76,10 @@ impl Scheduled {
             }
             schedule_of_group.push(index);
         }
+        // Code that has no use for an extension is not to be refused for want of it.
+        let is_plain =
+            target == Target::X86_64V4Bf16 && !schedules.iter().any(|schedule| schedule.is_paired);
+        let target = if is_plain { Target::X86_64V4 } else { target };
         Ok(Self { fused, target, machine, symbols, schedules, schedule_of_group })
     }
 
@@ -145,6 +150,18 @@ fn constant(graph: &Graph, value: Value) -> Option<&Tensor> {
     .filter(|_| graph.ty(value).static_shape().is_some())
 }
 
+/// Whether the one use of `value` leads to a product's right operand, and to nothing else on the way.
+fn is_only_right_operand(body: &Graph, value: Value) -> bool {
+    let users = body.values().flat_map(|user| {
+        body.node(user).args.iter().filter(move |&&arg| arg == value).map(move |_| user)
+    });
+    let is_result = body.outputs().iter().any(|(_, result)| *result == value);
+    !is_result
+        && users
+            .exactly_one()
+            .is_ok_and(|user| body.node(user).op == Op::Matmul || is_only_right_operand(body, user))
+}
+
 struct Memory<'a> {
     graph: &'a Graph,
     blobs: &'a mut Blobs,
@@ -154,26 +171,28 @@ struct Memory<'a> {
 
 impl Memory<'_> {
     fn buffers(&mut self, group: &Group, schedule: &Schedule) -> Result<Vec<Place>, Error> {
-        let (mut panels, mut replaced) = (None, None);
+        let (mut panels, mut replaced) = (None, Vec::new());
         match &schedule.panels {
             Some(PanelSource::Temporary(bytes)) => panels = Some(self.temporary(bytes.clone())),
-            &Some(PanelSource::Constant(position, layout)) => {
-                let (operand, body) = (group.operands[position], &group.body);
-                let (tensor, shape) = constant(self.graph, operand)
-                    .zip(self.graph.ty(operand).static_shape())
-                    .expect("it was scheduled as one");
-                panels = Some(self.blob(layout.pack(tensor, &shape)?));
-                // The artifact keeps the plain layout too only if something else reads it.
-                let uses = body
-                    .values()
-                    .flat_map(|value| &body.node(value).args)
-                    .filter(|&&arg| arg == body.inputs()[position]);
-                replaced = (uses.count() == 1).then_some(operand);
+            Some(PanelSource::Constant(positions, layout)) => {
+                let (body, mut tensors) = (&group.body, Vec::new());
+                for &position in positions {
+                    let operand = group.operands[position];
+                    let (tensor, shape) = constant(self.graph, operand)
+                        .zip(self.graph.ty(operand).static_shape())
+                        .expect("it was scheduled as one");
+                    tensors.push(tensor.reshaped(&shape)?);
+                    // The artifact keeps the plain layout too only if something else reads it.
+                    replaced.extend(
+                        is_only_right_operand(body, body.inputs()[position]).then_some(operand),
+                    );
+                }
+                panels = Some(self.blob(layout.pack(&tensors)?));
             }
             None => {}
         }
         let place = |&value: &Value| {
-            panels.filter(|_| replaced == Some(value)).unwrap_or_else(|| self.place(value))
+            panels.filter(|_| replaced.contains(&value)).unwrap_or_else(|| self.place(value))
         };
         Ok(group.operands.iter().chain(&group.results).map(place).chain(panels).collect())
     }

@@ -44,6 +44,8 @@ pub(crate) fn instructions(op: &Op) -> f64 {
         | Op::LayerNorm { .. }
         | Op::RmsNorm { .. } => 8.0,
         Op::Gather { .. } | Op::Concat { .. } => 2.0,
+        Op::Unary(Unary::RoundTf32) => 4.0,
+        // `Dequantize` is left at nothing, so that what is held as codes is never stored decoded.
         Op::Unpad { .. } | Op::Unwindow { .. } | Op::Cumsum { .. } => 4.0,
         op if op.is_elementwise() => 1.0,
         _ => 0.0,

@@ -1,7 +1,9 @@
 //! Why a graph could not be compiled.
 
 use opweld_ir::{GraphError, RunError};
-use opweld_runtime::Target;
+use opweld_runtime::{ArtifactError, Target};
+
+use crate::PrecisionError;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -23,6 +25,13 @@ pub enum Error {
     NoPtx(Target),
     #[error("code generation failed, which is a fault in opweld: {0}")]
     Codegen(String),
+    #[error(transparent)]
+    Precision(#[from] PrecisionError),
+    #[error("cannot run the calibration inputs: {0}")]
+    Calibration(RunError),
+    /// Code that was compiled to be measured could not be loaded.
+    #[error(transparent)]
+    Load(#[from] ArtifactError),
 }
 
 impl Error {

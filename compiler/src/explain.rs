@@ -1,14 +1,16 @@
 //! What was fused, what was not, and why, in the names of the source graph.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use itertools::Itertools;
-use opweld_ir::{Graph, Node, Op};
+use opweld_ir::{Binary, Graph, Node, Op, Precision};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::Error;
 use crate::assemble::Scheduled;
+use crate::precision::{Contractions, OpKind, PrecisionPlan};
 use crate::ptxas::{self, Resources};
 use crate::schedule::{Skeleton, Stage};
 
@@ -23,6 +25,22 @@ pub struct Explanation {
     /// How many different kernels the launches run.
     pub kernels: usize,
     pub launches: Vec<LaunchReport>,
+    pub contractions: Vec<ContractionReport>,
+    /// What the search for the precision plan measured for the whole program.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub measured_error: Option<f64>,
+}
+
+/// An op that precision policies apply to.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ContractionReport {
+    /// What a precision plan calls it.
+    pub name: String,
+    pub kind: OpKind,
+    pub precision: Precision,
+    /// The outputs' error with this op alone under a policy, for each that was measured.
+    pub errors: BTreeMap<Precision, f64>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -69,7 +87,20 @@ fn computed(graph: &Graph) -> impl DoubleEndedIterator<Item = &Node> {
 }
 
 impl Explanation {
-    pub(crate) fn of(source: &Graph, scheduled: &Scheduled) -> Result<Self, Error> {
+    pub(crate) fn of(
+        source: &Graph,
+        scheduled: &Scheduled,
+        contractions: &Contractions,
+        plan: &PrecisionPlan,
+    ) -> Result<Self, Error> {
+        let effects = |name: &str| plan.measured.as_ref()?.effects.get(name).cloned();
+        let contractions = contractions.all.iter().map(|own| ContractionReport {
+            name: own.name.clone(),
+            kind: own.kind,
+            precision: own.precision(),
+            errors: effects(&own.name).unwrap_or_default(),
+        });
+        let contractions = contractions.collect_vec();
         let resources = ptxas::resources(scheduled)?;
         let gpu_kernel = |Stage { kernel, scratch, .. }: &Stage| {
             Some(GpuKernel {
@@ -105,7 +136,7 @@ impl Explanation {
                     .filter(|op| !is_view(op))
                     .map(|op| op.name().into())
                     .collect(),
-                precision: "fp32".into(),
+                precision: precision_of(&group.body, &contractions).to_string(),
                 gpu_kernels: Vec::new(),
                 unfused: group
                     .refusals
@@ -136,8 +167,18 @@ impl Explanation {
             ops,
             kernels: scheduled.kernels().len(),
             launches,
+            contractions,
+            measured_error: plan.measured_error(),
         })
     }
+}
+
+/// The policy of the kernel's contraction, which may have become a sum of products.
+fn precision_of(body: &Graph, contractions: &[ContractionReport]) -> Precision {
+    let own = computed(body).find(|node| node.op.is_contraction());
+    let terms = computed(body).filter(|node| own.is_none() && node.op == Binary::Mul.into());
+    let report = |node: &Node| contractions.iter().find(|report| report.name == *node.name);
+    own.into_iter().chain(terms).find_map(report).map_or(Precision::Fp32, |report| report.precision)
 }
 
 /// For each name in the source, the groups that compute it. A node that a rewrite absorbed goes
@@ -167,14 +208,19 @@ fn owners<'a>(source: &'a Graph, scheduled: &'a Scheduled) -> FxHashMap<&'a str,
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { graph, target, ops, kernels, launches } = self;
+        let Self { graph, target, ops, kernels, launches, contractions, measured_error } = self;
         writeln!(
             f,
             "{graph}: {ops} ops in {} launches of {kernels} kernels, for {target}",
             launches.len()
         )?;
         for (number, launch) in launches.iter().enumerate() {
-            writeln!(f, "\n{number:>3}  {} -> {}", launch.kind, launch.results.join(", "))?;
+            let policy = if launch.precision == "fp32" {
+                String::new()
+            } else {
+                format!(" ({})", launch.precision)
+            };
+            writeln!(f, "\n{number:>3}  {}{policy} -> {}", launch.kind, launch.results.join(", "))?;
             for (label, items) in [("computes", &launch.computes), ("fuses", &launch.ops)] {
                 if !items.is_empty() {
                     writeln!(f, "     {label}: {}", items.join(", "))?;
@@ -191,6 +237,29 @@ impl fmt::Display for Explanation {
                 writeln!(f, "     not fused with {value}: {reason}")?;
             }
         }
-        Ok(())
+        if measured_error.is_none()
+            && contractions
+                .iter()
+                .all(|own| own.precision == Precision::Fp32 && own.errors.is_empty())
+        {
+            return Ok(());
+        }
+        writeln!(f, "\nprecision")?;
+        let width = contractions.iter().map(|own| own.name.len()).max().unwrap_or(0);
+        for ContractionReport { name, kind, precision, errors } in contractions {
+            let errors = errors
+                .iter()
+                .map(|(precision, error)| format!("{error:.1e} in {precision}"))
+                .join(", ");
+            let errors = if errors.is_empty() { errors } else { format!("error alone: {errors}") };
+            writeln!(
+                f,
+                "{}",
+                format!("     {name:width$}  {kind:11}  {precision:6}  {errors}").trim_end()
+            )?;
+        }
+        measured_error
+            .iter()
+            .try_for_each(|error| writeln!(f, "     error of the whole program: {error:.1e}"))
     }
 }

@@ -30,7 +30,8 @@ pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
 /// An op that fails is left to fail in the call, where the error has a caller to go to.
 fn constant_value(node: &Node, operands: &[&Tensor]) -> Option<Tensor> {
     match &node.op {
-        Op::Input(_) => None,
+        // Quantised weights stay so.
+        Op::Input(_) | Op::Dequantize { .. } => None,
         Op::Constant(tensor) => Some(tensor.clone()),
         _ => {
             let count = usize::try_from(node.ty.count().as_constant()?).ok()?;

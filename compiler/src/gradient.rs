@@ -1,14 +1,13 @@
 //! Differentiating a graph. Each op's rule is in `opweld-ir`, beside the op's meaning; what is added
 //! here is that norms and attention which arrive as primitives get those ops' rules.
 
-use itertools::Itertools;
-use opweld_ir::{Graph, GraphError, Node, Op, Value};
+use opweld_ir::{Graph, GraphError, Node, Op};
 use opweld_runtime::Target;
-use rustc_hash::FxHashMap;
 
 use crate::fold::fold;
 use crate::machine::Machine;
 use crate::rewrite::rewrite;
+use crate::sealed::{cut_out, put_back};
 
 type Result<T = Graph> = std::result::Result<T, GraphError>;
 
@@ -32,7 +31,7 @@ pub fn differentiate(graph: &Graph, wrt: &[&str]) -> Result {
 
 /// `None` if there is nothing to recognise, so that the graph stays as its author wrote it.
 fn recognised(source: &Graph) -> Result<Option<Graph>> {
-    let (open, sealed) = cut_out_sealed(source);
+    let (open, sealed) = cut_out(source, is_sealed);
     // One target's costs, so that every machine writes the same graph.
     let rewritten = rewrite(&fold(&open)?, &Machine::of(Target::X86_64V4).costs)?;
     let has_more = named_op_score(&rewritten) > named_op_score(&open);
@@ -47,57 +46,9 @@ fn named_op_score(graph: &Graph) -> usize {
 }
 
 /// Ops whose gradient would be lost or be slower if the passes expanded or merged them.
-fn is_sealed(op: &Op) -> bool {
+fn is_sealed(Node { op, precision, .. }: &Node) -> bool {
     op.is_compound()
+        || precision.is_some()
         || op.is_gradient_mark()
         || matches!(op, Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Attention { .. })
-}
-
-/// The graph with each sealed op's operands as further outputs and its result as a further input.
-fn cut_out_sealed(source: &Graph) -> (Graph, Vec<&Node>) {
-    let (mut open, live) = (Graph::new(source.name()), source.liveness());
-    let mut new: FxHashMap<_, _> =
-        source.inputs().iter().map(|&input| (input, open.copy(source.node(input), &[]))).collect();
-    let mut sealed = Vec::new();
-    for value in source.values().filter(|value| live[value.index()]) {
-        let node = source.node(value);
-        let args = node.args.iter().map(|arg| new[arg]).collect_vec();
-        if is_sealed(&node.op) {
-            args.iter().for_each(|&arg| open.output(&node.name, arg));
-            sealed.push(node);
-            new.insert(value, open.input(&node.name, node.ty.clone()));
-        } else {
-            new.entry(value).or_insert_with(|| open.copy(node, &args));
-        }
-    }
-    source.outputs().iter().for_each(|(name, value)| open.output(name, new[value]));
-    (open, sealed)
-}
-
-fn put_back(source: &Graph, open: &Graph, sealed: &[&Node]) -> Graph {
-    let sealed_at = |value: Value| match open.node(value).op {
-        Op::Input(position) => position.checked_sub(source.inputs().len()),
-        _ => None,
-    };
-    // A value goes right after the last sealed op that it depends on.
-    let mut stages = Vec::new();
-    for value in open.values() {
-        let operands = open.node(value).args.iter().map(|arg| stages[arg.index()]);
-        stages.push(sealed_at(value).or(operands.max().flatten()));
-    }
-    let (mut graph, mut new) = (Graph::new(source.name()), FxHashMap::default());
-    let (mut outputs, live) = (open.outputs().iter(), open.liveness());
-    let is_needed = |value: &Value| live[value.index()] || open.inputs().contains(value);
-    for value in open.values().filter(is_needed).sorted_by_key(|value| stages[value.index()]) {
-        let node = sealed_at(value).map_or(open.node(value), |position| sealed[position]);
-        let args = match sealed_at(value) {
-            Some(_) => {
-                outputs.by_ref().take(node.args.len()).map(|(_, arg)| new[arg]).collect_vec()
-            }
-            None => node.args.iter().map(|arg| new[arg]).collect(),
-        };
-        new.insert(value, graph.copy(node, &args));
-    }
-    outputs.for_each(|(name, value)| graph.output(name, new[value]));
-    graph
 }

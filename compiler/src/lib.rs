@@ -22,24 +22,28 @@ mod layout;
 mod machine;
 mod options;
 mod pipeline;
+mod precision;
 mod ptxas;
 mod rewrite;
 mod rows;
 mod schedule;
+mod sealed;
 mod search;
 mod split;
 
 pub use error::Error;
-pub use explain::{Boundary, Explanation, GpuKernel, LaunchReport};
+pub use explain::{Boundary, ContractionReport, Explanation, GpuKernel, LaunchReport};
 pub use gradient::differentiate;
 pub use options::Options;
 pub use opweld_codegen::Backend;
 pub use opweld_ir::{
-    Binary, DType, Element, Float, Graph, GraphError, NanRows, Node, Op, PadMode, Port, Reduction,
-    RunError, Signature, Size, Tensor, Type, Unary, Update, Value, interpret,
+    Binary, DType, Element, Float, Format, Graph, GraphError, NanRows, Node, Op, PadMode, Part,
+    Port, Precision, Reduction, RunError, ScaleRule, Signature, Size, Tensor, Type, Unary,
+    UnknownPrecision, Update, Value,
 };
 pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceTensor, GpuError, LaunchProfile, Module, Target,
 };
 pub use pipeline::{Stage, code_generator, compile, emit, explain};
+pub use precision::{OpKind, PrecisionError, PrecisionPlan, choose_precision, interpret, rounded};
 pub use ptxas::Resources;

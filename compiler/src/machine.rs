@@ -1,6 +1,7 @@
 //! What the compiler knows of each target.
 
 use opweld_codegen::{Backend, Processor};
+use opweld_ir::Precision;
 use opweld_runtime::Target;
 
 use crate::cost::CostModel;
@@ -21,8 +22,25 @@ pub(crate) struct Machine {
     pub stretch: i64,
     /// Results larger than this would only evict other data, and are written past the caches.
     pub streaming_bytes: i64,
+    /// Whether one instruction adds two products of bf16 to each lane.
+    pub dots_pairs: bool,
+    /// How much faster than in f32 products are under the policies that the hardware serves.
+    pub speedups: &'static [Speedup],
     pub costs: CostModel,
 }
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Speedup {
+    pub precision: Precision,
+    pub products: f64,
+    pub attention: f64,
+}
+
+/// MXFP8 takes the same instruction, once it is decoded.
+const BF16_DOTS: &[Speedup] = &[
+    Speedup { precision: Precision::Bf32, products: 1.8, attention: 1.0 },
+    Speedup { precision: Precision::Mxfp8, products: 1.8, attention: 1.0 },
+];
 
 impl Machine {
     /// As LLVM serves it.
@@ -36,6 +54,8 @@ impl Machine {
             block_bytes: 144 << 10,
             stretch: 384,
             streaming_bytes: 24 << 20,
+            dots_pairs: false,
+            speedups: &[],
             costs: CostModel { launch_ns: 1000.0, bytes_per_ns: 30.0, flops_per_ns: 150.0 },
         };
         if let Some(capability) = target.capability() {
@@ -55,6 +75,9 @@ impl Machine {
                 costs: CostModel { flops_per_ns: 300.0, ..avx2.costs },
                 ..avx2
             },
+            Target::X86_64V4Bf16 => {
+                Self { dots_pairs: true, speedups: BF16_DOTS, ..Self::of(Target::X86_64V4) }
+            }
             // NEON has 32 registers, but no FMA with an operand in memory.
             Target::Aarch64 => Self {
                 processor: Processor::Aarch64,
@@ -72,6 +95,11 @@ impl Machine {
         matches!(self.processor, Processor::Cuda(_))
     }
 
+    /// With the schedules of another target, if one is given.
+    pub fn like(self, other: Option<Target>) -> Self {
+        other.map_or(self, |other| Self { processor: self.processor, ..Self::of(other) })
+    }
+
     /// The costs stay, so that what is fused does not depend on the back end.
     pub fn through(self, backend: Backend) -> Self {
         match backend {
@@ -81,6 +109,8 @@ impl Machine {
                 vector_bytes: 16,
                 product_tiles: &[(4, 2)],
                 attention_tile: (4, 2),
+                dots_pairs: false,
+                speedups: &[],
                 ..self
             },
             _ => self,

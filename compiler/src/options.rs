@@ -3,17 +3,27 @@
 use opweld_codegen::Backend;
 use opweld_runtime::Target;
 
+use crate::PrecisionPlan;
+
 /// By default, fused code for this machine.
 #[derive(Debug, Clone)]
 pub struct Options {
     targets: Vec<Target>,
     pub(crate) backend: Backend,
     pub(crate) fuse: bool,
+    pub(crate) precision: PrecisionPlan,
+    pub(crate) schedules_of: Option<Target>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { targets: Vec::new(), backend: Backend::default(), fuse: true }
+        Self {
+            targets: Vec::new(),
+            backend: Backend::default(),
+            fuse: true,
+            precision: PrecisionPlan::default(),
+            schedules_of: None,
+        }
     }
 }
 
@@ -34,6 +44,18 @@ impl Options {
     /// With `false`, nothing is rewritten or fused: each op is a launch.
     pub fn fuse(self, fuse: bool) -> Self {
         Self { fuse, ..self }
+    }
+
+    /// Sets how contractions round their operands: one [`Precision`](crate::Precision), or a plan.
+    pub fn precision(self, plan: impl Into<PrecisionPlan>) -> Self {
+        Self { precision: plan.into(), ..self }
+    }
+
+    /// Takes the vectors and tiles of another CPU, so that a machine can test schedules whose own
+    /// instructions it lacks.
+    #[doc(hidden)]
+    pub fn schedules_of(self, target: Target) -> Self {
+        Self { schedules_of: Some(target), ..self }
     }
 
     /// Never empty.

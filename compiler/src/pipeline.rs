@@ -12,6 +12,7 @@ use crate::fold::fold;
 use crate::fuse::fuse;
 use crate::layout::choose_layouts;
 use crate::machine::Machine;
+use crate::precision::{Contractions, narrow_constants};
 use crate::rewrite::rewrite;
 use crate::schedule::expand_unserved_attention;
 use crate::split::split_sums;
@@ -30,13 +31,16 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
 
 /// From a graph to kernels in the kernel IR.
 fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
-    let machine = Machine::of(target).through(options.backend);
+    let machine = Machine::of(target).like(options.schedules_of).through(options.backend);
     if machine.is_gpu() && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
     }
     let costs = machine.costs;
     graph.verify()?;
     let graph = graph.without_gradient_marks()?;
+    let contractions = Contractions::unless_plain(&graph, &options.precision)?;
+    let rounded = contractions.map(|contractions| contractions.rounded()).transpose()?.flatten();
+    let (is_rounded, graph) = (rounded.is_some(), rounded.unwrap_or(graph));
     let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;
     if options.fuse {
         graph = fold(&rewrite(&graph, &costs)?)?;
@@ -47,6 +51,9 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     if options.fuse {
         graph = split_sums(&graph, &machine)?;
     }
+    if options.fuse && is_rounded {
+        graph = narrow_constants(&graph)?;
+    }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));
     Scheduled::new(fuse(graph, &costs, options.fuse), target, machine)
@@ -54,7 +61,9 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
 pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
-    Explanation::of(graph, &lower(graph, options, options.targets()[0])?)
+    let scheduled = lower(graph, options, options.targets()[0])?;
+    let contractions = Contractions::of(&graph.without_gradient_marks()?, &options.precision)?;
+    Explanation::of(graph, &scheduled, &contractions, &options.precision)
 }
 
 /// A point in the pipeline whose result can be printed.

@@ -50,6 +50,14 @@ impl Rows {
         }
     }
 
+    /// The rows that a tensor is taken in to be quantised along `axis`: they lie along it if it is
+    /// the last, and otherwise across it.
+    pub fn to_quantize(shape: &[Size], axis: usize) -> Self {
+        let first = if Size::product(&shape[axis + 1..]) == 1 { axis } else { axis + 1 };
+        let (outer, run) = (Size::product(&shape[..first]), Size::product(&shape[first..]));
+        Self { outer, runs: 1.into(), inner: 1.into(), run }
+    }
+
     /// The rows that each repeat one element of `operand` when that is broadcast to `shape`.
     pub fn of_broadcast(operand: &[Size], shape: &[Size]) -> Option<Self> {
         let added = shape.len().checked_sub(operand.len())?;

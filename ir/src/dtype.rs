@@ -35,13 +35,17 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    /// Four bits of exponent and three of mantissa. It reaches 448, and has NaN but no infinity.
+    F8E4M3,
+    /// Five bits of exponent and two of mantissa. It reaches 57344.
+    F8E5M2,
 }
 
 impl DType {
     /// The size of one element.
     pub fn bytes(self) -> usize {
         match self {
-            Self::Bool | Self::U8 | Self::I8 => 1,
+            Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::U16 | Self::I16 | Self::F16 | Self::BF16 => 2,
             Self::U32 | Self::I32 | Self::F32 => 4,
             Self::U64 | Self::I64 | Self::F64 => 8,
@@ -49,7 +53,7 @@ impl DType {
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+        matches!(self.widened(), Self::F32 | Self::F64)
     }
 
     pub fn is_integer(self) -> bool {
@@ -63,7 +67,10 @@ impl DType {
     /// The type that arithmetic on this one is done in.
     #[doc(hidden)]
     pub fn widened(self) -> Self {
-        if matches!(self, Self::F16 | Self::BF16) { Self::F32 } else { self }
+        match self {
+            Self::F16 | Self::BF16 | Self::F8E4M3 | Self::F8E5M2 => Self::F32,
+            _ => self,
+        }
     }
 
     /// The least and greatest values of an integer type or of bool.

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::error::suggestion;
-use crate::{DType, GraphError, Op, Size, Tensor, op};
+use crate::{DType, GraphError, Op, Precision, Size, Tensor, op};
 
 /// The dtype and symbolic shape of a value.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,6 +66,8 @@ pub struct Node {
     pub ty: Type,
     /// What messages call the node. Nodes that come from one source op share a name.
     pub name: Arc<str>,
+    /// The policy that a contraction asks for itself.
+    pub precision: Option<Precision>,
 }
 
 /// A pure function of tensors. Every node is checked as it is added.
@@ -86,6 +88,7 @@ pub struct Graph {
     inputs: Vec<Value>,
     outputs: Vec<(String, Value)>,
     label: Option<Arc<str>>,
+    precision: Option<Precision>,
 }
 
 impl Graph {
@@ -96,13 +99,14 @@ impl Graph {
             inputs: Vec::new(),
             outputs: Vec::new(),
             label: None,
+            precision: None,
         }
     }
 
     pub fn input(&mut self, name: &str, ty: Type) -> Value {
-        let node =
-            Node { op: Op::Input(self.inputs.len()), args: Vec::new(), ty, name: name.into() };
-        let value = self.push(node);
+        let op = Op::Input(self.inputs.len());
+        let value =
+            self.push(Node { op, args: Vec::new(), ty, name: name.into(), precision: None });
         self.inputs.push(value);
         value
     }
@@ -112,9 +116,14 @@ impl Graph {
         self.label = Some(name.into());
     }
 
+    /// Gives this policy to the contractions added from now on. With `None`, the options decide.
+    pub fn precision(&mut self, precision: Option<Precision>) {
+        self.precision = precision;
+    }
+
     pub fn constant(&mut self, tensor: Tensor) -> Value {
         let (ty, op) = (Type::of(&tensor), Op::Constant(tensor));
-        self.push(Node { name: self.name_for(&op), op, args: Vec::new(), ty })
+        self.push(Node { name: self.name_for(&op), op, args: Vec::new(), ty, precision: None })
     }
 
     /// A constant of rank 0: `value` cast to `dtype`.
@@ -125,7 +134,8 @@ impl Graph {
     pub fn add(&mut self, op: impl Into<Op>, args: &[Value]) -> Result<Value, GraphError> {
         let op = op.into();
         let (ty, _) = self.infer(&op, args)?;
-        Ok(self.push(Node { name: self.name_for(&op), op, args: args.to_vec(), ty }))
+        let precision = self.precision.filter(|_| op.is_contraction());
+        Ok(self.push(Node { name: self.name_for(&op), op, args: args.to_vec(), ty, precision }))
     }
 
     pub fn output(&mut self, name: &str, value: Value) {
@@ -293,11 +303,11 @@ impl Graph {
         for (value, node) in self.values().zip(&self.nodes) {
             if live[value.index()] || matches!(node.op, Op::Input(_)) {
                 let args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
-                graph.label = Some(node.name.clone());
+                (graph.label, graph.precision) = (Some(node.name.clone()), node.precision);
                 new[value.index()] = visit(&mut graph, value, &args)?;
             }
         }
-        graph.label = None;
+        (graph.label, graph.precision) = (None, None);
         graph.outputs =
             self.outputs.iter().map(|(name, value)| (name.clone(), new[value.index()])).collect();
         Ok(graph)

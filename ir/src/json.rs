@@ -67,7 +67,7 @@ impl Serialize for Graph {
                         .as_object()?
                         .clone()
                 }
-                op => op.attributes(),
+                _ => node.attributes(),
             };
             let args = node.args.iter().map(name).collect();
             Some(Statement { name: name(&value), op: node.op.name().into(), args, attributes })
@@ -131,18 +131,12 @@ fn build(document: Document) -> Result<Graph, String> {
 fn add(graph: &mut Graph, scope: &Scope, statement: Statement) -> Result<Value, String> {
     let args =
         statement.args.iter().map(|name| lookup(scope, name)).collect::<Result<Vec<_>, _>>()?;
-    let op = if statement.op == "constant" {
-        let Constant { ty, data } = serde_json::from_value(statement.attributes.into())
-            .map_err(|error| error.to_string())?;
-        Op::Constant(decode_tensor(&ty, &data)?)
-    } else {
-        Op::from_attributes(
-            &statement.op,
-            statement.attributes,
-            args.first().map_or(0, |&arg| graph.ty(arg).rank()),
-        )?
-    };
-    graph.add(op, &args).map_err(|error| error.to_string())
+    if statement.op != "constant" {
+        return graph.add_spelled(&statement.op, statement.attributes, &args);
+    }
+    let Constant { ty, data } =
+        serde_json::from_value(statement.attributes.into()).map_err(|error| error.to_string())?;
+    graph.add(Op::Constant(decode_tensor(&ty, &data)?), &args).map_err(|error| error.to_string())
 }
 
 fn lookup(scope: &Scope, name: &str) -> Result<Value, String> {

@@ -12,19 +12,22 @@ mod interpret;
 mod json;
 pub mod kernel;
 mod op;
+mod precision;
 mod signature;
 mod size;
 mod tensor;
 mod text;
 
 pub use dtype::{DType, Element};
-pub use error::{GraphError, RunError};
+pub use error::{GraphError, RunError, suggestion};
 pub use gradient::differentiate;
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret};
 pub use op::{
-    Binary, Float, NanRows, Op, PadMode, Reduction, Unary, Update, broadcast_shapes, expand,
+    Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,
+    Unary, Update, broadcast_shapes, expand,
 };
+pub use precision::{Precision, UnknownPrecision};
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
 pub use tensor::{Buffer, Tensor, byte_length};

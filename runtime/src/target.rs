@@ -19,6 +19,9 @@ pub enum Target {
     /// Armv8-A with NEON.
     #[serde(rename = "cpu:aarch64")]
     Aarch64,
+    /// AVX-512 with its bf16 dot product. Code that has no use for that is plain `X86_64V4`.
+    #[serde(rename = "cpu:x86-64-v4-bf16")]
+    X86_64V4Bf16,
     /// NVIDIA's A100, and every later GPU.
     #[serde(rename = "cuda:sm_80")]
     Sm80,
@@ -48,7 +51,7 @@ macro_rules! missing {
 
 impl Target {
     /// Every CPU target, the fastest of each architecture first. Any machine can compile for all.
-    pub const ALL: &[Target] = &[Self::X86_64V4, Self::X86_64V3, Self::Aarch64];
+    pub const ALL: &[Target] = &[Self::X86_64V4Bf16, Self::X86_64V4, Self::X86_64V3, Self::Aarch64];
 
     /// Every GPU target, the latest first. Compiling for them takes LLVM, but no GPU or toolkit.
     pub const CUDA: &[Target] = &[Self::Sm120, Self::Sm100, Self::Sm90, Self::Sm89, Self::Sm80];
@@ -74,14 +77,14 @@ impl Target {
             Self::Sm90 => Some(90),
             Self::Sm100 => Some(100),
             Self::Sm120 => Some(120),
-            Self::X86_64V3 | Self::X86_64V4 | Self::Aarch64 => None,
+            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Bf16 | Self::Aarch64 => None,
         }
     }
 
     /// Whether it is of this machine's architecture.
     pub(crate) fn is_native(self) -> bool {
         match self {
-            Self::X86_64V3 | Self::X86_64V4 => cfg!(target_arch = "x86_64"),
+            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Bf16 => cfg!(target_arch = "x86_64"),
             Self::Aarch64 => cfg!(target_arch = "aarch64"),
             _ => false,
         }
@@ -93,7 +96,9 @@ impl Target {
             Self::Aarch64 if self.is_native() => vec![],
             Self::Aarch64 => vec!["the AArch64 instruction set"],
             #[cfg(not(target_arch = "x86_64"))]
-            Self::X86_64V3 | Self::X86_64V4 => vec!["the x86-64 instruction set"],
+            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Bf16 => {
+                vec!["the x86-64 instruction set"]
+            }
             #[cfg(target_arch = "x86_64")]
             Self::X86_64V3 => missing!("avx2", "fma", "f16c", "bmi1", "bmi2", "lzcnt", "movbe"),
             #[cfg(target_arch = "x86_64")]
@@ -102,6 +107,10 @@ impl Target {
                 missing!("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
             ]
             .concat(),
+            #[cfg(target_arch = "x86_64")]
+            Self::X86_64V4Bf16 => {
+                [Self::X86_64V4.missing_features(), missing!("avx512bf16")].concat()
+            }
             _ => vec!["a GPU"],
         }
     }
@@ -112,6 +121,7 @@ impl fmt::Display for Target {
         f.pad(match self {
             Self::X86_64V3 => "cpu:x86-64-v3",
             Self::X86_64V4 => "cpu:x86-64-v4",
+            Self::X86_64V4Bf16 => "cpu:x86-64-v4-bf16",
             Self::Aarch64 => "cpu:aarch64",
             Self::Sm80 => "cuda:sm_80",
             Self::Sm89 => "cuda:sm_89",

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import zlib
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import gradients  # noqa: F401 (it fills RECIPES)
+import quantization  # noqa: F401 (it fills RECIPES)
 import references  # noqa: F401 (it fills RECIPES)
 from recipe import FOLDER, RECIPES, Recipe, Sizes
 
@@ -24,6 +26,8 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "f32": torch.float32,
     "f64": torch.float64,
+    "f8e4m3": torch.float8_e4m3fn,
+    "f8e5m2": torch.float8_e5m2,
 }
 # Those of the half floats lie below the error of one rounding, so that a cast that is dropped or
 # moved fails, and above that of a few elements whose rounding flips.
@@ -69,9 +73,8 @@ def call(
     """
 
     def recast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return (
-            tensor.to(dtype) if graph.is_f32_throughout and tensor.is_floating_point() else tensor
-        )
+        is_wide = tensor.is_floating_point() and tensor.element_size() > 1
+        return tensor.to(dtype) if graph.is_f32_throughout and is_wide else tensor
 
     inputs = {name: recast(x, torch.float64).clone() for name, x in inputs.items()}
     variables = [inputs[name].requires_grad_() for name in recipe.wrt]
@@ -112,9 +115,11 @@ def write(name: str, recipe: Recipe) -> None:
             key = f"{number}/outputs/{port}"
             tensors[key] = tensor
             if tensor.is_floating_point():
-                tolerances[key] = 0.0 if recipe.exact else TOLERANCES[tensor.dtype]
+                usual = 0.0 if recipe.exact else TOLERANCES[tensor.dtype]
+                tolerances[key] = recipe.tolerance or usual
 
     origin = f"PyTorch {torch.__version__.partition('+')[0]} and NumPy {np.__version__}"
+    origin += "".join(f", {package} {version(package)}" for package in recipe.packages)
     header = {"version": 1, "origin": origin, "tolerances": tolerances}
     if recipe.wrt:
         header["wrt"] = recipe.wrt

@@ -23,6 +23,8 @@ class Recipe:
     weights: tuple[str, ...]
     shapings: Mapping[str, Shaping]
     exact: bool
+    tolerance: float | None
+    packages: list[str]
     wrt: list[str]
     folder: Path
 
@@ -34,6 +36,8 @@ def golden(
     *cases: Sizes,
     weights: tuple[str, ...] = (),
     exact: bool = False,
+    tolerance: float | None = None,
+    packages: str = "",
     wrt: str = "",
     folder: Path = FOLDER,
     **shapings: Shaping,
@@ -41,11 +45,12 @@ def golden(
     """Make a function the reference of the graph of its name.
 
     The inputs in `weights` are constants. With `exact`, floats too must be equal. If `wrt`
-    names inputs, the golden is that of the graph with their gradients.
+    names inputs, the golden is that of the graph with their gradients. `packages` names what
+    the reference uses besides PyTorch and NumPy.
     """
 
     def register(reference: Reference) -> Reference:
-        recipe = Recipe(reference, cases, weights, shapings, exact, wrt.split(), folder)
+        recipe = Recipe(reference, cases, weights, shapings, exact, tolerance, packages.split(), wrt.split(), folder)
         RECIPES[reference.__name__] = recipe
         return reference
 

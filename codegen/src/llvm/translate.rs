@@ -25,8 +25,15 @@ const HOT_ASSIGNMENTS: usize = 24;
 pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
     let facts = kernel.block.map_or_else(Facts::default, |_| Facts::of(kernel));
-    let mut function =
-        Function { kernel, processor, facts, operands, text: String::new(), names: 0 };
+    let mut function = Function {
+        kernel,
+        processor,
+        facts,
+        operands,
+        text: String::new(),
+        names: 0,
+        features: "",
+    };
     for (var, &ty) in kernel.variables.iter().enumerate() {
         function.line(format!("%v{var} = alloca {}", type_name(ty)));
     }
@@ -36,8 +43,8 @@ pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     }
     let parameters = "ptr %buffers, ptr %sizes, ptr %scratch, i64 %first, i64 %end, ptr %fault";
     format!(
-        "define void @{}({parameters}) {ATTRIBUTES} {{\n{}ret void\n}}\n{METADATA}",
-        kernel.name, function.text
+        "define void @{}({parameters}) {ATTRIBUTES}{} {{\n{}ret void\n}}\n{METADATA}",
+        kernel.name, function.features, function.text
     )
 }
 
@@ -50,6 +57,8 @@ pub(super) struct Function<'k> {
     pub operands: Vec<String>,
     pub text: String,
     names: usize,
+    /// An attribute, if the kernel needs more than its processor's level has.
+    features: &'static str,
 }
 
 impl Function<'_> {
@@ -214,6 +223,16 @@ impl Function<'_> {
             }
             Instruction::Fma(a, b, c) => {
                 format!("call {result} @llvm.fma({})", self.list(&[a, b, c]))
+            }
+            Instruction::DotPairs(a, b, sum) => {
+                self.features = r#" "target-features"="+avx512bf16""#;
+                let pairs = format!("<{} x bfloat>", 2 * ty.lanes);
+                let [a, b] =
+                    [a, b].map(|x| self.value(format!("bitcast {} to {pairs}", self.typed(x))));
+                let (bits, sum) = (32 * ty.lanes, self.typed(sum));
+                format!(
+                    "call {result} @llvm.x86.avx512bf16.dpbf16ps.{bits}({sum}, {pairs} {a}, {pairs} {b})"
+                )
             }
             Instruction::Select(condition, a, b) => {
                 format!("select {}", self.list(&[condition, a, b]))

@@ -73,6 +73,7 @@ impl Facts {
                 | Op::Attention { .. }
                 | Op::Reduce { .. }
                 | Op::Unwindow { .. }
+                | Op::Quantize { .. }
                 | Op::Scatter { .. },
                 _,
             ) => estimate(&args[position].count()),

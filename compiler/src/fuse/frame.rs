@@ -3,7 +3,7 @@
 //! This is worked out from the kernel's body alone, so it also proves that the body can be lowered.
 
 use itertools::Itertools;
-use opweld_ir::{Graph, Op, PadMode, Reduction, Size, Value};
+use opweld_ir::{Blocks, Graph, Node, Op, PadMode, Reduction, Size, Value};
 use rustc_hash::FxHashSet;
 
 use super::site::{Site, operand_sites};
@@ -29,6 +29,32 @@ pub(crate) enum Role {
     Parts,
     /// A sum across each block of rows: see [`BlockSum`].
     Blocks,
+    /// A part of the rows once they are quantised, along them or across each [`Band`].
+    Quantized,
+}
+
+/// Rows that are quantised together, column by column.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Band {
+    /// The most rows in a band. Each matrix of `rows` starts a new one.
+    pub height: i64,
+    pub matrices: Size,
+    pub rows: Size,
+}
+
+impl Band {
+    /// `None` unless `value` is quantised along an axis that is not the last.
+    pub fn of(body: &Graph, value: Value) -> Option<Self> {
+        let node = body.node(value);
+        let (Blocks { axis, len, .. }, shape) =
+            (Blocks::of(&node.op)?, &body.ty(node.args[0]).shape);
+        let (matrices, rows) = (Size::product(&shape[..axis]), shape[axis].clone());
+        (Size::product(&shape[axis + 1..]) != 1).then_some(Self { height: len, matrices, rows })
+    }
+
+    pub fn per_matrix(&self) -> Size {
+        self.rows.ceil_div(self.height)
+    }
 }
 
 /// For each block of contiguous rows, their sum.
@@ -72,7 +98,12 @@ impl Frame {
             let (count, holds) =
                 (body.ty(value).count(), |value, site| is_computable(body, value, site, once));
             let along_rows = |terms| holds(terms, Site::Row(rows.clone()));
-            if count == rows.elements() && along_rows(value) {
+            if let Node { op: Op::Quantize { axis, .. }, args, .. } = body.node(value) {
+                let own = Rows::to_quantize(&body.ty(args[0]).shape, *axis);
+                let fits = own == *rows || Band::of(body, value).is_none() && are_parts(&own, rows);
+                let has_scale = args[1..].iter().all(|&scale| holds(scale, Site::Anywhere));
+                (fits && has_scale && along_rows(args[0])).then_some(Role::Quantized)
+            } else if count == rows.elements() && along_rows(value) {
                 Some(Role::Elements)
             } else if count == rows.count() && holds(value, Site::PerRow(rows.clone())) {
                 Some(Role::Statistic)
@@ -91,7 +122,13 @@ impl Frame {
         };
         let cuts_alike =
             frame.block_sums(body).map(|(_, sum)| (sum.blocks, sum.height)).all_equal();
-        cuts_alike.then_some(frame)
+        let bands_alike = frame.bands(body).all_equal()
+            && (frame.bands(body).next().is_none() || frame.block_sums(body).next().is_none());
+        (cuts_alike && bands_alike).then_some(frame)
+    }
+
+    pub fn bands(&self, body: &Graph) -> impl Iterator<Item = Band> {
+        self.results(body, Role::Quantized).filter_map(|(_, value)| Band::of(body, value))
     }
 
     /// The position and value of each result that has `role`.
@@ -109,16 +146,16 @@ impl Frame {
     }
 }
 
+/// Whether each of `rows` is a stretch of memory that holds a whole number of `parts`.
+fn are_parts(parts: &Rows, rows: &Rows) -> bool {
+    let count = rows.run.exact_div(&parts.run).filter(|count| count * &rows.outer == parts.outer);
+    rows.are_contiguous() && parts.are_contiguous() && count.is_some()
+}
+
 fn reduces_parts(body: &Graph, value: Value, rows: &Rows) -> bool {
     let node = body.node(value);
     let is_finer = |own: Rows| match rows.are_contiguous() {
-        true => {
-            own.are_contiguous()
-                && rows
-                    .run
-                    .exact_div(&own.run)
-                    .is_some_and(|parts| parts * &rows.outer == own.outer)
-        }
+        true => are_parts(&own, rows),
         false => rows.are_columns() && own == rows.ungrouped(),
     };
     matches!(node.op, Op::Reduce { .. }) && Rows::of(body, node).is_some_and(is_finer)

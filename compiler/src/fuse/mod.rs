@@ -15,15 +15,15 @@ use itertools::Itertools;
 use opweld_ir::{Graph, Op, Value};
 use rustc_hash::FxHashMap;
 
-pub(crate) use frame::{BlockSum, Frame, Role};
+pub(crate) use frame::{Band, BlockSum, Frame, Role};
 pub(crate) use site::{broadcast_statistics, keeps_order};
 
 use crate::canonical::{base, deduplicated};
 use crate::cost::CostModel;
-use crate::rows::Rows;
+
 use crate::search::{Selection, extract};
 use price::{Launch, Pricing};
-use site::{Site, operand_sites};
+use site::{Site, operand_sites, own_site};
 use space::{EGraph, How, Way};
 
 /// A graph, cut into kernels.
@@ -133,7 +133,7 @@ impl<'e> Body<'e> {
             .for_each(|result| ops.output(&graph.node(*result).name, body.aligned[result]));
 
         *ops = deduplicated(ops);
-        let is_map = ops.values().all(|value| Rows::of(ops, ops.node(value)).is_none())
+        let is_map = ops.values().all(|value| own_site(ops, value).rows().is_none())
             && results.iter().map(|&result| graph.ty(result).count()).all_equal();
         if let How::Kernel(site) = &selection.node(egraph, root).how
             && let Some(rows) = site.rows().filter(|_| !is_map)

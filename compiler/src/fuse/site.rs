@@ -20,6 +20,8 @@ pub(super) enum Site {
     Within(Rows),
     /// One for one with the result of this product, attention, scan or scatter.
     Epilogue(Value),
+    /// The codes or scales of these rows, which only a kernel's result can be.
+    Blocks(Rows),
 }
 
 impl Site {
@@ -30,7 +32,9 @@ impl Site {
 
     pub fn rows(&self) -> Option<&Rows> {
         match self {
-            Self::Row(rows) | Self::PerRow(rows) | Self::Within(rows) => Some(rows),
+            Self::Row(rows) | Self::PerRow(rows) | Self::Within(rows) | Self::Blocks(rows) => {
+                Some(rows)
+            }
             _ => None,
         }
     }
@@ -47,6 +51,9 @@ pub(super) fn own_site(graph: &Graph, value: Value) -> Site {
     match (&node.op, Rows::of(graph, node)) {
         (Op::Matmul | Op::Attention { .. } | Op::Cumsum { .. } | Op::Scatter { .. }, _) => {
             Site::Epilogue(value)
+        }
+        (Op::Quantize { axis, .. }, _) => {
+            Site::Blocks(Rows::to_quantize(&graph.ty(node.args[0]).shape, *axis))
         }
         (Op::Reduce { .. }, Some(rows)) => Site::PerRow(rows),
         (_, Some(rows)) => Site::Row(rows),
@@ -68,6 +75,7 @@ pub(super) fn operand_sites(
         (Site::Aligned, _) => {}
         _ if own == *site => {}
         (Site::Row(rows), Site::Within(wanted)) if rows == wanted => {}
+        (Site::Blocks(_), _) => return Err("it is quantised, which is done to be stored"),
         (_, Site::Anywhere) => {
             return Err(
                 "it is read through a view or a broadcast, or as an operand of a product, so its sums would be repeated",
@@ -86,7 +94,9 @@ pub(super) fn operand_sites(
         _ => return Err("it needs whole rows, and its user's kernel does not work by rows"),
     }
     let site_of = |(position, &arg): (usize, &Value)| match (&own, site) {
-        (Site::Row(rows) | Site::PerRow(rows), _) if position == 0 => Site::Row(rows.clone()),
+        (Site::Row(rows) | Site::PerRow(rows) | Site::Blocks(rows), _) if position == 0 => {
+            Site::Row(rows.clone())
+        }
         (_, Site::Within(rows)) if position == 0 && pads_within(node, rows) => site.clone(),
         _ if !keeps_order(&node.op) => Site::Anywhere,
         // What comes before the product cannot depend on it. Dropping the tag keeps the e-graph linear.
@@ -162,7 +172,7 @@ pub(super) fn hosts(graph: &Graph) -> Vec<[Option<Site>; 2]> {
         };
         latest.push(match own_site(graph, value) {
             Site::Aligned => [inherited(0), inherited(1)],
-            _ if matches!(node.op, Op::Scatter { .. }) => [None, None],
+            _ if matches!(node.op, Op::Scatter { .. } | Op::Quantize { .. }) => [None, None],
             site @ Site::Epilogue(_) => [Some((value, site)), None],
             site => [None, Some((value, site))],
         });

@@ -14,11 +14,24 @@ use opweld_ir::{Graph, GraphError, Op, Value};
 use rustc_hash::FxHashMap;
 
 use crate::cost::{self, CostModel, estimate};
-use crate::search::{Move, Objective, Selection, extract, saturate};
-use language::{EGraph, Term};
+use crate::search::{Move, Objective, Rule, Selection, extract, saturate};
+use language::{EGraph, Expr, Term, Types};
 
 /// The graph must be canonical.
 pub(crate) fn rewrite(graph: &Graph, costs: &CostModel) -> Result<Graph, GraphError> {
+    apply(&[rules::RECOGNITION, rules::MERGING].concat(), graph, costs)
+}
+
+/// The same, but products stay apart.
+pub(crate) fn recognise(graph: &Graph, costs: &CostModel) -> Result<Graph, GraphError> {
+    apply(rules::RECOGNITION, graph, costs)
+}
+
+fn apply(
+    rules: &[Rule<Term, Types, Expr>],
+    graph: &Graph,
+    costs: &CostModel,
+) -> Result<Graph, GraphError> {
     let mut egraph = EGraph::default();
     egraph.analysis.inputs = graph.inputs().iter().map(|&input| graph.ty(input).clone()).collect();
     let mut classes: Vec<Id> = Vec::new();
@@ -28,7 +41,7 @@ pub(crate) fn rewrite(graph: &Graph, costs: &CostModel) -> Result<Graph, GraphEr
             language::add(&mut egraph, node.op.clone(), args).expect("a graph is well typed"),
         );
     }
-    let egraph = saturate(egraph, rules::RULES);
+    let egraph = saturate(egraph, rules);
     classes.iter_mut().for_each(|class| *class = egraph.find(*class));
 
     let outputs = graph.outputs().iter().map(|(_, value)| classes[value.index()]).collect();

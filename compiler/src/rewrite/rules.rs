@@ -17,7 +17,7 @@ macro_rules! rules {
     };
 }
 
-pub(super) const RULES: &[Rule<Term, Types, Expr>] = rules![
+pub(super) const RECOGNITION: &[Rule<Term, Types, Expr>] = rules![
     rms_norm,
     layer_norm,
     norm_weight,
@@ -27,9 +27,10 @@ pub(super) const RULES: &[Rule<Term, Types, Expr>] = rules![
     gelu,
     gelu_tanh,
     attention,
-    causal_mask,
-    shared_input
+    causal_mask
 ];
+
+pub(super) const MERGING: &[Rule<Term, Types, Expr>] = rules![shared_input];
 
 /// x / sqrt(mean(x²) + eps), the division spelled in any of three ways.
 fn rms_norm(y: Class) -> Option<Expr> {

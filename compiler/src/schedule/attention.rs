@@ -259,8 +259,15 @@ impl Attention<'_> {
         depth: Val<'b>,
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
-        let operands =
-            Operands { left, rows: patch.rows, right, right_dtype: self.wide, depth, ahead: None };
+        let operands = Operands {
+            left,
+            rows: patch.rows,
+            right,
+            right_dtype: self.wide,
+            is_paired: false,
+            depth,
+            ahead: None,
+        };
         self.tile.multiply(cx, operands, self.queries.as_constant(), finish);
     }
 

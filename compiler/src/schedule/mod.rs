@@ -12,6 +12,7 @@ mod map;
 mod pack;
 mod passes;
 mod point;
+mod quantized;
 mod reduction;
 mod row;
 mod scalar;
@@ -25,8 +26,8 @@ mod writer;
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
+pub(crate) use contraction::{Panels, is_packable};
 pub(crate) use gpu::expand_unserved_attention;
-pub(crate) use pack::Panels;
 pub(crate) use scatter::updated_operand;
 
 use crate::canonical::deduplicated;
@@ -80,11 +81,13 @@ pub(crate) struct Task<'a> {
 pub(crate) struct Schedule {
     pub stages: Vec<Stage>,
     pub panels: Option<PanelSource>,
+    /// Whether it takes the dot product of bf16 pairs.
+    pub is_paired: bool,
 }
 
 pub(crate) enum PanelSource {
-    /// This operand, packed at compile time.
-    Constant(usize, Panels),
+    /// These operands, packed at compile time.
+    Constant(Vec<usize>, Panels),
     /// A temporary of so many bytes.
     Temporary(Size),
 }
@@ -103,11 +106,15 @@ pub(crate) struct Stage {
 
 impl From<Stage> for Schedule {
     fn from(stage: Stage) -> Self {
-        Self { stages: vec![stage], panels: None }
+        Self { stages: vec![stage], panels: None, is_paired: false }
     }
 }
 
 pub(crate) fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
+    let is_norm = task
+        .body
+        .values()
+        .any(|value| matches!(task.body.node(value).op, Op::LayerNorm { .. } | Op::RmsNorm { .. }));
     let body = &task.body.rebuild(|graph, value, args| match task.body.node(value) {
         node if node.op.is_named() && !matches!(node.op, Op::Attention { .. }) => {
             expand(graph, &node.op, args)
@@ -128,9 +135,9 @@ pub(crate) fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, Gr
         _ => None,
     });
     Ok(own_nest.unwrap_or_else(|| match frame {
-        Some(frame) => {
-            column::schedule(task, frame).unwrap_or_else(|| row::schedule(task, frame)).into()
-        }
+        Some(frame) => column::schedule(task, frame)
+            .unwrap_or_else(|| row::schedule(task, frame, is_norm))
+            .into(),
         None => map::schedule(task).into(),
     }))
 }

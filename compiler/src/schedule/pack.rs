@@ -1,7 +1,7 @@
 //! Lays operands out for the register tile, running their prologues on the way.
 
 use opweld_ir::kernel::{Operand, Pointer, Scalar, Val};
-use opweld_ir::{Graph, Op, RunError, Size, Tensor, Value};
+use opweld_ir::{Graph, Op, Size, Value};
 
 use super::emitter::Emitter;
 use super::scalar;
@@ -107,6 +107,10 @@ impl Source<'_> {
     fn copy<'b>(&self, cx: &Emitter<'b>, to: Pointer<'b>, row: &Size, step: &Step<'b>) {
         let values =
             cx.point(step.tail).broadcast_at(self.value, &(self.index)(cx, row, &step.index));
+        // Only what bf16 holds exactly is packed that narrowly.
+        let is_narrowed = to.scalar() != values.scalar();
+        let values =
+            if is_narrowed { (values.bits(Scalar::I32) >> 16).to(Scalar::I16) } else { values };
         to.at(step.first).store_masked(values.splat(cx.lanes), step.tail);
     }
 
@@ -153,7 +157,7 @@ impl Source<'_> {
             }
         }
         cx.b.repeat(rows.1 - rows.0, height, 1, |row| {
-            cx.clear(to.row(row), columns.1 - columns.0, self.scalar(cx))
+            cx.clear(to.row(row), columns.1 - columns.0, to.start.scalar())
         });
     }
 
@@ -230,36 +234,5 @@ impl Source<'_> {
                     .for_each(|(line, vector)| corner.at(line * width).store(vector));
             });
         });
-    }
-}
-
-/// The layout of a packed right operand: for each matrix, panels of `width` columns, each a
-/// row-major block of all its rows, with zeros past the last column.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Panels {
-    pub width: usize,
-}
-
-impl Panels {
-    /// `shape` is the one that the product sees.
-    pub fn pack(self, matrices: &Tensor, shape: &[usize]) -> Result<Tensor, RunError> {
-        let (batch, &[rows, columns]) =
-            shape.split_last_chunk().expect("a matmul's operands are matrices");
-        let (element, panels) = (matrices.dtype().bytes(), columns.div_ceil(self.width));
-        Tensor::filled(
-            matrices.dtype(),
-            &[batch.iter().product(), panels, rows, self.width],
-            |packed| {
-                for (line, to) in packed.chunks_exact_mut(self.width * element).enumerate() {
-                    let (matrix, first, row) =
-                        (line / rows / panels, line / rows % panels * self.width, line % rows);
-                    let len = self.width.min(columns - first) * element;
-                    to[..len].copy_from_slice(
-                        &matrices.bytes()[((matrix * rows + row) * columns + first) * element..]
-                            [..len],
-                    );
-                }
-            },
-        )
     }
 }

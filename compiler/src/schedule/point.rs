@@ -153,6 +153,7 @@ impl<'e, 'b> Point<'e, 'b> {
             Op::Reshape { .. } | Op::Transpose { .. } | Op::Slice { .. } | Op::Window { .. } => {
                 self.at(args[0], cx.through_view(node, index))
             }
+            Op::Dequantize { .. } => self.dequantize(node, index),
             Op::Concat { axis } => self.concat(args, *axis, index),
             Op::Gather { axis } => self.gather(value, *axis, index),
             Op::Pad { pads, mode: PadMode::Constant } => self.constant_pad(args, pads, index),

@@ -1,7 +1,9 @@
 //! The elementwise primitives in the kernel IR. Half floats are held as f32 and rounded after each op.
 
 use opweld_ir::kernel::{BinaryOp, Builder, Comparison, Conversion, Operand, Scalar, UnaryOp, Val};
-use opweld_ir::{Binary, DType, Tensor, Unary};
+use opweld_ir::{Binary, DType, Minifloat, Tensor, Unary};
+
+use super::quantized::minifloat;
 
 /// The type of an element in memory.
 pub(super) fn stored_as(dtype: DType) -> Scalar {
@@ -22,6 +24,7 @@ pub(super) fn decode(stored: Val<'_>, dtype: DType) -> Val<'_> {
         DType::Bool => stored.ne(0),
         DType::F16 => stored.bits(Scalar::F16).to(Scalar::F32),
         DType::BF16 => stored.widen_bf16(),
+        _ if let Some(kind) = Minifloat::of(dtype) => minifloat::value(stored, kind),
         _ => stored,
     }
 }
@@ -31,6 +34,7 @@ pub(super) fn encode(held: Val<'_>, dtype: DType) -> Val<'_> {
         DType::Bool => held.convert(Conversion::Unsigned, Scalar::I8),
         DType::F16 => held.to(Scalar::F16).bits(Scalar::I16),
         DType::BF16 => held.to_bf16(),
+        _ if let Some(kind) = Minifloat::of(dtype) => minifloat::code(held, kind),
         _ => held,
     }
 }
@@ -77,6 +81,9 @@ pub(super) fn unary(op: Unary, x: Val<'_>, dtype: DType) -> Val<'_> {
         Unary::Tanh => x.tanh(),
         Unary::Erf => x.erf(),
         Unary::Erfc => x.erfc(),
+        Unary::RoundTf32 => {
+            x.is_nan().select(x, ((x.bits(Scalar::I32) + 0x1000) & !0x1fff).bits(Scalar::F32))
+        }
         _ => unreachable!("{op:?} has no lowering"),
     };
     round(exact, dtype)

@@ -1,7 +1,8 @@
 //! The register tile, where nearly all of a product's time goes.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_codegen::Processor;
+use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{Buffer, DType};
 
 use super::emitter::Emitter;
@@ -28,6 +29,8 @@ pub(super) struct Operands<'a, 'b> {
     /// A panel of the right operand, as wide as the tile, and the dtype that it is stored in.
     pub right: Pointer<'b>,
     pub right_dtype: DType,
+    /// Whether each element of both operands is two bf16, which follow each other in the sum.
+    pub is_paired: bool,
     pub depth: Val<'b>,
     pub ahead: Option<Ahead<'a, 'b>>,
 }
@@ -41,6 +44,28 @@ pub(super) struct Ahead<'a, 'b> {
     pub sharers: Val<'b>,
     /// Called for each row of a whole tile, at even intervals, since bursts of prefetches stall.
     pub meanwhile: &'a dyn Fn(Val<'b>),
+}
+
+impl<'b> Emitter<'b> {
+    pub fn add_product(&self, sum: Val<'b>, [a, b]: [Val<'b>; 2], is_paired: bool) -> Val<'b> {
+        if !is_paired {
+            return a.mul_add(b, sum);
+        } else if self.task.machine.processor == Processor::X86_64V4 {
+            return a.dot_pairs(b, sum);
+        }
+        // This lets any machine test the schedule.
+        let halves = |pair: Val<'b>| {
+            [pair.bits(Scalar::I32) & !0xffff, pair.bits(Scalar::I32) << 16]
+                .map(|half| half.bits(Scalar::F32))
+        };
+        halves(a).into_iter().zip(halves(b)).fold(sum, |sum, (a, b)| a.mul_add(b, sum))
+    }
+}
+
+/// Two values that bf16 holds exactly, in the place of one f32.
+pub(super) fn pair<'b>(first: Val<'b>, second: Val<'b>) -> Val<'b> {
+    let [first, second] = [first, second].map(|value| value.bits(Scalar::I32));
+    (first.shift_right_unsigned(16) | (second & !0xffff)).bits(Scalar::F32)
 }
 
 impl Tile {
@@ -102,7 +127,7 @@ impl Tile {
         operands: Operands<'_, 'b>,
         finish: &dyn Fn(i64, i64, Val<'b>),
     ) {
-        let Operands { left, right, right_dtype, depth, ahead, .. } = operands;
+        let Operands { left, right, right_dtype, is_paired, depth, ahead, .. } = operands;
         let places = (0..height).cartesian_product(0..self.vectors).collect_vec();
         let zero = cx.b.integer(scalar::held_as(right_dtype), 0).splat(cx.lanes);
         let sums = places.iter().map(|_| cx.b.variable(zero)).collect_vec();
@@ -120,9 +145,9 @@ impl Tile {
                 let vectors = (0..self.vectors).map(load).collect_vec();
                 for (row, sums) in sums.chunks(vectors.len()).enumerate() {
                     let factor = left.row(row as i64).at(step).load(1);
-                    sums.iter()
-                        .zip(&vectors)
-                        .for_each(|(sum, &vector)| sum.set(factor.mul_add(vector, sum.get())));
+                    sums.iter().zip(&vectors).for_each(|(sum, &vector)| {
+                        sum.set(cx.add_product(sum.get(), [factor, vector], is_paired))
+                    });
                 }
             }
         };

@@ -71,7 +71,10 @@ fn a_saved_artifact_runs_on_the_best_target() {
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
 
     let module = Module::load(&path).unwrap();
-    assert_eq!(module.target(), Target::host());
+    // Nothing in it needs the bf16 extension.
+    let plain =
+        if Target::host() == Target::X86_64V4Bf16 { Target::X86_64V4 } else { Target::host() };
+    assert_eq!(module.target(), plain);
     compare(&graph(), &[("loaded".into(), module)], &inputs(&graph(), &[5]));
 }
 

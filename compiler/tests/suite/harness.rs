@@ -103,6 +103,9 @@ pub fn assert_close(found: &Tensor, expected: &Tensor, context: &dyn Fn() -> Str
         DType::F32 => 1e-5,
         DType::F16 => 5e-4,
         DType::BF16 => 4e-3,
+        DType::F8E4M3 | DType::F8E5M2 => {
+            return assert_eq!(found.bytes(), expected.bytes(), "{}", context());
+        }
         _ => return assert_eq!(found.to_i128(), expected.to_i128(), "{}", context()),
     };
     let (mut error, mut norm) = (0.0, 0.0);

@@ -16,6 +16,8 @@ mod harness;
 mod instructions;
 mod large;
 mod op_table;
+mod policies;
+mod quantization;
 mod random_bits;
 mod random_graphs;
 mod reductions;

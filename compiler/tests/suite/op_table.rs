@@ -159,6 +159,8 @@ pub const WINDOWS: &[Case] = &[
 pub const MARKS: &[Case] = &[
     case(ONE, "mul(x, stop_gradient(x))"),
     case(ONE, "steep_round(x)"),
+    case(ONE, "round_tf32(cast(x, to=f32))"),
+    case(ONE, "mul(x, stop_gradient(dequantize(quantize(x, format=mxfp8, part=codes), quantize(x, format=mxfp8, part=scales), format=mxfp8)))"),
 ];
 
 pub fn true_to_their_values() -> impl Iterator<Item = &'static Case> {

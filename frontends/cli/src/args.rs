@@ -9,6 +9,8 @@ use clap::{Args, CommandFactory, Parser, ValueEnum};
 use itertools::Itertools;
 use opweld::{Options, Target};
 
+use crate::policies::Policies;
+
 /// Compiles tensor op graphs to fused native kernels, once for all shapes.
 #[derive(Parser)]
 #[command(name = "opweld", version)]
@@ -75,6 +77,9 @@ pub struct Check {
     /// First write the graph's golden, with values from the interpreter
     #[arg(long)]
     pub bless: bool,
+    /// Instead, show what the precision policies do to each output
+    #[arg(long, value_name = "BASELINE", ignore_case = true, conflicts_with = "bless")]
+    pub against: Option<Baseline>,
     /// Check the gradients of these inputs too
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub wrt: Vec<String>,
@@ -142,16 +147,15 @@ pub struct Build {
     /// Fix a symbolic size; for an artifact, choose that size of the random inputs
     #[arg(long = "dim", value_name = "NAME=N", value_parser = size)]
     pub sizes: Vec<(String, usize)>,
-    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:aarch64, or cuda:sm_80, sm_89, sm_90,
-    /// sm_100 or sm_120; repeat it for several [default: cpu]
+    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-bf16, cpu:aarch64, or
+    /// cuda:sm_80, sm_89, sm_90, sm_100 or sm_120; repeat it for several [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<Target>,
     /// What runs the graph [default: llvm, or cranelift in a build without it]
     #[arg(long)]
     pub backend: Option<Backend>,
-    /// How the operands of contractions are rounded [default: fp32]
-    #[arg(long, ignore_case = true)]
-    pub precision: Option<Precision>,
+    #[command(flatten)]
+    pub policies: Policies,
     /// Rewrite and fuse nothing: launch a kernel for each op
     #[arg(long)]
     pub no_fuse: bool,
@@ -191,8 +195,8 @@ pub enum Backend {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Precision {
-    /// Not at all
+pub enum Baseline {
+    /// The same graph with no policy
     Fp32,
 }
 
@@ -228,7 +232,19 @@ impl Command {
             Self::Inspect(_) => return None,
         };
         let repeated = build.sizes.iter().map(|(name, _)| name).duplicates().next();
-        conflict.or(repeated.map(|name| format!("--dim gives `{name}` twice")))
+        let policies =
+            build.policies.conflict(matches!(self, Self::Check(Check { against: Some(_), .. })));
+        let blessed = match self {
+            Self::Check(Check { bless: true, .. }) => {
+                build.policies.option().filter(|_| !build.policies.is_plain())
+            }
+            _ => None,
+        };
+        let blessed = blessed.map(|option| format!("a golden is of the graph as it is written; leave out {option}, or give its ops a `precision`"));
+        conflict
+            .or(policies)
+            .or(blessed)
+            .or(repeated.map(|name| format!("--dim gives `{name}` twice")))
     }
 }
 
@@ -269,11 +285,8 @@ impl Build {
 
     /// The first option that means nothing to a graph that is already compiled.
     pub fn compile_option(&self) -> Option<&'static str> {
-        self.code_option().or(first_given([
-            ("--weights", self.weights.is_some()),
-            ("--precision", self.precision.is_some()),
-            ("--no-cache", self.no_cache),
-        ]))
+        self.code_option()
+            .or(first_given([("--weights", self.weights.is_some()), ("--no-cache", self.no_cache)]))
     }
 
     /// The first option that chooses what code is generated.
@@ -283,6 +296,7 @@ impl Build {
             ("--backend", self.backend.is_some()),
             ("--no-fuse", self.no_fuse),
         ])
+        .or(self.policies.option())
     }
 
     fn needs_code(&self) -> Option<String> {

@@ -28,9 +28,10 @@ impl Engine {
         if extension(path) != "owa" {
             let (Source { graph, .. }, tensors) = Source::from_args(path, build)?;
             let inputs = Inputs::new(&graph.signature(), file.zip(tensors), &[])?;
+            let plan = build.policies.plan(&graph, &build.options(), || Ok(inputs.clone()))?;
             let engine = match build.is_interpreted() {
-                true => Self::Interpreted(graph),
-                false => Self::compile(&graph, &build.options())?,
+                true => Self::Interpreted(opweld::rounded(&graph, &plan)?),
+                false => Self::compile(&graph, &build.options().precision(plan))?,
             };
             return Ok((engine.with_threads(*threads), inputs));
         }

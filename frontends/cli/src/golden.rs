@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use opweld::{Graph, Options, Signature, Target, Tensor};
+use opweld::{Graph, Options, PrecisionPlan, Signature, Target, Tensor};
 use serde::{Deserialize, Serialize};
 use similar::TextDiff;
 
@@ -125,7 +125,7 @@ impl Golden {
             tensors.extend(within(format!("{number}/inputs"), &case.inputs));
             for output in &case.outputs {
                 let name = format!("{number}/outputs/{}", output.name);
-                if output.tensor.dtype().is_float() {
+                if output.tensor.dtype().is_float() || output.tolerance > 0.0 {
                     tolerances.insert(name.clone(), output.tolerance);
                 }
                 tensors.push((name, output.tensor.clone()));
@@ -162,9 +162,9 @@ impl Header {
 
 impl Case {
     /// A case whose outputs are the interpreter's.
-    pub fn interpreted(graph: &Graph, inputs: Named) -> Result<Self> {
+    pub fn interpreted(graph: &Graph, plan: &PrecisionPlan, inputs: Named) -> Result<Self> {
         let outputs =
-            Expected::interpreted(graph, &graph.signature().arrange(&borrowed(&inputs))?)?;
+            Expected::interpreted(graph, plan, &graph.signature().arrange(&borrowed(&inputs))?)?;
         Ok(Self { inputs, outputs })
     }
 

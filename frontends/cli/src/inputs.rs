@@ -13,6 +13,7 @@ const SEED: u64 = 0;
 const DEFAULT_SIZE: usize = 8;
 
 /// Tensors that fit a signature, in its order.
+#[derive(Clone)]
 pub struct Inputs {
     pub tensors: Vec<Tensor>,
     /// Says that the tensors are random, and how large.

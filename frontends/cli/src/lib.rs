@@ -8,6 +8,7 @@ pub mod compare;
 pub mod engine;
 pub mod golden;
 mod inputs;
+mod policies;
 mod report;
 pub mod source;
 pub mod tensors;

@@ -1,6 +1,6 @@
 //! Runs each golden in the repository's `tests/golden` on the interpreter and on every target and back
 //! end, fused and unfused, and compares its fusion. With `OPWELD_BLESS` set, the fusion is written
-//! instead.
+//! instead. One that has a contraction also runs under every precision policy.
 
 mod emulation;
 mod ptxas;
@@ -10,9 +10,9 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use anyhow::{Error, Result, bail, ensure};
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use libtest_mimic::{Arguments, Completion, Trial};
-use opweld::{Artifact, Backend, Device, Graph, Module, Options, Target, Tensor};
+use opweld::{Artifact, Backend, Device, Graph, Module, Options, Precision, Target, Tensor};
 use opweld_cli::compare::Verdict;
 use opweld_cli::engine::Engine;
 use opweld_cli::golden::{Case, Fusion, Golden};
@@ -25,6 +25,7 @@ enum Variant {
     Compiled { backend: Backend, target: Target, fuse: bool },
     Assembled(Target),
     Fusion,
+    Rounded(Precision),
 }
 
 fn main() -> Result<ExitCode> {
@@ -37,7 +38,9 @@ fn main() -> Result<ExitCode> {
 
     let gpus = Target::CUDA.iter().filter(|_| cfg!(all(feature = "llvm", feature = "cuda")));
     let on_gpus = gpus.map(|target| (&Backend::Llvm, target, true));
-    let compiled = iproduct!(Backend::AVAILABLE, Target::ALL, [true, false])
+    // The bf16 extension changes only products under a policy, which have trials of their own.
+    let cpus = Target::ALL.iter().filter(|&&target| target != Target::X86_64V4Bf16);
+    let compiled = iproduct!(Backend::AVAILABLE, cpus, [true, false])
         .chain(on_gpus.clone())
         .chain(on_gpus.rev().take(1).map(|(backend, target, _)| (backend, target, false)));
     let compiled =
@@ -45,9 +48,18 @@ fn main() -> Result<ExitCode> {
     let variants = [Variant::Interpreted, Variant::Fusion].into_iter().chain(compiled);
     let assembled = Target::CUDA.iter().filter(|_| cfg!(feature = "llvm"));
     let variants = variants.chain(assembled.copied().map(Variant::Assembled));
-    let trials = iproduct!(graphs, variants).map(|(path, variant)| trial(path, variant));
+    let contracting = graphs.iter().filter(|path| has_contraction(path)).cloned();
+    let rounded = iproduct!(contracting, Precision::ALL[1..].iter().copied().map(Variant::Rounded))
+        .collect_vec();
+    let trials =
+        iproduct!(graphs, variants).chain(rounded).map(|(path, variant)| trial(path, variant));
     let trials = trials.chain(emulation::loading::trials());
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
+}
+
+fn has_contraction(path: &Path) -> bool {
+    let text = fs::read_to_string(path).unwrap_or_default();
+    ["matmul(", "conv(", "attention("].iter().any(|op| text.contains(op))
 }
 
 fn trial(path: PathBuf, variant: Variant) -> Trial {
@@ -59,6 +71,7 @@ fn trial(path: PathBuf, variant: Variant) -> Trial {
         }
         Variant::Assembled(target) => format!("{graph}::ptxas::{target}"),
         Variant::Fusion => format!("{graph}::fusion"),
+        Variant::Rounded(precision) => format!("{graph}::policy::{precision}"),
     };
     Trial::ignorable_test(name, move || {
         Ok(run(&path, variant).map_err(|error| format!("{error:#}"))?)
@@ -94,8 +107,29 @@ fn run(path: &Path, variant: Variant) -> Result<Completion> {
             check_values(&golden, |case| case.judge(&engine))
         }
         Variant::Assembled(target) => ptxas::check(&graph, target),
+        Variant::Rounded(precision) => check_policy(&graph, golden, precision),
         Variant::Fusion => check_fusion(path, &graph).map(|()| Completion::Completed),
     }
+}
+
+/// On the golden's inputs, against the interpreter under the same policy.
+fn check_policy(graph: &Graph, golden: Golden, precision: Precision) -> Result<Completion> {
+    let cases = golden
+        .cases
+        .into_iter()
+        .map(|case| Case::interpreted(graph, &precision.into(), case.inputs));
+    let golden = Golden::interpreted(golden.fixed, cases.try_collect()?);
+    let mut variants =
+        vec![Options::default(), Options::default().backend(Backend::Cranelift).fuse(false)];
+    if matches!(precision, Precision::Bf32 | Precision::Mxfp8) && Target::host() == Target::X86_64V3
+    {
+        variants.push(Options::default().schedules_of(Target::X86_64V4Bf16));
+    }
+    for options in variants {
+        let engine = Engine::compile(graph, &options.precision(precision))?;
+        check_values(&golden, |case| case.judge(&engine))?;
+    }
+    Ok(Completion::Completed)
 }
 
 /// For a target that this CPU cannot run.

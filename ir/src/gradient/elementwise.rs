@@ -26,6 +26,7 @@ impl<'t> Step<'t> {
             Unary::Cos => dy * -x.map(Sin),
             Unary::Tanh => dy * (1.0 - y * y),
             Unary::Erf => dy * ((-(x * x)).map(Exp) * FRAC_2_SQRT_PI),
+            Unary::RoundTf32 => dy,
             Unary::Erfc => dy * ((-(x * x)).map(Exp) * -FRAC_2_SQRT_PI),
         })
     }

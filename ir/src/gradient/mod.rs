@@ -124,6 +124,8 @@ impl<'t> Sweep<'t> {
             is_active[value.index()] |= match op {
                 Op::StopGradient | Op::Upstream => false,
                 Op::WithGradient => args[2..].iter().step_by(2).any(depends),
+                // Integer codes too, or what is dequantised from them would silently have no gradient.
+                Op::Quantize { .. } => args.iter().any(depends),
                 _ => ty.dtype.is_float() && args.iter().any(depends),
             };
         }
@@ -160,13 +162,20 @@ impl<'t> Sweep<'t> {
     }
 
     fn step_back(&mut self, value: Value) -> Result<()> {
-        let (tape, Node { op, name, .. }) = (self.tape, self.source.node(value));
+        let (tape, Node { op, name, precision, .. }) = (self.tape, self.source.node(value));
         if op.is_given() {
             return Ok(());
         }
         tape.graph.borrow_mut().label(&format!("{name}.grad"));
+        tape.graph.borrow_mut().precision(*precision);
         match (op, self.total(value)) {
             (Op::WithGradient, dy) => self.own_gradient(value, dy),
+            (Op::Quantize { .. } | Op::Dequantize { .. }, Some(_)) => {
+                let message = format!(
+                    "`{name}` has no gradient; put it under `stop_gradient`, or in a function that gives its own"
+                );
+                return Err(GraphError::Op { op: op.name().into(), message });
+            }
             (_, Some(dy)) => self.apply_rule(value, dy),
             (_, None) => {}
         }
@@ -186,7 +195,11 @@ fn tidied(source: &Graph, forward: usize) -> Graph {
         let node = source.node(value);
         let must_stay = value.index() < forward || matches!(node.op, Op::Input(_));
         if must_stay || live[value.index()] {
-            let key = (node.op.clone(), node.args.iter().map(|arg| new[arg]).collect_vec());
+            let key = (
+                node.op.clone(),
+                node.args.iter().map(|arg| new[arg]).collect_vec(),
+                node.precision,
+            );
             let found = known.get(&key).copied().filter(|_| !must_stay);
             new.insert(value, found.unwrap_or_else(|| graph.copy(node, &key.1)));
             known.entry(key).or_insert(new[&value]);

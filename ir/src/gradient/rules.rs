@@ -19,7 +19,9 @@ impl<'t> Step<'t> {
             Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
             Op::Argmax { .. } | Op::Argmin { .. } | Op::StopGradient | Op::Upstream => return None,
             Op::RandomBits => return None,
-            Op::WithGradient => unreachable!("the sweep applies a function's own gradient"),
+            Op::WithGradient | Op::Quantize { .. } | Op::Dequantize { .. } => {
+                unreachable!("the sweep sees to {}", op.name())
+            }
             Op::Unary(op) => self.unary(op)?,
             Op::Binary(op) => self.binary(op),
             Op::Select => self.select(),

@@ -64,6 +64,10 @@ impl Wide for f64 {
             Unary::Tanh => libm::tanh(self),
             Unary::Erf => libm::erf(self),
             Unary::Erfc => libm::erfc(self),
+            Unary::RoundTf32 => {
+                let unit = libm::ldexp(1.0, libm::ilogb(self).clamp(-126, 127) - 10);
+                (self / unit).round() * unit
+            }
             Unary::Not => unreachable!("the type rules refuse `not` of a float"),
         }
     }

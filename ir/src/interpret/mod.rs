@@ -3,13 +3,17 @@
 
 mod accumulation;
 mod arithmetic;
+mod minifloat;
 mod movement;
 mod numbers;
+mod quantization;
 
 use arithmetic::Wide;
 
 use crate::tensor::byte_length;
-use crate::{Bindings, Buffer, DType, Graph, Node, Op, RunError, Size, Tensor, Type, expand};
+use crate::{
+    Bindings, Blocks, Buffer, DType, Graph, Node, Op, RunError, Size, Tensor, Type, expand,
+};
 
 /// Runs a verified graph on inputs in the order of its signature.
 pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
@@ -106,6 +110,13 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
             )
         }
         op if op.is_named() => evaluate_expansion(node, args, bindings),
+        op @ &Op::Quantize { part, .. } => {
+            let blocks = Blocks::of(op).expect("what has no blocks is expanded");
+            quantization::quantize(blocks, part, args, node.ty.dtype, shape)
+        }
+        op @ &Op::Dequantize { format, to, .. } => {
+            quantization::dequantize(format, Blocks::of(op), args, to, shape)
+        }
         op if args[0].dtype().is_float() => compute::<f64>(op, args, node.ty.dtype, shape),
         op => compute::<i128>(op, args, node.ty.dtype, shape),
     }

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::{DType, Element, RunError, Tensor};
+use crate::{DType, Element, Minifloat, RunError, Tensor};
 
 /// Evaluates `$body` with `$T` as the Rust type of an integer dtype.
 macro_rules! with_integer {
@@ -25,6 +25,9 @@ impl Tensor {
             DType::BF16 => self.elements().map(bf16::to_f64).collect(),
             DType::F32 => self.elements::<f32>().map(f64::from).collect(),
             DType::F64 => self.elements().collect(),
+            dtype if let Some(kind) = Minifloat::of(dtype) => {
+                self.bytes().iter().map(|&code| kind.value(code).into()).collect()
+            }
             _ => self.to_i128().into_iter().map(|x| x as f64).collect(),
         }
     }
@@ -36,6 +39,11 @@ impl Tensor {
             DType::BF16 => narrowed(shape, values, |x| bf16::from_f32(x as f32)),
             DType::F32 => narrowed(shape, values, |x| x as f32),
             DType::F64 => Tensor::new(shape, values),
+            dtype if let Some(kind) = Minifloat::of(dtype) => Tensor::from_bytes(
+                dtype,
+                shape,
+                values.iter().map(|&x| kind.code(x as f32)).collect::<Vec<_>>(),
+            ),
             DType::Bool => narrowed(shape, values, |x| x != 0.0),
             _ => with_integer!(dtype, T => narrowed(shape, values, |x| x as T)),
         }
@@ -64,6 +72,9 @@ impl Tensor {
             DType::BF16 => narrowed(shape, values, |x| bf16::from_f32(x as f32)),
             DType::F32 => narrowed(shape, values, |x| x as f32),
             DType::F64 => narrowed(shape, values, |x| x as f64),
+            DType::F8E4M3 | DType::F8E5M2 => {
+                Self::from_f64(dtype, shape, &values.iter().map(|&x| x as f64).collect::<Vec<_>>())
+            }
             DType::Bool => narrowed(shape, values, |x| x != 0),
             _ => with_integer!(dtype, T => narrowed(shape, values, |x| x as T)),
         }

@@ -133,6 +133,9 @@ pub enum Instruction {
     Compare(Comparison, Reg, Reg),
     /// `a * b + c`, rounded once. Back ends contract nothing else, so equal code gives equal bits.
     Fma(Reg, Reg, Reg),
+    /// The third operand plus the products of the two bf16 in each lane of the others. Subnormals
+    /// count as zero. Only LLVM translates it, for AVX-512.
+    DotPairs(Reg, Reg, Reg),
     Select(Reg, Reg, Reg),
     Convert(Conversion, Reg),
     /// The address of element `index` of an array. A vector of indices gives a vector of addresses.

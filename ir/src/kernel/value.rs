@@ -202,6 +202,17 @@ impl<'b> Val<'b> {
         }
     }
 
+    /// See [`Instruction::DotPairs`].
+    pub fn dot_pairs(self, other: Self, addend: Self) -> Self {
+        Self::lanewise(Scalar::F32, [self, other, addend], |[a, b, c]| {
+            Instruction::DotPairs(a, b, c)
+        })
+    }
+
+    pub fn shift_right_unsigned(self, bits: i64) -> Self {
+        self.binary(BinaryOp::ShiftRightUnsigned, bits)
+    }
+
     /// The quotient of indices rounded down. A divisor below one counts as one.
     pub fn floor_div(self, divisor: impl Operand<'b>) -> Self {
         let divisor = divisor.like(self).max(1);
@@ -332,6 +343,10 @@ pub struct Pointer<'b> {
 }
 
 impl<'b> Pointer<'b> {
+    pub fn scalar(self) -> Scalar {
+        self.of
+    }
+
     /// The same address, as an array of another type.
     pub fn cast(self, of: Scalar) -> Self {
         Self { of, ..self }

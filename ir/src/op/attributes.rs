@@ -5,6 +5,7 @@ use strum::VariantNames;
 
 use super::{Binary, Op, Reduction, Unary};
 use crate::error::suggestion;
+use crate::{Graph, Node, Value};
 
 pub(crate) type Attributes = serde_json::Map<String, Json>;
 
@@ -55,6 +56,11 @@ impl Op {
             "softmax" | "layer_norm" | "rms_norm" | "cumsum" | "argmax" | "argmin" => {
                 default("axis", json!(-1))
             }
+            "quantize" => default("axis", json!(rank.saturating_sub(1))),
+            "dequantize" => {
+                default("axis", json!(rank.saturating_sub(1)));
+                default("to", json!("f32"));
+            }
             "running_mean" | "running_variance" => {
                 default("axis", json!(1));
                 default("momentum", json!(0.1));
@@ -81,6 +87,36 @@ impl Op {
         }
         serde_json::from_value(json!({ variant: attributes }))
             .map_err(|error| format!("{name}: {}", error.to_string().replace("field", "attribute")))
+    }
+}
+
+impl Node {
+    pub(crate) fn attributes(&self) -> Attributes {
+        let mut attributes = self.op.attributes();
+        attributes.extend(self.precision.map(|precision| ("precision".into(), json!(precision))));
+        attributes
+    }
+}
+
+impl Graph {
+    /// Adds the node that a stored form spells.
+    pub(crate) fn add_spelled(
+        &mut self,
+        name: &str,
+        mut attributes: Attributes,
+        args: &[Value],
+    ) -> Result<Value, String> {
+        let precision = attributes.shift_remove("precision").map(serde_json::from_value);
+        let precision = precision.transpose().map_err(|error| format!("{name}: {error}"))?;
+        let rank = args.first().map_or(0, |&arg| self.ty(arg).rank());
+        let op = Op::from_attributes(name, attributes, rank)?;
+        if precision.is_some() && !op.is_contraction() {
+            return Err(format!("{name} takes no `precision`; matmul, conv and attention do"));
+        }
+        self.precision(precision);
+        let value = self.add(op, args);
+        self.precision(None);
+        value.map_err(|error| error.to_string())
     }
 }
 

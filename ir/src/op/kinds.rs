@@ -34,6 +34,8 @@ pub enum Unary {
     Tanh,
     Erf,
     Erfc,
+    /// To 10 bits of mantissa, ties away from zero.
+    RoundTf32,
 }
 
 #[derive(

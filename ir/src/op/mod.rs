@@ -1,6 +1,7 @@
 //! The ops: primitives, and named ops that mean their expansion into primitives.
 
 mod attributes;
+mod format;
 mod kinds;
 mod named;
 mod types;
@@ -8,6 +9,7 @@ mod types;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use attributes::Attributes;
+pub use format::{Blocks, Format, Minifloat, Part, ScaleRule};
 pub use kinds::{Binary, NanRows, PadMode, Reduction, Unary, Update};
 pub use named::expand;
 pub(crate) use named::{Expansion, GELU_CUBIC, Norm, Steps, all_but, gelu_slope, step_at};
@@ -270,6 +272,34 @@ pub enum Op {
     /// `(y, upstream, x, grad_x, ...)`: `y`, whose gradient goes to each `x` as that `grad_x`, computed
     /// with `y`'s gradient in place of `upstream`.
     WithGradient,
+
+    /// One `part` of the operand in `format`, with its blocks along `axis`. A format that has a
+    /// tensor scale takes that as a second operand, for every other part.
+    Quantize {
+        format: Format,
+        axis: usize,
+        /// The size of an affine format's groups: 32, 64 (the default) or 128.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        group: Option<i64>,
+        #[serde(default)]
+        rule: ScaleRule,
+        #[serde(default)]
+        part: Part,
+    },
+    /// The values that a format's parts stand for: its codes, then those of scales, biases and a
+    /// tensor scale that it has.
+    Dequantize {
+        format: Format,
+        axis: usize,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        group: Option<i64>,
+        /// The size of `axis`, if the last word of packed codes may not be full.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        len: Option<Size>,
+        #[serde(default)]
+        swizzled: bool,
+        to: DType,
+    },
 }
 
 fn one() -> i64 {
@@ -307,6 +337,12 @@ impl Op {
         matches!(self, Self::Input(_) | Self::Constant(_))
     }
 
+    /// Whether a precision policy rounds its operands.
+    #[doc(hidden)]
+    pub fn is_contraction(&self) -> bool {
+        matches!(self, Self::Matmul | Self::Conv { .. } | Self::Attention { .. })
+    }
+
     /// Whether the op is defined by an expansion into primitives.
     #[doc(hidden)]
     pub fn is_named(&self) -> bool {
@@ -338,6 +374,9 @@ impl Op {
                 | Self::Conv { .. }
                 | Self::MaxPool { .. }
                 | Self::AvgPool { .. }
+                | Self::Quantize { part: Part::SwizzledScales | Part::TensorScale, .. }
+                | Self::Quantize { format: Format::Fp8 | Format::Fp8E5m2, .. }
+                | Self::Dequantize { swizzled: true, .. }
         )
     }
 
@@ -356,6 +395,7 @@ impl Op {
             Self::Size { of: size }
             | Self::Iota { len: size }
             | Self::Window { len: size, .. }
+            | Self::Dequantize { len: Some(size), .. }
             | Self::Unwindow { size, .. } => {
                 vec![size]
             }

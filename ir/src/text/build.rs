@@ -7,6 +7,7 @@ use super::scope::{Meaning, Operand, Scope};
 use super::syntax::{Call, Data, Expression, File, Function, Literal, Statement, TypeSyntax};
 use super::tokens::{Span, error_at};
 use crate::json::decode_tensor;
+use crate::op::Attributes;
 use crate::{DType, Graph, GraphError, Op, Tensor, Value};
 
 type Result<T> = std::result::Result<T, GraphError>;
@@ -99,31 +100,49 @@ impl<'f> Builder<'f> {
             Some(&(position, function)) if position < scope.visible_functions => {
                 self.inline(scope, call, (position, function), operands)?
             }
-            _ => vec![Operand::Value(self.op(scope, call, operands)?)],
+            _ => self.op(scope, call, operands)?.into_iter().map(Operand::Value).collect(),
         };
         self.calls.leave();
         Ok(results)
     }
 
-    fn op(&mut self, scope: &Scope, call: &Call, operands: Vec<Operand>) -> Result<Value> {
+    fn op(&mut self, scope: &Scope, call: &Call, operands: Vec<Operand>) -> Result<Vec<Value>> {
         self.check_callee(&call.callee, &call.span, "")?;
-        let attributes = (call.attributes.iter())
+        let attributes: Attributes = (call.attributes.iter())
             .map(|(key, attribute)| Ok((key.text.clone(), self.attribute(scope, attribute)?)))
             .collect::<Result<_>>()?;
-        let args = self.typed(&call.callee.text, operands)?;
+        let (name, args) = (&*call.callee.text, self.typed(&call.callee.text, operands)?);
+        let values = match name == "quantize" && !attributes.contains_key("part") {
+            true => self.all_parts(attributes, &args),
+            false => self.graph.add_spelled(name, attributes, &args).map(|value| vec![value]),
+        };
+        let verified = |values: Vec<_>| {
+            values.iter().try_for_each(|&value| self.graph.verify_sizes(value)).map(|()| values)
+        };
+        values.and_then(verified).map_err(|message| self.error(&call.span, message))
+    }
+
+    /// A `quantize` that names no part.
+    fn all_parts(
+        &mut self,
+        mut attributes: Attributes,
+        args: &[Value],
+    ) -> std::result::Result<Vec<Value>, String> {
+        let swizzled =
+            attributes.shift_remove("swizzled").map_or(Ok(false), serde_json::from_value);
+        let swizzled = swizzled.map_err(|error| format!("quantize: `swizzled`: {error}"))?;
         let rank = args.first().map_or(0, |&arg| self.graph.ty(arg).rank());
-        let op = Op::from_attributes(&call.callee.text, attributes, rank)
-            .map_err(|message| self.error(&call.span, message))?;
-        let value = self.graph.add(op, &args).map_err(|error| self.error(&call.span, error))?;
-        self.graph.verify_sizes(value).map_err(|message| self.error(&call.span, message))?;
-        Ok(value)
+        let op = Op::from_attributes("quantize", attributes, rank)?;
+        self.graph.add_parts(&op, args, swizzled).map_err(|error| error.to_string())
     }
 
     /// Gives each literal the dtype of the first value that it has to match.
     fn typed(&mut self, op: &str, operands: Vec<Operand>) -> Result<Vec<Value>> {
         let is_index = |position| position == 1 && ["gather", "scatter"].contains(&op);
         let like = operands.iter().skip(usize::from(op == "select")).find_map(Operand::value);
-        let like = like.map_or(DType::F32, |value| self.graph.ty(value).dtype);
+        let like = like
+            .filter(|_| !op.ends_with("quantize"))
+            .map_or(DType::F32, |value| self.graph.ty(value).dtype);
         let typed = operands.into_iter().enumerate().map(|(position, operand)| {
             self.value(operand, if is_index(position) { DType::I64 } else { like })
         });

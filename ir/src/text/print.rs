@@ -60,7 +60,7 @@ impl fmt::Display for Graph {
             outputs.format(", ")
         )?;
         for (value, name) in self.values().zip(&names) {
-            let Node { op, args, ty, .. } = self.node(value);
+            let node @ Node { op, args, ty, .. } = self.node(value);
             match op {
                 Op::Input(_) => {}
                 Op::Constant(tensor) => {
@@ -68,7 +68,7 @@ impl fmt::Display for Graph {
                 }
                 _ => {
                     let operands = args.iter().map(|arg| names[arg.index()].clone());
-                    let attributes = op
+                    let attributes = node
                         .attributes()
                         .into_iter()
                         .map(|(key, value)| format!("{key}={}", attribute(&value)));

@@ -41,17 +41,19 @@ impl Blocking {
     pub fn of(task: Task, product: &Product) -> Self {
         let (Product { batch, m, k, n, .. }, tile) = (product, least_padded_tile(task, product));
         let Machine { stretch, block_bytes, .. } = *task.machine;
+        let (stretch, element) =
+            (stretch * product.group(), product.held().bytes() as i64 / product.group());
+        let unit =
+            product.coded.as_ref().map_or(1, |coded| coded.block).max(tile.lanes * product.group());
         // A sum a little longer than a stretch is better done whole than in two short halves.
         let (most_depth, block_bytes) = match k.as_constant() {
             Some(k) if k > stretch && 2 * k <= 3 * stretch => (k, block_bytes * 3 / 2),
             _ => (stretch, block_bytes),
         };
-        let depth = even_part(&k.maximum(1), &k.ceil_div(most_depth).maximum(1), tile.lanes)
+        let depth = even_part(&k.maximum(1), &k.ceil_div(most_depth).maximum(1), unit)
             .as_constant()
             .unwrap_or(stretch);
-        let most_rows = (block_bytes / (depth * product.held().bytes() as i64)).min(ROWS)
-            / tile.rows
-            * tile.rows;
+        let most_rows = (block_bytes / (depth * element)).min(ROWS) / tile.rows * tile.rows;
 
         // Each thread is to get the same number of tiles.
         let threads = Size::symbol(THREADS);

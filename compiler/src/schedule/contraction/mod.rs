@@ -5,15 +5,21 @@
 //! fetched. How the work is cut never changes the order of a sum.
 
 mod blocking;
+mod coded;
 mod nest;
+mod panels;
 mod right;
 
 use opweld_ir::kernel::Scalar;
 use opweld_ir::{DType, Size, Value};
 
 use super::{Schedule, Skeleton, Task, scalar};
+use crate::precision::fits_bf16;
 use blocking::Blocking;
+use coded::Coded;
+pub(crate) use coded::is_packable;
 use nest::Nest;
+pub(crate) use panels::Panels;
 use right::Right;
 
 /// A product of `batch` matrices of `m` by `k` with as many of `k` by `n`.
@@ -30,6 +36,9 @@ struct Product<'a> {
     n: Size,
     /// What the sums are made in.
     wide: DType,
+    /// Whether the operands are packed as pairs of bf16, for the machine's dot product.
+    is_paired: bool,
+    coded: Option<Coded>,
 }
 
 pub(super) fn schedule(task: Task, value: Value) -> Schedule {
@@ -41,7 +50,11 @@ pub(super) fn schedule(task: Task, value: Value) -> Schedule {
         .then(|| task.stage(Skeleton::Pack, lanes, |cx| right.pack_ahead(cx)));
     let multiply = task
         .stage(Skeleton::Contraction, lanes, |cx| Nest::new(cx, product, blocking, right).emit());
-    Schedule { stages: pack.into_iter().chain([multiply]).collect(), panels: right.source() }
+    Schedule {
+        stages: pack.into_iter().chain([multiply]).collect(),
+        panels: right.source(),
+        is_paired: product.is_paired,
+    }
 }
 
 impl<'a> Product<'a> {
@@ -56,7 +69,17 @@ impl<'a> Product<'a> {
         let shared = last_varying.map_or(0, |last| row_shape.len() - right_batch.len() + last);
         let (batch, m) = (Size::product(&row_shape[..shared]), Size::product(&row_shape[shared..]));
         let (k, n) = (k.clone(), n.clone());
-        Self { value, left, right, row_shape, right_batch, batch, m, k, n, wide }
+        let is_paired = task.machine.dots_pairs
+            && wide == DType::F32
+            && fits_bf16(body, left)
+            && fits_bf16(body, right);
+        let coded = Coded::of(task, right);
+        Self { value, left, right, row_shape, right_batch, batch, m, k, n, wide, is_paired, coded }
+    }
+
+    /// The entries of the inner axis in one packed element.
+    fn group(&self) -> i64 {
+        1 + i64::from(self.is_paired)
     }
 
     fn held(&self) -> Scalar {

@@ -3,7 +3,7 @@
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Size};
 
-use super::{Blocking, Product, Right};
+use super::{Blocking, Product, Right, coded};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::pack::{Matrix, Range, Source};
 use crate::schedule::scalar;
@@ -48,7 +48,7 @@ impl<'a, 'b> Nest<'a, 'b> {
         right: &'a Right,
     ) -> Self {
         let Blocking { tile, depth, block_rows, waiting_panels, .. } = blocking;
-        let packed_rows = cx.matrix(product.held(), block_rows, *depth);
+        let packed_rows = cx.matrix(product.held(), block_rows, depth / product.group());
         let sum_rows = waiting_panels.map_or(tile.rows.into(), |panels| block_rows * panels);
         let sums = cx.scratch(product.held(), &sum_rows * tile.columns());
         let is_long = (&product.k - SPAN * depth).maximum(0).minimum(1);
@@ -86,13 +86,34 @@ impl<'a, 'b> Nest<'a, 'b> {
             cx.b.repeat(0, k.max(1), *depth, |start| {
                 let stop = (start + *depth).min(k);
                 let stretch = Stretch { range: (start, stop), is_last: stop.eq(k) };
-                left.pack_rows(cx, self.packed_rows, rows, stretch.range, padded);
+                self.pack_left(&left, rows, stretch.range, padded);
                 cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
                     self.panel(&block, &stretch, panel)
                 });
             });
         });
         &self.product.batch * row_blocks * panel_blocks
+    }
+
+    /// Each row ends in zeros, up to the steps that the sum is taken in.
+    fn pack_left(&self, left: &Source, rows: Range<'b>, stretch: Range<'b>, height: Val<'b>) {
+        let (cx, Product { k, is_paired, coded, .. }, mut to) =
+            (self.cx, self.product, self.packed_rows);
+        if *is_paired {
+            to = Matrix { start: to.start.cast(Scalar::I16), stride: to.stride * 2 };
+        }
+        left.pack_rows(cx, to, rows, stretch, height);
+        let (len, steps) = (
+            stretch.1 - stretch.0,
+            if coded.is_some() { coded::STEPS } else { self.product.group() },
+        );
+        if k.exact_div(steps).is_none() {
+            cx.b.repeat(len, len.ceil_div(steps) * steps, 1, |column| {
+                cx.b.repeat(0, height, 1, |row| {
+                    to.row(row).at(column).store(cx.b.integer(to.start.scalar(), 0))
+                })
+            });
+        }
     }
 
     fn block(&self, number: Val<'b>) -> Block<'b> {
@@ -120,10 +141,11 @@ impl<'a, 'b> Nest<'a, 'b> {
             ((panel + 1).lt(block.panels.1), (panel + 1).lt(cx.size(&self.blocking.panels)));
         let next_panel = (is_within | stretch.is_last & exists).select(panel + 1, block.panels.0);
         let next = (next_panel, is_within.select(start, (!stretch.is_last).select(stop, 0)));
-        let (right, next) = self.right.panel(cx, &matrix, (panel, stretch.range), next);
+        let ready = self.right.panel(cx, &matrix, (panel, stretch.range), next);
+        let depth = (stop - start).ceil_div(self.product.group());
         let (row_tiles, place) = (block.height.ceil_div(tile.rows), panel - block.panels.0);
         let sharers = cx.size(&self.blocking.block_rows).floor_div(tile.rows);
-        let share = ((stop - start) * tile.columns()).ceil_div(row_tiles);
+        let share = (depth * tile.columns()).ceil_div(row_tiles);
 
         cx.b.repeat(0, row_tiles, 1, |row_tile| {
             let (row, column) = (row_tile * tile.rows, panel * tile.columns());
@@ -141,7 +163,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 });
             };
             let ahead = Ahead {
-                panel: next.map(|next| (next.at(row_tile * share), share)),
+                panel: ready.next.map(|next| (next.at(row_tile * share), share)),
                 sharers,
                 meanwhile: &meanwhile,
             };
@@ -149,12 +171,13 @@ impl<'a, 'b> Nest<'a, 'b> {
             let operands = Operands {
                 left,
                 rows,
-                right,
+                right: ready.panel,
                 right_dtype: self.right.dtype,
-                depth: stop - start,
+                is_paired: self.product.is_paired,
+                depth,
                 ahead: Some(ahead),
             };
-            tile.multiply(cx, operands, self.product.m.as_constant(), |line, column, sum| {
+            self.right.multiply(cx, operands, ready.records, |line, column, sum: Val<'b>| {
                 let place = sums.row(line).at(column);
                 place.store(if waiting.is_some() {
                     sum + place.load_masked(cx.lanes, Some(self.within_span(start).ne(0)))

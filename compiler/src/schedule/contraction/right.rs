@@ -1,53 +1,87 @@
 //! Where the panels of a product's right operand come from.
 
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Op, Size};
 
+use super::coded::{Coded, Records};
+use super::panels::{Panels, Rows};
 use super::{Blocking, Product};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::index::{broadcast, flatten};
-use crate::schedule::pack::{Panels, Range, Source, window_entries};
+use crate::schedule::pack::{Range, Source, window_entries};
+use crate::schedule::tile::{Operands, pair};
 use crate::schedule::{PanelSource, Task, scalar};
 
 pub(super) struct Right<'a> {
     product: &'a Product<'a>,
     blocking: &'a Blocking,
-    packing: Packing,
-    /// What the panels hold.
+    packing: Packing<'a>,
+    /// What the register tile reads. A pair of bf16 takes the place of an f32.
     pub dtype: DType,
     /// The elements in one whole panel.
     panel_len: Size,
 }
 
-enum Packing {
+enum Packing<'a> {
     /// The compiler packs this operand, and keeps its dtype.
     Constant(usize),
+    /// Likewise, but the panels hold bytes.
+    Coded(&'a Coded),
     /// Each tile packs its own, which is best while there is one block of rows to use them on.
     /// When this size is 1 and not 0, a launch of its own has packed them all instead.
     Runtime { ahead: Size },
 }
 
+/// A stretch of a panel, ready to multiply by.
+pub(super) struct Ready<'b> {
+    pub panel: Pointer<'b>,
+    /// What the register tile is to fetch meanwhile.
+    pub next: Option<Pointer<'b>>,
+    /// The codes, which a product with few rows has in place of the panel.
+    pub records: Option<Records<'b>>,
+}
+
 impl<'a> Right<'a> {
     pub fn of(task: Task, product: &'a Product, blocking: &'a Blocking) -> Self {
-        let (node, lanes) = (task.body.node(product.right), blocking.tile.lanes);
-        let (packing, dtype, rows) = match node.op {
-            Op::Input(position) if task.constants[position] => {
-                (Packing::Constant(position), node.ty.dtype, product.k.clone())
+        let (mut node, Blocking { tile, .. }) = (task.body.node(product.right), blocking);
+        if node.op == (Op::Cast { to: DType::F32 })
+            && task.body.ty(node.args[0]).dtype.widened() == DType::F32
+        {
+            node = task.body.node(node.args[0]);
+        }
+        let len = |rows: &Size| rows.ceil_div(product.group()) * tile.columns();
+        let (packing, dtype, panel_len) = match (&node.op, &product.coded) {
+            (_, Some(coded)) => (
+                Packing::Coded(coded),
+                product.wide,
+                product.k.ceil_div(coded.block) * coded.record_len(*tile),
+            ),
+            (&Op::Input(position), _) if task.constants[position] && !product.is_paired => {
+                (Packing::Constant(position), node.ty.dtype, len(&product.k))
+            }
+            (&Op::Input(position), _)
+                if task.constants[position] && node.ty.dtype == DType::BF16 =>
+            {
+                (Packing::Constant(position), product.wide, len(&product.k))
             }
             _ => {
                 // Windows overlap, so all of them together would be many times their source.
                 let is_small = window_entries(task.body, product.right).is_none();
                 let ahead = &blocking.is_tall * i64::from(is_small);
-                (Packing::Runtime { ahead }, product.wide, product.k.ceil_div(lanes) * lanes)
+                (
+                    Packing::Runtime { ahead },
+                    product.wide,
+                    len(&(product.k.ceil_div(tile.lanes) * tile.lanes)),
+                )
             }
         };
-        Self { product, blocking, packing, dtype, panel_len: rows * blocking.tile.columns() }
+        Self { product, blocking, packing, dtype, panel_len }
     }
 
     /// How many panels a launch of their own packs.
     fn panels_ahead(&self) -> Size {
         match &self.packing {
-            Packing::Constant(_) => 0.into(),
+            Packing::Constant(_) | Packing::Coded(_) => 0.into(),
             Packing::Runtime { ahead } => {
                 ahead * Size::product(self.product.right_batch) * &self.blocking.panels
             }
@@ -62,7 +96,11 @@ impl<'a> Right<'a> {
         let width = self.blocking.tile.columns() as usize;
         let bytes = self.panels_ahead() * &self.panel_len * self.dtype.bytes() as i64;
         match self.packing {
-            Packing::Constant(position) => Some(PanelSource::Constant(position, Panels { width })),
+            Packing::Constant(position) => {
+                let rows = Rows::Interleaved(self.product.group() as usize);
+                Some(PanelSource::Constant(vec![position], Panels { width, rows }))
+            }
+            Packing::Coded(coded) => Some(coded.source(self.blocking.tile)),
             Packing::Runtime { .. } => {
                 self.is_packed_ahead().then_some(PanelSource::Temporary(bytes))
             }
@@ -88,7 +126,20 @@ impl<'a> Right<'a> {
             [matrix, &[row.clone(), column.clone()]].concat()
         };
         let source = Source { value: *right, rows: k, columns: n, index: &index };
-        source.pack_panel(cx, to, stretch, &self.blocking.depth.into(), panel * width, width);
+        let (depth, height) = (self.blocking.depth, stretch.1 - stretch.0);
+        let wide = if self.product.is_paired { cx.scratch(Scalar::F32, depth * width) } else { to };
+        source.pack_panel(cx, wide, stretch, &depth.into(), panel * width, width);
+        if self.product.is_paired {
+            cx.b.repeat(0, height, 2, |row| {
+                let (from, has_second) = (wide.at(row * width), (row + 1).lt(height));
+                for column in (0..width).step_by(cx.lanes) {
+                    let second = from.at(width + column).load_masked(cx.lanes, Some(has_second));
+                    to.at(row * (width / 2))
+                        .at(column)
+                        .store(pair(from.at(column).load(cx.lanes), second));
+                }
+            });
+        }
     }
 
     /// The pack kernel. A tile is a panel, but they advance together, to read the source in order.
@@ -100,7 +151,7 @@ impl<'a> Right<'a> {
                 let matrix = cx.uniform(number.floor_div(panels), &Size::product(*right_batch));
                 let (matrix, panel) =
                     (cx.unflatten(&matrix, right_batch), number.floor_mod(panels));
-                let to = self.packed(cx, &matrix, panel, start);
+                let to = self.packed(cx, &matrix, (panel, start));
                 self.pack(cx, to, &matrix, panel, (start, (start + tile.lanes).min(k)));
             });
         });
@@ -111,36 +162,86 @@ impl<'a> Right<'a> {
         &self,
         cx: &Emitter<'b>,
         matrix: &[Size],
-        panel: Val<'b>,
-        start: Val<'b>,
+        (panel, start): (Val<'b>, Val<'b>),
     ) -> Pointer<'b> {
-        let first = cx.size(&(flatten(matrix, self.product.right_batch) * &self.blocking.panels));
-        let offset =
-            (first + panel) * cx.size(&self.panel_len) + start * self.blocking.tile.columns();
-        cx.panels(scalar::stored_as(self.dtype)).at(offset)
+        let Blocking { tile, panels, .. } = self.blocking;
+        let (of, matrix, within) = match self.packing {
+            Packing::Coded(coded) => (
+                Scalar::I8,
+                coded.matrix(cx, matrix),
+                start.floor_div(coded.block) * coded.record_len(*tile),
+            ),
+            _ => {
+                let matrix = cx.size(&flatten(matrix, self.product.right_batch));
+                (
+                    scalar::stored_as(self.dtype),
+                    matrix,
+                    start * (tile.columns() / self.product.group()),
+                )
+            }
+        };
+        cx.panels(of).at((matrix * cx.size(panels) + panel) * cx.size(&self.panel_len) + within)
     }
 
-    /// A stretch of a panel, ready to multiply by, and what to fetch for the `next` panel and start.
+    /// `next` is the panel and the start of the stretch that follow.
     pub fn panel<'b>(
         &self,
         cx: &Emitter<'b>,
         matrix: &[Size],
         (panel, stretch): (Val<'b>, Range<'b>),
         next: (Val<'b>, Val<'b>),
-    ) -> (Pointer<'b>, Option<Pointer<'b>>) {
-        let packed = |(panel, start)| self.packed(cx, matrix, panel, start);
-        let Packing::Runtime { ahead } = &self.packing else {
-            return (packed((panel, stretch.0)), Some(packed(next)));
+    ) -> Ready<'b> {
+        let (Blocking { tile, depth, .. }, places) = (self.blocking, [(panel, stretch.0), next]);
+        let packed = || places.map(|place| self.packed(cx, matrix, place));
+        let scratch =
+            || cx.scratch(self.product.held(), depth / self.product.group() * tile.columns());
+        let [panel, next] = match &self.packing {
+            Packing::Constant(_) => packed(),
+            Packing::Coded(coded) => {
+                let ([start, next], own) = (packed(), scratch());
+                let records = Records { start, next, depth: stretch.1 - stretch.0 };
+                cx.b.when(!self.has_few_rows(cx), || {
+                    coded.decode(cx, *tile, records, self.product.is_paired, own)
+                });
+                return Ready { panel: own, next: None, records: Some(records) };
+            }
+            Packing::Runtime { ahead } => {
+                let (own, is_ahead) = (scratch(), cx.size(ahead).ne(0));
+                cx.b.when(!is_ahead, || self.pack(cx, own, matrix, panel, stretch));
+                if !self.is_packed_ahead() {
+                    return Ready { panel: own, next: None, records: None };
+                }
+                packed().map(|packed| packed.or_unless(is_ahead, own))
+            }
         };
-        let own =
-            cx.scratch(self.product.held(), self.blocking.depth * self.blocking.tile.columns());
-        let is_ahead = cx.size(ahead).ne(0);
-        cx.b.when(!is_ahead, || self.pack(cx, own, matrix, panel, stretch));
-        let choose = |place| packed(place).or_unless(is_ahead, own);
-        if self.is_packed_ahead() {
-            (choose((panel, stretch.0)), Some(choose(next)))
-        } else {
-            (own, None)
-        }
+        Ready { panel, next: Some(next), records: None }
+    }
+
+    fn has_few_rows<'b>(&self, cx: &Emitter<'b>) -> Val<'b> {
+        cx.size(&self.product.m).le(self.blocking.tile.heights()[1])
+    }
+
+    /// Calls `finish(row, column, sums)` for each vector of a register tile's product.
+    pub fn multiply<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        operands: Operands<'_, 'b>,
+        records: Option<Records<'b>>,
+        finish: impl Fn(i64, i64, Val<'b>),
+    ) {
+        let (tile, Product { m, is_paired, coded, .. }) = (self.blocking.tile, self.product);
+        let by_panel = || tile.multiply(cx, operands, m.as_constant(), &finish);
+        let Some((coded, records)) = coded.as_ref().zip(records) else { return by_panel() };
+        let by_codes = |height| {
+            coded.multiply(cx, tile, (operands.left, height), records, *is_paired, &finish)
+        };
+        let few = || {
+            cx.b.branch(
+                cx.size(m).le(1),
+                || by_codes(1),
+                || by_codes(m.as_constant().unwrap_or(tile.heights()[1])),
+            )
+        };
+        cx.b.branch(self.has_few_rows(cx), few, by_panel);
     }
 }

@@ -43,7 +43,7 @@ impl Variants {
 
 impl From<Variants> for Schedule {
     fn from(variants: Variants) -> Self {
-        Self { stages: variants.stages, panels: None }
+        Self { stages: variants.stages, panels: None, is_paired: false }
     }
 }
 

@@ -15,11 +15,11 @@ use super::emitter::Emitter;
 use super::pack::Range;
 use super::passes::Ahead;
 use super::point::Point;
-
+use super::quantized::Quantizers;
 use super::sweep::{Step, Sweep};
 use super::writer::{Destination, Writer};
 use super::{Skeleton, Stage, Task, scalar};
-use crate::fuse::{Frame, Role};
+use crate::fuse::{Band, BlockSum, Frame, Role};
 use crate::rows::Rows;
 use accumulator::{Accumulator, BLOCK};
 use blocks::Sums;
@@ -34,7 +34,9 @@ struct Nest<'e, 'b> {
     writers: Vec<Option<Writer<'e, 'b>>>,
     kept: FxHashMap<Value, Pointer<'b>>,
     ahead: Ahead<'e, 'b>,
+    quantizers: Quantizers<'e, 'b>,
     range: Range<'b>,
+    is_norm: bool,
 }
 
 /// One row being computed.
@@ -66,32 +68,65 @@ impl Run {
     }
 }
 
-pub(super) fn schedule(task: Task, frame: &Frame) -> Stage {
+pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
     let (rows, passes) = (&frame.rows, &plan::passes(task.body, frame));
     let sums = frame.block_sums(task.body).collect_vec();
     task.stage(Skeleton::Row, task.lanes(Scalar::F32), |cx| {
         let ((first, end), count) = (cx.tiles(), cx.size(&rows.count()));
-        let Some((_, cut)) = sums.first() else {
-            let nest = Nest::new(cx, frame, passes, (first, end));
-            cx.b.repeat(first, end, 1, |row| nest.row(row, None));
-            nest.finish();
-            return rows.count();
-        };
-        let height = cx.size(&cut.height);
-        let start = |block| (height * block).min(count);
-        let nest = Nest::new(cx, frame, passes, (start(first), start(end)));
-        cx.b.repeat(first, end, 1, |block| {
-            let range = (start(block), start(block + 1));
-            let sums = Sums::new(cx, &sums, &rows.run, block, range);
-            cx.b.repeat(range.0, range.1, 1, |row| nest.row(row, Some(&sums)));
+        let (cut, band) = (sums.first().map(|(_, cut)| cut), frame.bands(task.body).next());
+        // A tile is a row, a block of them or a band.
+        let start = |tile| start_of_tile(cx, tile, cut, band.as_ref()).min(count);
+        let nest = Nest::new(cx, frame, passes, (start(first), start(end)), is_norm);
+        cx.b.repeat(first, end, 1, |tile| {
+            if cut.is_none() && band.is_none() {
+                return nest.row(tile, cx.b.index(0), None);
+            }
+            let range = (start(tile), start(tile + 1));
+            let sums = Sums::new(cx, &sums, &rows.run, tile, range);
+            cx.b.repeat(range.0, range.1, 1, |row| {
+                nest.row(
+                    row,
+                    if band.is_some() { row - range.0 } else { cx.b.index(0) },
+                    Some(&sums),
+                )
+            });
+            nest.quantizers.end_band(tile, range.1 - range.0);
         });
         nest.finish();
-        cut.blocks.clone()
+        match (cut, band) {
+            (Some(cut), _) => cut.blocks.clone(),
+            (_, Some(band)) => band.per_matrix() * &band.matrices,
+            _ => rows.count(),
+        }
     })
 }
 
+/// The first row of a tile.
+fn start_of_tile<'b>(
+    cx: &Emitter<'b>,
+    tile: Val<'b>,
+    cut: Option<&BlockSum>,
+    band: Option<&Band>,
+) -> Val<'b> {
+    match (cut, band) {
+        (Some(cut), _) => cx.size(&cut.height) * tile,
+        (_, Some(band)) => {
+            let per_matrix = cx.size(&band.per_matrix());
+            tile.floor_div(per_matrix) * cx.size(&band.rows)
+                + tile.floor_mod(per_matrix) * band.height
+        }
+        _ => tile,
+    }
+}
+
 impl<'e, 'b> Nest<'e, 'b> {
-    fn new(cx: &'e Emitter<'b>, frame: &'e Frame, passes: &'e [Pass], range: Range<'b>) -> Self {
+    fn new(
+        cx: &'e Emitter<'b>,
+        frame: &'e Frame,
+        passes: &'e [Pass],
+        range: Range<'b>,
+        is_norm: bool,
+    ) -> Self {
         let buffer = |&value: &Value| {
             (value, cx.scratch(scalar::held_as(cx.body.ty(value).dtype), frame.rows.len()))
         };
@@ -106,10 +141,21 @@ impl<'e, 'b> Nest<'e, 'b> {
             passes.iter().flat_map(|pass| &pass.keeps).map(buffer).collect(),
         );
         let ahead = Ahead::of(cx, passes.iter().flat_map(|pass| pass.roots.clone()));
-        Self { cx, frame, passes, writers, kept, ahead, range }
+        Self {
+            cx,
+            frame,
+            passes,
+            writers,
+            kept,
+            ahead,
+            quantizers: Quantizers::new(cx, frame),
+            is_norm,
+            range,
+        }
     }
 
-    fn row(&self, number: Val<'b>, sums: Option<&Sums<'e, 'b>>) {
+    /// `place` is the row's in its band.
+    fn row(&self, number: Val<'b>, place: Val<'b>, sums: Option<&Sums<'e, 'b>>) {
         let (cx, rows) = (self.cx, &self.frame.rows);
         let outer = cx.uniform(number.floor_div(cx.size(&rows.inner)), &rows.outer);
         let inner = cx.uniform(number.floor_mod(cx.size(&rows.inner)), &rows.inner);
@@ -122,7 +168,7 @@ impl<'e, 'b> Nest<'e, 'b> {
                 }
                 (Work::ReduceParts(results, len), _) => row.reduce_parts(pass, results, len),
                 (Work::Store(..), Some(writer)) => {
-                    row.store(pass, writer, sums.map(|sums| (sums, number)))
+                    row.store(pass, writer, place, sums.map(|sums| (sums, number)))
                 }
                 (Work::StoreResized(results, len), Some(writer)) => {
                     row.store_resized(pass, writer, results, len)
@@ -134,6 +180,7 @@ impl<'e, 'b> Nest<'e, 'b> {
             row.point(None).store(position, &(&row.outer * &rows.inner + &row.inner));
         }
         sums.into_iter().for_each(|sums| sums.end_row(number));
+        self.quantizers.end_row(number, place);
     }
 
     fn finish(self) {
@@ -209,7 +256,8 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
     ) -> Vec<Val<'b>> {
         let cx = self.cx;
         // Several accumulators hide the latency of a short loop body. A long one hides its own.
-        let is_short = instructions(cx.body, &pass.roots, &pass.takes) < 16.0;
+        // A norm takes them in any case, so that what is fused into it does not change its bits.
+        let is_short = self.nest.is_norm || instructions(cx.body, &pass.roots, &pass.takes) < 16.0;
         let is_long_run = self.rows.run.as_constant().is_none_or(|len| len >= 8 * cx.lanes as i64);
         let unroll = if is_short && is_long_run { (4 / reductions.len()).max(1) } else { 1 };
 
@@ -253,13 +301,20 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
         });
     }
 
-    fn store(&self, pass: &Pass, writer: &Writer<'e, 'b>, sums: Option<(&Sums<'e, 'b>, Val<'b>)>) {
+    fn store(
+        &self,
+        pass: &Pass,
+        writer: &Writer<'e, 'b>,
+        place: Val<'b>,
+        sums: Option<(&Sums<'e, 'b>, Val<'b>)>,
+    ) {
         let cx = self.cx;
         self.each_run(&mut |run| {
             let (sweep, to) = (self.sweep(pass, &pass.roots, &run), self.destination(&run));
             writer.write(&sweep, (cx.b.index(0), cx.size(&run.len)), &to, |step| {
                 let (mut point, offset) = self.point_at(pass, &run, step);
                 sums.into_iter().for_each(|(sums, row)| sums.add(row, step, &mut point, &offset));
+                self.nest.quantizers.stage(place, step, &mut point, &offset);
                 point
             });
         });

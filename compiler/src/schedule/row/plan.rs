@@ -33,7 +33,8 @@ pub(super) enum Work {
     Reduce(Vec<Value>),
     /// The results at these positions, which reduce parts of this length.
     ReduceParts(Vec<usize>, Size),
-    /// Stores the results at these positions, and adds the row to its block's sums.
+    /// Stores the results at these positions, adds the row to its block's sums, and stages what is
+    /// to be quantised.
     Store(Vec<usize>),
     /// Stores the results at these positions, of which a row has this many elements.
     StoreResized(Vec<usize>, Size),
@@ -61,7 +62,9 @@ pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
         frame.results(body, Role::Elements).map(|(position, _)| position).collect_vec(),
         frame.block_sums(body).collect_vec(),
     );
-    let roots = chain(full.iter().map(result), sums.iter().map(|(_, sum)| sum.terms)).collect_vec();
+    let quantized = frame.results(body, Role::Quantized).map(|(_, value)| terms(value)).unique();
+    let roots = chain!(full.iter().map(result), sums.iter().map(|(_, sum)| sum.terms), quantized)
+        .collect_vec();
     let store = (!roots.is_empty()).then_some((roots, Work::Store(full)));
     let resized = by_size(Role::Resized, &|value| body.ty(value).count().exact_div(rows.count()))
         .map(|(len, results)| (Vec::new(), Work::StoreResized(results, len)));

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use opweld::{Graph, Target};
+use opweld::{Graph, PrecisionPlan, Target};
 
+use super::against::against_fp32;
 use super::say_if_random;
 use crate::args::{Build, Call, Check};
 use crate::engine::Engine;
@@ -13,9 +14,9 @@ use crate::golden::{Case, Fusion, Golden};
 use crate::inputs::Inputs;
 use crate::report::{counted, say};
 use crate::source::Source;
-use crate::tensors::{Named, named};
+use crate::tensors::{Named, borrowed, named};
 
-pub fn check(Check { graph: path, bless, wrt, call }: &Check) -> Result<()> {
+pub fn check(Check { graph: path, bless, against, wrt, call }: &Check) -> Result<()> {
     let build = &call.build;
     // A golden's outputs belong to its own inputs, weights, sizes and gradients.
     let has_own_values = build.inputs.is_some()
@@ -23,20 +24,36 @@ pub fn check(Check { graph: path, bless, wrt, call }: &Check) -> Result<()> {
         || !build.sizes.is_empty()
         || !wrt.is_empty();
     let is_stored = Golden::path(path).exists() && !has_own_values;
-    let is_golden = is_stored || *bless;
+    let (graph, mut golden) = if is_stored { stored(path)? } else { uncomputed(path, build, wrt)? };
+    let signature = graph.signature();
+    let arranged = golden.cases.iter().map(|case| {
+        let inputs = signature.arrange(&borrowed(&case.inputs))?;
+        signature.bind(&inputs).map(|_| inputs)
+    });
+    let calls: Vec<_> = arranged
+        .try_collect()
+        .context("cannot keep the golden's inputs (delete it, or pass --inputs)")?;
+    let largest =
+        calls.iter().max_by_key(|inputs| inputs.iter().map(|input| input.count()).sum::<usize>());
+    let calibration =
+        Inputs { tensors: largest.into_iter().flatten().copied().cloned().collect(), notice: None };
+    let plan = build.policies.plan(&graph, &build.options(), || Ok(calibration))?;
+    if against.is_some() {
+        return conclude(path, against_fp32(&graph, &plan, &calls, call)?);
+    }
+
+    // Under other policies, a golden has only its inputs to give.
+    let is_golden = (is_stored || *bless) && plan == PrecisionPlan::default();
     ensure!(
         is_golden || !build.is_interpreted(),
         "--backend interp would compare the interpreter with itself; it needs a golden, {}, and \
          that golden's inputs",
         Golden::path(path).display()
     );
-
-    let (graph, mut golden) =
-        if is_stored { stored(path)? } else { interpreted(path, build, wrt)? };
+    if *bless || !is_golden {
+        golden = interpreted(&graph, &plan, golden)?;
+    }
     if *bless {
-        if is_stored {
-            golden = reinterpreted(&graph, golden)?;
-        }
         golden = blessed(path, &graph, &golden)?;
     }
     match is_golden {
@@ -45,12 +62,16 @@ pub fn check(Check { graph: path, bless, wrt, call }: &Check) -> Result<()> {
     }
 
     let mut failures = 0;
-    for engine in engines(&graph, call)? {
+    for engine in engines(&graph, &plan, call)? {
         failures += check_values(&engine, &golden)?;
     }
     if is_golden && !build.no_fuse && !build.is_interpreted() && Fusion::path(path).exists() {
         failures += check_fusion(path, &graph, &golden)?;
     }
+    conclude(path, failures)
+}
+
+fn conclude(path: &Path, failures: usize) -> Result<()> {
     ensure!(failures == 0, "{}: {} failed", path.display(), counted(failures, "check", "checks"));
     Ok(())
 }
@@ -60,21 +81,25 @@ fn stored(path: &Path) -> Result<(Graph, Golden)> {
     Ok((Source::load(path, golden.fixed.clone(), &mut Named::new())?.graph, golden))
 }
 
-fn interpreted(path: &Path, build: &Build, wrt: &[String]) -> Result<(Graph, Golden)> {
+/// A golden of one case, which has no outputs yet.
+fn uncomputed(path: &Path, build: &Build, wrt: &[String]) -> Result<(Graph, Golden)> {
     let (source, tensors) = Source::from_args(path, build)?;
     let Source { graph, fixed } = source.differentiated(wrt)?;
     let signature = graph.signature();
     let inputs = Inputs::new(&signature, build.inputs.as_deref().zip(tensors), &[])?;
     say_if_random(&inputs)?;
-    let cases = vec![Case::interpreted(&graph, named(signature.inputs(), inputs.tensors))?];
-    Ok((graph, Golden::interpreted(fixed, cases)))
+    let case = Case { inputs: named(signature.inputs(), inputs.tensors), outputs: Vec::new() };
+    Ok((graph, Golden::interpreted(fixed, vec![case])))
 }
 
 /// The golden's inputs, with what the graph now makes of them.
-fn reinterpreted(graph: &Graph, Golden { fixed, cases, .. }: Golden) -> Result<Golden> {
-    let cases = cases.into_iter().map(|case| Case::interpreted(graph, case.inputs)).try_collect();
-    let cases = cases.context("cannot keep the golden's inputs (delete it, or pass --inputs)")?;
-    Ok(Golden::interpreted(fixed, cases))
+fn interpreted(
+    graph: &Graph,
+    plan: &PrecisionPlan,
+    Golden { fixed, cases, .. }: Golden,
+) -> Result<Golden> {
+    let cases = cases.into_iter().map(|case| Case::interpreted(graph, plan, case.inputs));
+    Ok(Golden::interpreted(fixed, cases.try_collect()?))
 }
 
 /// Writes the golden and reads it back, so that this check is the one that later runs will make.
@@ -87,13 +112,17 @@ fn blessed(path: &Path, graph: &Graph, golden: &Golden) -> Result<Golden> {
 }
 
 /// One for each target, since an artifact for several would run only the fastest.
-fn engines(graph: &Graph, Call { threads, build }: &Call) -> Result<Vec<Engine>> {
+fn engines(
+    graph: &Graph,
+    plan: &PrecisionPlan,
+    Call { threads, build }: &Call,
+) -> Result<Vec<Engine>> {
     if build.is_interpreted() {
         return Ok(vec![Engine::Interpreted(graph.clone())]);
     }
     let host = build.targets.is_empty().then(Target::host);
     let engine = |target| {
-        let options = build.options_but_targets().target(target);
+        let options = build.options_but_targets().target(target).precision(plan.clone());
         Ok(Engine::compile(graph, &options)?.with_threads(*threads))
     };
     build.targets.iter().copied().unique().chain(host).map(engine).collect()

@@ -25,7 +25,7 @@ pub fn compile(args: &Compile) -> Result<()> {
 }
 
 fn emit(args: &Compile, stage: Emit) -> Result<String> {
-    let graph = load_uncalled(&args.graph, &args.build)?;
+    let (graph, options) = load_uncalled(&args.graph, &args.build)?;
     let stage = match stage {
         Emit::Ir => return Ok(graph.to_string()),
         Emit::Json => return Ok(graph.to_json()),
@@ -36,7 +36,7 @@ fn emit(args: &Compile, stage: Emit) -> Result<String> {
         Emit::Ptx => Stage::Ptx,
         Emit::Asm => Stage::Assembly,
     };
-    Ok(opweld::emit(&graph, &args.build.options(), stage)?)
+    Ok(opweld::emit(&graph, &options, stage)?)
 }
 
 fn save(args: &Compile, path: &Path) -> Result<()> {
@@ -48,8 +48,8 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
         path.display()
     );
     let started = Instant::now();
-    let graph = load_uncalled(&args.graph, &args.build)?;
-    let artifact = opweld::compile(&graph, &args.build.options())?;
+    let (graph, options) = load_uncalled(&args.graph, &args.build)?;
+    let artifact = opweld::compile(&graph, &options)?;
     let time = started.elapsed();
     artifact.save(path)?;
 

@@ -1,5 +1,6 @@
 //! One module for each subcommand.
 
+mod against;
 mod bench;
 mod check;
 mod compile;
@@ -11,7 +12,7 @@ mod run;
 use std::path::Path;
 
 use anyhow::Result;
-use opweld::Graph;
+use opweld::{Graph, Options};
 
 pub use bench::bench;
 pub use check::check;
@@ -26,13 +27,15 @@ use crate::inputs::Inputs;
 use crate::report::say;
 use crate::source::Source;
 
-/// Loads a graph that will not be called. Inputs that decided no shape must still fit it.
-fn load_uncalled(path: &Path, build: &Build) -> Result<Graph> {
+/// Loads a graph that will not be called, and the options to compile it with. Inputs that decided no
+/// shape must still fit it.
+fn load_uncalled(path: &Path, build: &Build) -> Result<(Graph, Options)> {
     let (Source { graph, .. }, unused) = Source::from_args(path, build)?;
-    if let Some(file) = build.inputs.as_deref().zip(unused.filter(|tensors| !tensors.is_empty())) {
-        Inputs::new(&graph.signature(), Some(file), &[])?;
-    }
-    Ok(graph)
+    let file = build.inputs.as_deref().zip(unused.filter(|tensors| !tensors.is_empty()));
+    let given = file.map(|file| Inputs::new(&graph.signature(), Some(file), &[])).transpose()?;
+    let inputs = || given.map_or_else(|| Inputs::new(&graph.signature(), None, &[]), Ok);
+    let plan = build.policies.plan(&graph, &build.options(), inputs)?;
+    Ok((graph, build.options().precision(plan)))
 }
 
 fn say_if_random(inputs: &Inputs) -> Result<()> {

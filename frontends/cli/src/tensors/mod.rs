@@ -39,9 +39,14 @@ impl Format {
             "expected one output for an .npy file, but found [{}]; use .npz or .safetensors",
             outputs.iter().map(|port| &port.name).join(", ")
         );
-        match outputs.iter().find(|port| port.ty.dtype == DType::BF16) {
-            Some(Port { name, .. }) if self != Self::Safetensors => {
-                bail!("output `{name}`: expected a NumPy dtype, but found bf16; use .safetensors")
+        let is_foreign =
+            |port: &&Port| matches!(port.ty.dtype, DType::BF16 | DType::F8E4M3 | DType::F8E5M2);
+        match outputs.iter().find(is_foreign) {
+            Some(Port { name, ty, .. }) if self != Self::Safetensors => {
+                bail!(
+                    "output `{name}`: expected a NumPy dtype, but found {}; use .safetensors",
+                    ty.dtype
+                )
             }
             _ => Ok(()),
         }

@@ -8,4 +8,5 @@ mod files;
 mod grad;
 mod onnx;
 mod options;
+mod precision;
 mod sandbox;

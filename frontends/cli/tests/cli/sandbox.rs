@@ -78,7 +78,7 @@ impl Sandbox {
     }
 
     #[track_caller]
-    fn exits(&self, status: i32, arguments: &str) -> (String, String) {
+    pub fn exits(&self, status: i32, arguments: &str) -> (String, String) {
         let output = self.command(arguments).output().unwrap();
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());

@@ -3,11 +3,13 @@
 mod activation;
 mod attention;
 mod norm;
+mod quantization;
 mod random;
 mod window;
 
 pub(crate) use activation::{GELU_CUBIC, gelu_slope};
 pub(crate) use norm::{Norm, all_but};
+pub(crate) use quantization::Swizzle;
 pub(crate) use window::{Steps, step_at};
 
 use super::Binary::{Div, Eq, Max, Ne, Or};
@@ -22,6 +24,9 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         return graph.add(op.clone(), args);
     }
     let (Type { dtype, shape }, _) = graph.infer(op, args)?;
+    if let Op::Quantize { .. } | Op::Dequantize { .. } = op {
+        return Expansion { graph, dtype: DType::F32 }.quantization(op, args, shape);
+    }
     let wide = graph.ty(args[0]).dtype.widened();
     let mut e = Expansion { graph, dtype: wide };
     let widen =

@@ -2,13 +2,14 @@
 
 mod movement;
 mod named;
+mod quantization;
 
 use std::ops::RangeInclusive;
 
 use itertools::{EitherOrBoth, Itertools};
 use serde::{Deserialize, Serialize};
 
-use super::{Binary, Op, PadMode, Reduction, Unary};
+use super::{Binary, Op, PadMode, Part, Reduction, Unary};
 use crate::{DType, Size, Type};
 
 type Result<T> = std::result::Result<T, String>;
@@ -50,6 +51,12 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         | Op::RunningMean { .. }
         | Op::RunningVariance { .. } => 2..=2,
         Op::Select | Op::Scatter { .. } => 3..=3,
+        Op::Quantize { format, part, .. }
+            if *part != Part::TensorScale && format.parts().contains(&Part::TensorScale) =>
+        {
+            2..=2
+        }
+        Op::Dequantize { format, .. } => format.parts().len()..=format.parts().len(),
         Op::Pad { mode: PadMode::Constant, .. } | Op::RmsNorm { .. } => 1..=2,
         Op::LayerNorm { .. }
         | Op::GroupNorm { .. }
@@ -89,6 +96,17 @@ impl Rules<'_> {
             Op::Iota { len } => self.shaped(DType::I64, vec![len.clone()]),
             Op::Unary(Unary::Neg | Unary::Abs) | Op::Relu => numbers(args).map(|_| args[0].clone()),
             Op::Unary(Unary::Not) => bits(args).map(|_| args[0].clone()),
+            Op::Unary(Unary::RoundTf32) => {
+                of_kind(args, "f32", |dtype| dtype == DType::F32).map(|_| args[0].clone())
+            }
+            Op::Quantize { format, axis, group, rule, part } => {
+                quantization::check_options(*format, *group, *rule)?;
+                self.quantize(op, *format, *axis, *part)
+            }
+            Op::Dequantize { format, axis, group, len, swizzled, to } => {
+                quantization::check_options(*format, *group, Default::default())?;
+                self.dequantize(op, *format, (*axis, len.as_ref()), *swizzled, *to)
+            }
             Op::Unary(_) | Op::Sigmoid | Op::Silu | Op::Softplus | Op::Gelu | Op::GeluTanh => {
                 floats(args).map(|_| args[0].clone())
             }

@@ -1,0 +1,156 @@
+//! Which policy applies where, and its stored form.
+
+use std::collections::BTreeMap;
+
+use opweld_ir::Precision;
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+/// The policies of a graph. The most specific one wins: that for an op by its name, the op's own
+/// `precision`, that for its kind, and then the default.
+///
+/// ```
+/// use opweld::{OpKind, Options, Precision, PrecisionPlan};
+///
+/// let plan = PrecisionPlan::from(Precision::Mxfp8).for_kind(OpKind::Attention, Precision::Bf32);
+/// let options = Options::default().precision(plan.for_op("logits", Precision::Fp32));
+/// ```
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PrecisionPlan {
+    pub(super) default: Precision,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) kinds: BTreeMap<OpKind, Precision>,
+    pub(super) ops: BTreeMap<String, Precision>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) measured: Option<Measured>,
+}
+
+/// What the search for a plan found. It is a record, and decides nothing.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Measured {
+    pub target: String,
+    pub tolerance: f64,
+    /// The error of the whole program, with these choices. An edit shows as a difference from them.
+    pub error: f64,
+    pub choices: String,
+    /// For each contraction, the error with it alone under a policy.
+    pub effects: BTreeMap<String, BTreeMap<Precision, f64>>,
+}
+
+/// The kinds of op that a policy applies to. Their gradients are of the same kind.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum OpKind {
+    Matmul,
+    Convolution,
+    Attention,
+}
+
+/// A plan that cannot be read, applied or found.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PrecisionError {
+    #[error("not a precision plan: {0}")]
+    Malformed(String),
+    #[error("the graph has no matmul, convolution or attention of floats named `{name}`; {advice}")]
+    #[non_exhaustive]
+    UnknownOp { name: String, advice: String },
+    #[error("expected a tolerance that is a positive number, such as 1e-2, but found {0}")]
+    Tolerance(f64),
+    #[error(
+        "output `{0}` has a NaN in fp32, so no error can be measured; calibrate on inputs that give none"
+    )]
+    NotANumber(String),
+    #[error(
+        "the policies that are set give an error of {error:.1e} by themselves, above the tolerance of {tolerance:.1e}; raise it, or set fewer"
+    )]
+    #[non_exhaustive]
+    Unreachable { error: f64, tolerance: f64 },
+}
+
+impl From<Precision> for PrecisionPlan {
+    fn from(default: Precision) -> Self {
+        Self { default, ..Self::default() }
+    }
+}
+
+impl PrecisionPlan {
+    /// Sets the policy of what has none more specific.
+    pub fn for_all(self, default: Precision) -> Self {
+        Self { default, ..self }
+    }
+
+    pub fn for_kind(mut self, kind: OpKind, precision: Precision) -> Self {
+        self.kinds.insert(kind, precision);
+        self
+    }
+
+    /// `name` is one that [`explain`](crate::explain) lists among the contractions.
+    pub fn for_op(mut self, name: &str, precision: Precision) -> Self {
+        self.ops.insert(name.into(), precision);
+        self
+    }
+
+    /// The ops that it names, and their policies.
+    pub fn ops(&self) -> impl Iterator<Item = (&str, Precision)> {
+        self.ops.iter().map(|(name, &precision)| (name.as_str(), precision))
+    }
+
+    pub fn from_json(text: &str) -> Result<Self, PrecisionError> {
+        let malformed = |error: serde_json::Error| PrecisionError::Malformed(error.to_string());
+        let mut fields: serde_json::Map<_, _> =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
+        match fields.shift_remove("version") {
+            Some(version) if version == VERSION => {
+                serde_json::from_value(fields.into()).map_err(malformed)
+            }
+            Some(version) => Err(PrecisionError::Malformed(format!(
+                "expected version {VERSION}, but found {version}; a newer opweld may read it"
+            ))),
+            None => Err(PrecisionError::Malformed(format!("expected \"version\": {VERSION}"))),
+        }
+    }
+
+    pub fn to_json(&self) -> String {
+        #[derive(Serialize)]
+        struct Document<'a> {
+            version: u32,
+            #[serde(flatten)]
+            plan: &'a PrecisionPlan,
+        }
+        format!("{:#}", serde_json::json!(Document { version: VERSION, plan: self }))
+    }
+
+    /// The error that [`choose_precision`](crate::choose_precision) measured for the whole program,
+    /// unless a choice has been changed since.
+    pub fn measured_error(&self) -> Option<f64> {
+        self.measured
+            .as_ref()
+            .filter(|measured| measured.choices == self.digest())
+            .map(|measured| measured.error)
+    }
+
+    /// An FNV-1a hash of the choices.
+    pub(super) fn digest(&self) -> String {
+        let choices = serde_json::json!([self.default, self.kinds, self.ops]);
+        let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        format!("{:08x}", choices.to_string().bytes().fold(0x811c_9dc5, mix))
+    }
+}

@@ -1,0 +1,286 @@
+//! Which policy each contraction gets, what that does to it, and the search for a plan.
+
+use itertools::Itertools;
+use opweld::Precision::{self, Bf32, Fp8, Fp32, Mxfp8, Tf32};
+use opweld::{
+    Backend, Graph, OpKind, Options, PrecisionPlan, Stage, Target, Tensor, choose_precision,
+    compile, differentiate, emit, explain, interpret, rounded,
+};
+
+use crate::harness::{compare, inputs, module, parse};
+use crate::quantization::with_widest;
+
+/// The operands come straight from the inputs, so no rounding can flip, and the bound is f32's.
+fn check<const N: usize>(text: &str, policies: &[Precision], sizes: &[[usize; N]]) {
+    let graph = parse(text);
+    let last = sizes[sizes.len() - 1];
+    let fixed = graph.with_sizes(&graph.symbols().zip(last).collect_vec()).unwrap();
+    let fixed = fixed.with_constants(&[("w", &inputs(&graph, &last)[1])]).unwrap();
+    for &precision in policies {
+        for (graph, sizes) in [(&graph, sizes), (&fixed, &[last][..])] {
+            let (compiled, expected) = (
+                with_widest(graph, |options| options.precision(precision)),
+                rounded(graph, &precision.into()).unwrap(),
+            );
+            assert_ne!(&expected, graph);
+            sizes.iter().for_each(|sizes| compare(&expected, &compiled, &inputs(graph, sizes)));
+        }
+    }
+}
+
+#[test]
+fn matmul_at_edge_sizes() {
+    let sizes = [
+        [0, 3, 3],
+        [3, 0, 3],
+        [3, 3, 0],
+        [1, 1, 1],
+        [1, 33, 49],
+        [200, 31, 100],
+        [2, 1700, 20],
+        [9, 1027, 50],
+    ];
+    check(
+        "graph g(x: f32[m, k], w: f32[k, n]) -> (y) { y = matmul(x, w) }",
+        &[Tf32, Bf32, Fp8, Mxfp8],
+        &sizes,
+    );
+    check(
+        "graph g(x: f16[2, m, k], w: f16[2, n, k]) -> (y) { y = matmul(x, transpose(w, perm=[0, 2, 1])) }",
+        &[Bf32, Mxfp8],
+        &sizes,
+    );
+    check(
+        "graph g(x: f32[m, k], w: f32[k]) -> (y) { y = matmul(x, w) }",
+        &[Bf32, Mxfp8],
+        &[[0, 1], [5, 77]],
+    );
+}
+
+#[test]
+fn convolution_and_attention() {
+    let conv = "graph g(x: f32[b, 40, n, n], w: f32[34, 20, 3, 3], c: f32[34]) -> (y) {
+        y = conv(pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]]), w, c, groups=2)
+    }";
+    check(conv, &[Tf32, Bf32, Fp8, Mxfp8], &[[0, 3], [2, 9]]);
+    check(
+        &conv.replace("34, 20", "34, 40").replace("groups=2", "strides=[2, 2]"),
+        &[Bf32, Mxfp8],
+        &[[1, 11]],
+    );
+    let attention = "graph g(q: f32[2, m, 40], w: f32[2, n, 40], v: f32[2, n, 24]) -> (y) { y = attention(q, w, v, causal=true) }";
+    check(attention, &[Tf32, Bf32, Fp8, Mxfp8], &[[0, 3], [1, 1], [37, 400]]);
+}
+
+const MIXED: &str = "graph g(x: f32[1, 8, 8], w: f32[8, 8], f: f32[8, 8, 1], d: f64[2, 2]) -> (c, own, att, wide, two) {
+    a = matmul(x, w)
+    c = conv(a, f)
+    own = matmul(x, w, precision=tf32)
+    att = matmul(softmax(matmul(a, transpose(x, perm=[0, 2, 1]))), x)
+    wide = matmul(d, d)
+    two = matmul(matmul(w, w), w)
+}";
+
+fn policies(graph: &Graph, plan: PrecisionPlan) -> Vec<String> {
+    let report = explain(graph, &Options::default().precision(plan)).unwrap();
+    report
+        .contractions
+        .iter()
+        .map(|own| format!("{} {}", own.name, own.precision))
+        .sorted()
+        .collect()
+}
+
+#[test]
+fn the_most_specific_policy_wins() {
+    let graph = parse(MIXED);
+    let plan = PrecisionPlan::from(Bf32)
+        .for_kind(OpKind::Attention, Mxfp8)
+        .for_kind(OpKind::Convolution, Fp8);
+    assert_eq!(
+        policies(&graph, plan.clone()),
+        ["a bf32", "att mxfp8", "c fp8", "own tf32", "two bf32", "two#2 bf32"]
+    );
+    let named = plan.for_op("own", Fp32).for_op("two#2", Fp8).for_kind(OpKind::Matmul, Mxfp8);
+    assert_eq!(
+        policies(&graph, named.clone()),
+        ["a mxfp8", "att mxfp8", "c fp8", "own fp32", "two mxfp8", "two#2 fp8"]
+    );
+    let launches = explain(&graph, &Options::default().precision(named)).unwrap().launches;
+    assert_eq!(
+        launches.iter().find(|launch| launch.kind == "attention").unwrap().precision,
+        "mxfp8"
+    );
+
+    let error = compile(
+        &graph,
+        &Options::default().precision(PrecisionPlan::default().for_op("atts", Fp8)),
+    )
+    .unwrap_err();
+    assert!(error.to_string().contains("did you mean `att`?"), "{error}");
+}
+
+#[test]
+fn a_gradient_has_its_ops_policy_and_kind_even_once_it_is_stored() {
+    let graph = parse(
+        "graph g(x: f32[1, 8, 8], f: f32[8, 8, 1]) -> (c, att, own) {
+           c = relu(conv(x, f))
+           att = attention(x, x, x)
+           own = matmul(x, x, precision=tf32)
+         }",
+    );
+    let graph = differentiate(&graph, &["x", "f"]).unwrap();
+    let plan = PrecisionPlan::default()
+        .for_kind(OpKind::Attention, Mxfp8)
+        .for_kind(OpKind::Convolution, Fp8);
+    for graph in [parse(&graph.to_string()), Graph::from_json(&graph.to_json()).unwrap(), graph] {
+        let found = policies(&graph, plan.clone());
+        for (op, policy) in [("c", "fp8"), ("att", "mxfp8"), ("own", "tf32")] {
+            let own = found.iter().filter(|line| line.starts_with(op)).collect_vec();
+            assert!(
+                own.len() >= 3 && own.iter().all(|line| line.ends_with(&format!(" {policy}"))),
+                "{found:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn constants_are_folded_before_they_are_rounded() {
+    // 257 * 3 = 771 rounds to 772, where 257 alone would round to 256, and give 768.
+    let graph = parse(
+        "graph g(x: f32[1, 1]) -> (y) { y = matmul(x, mul(constant(f32[1, 2], [257, 1]), 3), precision=bf32) }",
+    );
+    let x = Tensor::new(&[1, 1], &[1f32]).unwrap();
+    for outputs in [interpret(&graph, &[&x]), module(&graph, Options::default()).run(&[&x])] {
+        assert_eq!(outputs.unwrap()[0].to_vec(), Some(vec![772f32, 3.0]));
+    }
+}
+
+#[test]
+fn bf16_dot_products_are_used_where_they_are_exact_and_required_only_then() {
+    if !Backend::AVAILABLE.contains(&Backend::Llvm) {
+        return eprintln!("not run: this build has no LLVM");
+    }
+    let graph = parse("graph g(x: f32[m, 512], w: f32[512, 96]) -> (y) { y = gelu(matmul(x, w)) }");
+    let fixed = graph.with_constants(&[("w", &inputs(&graph, &[1])[1])]).unwrap();
+    for (graph, precision) in
+        [&graph, &fixed].into_iter().cartesian_product([Fp32, Tf32, Bf32, Fp8, Mxfp8])
+    {
+        let (options, is_exact) = (
+            Options::default().target(Target::X86_64V4Bf16).precision(precision),
+            [Bf32, Mxfp8].contains(&precision),
+        );
+        assert_eq!(
+            emit(graph, &options, Stage::Assembly).unwrap().contains("vdpbf16ps"),
+            is_exact,
+            "{precision}"
+        );
+        let needed = if is_exact { Target::X86_64V4Bf16 } else { Target::X86_64V4 };
+        assert!(compile(graph, &options).unwrap().targets().eq([needed]));
+    }
+}
+
+/// Two layers. The second one's output is a small difference of large products, which no rounding survives.
+fn delicate(rows: usize) -> (Graph, Vec<Tensor>) {
+    let graph = parse(
+        "graph g(x: f32[m, 512], u: f32[512, 512], v: f32[512, 512]) -> (y) {
+           sturdy = matmul(x, u)
+           frail = matmul(add(x, 1000), sub(v, reduce_mean(v, axes=[0], keep=true)))
+           y = add(sturdy, frail)
+         }",
+    );
+    let mut all = inputs(&graph, &[rows]);
+    let graph = graph.with_constants(&[("u", &all[1]), ("v", &all[2])]).unwrap();
+    all.truncate(1);
+    (graph, all)
+}
+
+fn search(rows: usize, options: &Options, tolerance: f64) -> Result<PrecisionPlan, opweld::Error> {
+    let (graph, inputs) = delicate(rows);
+    choose_precision(&graph, options, &[&inputs[0]], tolerance, &mut |done, needed| {
+        assert!(done <= needed)
+    })
+}
+
+#[test]
+fn the_search_keeps_the_tolerance_and_takes_only_what_is_faster() {
+    let cases = [
+        (Target::X86_64V4Bf16, 256, 1e-2, [Fp32, Bf32]),
+        (Target::X86_64V4Bf16, 256, 1e-9, [Fp32, Fp32]),
+        (Target::X86_64V3, 256, 1e3, [Fp32, Fp32]),
+        (Target::X86_64V3, 1, 1e-2, [Fp32, Bf32]),
+        (Target::X86_64V3, 1, 1e3, [Mxfp8, Mxfp8]),
+    ];
+    for (target, rows, tolerance, expected) in
+        cases.into_iter().filter(|_| Backend::default() == Backend::Llvm)
+    {
+        let plan = search(rows, &Options::default().target(target), tolerance).unwrap();
+        assert!(
+            plan.ops().eq(["frail", "sturdy"].into_iter().zip(expected)),
+            "{target}, {rows} rows: {}",
+            plan.to_json()
+        );
+
+        let (graph, inputs) = delicate(rows);
+        let [found, exact] = [&rounded(&graph, &plan).unwrap(), &graph]
+            .map(|graph| interpret(graph, &[&inputs[0]]).unwrap()[0].to_f64());
+        let gap: f64 = found.iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum();
+        let error = (gap / exact.iter().map(|x| x * x).sum::<f64>()).sqrt();
+        assert!(
+            error <= tolerance && (error - plan.measured_error().unwrap()).abs() <= 0.1 * error,
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn the_search_leaves_what_is_set_and_names_what_it_cannot_do() {
+    let pinned = |precision| {
+        Options::default().precision(PrecisionPlan::default().for_op("frail", precision))
+    };
+    assert!(search(1, &pinned(Tf32), 1e3).unwrap().ops().contains(&("frail", Tf32)));
+    assert!(search(1, &pinned(Fp8), 1e-2).unwrap_err().to_string().contains("by themselves"));
+    for tolerance in [0.0, -1.0, f64::NAN, f64::INFINITY] {
+        assert!(
+            search(1, &Options::default(), tolerance)
+                .unwrap_err()
+                .to_string()
+                .contains("a positive number")
+        );
+    }
+    let nans = Tensor::new(&[1, 512], &[f32::NAN; 512]).unwrap();
+    let error =
+        choose_precision(&delicate(1).0, &Options::default(), &[&nans], 1e-2, &mut |_, _| ())
+            .unwrap_err();
+    assert!(error.to_string().contains("output `y` has a NaN"), "{error}");
+}
+
+#[test]
+fn a_plan_is_stored_read_and_edited() {
+    let plan = search(1, &Options::default(), 1e-2).unwrap();
+    assert_eq!(PrecisionPlan::from_json(&plan.to_json()), Ok(plan.clone()));
+    let edited = PrecisionPlan::from_json(
+        &plan.to_json().replace(r#""frail": "fp32""#, r#""frail": "TF32""#),
+    )
+    .unwrap();
+    assert!(edited.ops().contains(&("frail", Tf32)) && edited.measured_error().is_none());
+
+    let stored = PrecisionPlan::from_json(include_str!("../fixtures/version_1.plan.json")).unwrap();
+    assert_eq!(
+        policies(&parse(MIXED), stored),
+        ["a bf32", "att mxfp8", "c fp8", "own tf32", "two bf32", "two#2 fp32"]
+    );
+    let faults = [
+        (r#"{"version": 2}"#, "a newer opweld"),
+        ("{}", "version"),
+        (r#"{"version": 1, "op": {}}"#, "`ops`"),
+        (r#"{"version": 1, "default": "fp7"}"#, "one of fp32"),
+    ];
+    for (text, message) in faults {
+        assert!(
+            PrecisionPlan::from_json(text).unwrap_err().to_string().contains(message),
+            "{text}"
+        );
+    }
+}

@@ -1,0 +1,167 @@
+//! The options that choose precision policies, and the plan that they come to.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use clap::Args;
+use itertools::Itertools;
+use opweld::{Graph, OpKind, Options, Precision, PrecisionPlan};
+
+use crate::inputs::Inputs;
+use crate::tensors::{read_with, write_with};
+
+#[derive(Args, Default)]
+pub struct Policies {
+    /// How the operands of contractions are rounded: fp32, tf32, bf32, fp8, mxfp8 or auto. Repeat it
+    /// with KIND=POLICY for matmul, convolution or attention, and op:NAME=POLICY for one op
+    /// [default: fp32]
+    #[arg(long = "precision", value_name = "POLICY", value_parser = setting)]
+    settings: Vec<Setting>,
+    /// The relative L2 error from fp32 that each output may have, for auto and --against
+    #[arg(long, value_name = "E", value_parser = tolerance, allow_hyphen_values = true)]
+    pub tolerance: Option<f64>,
+    /// Start from the policies in this precision plan
+    #[arg(long, value_name = "FILE")]
+    plan: Option<PathBuf>,
+    /// Write the policies as a precision plan (JSON)
+    #[arg(long, value_name = "FILE")]
+    save_plan: Option<PathBuf>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Setting {
+    Auto,
+    All(Precision),
+    Kind(OpKind, Precision),
+    Op(String, Precision),
+}
+
+fn setting(text: &str) -> Result<Setting, String> {
+    let Some((scope, policy)) = text.rsplit_once('=') else {
+        return match text.eq_ignore_ascii_case("auto") {
+            true => Ok(Setting::Auto),
+            false => text.parse().map(Setting::All).map_err(|_| {
+                format!("expected one of {}, or auto", Precision::ALL.iter().join(", "))
+            }),
+        };
+    };
+    let policy = policy.parse::<Precision>().map_err(|error| error.to_string())?;
+    match (scope.strip_prefix("op:"), scope.parse()) {
+        (Some(name), _) => Ok(Setting::Op(name.into(), policy)),
+        (_, Ok(kind)) => Ok(Setting::Kind(kind, policy)),
+        _ => Err(format!(
+            "expected matmul, convolution, attention or op:NAME before `=`, but found `{scope}`"
+        )),
+    }
+}
+
+fn tolerance(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|&number: &f64| number > 0.0 && number.is_finite());
+    number.ok_or("expected a positive number, such as 1e-2")
+}
+
+impl Policies {
+    pub fn is_auto(&self) -> bool {
+        self.settings.contains(&Setting::Auto)
+    }
+
+    /// Whether they say nothing but fp32.
+    pub fn is_plain(&self) -> bool {
+        self.plan.is_none()
+            && self.settings.iter().all(|setting| *setting == Setting::All(Precision::Fp32))
+    }
+
+    /// The first of these options that is given.
+    pub fn option(&self) -> Option<&'static str> {
+        let precision = (!self.settings.is_empty()).then_some("--precision");
+        precision
+            .or(self.plan.as_ref().map(|_| "--plan"))
+            .or(self.save_plan.as_ref().map(|_| "--save-plan"))
+    }
+
+    /// `is_compared` if the command has a use of its own for a tolerance.
+    pub fn conflict(&self, is_compared: bool) -> Option<String> {
+        let for_all = self
+            .settings
+            .iter()
+            .filter(|setting| matches!(setting, Setting::Auto | Setting::All(_)));
+        let message = match (self.is_auto(), self.tolerance) {
+            _ if for_all.count() > 1 => "--precision gives the whole graph two policies; keep one",
+            (true, None) => "--precision auto needs --tolerance, such as --tolerance 1e-2",
+            (false, Some(_)) if !is_compared => {
+                "--tolerance serves --precision auto and check --against"
+            }
+            _ => return None,
+        };
+        Some(message.into())
+    }
+
+    /// `inputs` are called for only if there is something to measure.
+    pub fn plan(
+        &self,
+        graph: &Graph,
+        options: &Options,
+        inputs: impl FnOnce() -> Result<Inputs>,
+    ) -> Result<PrecisionPlan> {
+        let read = |path| {
+            read_with(path, |file| Ok(PrecisionPlan::from_json(&io::read_to_string(file)?)?))
+        };
+        let start = self.plan.as_deref().map(read).transpose()?.unwrap_or_default();
+        let mut plan = self.settings.iter().fold(start, |plan, setting| match setting {
+            Setting::Auto => plan,
+            Setting::All(precision) => plan.for_all(*precision),
+            Setting::Kind(kind, precision) => plan.for_kind(*kind, *precision),
+            Setting::Op(name, precision) => plan.for_op(name, *precision),
+        });
+        if let Some(tolerance) = self.tolerance.filter(|_| self.is_auto()) {
+            plan = search(graph, &options.clone().precision(plan), &inputs()?, tolerance)?;
+        }
+        if let Some(path) = &self.save_plan {
+            // A plan that does not fit the graph is not to be left behind.
+            opweld::rounded(graph, &plan)?;
+            write_with(path, |file| writeln!(file, "{}", plan.to_json()))?;
+        }
+        Ok(plan)
+    }
+}
+
+fn search(
+    graph: &Graph,
+    options: &Options,
+    inputs: &Inputs,
+    tolerance: f64,
+) -> Result<PrecisionPlan> {
+    if let Some(notice) = &inputs.notice {
+        eprintln!("warning: calibrating on {notice}; pass real ones with --inputs");
+    }
+    let (is_terminal, mut shown) = (io::stderr().is_terminal(), None::<Instant>);
+    let mut progress = |done, needed| {
+        // A log gets a line now and then.
+        if is_terminal || shown.is_none_or(|shown| shown.elapsed() > Duration::from_secs(2)) {
+            eprint!(
+                "choosing precision: run {done} of {needed}{}",
+                if is_terminal { '\r' } else { '\n' }
+            );
+            shown = Some(Instant::now());
+        }
+    };
+    let plan = opweld::choose_precision(graph, options, &inputs.refs(), tolerance, &mut progress);
+    if is_terminal {
+        eprint!("\x1b[K");
+    }
+    let plan = plan.context("cannot choose the precision")?;
+    let counts = plan.ops().map(|(_, precision)| precision).counts();
+    let chosen = counts
+        .iter()
+        .sorted()
+        .map(|(precision, count)| format!("{count} in {precision}"))
+        .join(", ");
+    let error = plan.measured_error().unwrap_or_default();
+    eprintln!(
+        "contractions: {}; error {error:.1e}, within {tolerance:.1e}",
+        if chosen.is_empty() { "none" } else { &chosen }
+    );
+    Ok(plan)
+}
