@@ -13,7 +13,7 @@ CUDA_TOOLS := $(abspath $(TARGET))/cuda-tools
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race bandwidth minilm llvm
+.PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 
 # The command, as target/release/opweld.
 build: llvm
@@ -59,6 +59,10 @@ bless: llvm $(PEERS)
 race: build $(PEERS)
 	cargo build --release --bin ceilings
 	$(PYTHON) bench/race.py $(ARGS)
+
+# Measures what the precision policies gain, and what they do to MiniLM.
+precision: build $(PEERS)
+	$(PYTHON) bench/precision.py $(ARGS)
 
 # Compares every norm and pad, forward and backward, with the machine's memory bandwidth.
 bandwidth: llvm

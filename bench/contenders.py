@@ -14,9 +14,9 @@ from entries import Entry
 class Opweld:
     """An artifact, driven through the command line: a new process for each round."""
 
-    def __init__(self, binary: Path, artifact: Path, entry: Entry) -> None:
+    def __init__(self, binary: Path, artifact: Path, entry: Entry, precision: str) -> None:
         if not artifact.exists():
-            output_of(binary, "compile", entry.model, "-o", artifact)
+            output_of(binary, "compile", entry.model, "-o", artifact, "--precision", precision)
         self.binary = binary
         self.arguments = (artifact, "--inputs", entry.inputs, "--threads", THREADS)
         self.flops = 0.0
@@ -40,8 +40,9 @@ class Peer:
     Between its turns it is stopped, so that none of its threads can spin on a core.
     """
 
-    def __init__(self, name: str, entry: Entry) -> None:
+    def __init__(self, name: str, entry: Entry, precision: str) -> None:
         settings = peers.PYTORCH_ENVIRONMENT if name in peers.PYTORCH_PEERS else {}
+        settings = {**settings, peers.PRECISION_VARIABLE: peers.OPENVINO_HINTS[precision]}
         self.log = entry.folder / f"{name}.log"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(

@@ -33,6 +33,11 @@ PYTORCH_ENVIRONMENT = {
 }
 
 
+# What OpenVINO calls each precision that is raced, and how a peer's process is told.
+OPENVINO_HINTS = {"fp32": "f32", "bf32": "bf16"}
+PRECISION_VARIABLE = "RACE_PRECISION"
+
+
 def pytorch(entry: Entry, *, compiled: bool) -> Call:
     import torch
 
@@ -85,7 +90,7 @@ def open_vino(entry: Entry) -> Call:
     model = core.read_model(entry.model)
     model.reshape({name: array.shape for name, array in inputs.items()})
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": os.environ.get(PRECISION_VARIABLE, "f32"),
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
         "ENABLE_HYPER_THREADING": True,

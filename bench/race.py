@@ -22,8 +22,8 @@ from entries import PUBLISHED, Entry, prepare
 from peers import PEERS, PYTORCH_PEERS
 from workloads import WORKLOADS
 
-# Wide enough for two f32 implementations of a deep model, and far too narrow for bf16.
-TOLERANCE = 1e-4
+# Wide enough for two implementations of a deep model, and too narrow for the next precision down.
+TOLERANCES = {"fp32": 1e-4, "bf32": 5e-2}
 
 
 @dataclass
@@ -49,12 +49,12 @@ def progress(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def start(name: str, entry: Entry, binary: Path, scratch: Path) -> Opweld | Peer:
+def start(name: str, entry: Entry, options: argparse.Namespace, scratch: Path) -> Opweld | Peer:
     if name in PEERS:
-        return Peer(name, entry)
+        return Peer(name, entry, options.precision)
     # Workloads of one model share one artifact.
     key = hashlib.sha256(bytes(entry.model)).hexdigest()
-    return Opweld(binary, scratch / f"{key}.owa", entry)
+    return Opweld(options.opweld, scratch / f"{key}.owa", entry, options.precision)
 
 
 def race(entry: Entry, options: argparse.Namespace, scratch: Path) -> Result:
@@ -65,9 +65,9 @@ def race(entry: Entry, options: argparse.Namespace, scratch: Path) -> Result:
         for name in ["opweld", *(peer for peer in options.peers if peer not in absent)]:
             try:
                 contenders[name] = stack.enter_context(
-                    closing(start(name, entry, options.opweld, scratch))
+                    closing(start(name, entry, options, scratch))
                 )
-                if (error := contenders[name].error) > TOLERANCE:
+                if (error := contenders[name].error) > TOLERANCES[options.precision]:
                     result.fail(name, f"its relative error is {error:.1e}")
             except ContenderError as failure:
                 result.fail(name, failure)
@@ -130,7 +130,8 @@ def report(results: list[Result], options: argparse.Namespace) -> str:
     versions = "".join(f", {package} {version(package)}" for package in packages)
     return (
         f"{table}\n\n"
-        f"Times in ms: the lowest median of {options.rounds} round(s), f32, {THREADS} threads, "
+        f"Times in ms: the lowest median of {options.rounds} round(s), {options.precision}, "
+        f"{THREADS} threads, "
         f"{processor()}{versions}.\n"
         "The peers are called from Python; opweld is timed by `opweld bench`, without it.\n"
         f"Ceilings beside the workloads: {span([each.peak_gflop_per_s for each in results])} "
@@ -151,6 +152,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--workloads", nargs="+", default=["*"], metavar="NAME", help="names or patterns (all)")
     add("--peers", nargs="*", default=[*PEERS], choices=PEERS, help="whom to race (all)")
+    add("--precision", default="fp32", choices=TOLERANCES, help="bf32 races OpenVINO's bf16 alone")
     add("--rounds", type=int, default=3, help="turns for each contender (3)")
     add("--seconds", type=float, default=1.0, help="the length of a turn, after warm-up (1)")
     add("--cache", type=Path, default=TARGET / "race", help="where exports are kept (target/race)")
@@ -159,6 +161,8 @@ def parse_options() -> argparse.Namespace:
     add("--ceilings", type=Path, default=TARGET / "release/ceilings", help="the ceilings binary")
     options = parser.parse_args()
 
+    if options.precision != "fp32":
+        options.peers = [peer for peer in options.peers if peer == "openvino"]
     if options.rounds < 1 or options.seconds < 0:
         parser.error("expected at least 1 round of at least 0 seconds")
     for binary in (options.opweld, options.ceilings):

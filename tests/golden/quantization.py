@@ -40,9 +40,7 @@ def every_code(dtype: torch.dtype) -> Tensor:
 
 
 def near_ties(noise: Tensor) -> Tensor:
-    """Each number that has four bits of mantissa, from below to above both formats' ranges, and the
-    f32 on either side of it.
-    """
+    """Each number with four bits of mantissa in and around both ranges, and its neighbours."""
     exponents, mantissas = torch.arange(127 - 19, 127 + 18)[:, None], torch.arange(16)
     bits = ((exponents << 23) | (mantissas << 19)).reshape(-1, 1) + torch.tensor([-1, 0, 1])
     numbers = torch.cat([bits.flatten().int().view(torch.float32), torch.tensor([0, inf, nan])])
@@ -109,7 +107,7 @@ def special_blocks(noise: Tensor) -> Tensor:
 
 @golden({}, exact=True, packages="ml_dtypes", x=special_blocks)
 def quantize_special_blocks(x: Tensor) -> Tensors:
-    """By the rules themselves, since torchao 0.18 does not yet keep them at the ends of the range."""
+    """By the rules themselves, which torchao 0.18 does not keep at the ends of the range."""
     amax = x.float().abs().amax(-1, keepdim=True)
     wanted = (amax * torch.tensor(1 / 448)).double()
     parts = []
@@ -139,7 +137,7 @@ def quantize_tensor_scaled(x: Tensor) -> Tensors:
     return *fp8_parts(x, E4M3), *fp8_parts(x, E5M2), codes, scales, tensor_scale, values
 
 
-def to_mlx(x: Tensor) -> Any:  # noqa: ANN401
+def to_mlx(x: Tensor) -> Any:
     return mx.array(x.float().numpy() if x.is_floating_point() else x.int().numpy())
 
 
@@ -196,7 +194,9 @@ def products_by_policy(a: Tensor, b: Tensor) -> Tensors:
     return tuple(own(a).double() @ own(b.T).double().T for own in roundings)
 
 
-@golden({"m": 13, "k": 77, "n": 21}, {"m": 2, "k": 1100, "n": 3}, tolerance=3e-6, packages="torchao")
+@golden(
+    {"m": 13, "k": 77, "n": 21}, {"m": 2, "k": 1100, "n": 3}, tolerance=3e-6, packages="torchao"
+)
 def matmul_policies(a: Tensor, b: Tensor) -> Tensors:
     return products_by_policy(a, b)
 

@@ -50,7 +50,17 @@ def golden(
     """
 
     def register(reference: Reference) -> Reference:
-        recipe = Recipe(reference, cases, weights, shapings, exact, tolerance, packages.split(), wrt.split(), folder)
+        recipe = Recipe(
+            reference,
+            cases,
+            weights,
+            shapings,
+            exact,
+            tolerance,
+            packages.split(),
+            wrt.split(),
+            folder,
+        )
         RECIPES[reference.__name__] = recipe
         return reference
 

@@ -21,8 +21,8 @@ const PLAIN_BLOCK: i64 = 32;
 /// An FMA waits for the one before it, so it takes this many sums to keep a core busy.
 const LEAST_SUMS: i64 = 4;
 
-/// An MX scale up to this can take in [`minifloat::shrinkage`] and stay finite.
-const GREATEST_SCALE: u8 = 240;
+/// MXFP8's codes are read as the fields of an f32, which makes them too small by this power of two.
+const E4M3_IN_F32: i32 = 120;
 
 pub(super) struct Coded {
     format: Format,
@@ -48,7 +48,7 @@ pub(super) struct Records<'b> {
 }
 
 /// Whether a constant operand may be packed. Decoding panels is quick because it does not look for
-/// NaN codes or scales near overflow, so operands that have those are left to the general path.
+/// NaN codes or for scales that overflow with [`shrinkage`], so operands that have those are left to the general path.
 pub(crate) fn is_packable(body: &Graph, position: usize, tensor: &Tensor) -> bool {
     let (input, bytes) = (body.inputs()[position], tensor.bytes().iter());
     body.values().map(|value| body.node(value)).all(|node| match node.op {
@@ -56,10 +56,19 @@ pub(crate) fn is_packable(body: &Graph, position: usize, tensor: &Tensor) -> boo
             bytes.clone().fold(0, |most, code| most.max(code & 0x7f)) != 0x7f
         }
         Op::Dequantize { format, .. } if node.args[1] == input && format.is_mx() => {
-            bytes.clone().fold(0, |most, &scale| most.max(scale)) <= GREATEST_SCALE
+            let greatest = bytes.clone().fold(0, |most, &scale| most.max(scale));
+            (2f64.powi(i32::from(greatest) - 127) * shrinkage(format)) <= f32::MAX.into()
         }
         _ => true,
     })
+}
+
+/// What a code is too small by when it has been read.
+fn shrinkage(format: Format) -> f64 {
+    match format {
+        Format::Mxfp8 => 2f64.powi(E4M3_IN_F32),
+        _ => format.minifloat().map_or(1.0, minifloat::shrinkage),
+    }
 }
 
 impl Coded {
@@ -113,6 +122,12 @@ impl Coded {
         self.block * self.format.bits() / 8
     }
 
+    /// How many rows of code bytes are interleaved. MXFP8 has four to a lane, and skips the costly trip
+    /// through f16: its subnormal codes become subnormal f32s, which are slow, but they are rare.
+    fn word_bytes(&self) -> i64 {
+        if self.format == Format::Mxfp8 { STEPS } else { 1 }
+    }
+
     /// The bytes of a record.
     pub fn record_len(&self, tile: Tile) -> i64 {
         (self.code_rows() + self.parameters.iter().map(|dtype| dtype.bytes() as i64).sum::<i64>())
@@ -120,8 +135,11 @@ impl Coded {
     }
 
     pub fn source(&self, tile: Tile) -> PanelSource {
-        let rows =
-            Rows::Coded { bytes: self.code_rows() as usize, is_transposed: self.is_transposed };
+        let rows = Rows::Coded {
+            bytes: self.code_rows() as usize,
+            interleaved: self.word_bytes() as usize,
+            is_transposed: self.is_transposed,
+        };
         PanelSource::Constant(
             self.positions.clone(),
             Panels { width: tile.columns() as usize, rows },
@@ -155,7 +173,8 @@ impl Coded {
         visit: impl Fn(Val<'b>, i64, Vec<Val<'b>>),
     ) {
         let (width, bits, line) = (tile.columns(), self.format.bits(), Buffer::ALIGNMENT as i64);
-        // Codes are widened to 16 bits first, which two vectors' worth fill a register with.
+        let word_bits = 8 * self.word_bytes();
+        // Bytes are widened to 16 bits first, which two vectors' worth fill a register with.
         let piece = tile.lanes * (2 - tile.vectors % 2);
         let tensor_scale = self.tensor_scale.map(|scale| cx.point(None).at(scale, Vec::new()));
         cx.b.repeat(0, records.depth, self.block, |first| {
@@ -177,11 +196,10 @@ impl Coded {
                     .for_each(|byte| next.at(within).at(byte).prefetch());
                 let row = |step: i64| {
                     let vectors = decoders.iter().flat_map(|(column, decode)| {
-                        let bytes = record
-                            .at(within)
-                            .at(step * bits / 8 * width + column)
-                            .load(piece as usize);
-                        let values: Val<'b> = decode(bytes, step * bits % 8);
+                        let (word, bit) = (step * bits / word_bits, step * bits % word_bits);
+                        let words = record.at(within).cast(Scalar::integer(word_bits as usize / 8));
+                        let values: Val<'b> =
+                            decode(words.at(word * width + column).load(piece as usize), bit);
                         (0..piece as usize)
                             .step_by(cx.lanes)
                             .map(move |lane| values.shuffle(values, lane..lane + cx.lanes))
@@ -202,7 +220,7 @@ impl Coded {
         });
     }
 
-    /// What gives the values of `lanes` columns of a record from their bytes and the first bit in each.
+    /// What gives the values of `lanes` columns of a record from their words and the first bit in each.
     fn decoder<'b>(
         &self,
         record: Pointer<'b>,
@@ -218,15 +236,19 @@ impl Coded {
         });
         let (multiplier, bias) =
             (block::multiplier(format, parameters.next(), tensor_scale), parameters.next());
-        let shrinkage = format.minifloat().map_or(1.0, minifloat::shrinkage);
+        let shrinkage = shrinkage(format);
         let multiplier = if format.is_mx() { multiplier * shrinkage } else { multiplier };
-        move |bytes, shift| {
-            let wide = |scalar| match (bytes.convert(Conversion::Unsigned, scalar), shift) {
+        move |words, shift| {
+            let wide = |scalar| match (words.convert(Conversion::Unsigned, scalar), shift) {
                 (codes, 0) => codes,
                 (codes, _) => codes >> shift,
             };
-            let codes = |kind| if kind == Minifloat::E2M1 { wide(Scalar::I16) } else { bytes };
+            let codes = |kind| if kind == Minifloat::E2M1 { wide(Scalar::I16) } else { words };
             let number = match format.minifloat() {
+                _ if format == Format::Mxfp8 => {
+                    let top = if shift == 24 { words } else { words << (24 - shift) };
+                    ((top >> 4) & 0x87f0_0000).bits(Scalar::F32)
+                }
                 Some(kind) if format.is_mx() => minifloat::shrunk_value(codes(kind), kind),
                 Some(kind) => minifloat::shrunk_value(codes(kind), kind) * shrinkage,
                 None => (wide(Scalar::I32) & ((1 << format.bits()) - 1)).to(Scalar::F32),

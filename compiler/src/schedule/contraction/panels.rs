@@ -15,9 +15,9 @@ pub(crate) struct Panels {
 pub(super) enum Rows {
     /// So many at a time, entry by entry.
     Interleaved(usize),
-    /// A record for each block: so many rows of code bytes, then a row of each parameter. The
-    /// operands have the inner axis last if they are transposed.
-    Coded { bytes: usize, is_transposed: bool },
+    /// A record for each block: so many rows of code bytes, interleaved so many at a time, then a
+    /// row of each parameter. The operands have the inner axis last if they are transposed.
+    Coded { bytes: usize, interleaved: usize, is_transposed: bool },
 }
 
 /// The count of matrices, and their rows and columns.
@@ -32,8 +32,8 @@ impl Panels {
     pub fn pack(self, operands: &[Tensor]) -> Result<Tensor, RunError> {
         match self.rows {
             Rows::Interleaved(group) => self.interleave(&operands[0], group),
-            Rows::Coded { bytes, is_transposed } => {
-                self.make_records(operands, bytes, is_transposed)
+            Rows::Coded { bytes, interleaved, is_transposed } => {
+                self.make_records(operands, (bytes, interleaved), is_transposed)
             }
         }
     }
@@ -59,7 +59,7 @@ impl Panels {
     fn make_records(
         self,
         operands: &[Tensor],
-        code_rows: usize,
+        (code_rows, group): (usize, usize),
         is_transposed: bool,
     ) -> Result<Tensor, RunError> {
         let oriented = |tensor: &Tensor| match sizes(tensor) {
@@ -85,11 +85,10 @@ impl Panels {
                     let start = offset(codes, matrix, 0, column);
                     let bytes =
                         rows.clone().flat_map(|row| &codes.bytes()[start + row * step..][..word]);
-                    record[place..]
-                        .iter_mut()
-                        .step_by(self.width)
-                        .zip(bytes)
-                        .for_each(|(to, from)| *to = *from);
+                    for (row, &byte) in bytes.enumerate() {
+                        let within = row & (group - 1);
+                        record[(row - within) * self.width + place * group + within] = byte;
+                    }
                     let mut row = code_rows;
                     for tensor in parameters {
                         let element = tensor.dtype().bytes();
