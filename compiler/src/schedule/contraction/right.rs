@@ -1,7 +1,7 @@
 //! Where the panels of a product's right operand come from.
 
 use opweld_ir::kernel::{Pointer, Scalar, Val};
-use opweld_ir::{DType, Op, Size};
+use opweld_ir::{DType, Graph, Op, Size, Value};
 
 use super::coded::{Coded, Records};
 use super::panels::{Panels, Rows};
@@ -65,8 +65,9 @@ impl<'a> Right<'a> {
                 (Packing::Constant(position), product.wide, len(&product.k))
             }
             _ => {
-                // Windows overlap, so all of them together would be many times their source.
-                let is_small = window_entries(task.body, product.right).is_none();
+                // All the windows of a tensor, or all its codes decoded, would be many times its size.
+                let is_small = window_entries(task.body, product.right).is_none()
+                    && !is_decoded(task.body, product.right);
                 let ahead = &blocking.is_tall * i64::from(is_small);
                 (
                     Packing::Runtime { ahead },
@@ -244,4 +245,10 @@ impl<'a> Right<'a> {
         };
         cx.b.branch(self.has_few_rows(cx), few, by_panel);
     }
+}
+
+fn is_decoded(body: &Graph, value: Value) -> bool {
+    let node = body.node(value);
+    matches!(node.op, Op::Dequantize { .. })
+        || node.args.first().is_some_and(|&source| is_decoded(body, source))
 }
