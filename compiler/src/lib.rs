@@ -45,5 +45,7 @@ pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceTensor, GpuError, LaunchProfile, Module, Target,
 };
 pub use pipeline::{Stage, code_generator, compile, emit, explain};
-pub use precision::{OpKind, PrecisionError, PrecisionPlan, choose_precision, interpret, rounded};
+pub use precision::{
+    OpKind, PrecisionError, PrecisionPlan, choose_precision, interpret, is_faster, rounded,
+};
 pub use ptxas::Resources;

@@ -14,6 +14,7 @@ pub use auto::choose_precision;
 pub(crate) use contractions::Contractions;
 pub(crate) use exact::{fits_bf16, narrow_constants};
 pub use plan::{OpKind, PrecisionError, PrecisionPlan};
+pub use speed::is_faster;
 
 use crate::Error;
 

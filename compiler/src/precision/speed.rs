@@ -1,7 +1,9 @@
 //! What a policy is estimated to save on a target.
 
 use opweld_ir::{Bindings, DType, Graph, Op, Precision, Size, Value};
+use opweld_runtime::Target;
 
+use super::OpKind;
 use crate::cost::summing_flops;
 use crate::machine::Machine;
 
@@ -15,6 +17,15 @@ const LEAST_GAIN: f64 = 0.15;
 /// The flops that quantising and decoding one element take the place of.
 const QUANTIZING: f64 = 40.0;
 const DECODING: f64 = 4.0;
+
+/// Whether the target's instructions make this kind of op clearly faster under `precision`.
+#[doc(hidden)]
+pub fn is_faster(target: Target, kind: OpKind, precision: Precision) -> bool {
+    Machine::of(target).speedups.iter().any(|speedup| {
+        let gain = if kind == OpKind::Attention { speedup.attention } else { speedup.products };
+        speedup.precision == precision && 1.0 - 1.0 / gain > LEAST_GAIN
+    })
+}
 
 /// The time that `precision` saves on a contraction at these sizes, if it clearly saves any.
 pub(super) fn saving_ns(

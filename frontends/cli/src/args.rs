@@ -1,5 +1,6 @@
 //! What the command line can say, and which options exclude each other.
 
+use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -201,9 +202,9 @@ pub enum Baseline {
 }
 
 impl Command {
-    /// Parses the process's arguments, and exits if they are bad.
-    pub fn from_process() -> Self {
-        let command = Self::parse();
+    /// Parses a process's arguments, and exits if they are bad.
+    pub fn or_exit(arguments: impl Iterator<Item = OsString>) -> Self {
+        let command = Self::parse_from(arguments);
         if let Some(conflict) = command.conflict() {
             Self::command().error(ErrorKind::ArgumentConflict, conflict).exit();
         }
@@ -257,7 +258,7 @@ impl Grad {
 }
 
 impl Call {
-    fn needless_for_interpreter(&self) -> Option<String> {
+    pub fn needless_for_interpreter(&self) -> Option<String> {
         let is_threaded = self.threads.is_some_and(|threads| threads.get() > 1);
         let option =
             first_given([("--target", !self.build.targets.is_empty()), ("--threads", is_threaded)]);

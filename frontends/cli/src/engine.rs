@@ -96,7 +96,7 @@ impl fmt::Display for Engine {
     }
 }
 
-pub(crate) fn load_artifact(path: &Path) -> Result<Artifact> {
+pub fn load_artifact(path: &Path) -> Result<Artifact> {
     Artifact::load(path).map_err(|error| match error {
         ArtifactError::File { .. } => anyhow!(error),
         _ => anyhow!(error).context(path.display().to_string()),

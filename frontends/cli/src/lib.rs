@@ -1,10 +1,11 @@
 //! The `opweld` command. `docs/cli.md` is its manual.
 //!
-//! This is a library only so that the tests can share its code. Nothing in it is a stable API.
+//! This is a library only so that the tests and the Python package can share its code. Nothing in it is a stable API.
 
 mod args;
 mod commands;
 pub mod compare;
+pub mod embed;
 pub mod engine;
 pub mod golden;
 mod inputs;
@@ -13,13 +14,19 @@ mod report;
 pub mod source;
 pub mod tensors;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use args::Command;
 
 /// Exits with 0 on success, 1 for bad input or a failed check, and 2 for bad usage.
 pub fn main() -> ExitCode {
-    let result = match Command::from_process() {
+    if run(std::env::args_os()) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// Whether the command with these arguments, the program's name first, succeeds.
+pub fn run(arguments: impl Iterator<Item = OsString>) -> bool {
+    let result = match Command::or_exit(arguments) {
         Command::Compile(args) => commands::compile(&args),
         Command::Run(args) => commands::run(&args),
         Command::Bench(args) => commands::bench(&args),
@@ -28,5 +35,5 @@ pub fn main() -> ExitCode {
         Command::Grad(args) => commands::grad(&args),
         Command::Inspect(args) => commands::inspect(&args),
     };
-    result.inspect_err(report::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    result.inspect_err(report::error).is_ok()
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
 use itertools::Itertools;
 use miette::NamedSource;
 use opweld::{Graph, GraphError};
@@ -20,6 +21,28 @@ pub struct Fixed {
     pub weights: Named,
     /// Inputs whose gradients are added to the graph.
     pub wrt: Vec<String>,
+}
+
+/// Where a graph comes from.
+#[derive(Clone)]
+pub enum Origin<'a> {
+    File(&'a Path),
+    /// The text form or the JSON form.
+    Text(&'a str),
+    /// A serialised ONNX model.
+    Onnx(Bytes),
+    Built(&'a Graph),
+}
+
+impl Origin<'_> {
+    fn name(&self) -> String {
+        match self {
+            Self::File(path) => path.display().to_string(),
+            Self::Text(_) => "<text>".into(),
+            Self::Onnx(_) => "<onnx>".into(),
+            Self::Built(graph) => graph.name().into(),
+        }
+    }
 }
 
 pub struct Source {
@@ -41,18 +64,35 @@ impl Source {
     }
 
     /// Those of `inputs` whose values decide an ONNX model's shapes move to the weights.
-    pub fn load(path: &Path, mut fixed: Fixed, inputs: &mut Named) -> Result<Self> {
-        let name = || path.display().to_string();
+    pub fn load(path: &Path, fixed: Fixed, inputs: &mut Named) -> Result<Self> {
+        Self::read(&Origin::File(path), fixed, inputs)
+    }
+
+    /// Likewise, from anywhere.
+    pub(crate) fn read(origin: &Origin, mut fixed: Fixed, inputs: &mut Named) -> Result<Self> {
+        let name = || origin.name();
         let sizes = fixed.sizes.iter().map(|(name, n)| (name.as_str(), *n)).collect_vec();
-        let (graph, bound) = match extension(path).as_str() {
-            "ow" => (parse(path)?.with_sizes(&sizes).with_context(name)?, Named::new()),
-            "json" => {
-                let graph = Graph::from_json(&read_text(path)?);
-                (graph.and_then(|graph| graph.with_sizes(&sizes)).with_context(name)?, Named::new())
+        let sized = |graph: &Graph| {
+            anyhow::Ok((graph.with_sizes(&sizes).with_context(name)?, Named::new()))
+        };
+        let json = |text: &str| sized(&Graph::from_json(text).with_context(name)?);
+        let offers = [&mut fixed.weights, inputs];
+        let (graph, bound) = match origin {
+            Origin::File(path) => match extension(path).as_str() {
+                "ow" => sized(&parse(read_text(path)?, name())?)?,
+                "json" => json(&read_text(path)?)?,
+                "onnx" => import(|with| opweld_onnx::load(path, with), name(), &sizes, offers)?,
+                "owa" => {
+                    bail!("expected a graph (.ow, .json or .onnx), but {} is an artifact", name())
+                }
+                _ => bail!("expected a graph (.ow, .json or .onnx), but found {}", name()),
+            },
+            Origin::Text(text) if text.trim_start().starts_with('{') => json(text)?,
+            Origin::Text(text) => sized(&parse(text.to_string(), name())?)?,
+            Origin::Onnx(model) => {
+                import(|with| opweld_onnx::from_bytes(model.clone(), with), name(), &sizes, offers)?
             }
-            "onnx" => import(path, &sizes, [&mut fixed.weights, inputs])?,
-            "owa" => bail!("expected a graph (.ow, .json or .onnx), but {} is an artifact", name()),
-            _ => bail!("expected a graph (.ow, .json or .onnx), but found {}", name()),
+            Origin::Built(graph) => sized(graph)?,
         };
         let graph = graph
             .with_constants(&borrowed(&fixed.weights))
@@ -77,8 +117,7 @@ fn read_text(path: &Path) -> Result<String> {
     tensors::read_with(path, |file| Ok(io::read_to_string(file)?))
 }
 
-fn parse(path: &Path) -> Result<Graph> {
-    let (text, name) = (read_text(path)?, path.display().to_string());
+fn parse(text: String, name: String) -> Result<Graph> {
     text.parse().map_err(|error| match error {
         GraphError::Text { message, span, line, column, .. } => anyhow!(SourceError {
             message: format!("{name}:{line}:{column}: {message}"),
@@ -91,7 +130,8 @@ fn parse(path: &Path) -> Result<Graph> {
 
 /// Offers the importer each value as it asks for it, and so learns which ones it takes.
 fn import(
-    path: &Path,
+    read: impl Fn(&opweld_onnx::Options) -> Result<Graph, opweld_onnx::Error>,
+    origin: String,
     sizes: &[(&str, usize)],
     mut offers: [&mut Named; 2],
 ) -> Result<(Graph, Named)> {
@@ -100,7 +140,7 @@ fn import(
     let mut options = sizes.iter().fold(Options::default(), |all, &(name, n)| all.size(name, n));
     let mut taken = Named::new();
     loop {
-        let error = match opweld_onnx::load(path, &options) {
+        let error = match read(&options) {
             Ok(graph) => return Ok((graph, taken)),
             Err(error @ Error::Read { .. }) => bail!(error),
             Err(error) => error,
@@ -112,7 +152,7 @@ fn import(
             Some(tensors.remove(position))
         });
         let Some((name, tensor)) = offer else {
-            return Err(anyhow!(error).context(path.display().to_string()));
+            return Err(anyhow!(error).context(origin));
         };
         options = options.value(&name, tensor.clone());
         taken.push((name, tensor));

@@ -75,3 +75,9 @@ pub fn node_count(path: &Path) -> Option<usize> {
     let model: proto::Model = prost::Message::decode(tensors::map(path).ok()?).ok()?;
     Some(model.graph?.node.len())
 }
+
+/// The names of a serialised model's inputs, those whose values decide shapes included.
+#[doc(hidden)]
+pub fn input_names(model: Bytes) -> Result<Vec<String>, Error> {
+    model::input_names(model)
+}

@@ -21,8 +21,7 @@ pub(crate) fn import(
     folder: Option<&Path>,
     options: &Options,
 ) -> Result<Graph, Error> {
-    let decoded = proto::Model::decode(bytes)
-        .map_err(|error| Error::Malformed(format!("{error}; is the file complete?")))?;
+    let decoded = decode(bytes)?;
     let model = Model::read(&decoded, Storage::new(folder))?;
     model.check_sizes(options)?;
 
@@ -35,6 +34,16 @@ pub(crate) fn import(
         let Some((name, tensor)) = options.values.get_key_value(input) else { return result };
         bound.insert(name.as_str(), tensor);
     }
+}
+
+pub(crate) fn input_names(bytes: Bytes) -> Result<Vec<String>, Error> {
+    let graph = decode(bytes)?.graph.unwrap_or_default();
+    Ok(inputs(&graph)?.into_iter().map(|(name, _)| name.into()).collect())
+}
+
+fn decode(bytes: Bytes) -> Result<proto::Model, Error> {
+    proto::Model::decode(bytes)
+        .map_err(|error| Error::Malformed(format!("{error}; is the file complete?")))
 }
 
 struct Model<'m> {

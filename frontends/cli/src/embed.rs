@@ -1,0 +1,56 @@
+//! Compiling as the command does, with its options and its messages, for the Python package.
+
+use anyhow::{Result, anyhow, bail};
+use clap::Parser;
+use opweld::{Artifact, Graph};
+
+use crate::args::Call;
+use crate::inputs::Inputs;
+use crate::source::{Fixed, Origin, Source};
+use crate::tensors::{Named, borrowed};
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Flags {
+    #[command(flatten)]
+    call: Call,
+}
+
+pub enum Built {
+    Compiled(Artifact),
+    Interpreted(Graph),
+}
+
+/// `weights` and `inputs` stand for the files of `--weights` and `--inputs`. Those of `inputs` whose
+/// values decide shapes are taken out of it.
+pub fn build(
+    origin: &Origin,
+    flags: &[String],
+    weights: Named,
+    inputs: &mut Named,
+) -> Result<Built> {
+    let Flags { call } = Flags::try_parse_from(flags).map_err(|error| {
+        let text = error.to_string();
+        anyhow!("{}", text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default())
+    })?;
+    if let Some(conflict) = call.needless_for_interpreter().or(call.build.policies.conflict(false))
+    {
+        bail!(conflict);
+    }
+    let fixed = Fixed { sizes: call.build.sizes.clone(), weights, wrt: Vec::new() };
+    let Source { graph, .. } = Source::read(origin, fixed, inputs)?;
+    let samples = || {
+        let (signature, given) = (graph.signature(), borrowed(inputs));
+        if given.is_empty() {
+            return Inputs::new(&signature, None, &[]);
+        }
+        let tensors = signature.arrange(&given)?.into_iter().cloned().collect();
+        Ok(Inputs { tensors, notice: None })
+    };
+    let options = call.build.options();
+    let plan = call.build.policies.plan(&graph, &options, samples)?;
+    Ok(match call.build.is_interpreted() {
+        true => Built::Interpreted(opweld::rounded(&graph, &plan)?),
+        false => Built::Compiled(opweld::compile(&graph, &options.precision(plan))?),
+    })
+}
