@@ -10,10 +10,15 @@ PEERS := .venv/peers-installed
 endif
 
 CUDA_TOOLS := $(abspath $(TARGET))/cuda-tools
+C := $(CC) -std=c11 -Wall -Wextra -Werror -Iruntime/c/include
+C_PROFILE := debug
+C_LIBRARIES := $(TARGET)/c/libopweld_runtime.a $(TARGET)/c/libopweld_runtime.so
+STAGED = PYTHONPATH=$(abspath $(TARGET))/python $(PYTHON)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
+.PHONY: c header test-c stage-python test-python test-wheel opinfo models torch-race
 
 # The command, as target/release/opweld.
 build: llvm
@@ -40,6 +45,45 @@ test-emulator: llvm $(CUDA_TOOLS)/installed
 	cargo test --workspace --test driver --no-run
 	TRITON_HOME=$(CUDA_TOOLS) $(CUDA_TOOLS)/bin/python -m pytest -q -p no:cacheprovider \
 		tests/emulator/foreign --driver=$(TARGET)/debug/deps/libopweld_stand_in.so $(ARGS)
+
+# The runtime as C libraries, in target/c. Each must stay under 3 MB.
+c:
+	cargo build --profile c --package opweld-c
+	strip --strip-unneeded --remove-section=.llvmbc --remove-section=.llvmcmd $(C_LIBRARIES)
+	test -z "$$(find $(C_LIBRARIES) -size +3000000c)"
+
+header:
+	OPWELD_BLESS=1 cargo test --workspace --test header
+
+# The C example on the static library, and the C API's tests on the shared one. After `make c`,
+# C_PROFILE=c tests those libraries.
+test-c: llvm
+	cargo build --workspace --lib --bin opweld
+	$(TARGET)/debug/opweld compile examples/decode.ow -o $(TARGET)/decode.owa
+	$(C) examples/decode.c $(TARGET)/$(C_PROFILE)/libopweld_runtime.a -lm -o $(TARGET)/decode
+	$(TARGET)/decode $(TARGET)/decode.owa
+	$(C) runtime/c/tests/api.c -L$(TARGET)/$(C_PROFILE) -lopweld_runtime -o $(TARGET)/c-api
+	LD_LIBRARY_PATH=$(TARGET)/$(C_PROFILE) $(TARGET)/c-api $(TARGET)/decode.owa
+
+# The Python package on the debug build, importable from target/python.
+stage-python: llvm $(PEERS)
+	scripts/stage-python $(PYTHON) $(TARGET)/python
+
+test-python: stage-python
+	$(STAGED) -m pytest --quiet $(ARGS)
+
+# PyTorch's OpInfo samples, and published models, through torch.compile. Both take many minutes.
+opinfo models: stage-python
+	$(STAGED) frontends/python/tests/$@.py $(ARGS)
+
+# Builds a wheel, and runs MiniLM from it in a clean environment outside the checkout.
+test-wheel: llvm $(PEERS)
+	scripts/test-wheel $(PYTHON)
+
+# Races the installed package's torch.compile back end against Inductor.
+torch-race: llvm $(PEERS)
+	$(PYTHON) -m pip install --quiet .
+	$(PYTHON) bench/torch_race.py $(ARGS)
 
 # NVIDIA's assembler on every golden, for every GPU.
 test-ptxas: llvm $(CUDA_TOOLS)/installed

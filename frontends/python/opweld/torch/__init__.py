@@ -1,0 +1,5 @@
+"""opweld in PyTorch: norms that compile themselves, and the back end of `torch.compile`."""
+
+from .norms import LayerNorm, RMSNorm
+
+__all__ = ["LayerNorm", "RMSNorm"]

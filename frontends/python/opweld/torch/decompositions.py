@@ -1,0 +1,26 @@
+"""The ops that PyTorch is asked to spell in others, before opweld sees a graph."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from .ops import LOWERINGS
+
+# Those that Core ATen keeps or leaves out, and whose decompositions need only what is lowered.
+_MORE = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d addmv
+    dist adaptive_max_pool2d grid_sampler_2d narrow_copy permute_copy unbind_copy
+    upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_trilinear3d view_copy
+"""
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
+    table = {**_core_aten_decompositions_post_autograd(), **more}
+    return {op: decomposition for op, decomposition in table.items() if op not in LOWERINGS}

@@ -1,0 +1,17 @@
+"""What each ATen op is in opweld's IR. Importing a module here fills the table."""
+
+from . import (  # noqa: F401
+    attention,
+    creation,
+    indexing,
+    movement,
+    norms,
+    pointwise,
+    products,
+    reductions,
+    transformer,
+    windows,
+)
+from .table import LOWERINGS, VIEWS, Context, operands
+
+__all__ = ["LOWERINGS", "VIEWS", "Context", "operands"]

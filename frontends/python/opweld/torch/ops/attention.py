@@ -1,0 +1,68 @@
+"""PyTorch's fused attention and its gradient, as the IR's one op."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..builder import UnsupportedError, Value
+from .table import LOWERINGS, Context, operands
+
+_KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
+# What PyTorch's kernels keep for their gradients. opweld's gradient computes the weights again.
+_UNREAD = ("out", "logsumexp", "cum_seq_q", "cum_seq_k", "philox_seed", "philox_offset")
+_BACKWARD = set()
+
+
+def _attention(
+    args: dict[str, Any], q: Value, k: Value, v: Value, mask: Value | None = None
+) -> Value:
+    if args["dropout_p"] != 0:
+        raise UnsupportedError("with dropout")
+    shape, heads, shared = (*q.shape[:-1], v.shape[-1]), q.shape[-3], k.shape[-3]
+    v, k = v.reshape(*k.shape[:-1], v.shape[-1]), k.reshape(*k.shape[:-1], q.shape[-1])
+    masks = [] if mask is None else [mask.matching((*q.shape[:-1], k.shape[-2])).at_least(q.rank)]
+    if any(mask.dtype not in (q.dtype, torch.bool) for mask in masks):
+        q, k, v, masks = q.wide(), k.wide(), v.wide(), [mask.wide() for mask in masks]
+    if shared not in (heads, 1):
+        # Each head of keys serves a group of heads of queries, over which it broadcasts.
+        def grouped(x: Value) -> Value:
+            sizes = (shared, heads // shared) if x.shape[-3] == heads else (x.shape[-3], 1)
+            return x.with_axes(x.rank - 3, 1, *sizes)
+
+        q, k, v, *masks = map(grouped, (q, k, v, *masks))
+    scale = {} if args["scale"] is None else {"scale": args["scale"]}
+    return q.op("attention", k, v, *masks, causal=args["is_causal"], **scale).reshape(*shape)
+
+
+def _tensors(args: dict[str, Any]) -> list[Value]:
+    mask = args.get("attn_mask", args.get("attn_bias"))
+    return [args["query"], args["key"], args["value"], *([] if mask is None else [mask])]
+
+
+def _forward(names: list[str], g: Context, *values: Any) -> tuple[Value]:
+    args = dict(zip(names, values, strict=True))
+    return (_attention(args, *_tensors(args)),)
+
+
+def _backward(names: list[str], g: Context, *values: Any) -> list[Value]:
+    args = dict(zip(names, values, strict=True))
+    return g.gradients(partial(_attention, args), _tensors(args), values[0])
+
+
+for _kernel in _KERNELS:
+    for _suffix, _lowering in (("", _forward), ("_backward", _backward)):
+        _op = getattr(torch.ops.aten, f"_scaled_dot_product_{_kernel}{_suffix}").default
+        LOWERINGS[_op] = partial(_lowering, [argument.name for argument in _op._schema.arguments])
+    _BACKWARD.add(_op)
+
+
+def drop_unread_operands(joint: fx.Graph) -> None:
+    """Keeps the forward pass from computing and saving what opweld's gradient does not read."""
+    for node in joint.nodes:
+        args = operands(node) if node.target in _BACKWARD else {}
+        if args.get("dropout_p") == 0 and isinstance(args["scale"], float | None):
+            for position, name in enumerate(args):
+                if name in _UNREAD:
+                    node.update_arg(position, None)

@@ -1,0 +1,197 @@
+"""Ops that work element by element, with PyTorch's promotion."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._native import Size
+from ..builder import Operand, Value, wide
+from . import elementary
+from .table import Context, lowers
+
+
+def promoted(g: Context, x: Operand) -> Value:
+    """An operand in the dtype that the op computes in. A lone number is not rounded on its way."""
+    dtype = g.result.dtype
+    if isinstance(x, Value) and x.rank > 0:
+        x = x.to(dtype)
+    return g.operand(x, torch.int32 if dtype == torch.bool else wide(dtype))
+
+
+def _pointwise(names: str, formula: Callable[..., Value]) -> None:
+    """Registers a formula of all of an op's arguments, each promoted."""
+
+    @lowers(names)
+    def lowering(g: Context, *args: Operand) -> Value:
+        return formula(*(promoted(g, arg) for arg in args))
+
+
+def _primitive(op: str) -> Callable[..., Value]:
+    return lambda *args: args[0].g.elementwise(op, *args)
+
+
+def _rounding(formula: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: formula(x) if x.dtype.is_floating_point else x
+
+
+for _op in "abs neg sqrt exp log log1p sin cos tanh erf erfc relu sigmoid silu".split():  # noqa: SIM905
+    _pointwise(_op, _primitive(_op))
+for _op in ("floor", "ceil", "round"):
+    _pointwise(_op, _rounding(_primitive(_op)))
+for _op in "expm1 sinh cosh asin acos atan atan2 asinh acosh atanh floor_divide".split():  # noqa: SIM905
+    _pointwise(_op, getattr(elementary, _op))
+_pointwise("trunc", _rounding(elementary.trunc))
+_pointwise("tan", lambda x: x.op("sin") / x.op("cos"))
+_pointwise("log2", lambda x: x.to(torch.float64).op("log") / math.log(2))
+_pointwise("log10", lambda x: x.to(torch.float64).op("log") / math.log(10))
+_pointwise("exp2", lambda x: x.g.elementwise("pow", x.g.operand(2, x.dtype), x))
+_pointwise("fmax", lambda a, b: (b.ne(b) | (a > b)).select(a, b))
+_pointwise("fmin", lambda a, b: (b.ne(b) | (a < b)).select(a, b))
+_pointwise("reciprocal", lambda x: 1 / x)
+_pointwise("rsqrt", lambda x: 1 / x.op("sqrt"))
+_pointwise("sign", lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+_pointwise("mul.Tensor mul.Scalar", _primitive("mul"))
+_pointwise("div.Tensor div.Scalar true_divide.Tensor", _primitive("div"))
+_pointwise("prims::fma", lambda a, b, c: a * b + c)
+_pointwise("maximum", _primitive("max"))
+_pointwise("minimum", _primitive("min"))
+_pointwise("fmod.Tensor fmod.Scalar", elementary.fmod)
+_pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", elementary.remainder)
+_pointwise("leaky_relu", lambda x, slope: (x > 0).select(x, x * slope))
+_pointwise(
+    "elu",
+    lambda x, alpha, scale, inner: (x > 0).select(
+        x * scale, elementary.expm1(x * inner) * (alpha * scale)
+    ),
+)
+_pointwise(
+    "softplus",
+    lambda x, beta, limit: (x * beta > limit).select(x, (x * beta).op("softplus") / beta),
+)
+
+
+def scaled(g: Context, x: Operand, factor: Operand) -> Value:
+    return promoted(g, x) if factor == 1 else promoted(g, x) * factor
+
+
+@lowers("add.Tensor add.Scalar")
+def add(g: Context, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return promoted(g, a) + scaled(g, b, alpha)
+
+
+@lowers("sub.Tensor sub.Scalar")
+def sub(g: Context, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return promoted(g, a) - scaled(g, b, alpha)
+
+
+@lowers("div.Tensor_mode div.Scalar_mode")
+def rounded_quotient(g: Context, a: Operand, b: Operand, mode: str | None) -> Value:
+    x, y = promoted(g, a), promoted(g, b)
+    if mode == "floor":
+        return elementary.floor_divide(x, y)
+    if mode is None or not x.dtype.is_floating_point:
+        return x / y
+    # By a tensor, PyTorch's quotient of half floats is itself one.
+    return elementary.trunc(x / y if y.count == 1 else (x / y).to(g.result.dtype))
+
+
+@lowers("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
+def power(g: Context, base: Operand, exponent: Operand) -> Value:
+    x = promoted(g, base)
+    if not x.dtype.is_floating_point:
+        return _integer_power(x, exponent if isinstance(exponent, int) else promoted(g, exponent))
+    match exponent:
+        case 0.5:
+            return x.op("sqrt")
+        case -0.5:
+            return 1 / x.op("sqrt")
+        case -1:
+            return 1 / x
+        case -2:
+            return 1 / (x * x)
+    return g.elementwise("pow", x, promoted(g, exponent))
+
+
+def _integer_power(x: Value, exponent: Value | int) -> Value:
+    result, square = x.g.operand(1, x.dtype), x
+    if isinstance(exponent, int):
+        for bit in range(exponent.bit_length()):
+            result, square = (result * square if exponent >> bit & 1 else result), square * square
+        return result
+    for bit in range(8 * x.dtype.itemsize):
+        result, square = (
+            (exponent & 1 << bit).ne(0).select(result * square, result),
+            square * square,
+        )
+    return ((exponent < 0) & abs(x).ne(1)).select(0, result)
+
+
+@lowers("gelu")
+def gelu(g: Context, x: Value, approximate: str) -> Value:
+    return x.op("gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+@lowers("clamp clamp.Tensor hardtanh")
+def clamp(g: Context, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    def bound(limit: Operand) -> Value:
+        if (
+            isinstance(limit, int | float)
+            and not x.dtype.is_floating_point
+            and x.dtype != torch.bool
+        ):
+            limits = torch.iinfo(x.dtype)
+            limit = min(max(limit, limits.min), limits.max)
+        return promoted(g, limit)
+
+    x = promoted(g, x)
+    x = x if low is None else x.max(bound(low))
+    return x if high is None else x.min(bound(high))
+
+
+@lowers("where.self")
+def where(g: Context, condition: Value, a: Operand, b: Operand) -> Value:
+    return condition.to(torch.bool).select(*(g.operand(x, g.result.dtype) for x in (a, b)))
+
+
+@lowers("isnan")
+def isnan(g: Context, x: Value) -> Value:
+    return x.ne(x)
+
+
+@lowers("isinf")
+def isinf(g: Context, x: Value) -> Value:
+    return abs(x.wide()).eq(math.inf) if x.dtype.is_floating_point else g.operand(0, torch.bool)
+
+
+def _stand_in(x: Operand) -> Any:
+    if isinstance(x, Size):
+        return 0
+    if not isinstance(x, Value):
+        return x
+    if x.is_number:
+        return 0.0 if x.dtype.is_floating_point else False
+    return torch.empty([1] * min(x.rank, 1), dtype=x.dtype, device="meta")
+
+
+def _comparison(op: str) -> None:
+    @lowers(f"{op}.Tensor {op}.Scalar")
+    def lowering(g: Context, a: Operand, b: Operand) -> Value:
+        dtype = torch.result_type(_stand_in(a), _stand_in(b))
+        return g.elementwise(op, *(g.operand(x, dtype).wide() for x in (a, b)))
+
+
+def _bitwise(names: str, op: str) -> None:
+    """A logical op is the bitwise one of its result's dtype, which is bool."""
+
+    @lowers(names)
+    def lowering(g: Context, *args: Operand) -> Value:
+        return g.elementwise(op, *(g.operand(x, g.result.dtype) for x in args))
+
+
+for _op in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _comparison(_op)
+for _op in ("and", "or", "xor"):
+    _bitwise(f"bitwise_{_op}.Tensor bitwise_{_op}.Scalar logical_{_op}", _op)
+_bitwise("bitwise_not logical_not", "not")

@@ -1,0 +1,167 @@
+"""Convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._native import Size
+from ..builder import Shape, Value, product
+from .table import Context, lowers
+
+
+def _each(given: Sequence[Any] | int, rank: int) -> list[Any]:
+    """One number stands for one for each axis."""
+    listed = [given] if isinstance(given, int) else list(given)
+    return listed * rank if len(listed) == 1 else listed
+
+
+def _convolution(
+    settings: Sequence[Any], shape: Shape, x: Value, filters: Value, bias: Value | None = None
+) -> Value:
+    stride, padding, dilation, transposed, _, groups = settings
+    g, rank = x.g, x.rank - 2
+
+    def forward(x: Value, filters: Value, *bias: Value) -> Value:
+        x = x.pad([(amount, amount) for amount in _each(padding, rank)])
+        steps = {"strides": _each(stride, rank), "dilations": _each(dilation, rank)}
+        return x.op("conv", filters, *bias, groups=groups, **steps)
+
+    if not transposed:
+        return forward(x, filters, *([] if bias is None else [bias.to(x.dtype)]))
+
+    def adjoint(y: Value) -> Value:
+        # Output padding may leave room for more windows than `x` has entries.
+        result = forward(y, filters.wide())
+        for axis in range(2, x.rank):
+            result = result.slice(axis, 0, x.shape[axis])
+        return result
+
+    x = x.wide()
+    (y,) = g.gradients(adjoint, [g.operand(0, x.dtype).broadcast(shape)], x)
+    return y if bias is None else y + bias.along(1, y.rank)
+
+
+@lowers("convolution")
+def convolution(g: Context, x: Value, filters: Value, bias: Value | None, *settings: Any) -> Value:
+    return _convolution(settings, g.result.shape, x, filters, bias)
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    g: Context, dy: Value, x: Value, filters: Value, bias_sizes: Any, *settings: Any
+) -> tuple[Value, ...]:
+    gradients = g.gradients(partial(_convolution, settings[:-1], dy.shape), [x, filters], dy)
+    return *gradients, dy.wide().reduce("sum", [0, *range(2, dy.rank)])
+
+
+class _Pooling(NamedTuple):
+    """The windows over the last axes of a tensor."""
+
+    window: list[int]
+    strides: list[int]
+    padding: list[int]
+    dilations: list[int]
+    # The number of windows on each axis, which settles `ceil_mode`.
+    counts: Shape
+
+    @staticmethod
+    def of(counts: Shape, window: Any, stride: Any, padding: Any, dilation: Any = 1) -> "_Pooling":
+        window, strides, padding, dilations = (
+            _each(given, len(counts)) for given in (window, stride or window, padding, dilation)
+        )
+        return _Pooling(window, strides, padding, dilations, counts)
+
+    def padded(self, x: Value, fill: float) -> Value:
+        pads = [
+            (before, (count - 1) * stride + (length - 1) * dilation + 1 - before - size)
+            for length, stride, before, dilation, count, size in zip(
+                *self, x.shape[-len(self.window) :], strict=True
+            )
+        ]
+        return x.pad(pads, fill)
+
+    def pool(self, op: str, x: Value, fill: float) -> Value:
+        steps = {"strides": self.strides, "dilations": self.dilations}
+        return self.padded(x, fill).op(op, window=self.window, **steps)
+
+    def windows(self, x: Value, fill: float) -> Value:
+        x, first = self.padded(x, fill), x.rank - len(self.window)
+        for number, (length, stride, _, dilation, _) in enumerate(zip(*self, strict=True)):
+            x = x.op("window", axis=first + number, len=length, stride=stride, dilation=dilation)
+        return x
+
+
+def _max_pool(rank: int, g: Context, x: Value, *settings: Any) -> tuple[Value, Value]:
+    pooling = _Pooling.of(g.result.shape[-rank:], *settings[:-1])
+    lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
+    greatest = pooling.pool("max_pool", x, lowest)
+
+    # PyTorch takes the last NaN, or else the first maximum: the highest of these priorities.
+    plane = x.shape[-rank:]
+    offsets = pooling.windows(g.iota(product(plane)).reshape(*plane), -1)
+    entries = pooling.windows(x, lowest)
+    is_greatest = entries.eq(greatest.with_axes(x.rank, 0, *[1] * rank)) & (offsets >= 0)
+    priority = entries.ne(entries).select(offsets, is_greatest.select(-offsets, -(2**62)))
+    return greatest, abs(priority.reduce("max", range(x.rank, entries.rank)))
+
+
+def _max_pool_backward(rank: int, g: Context, dy: Value, x: Value, *settings: Any) -> Value:
+    planes, area = product(x.shape[:-rank]), product(x.shape[-rank:])
+    starts = (g.iota(planes) * area).reshape(*x.shape[:-rank], *[1] * rank)
+    zeros = g.operand(0, dy.wide().dtype).broadcast([x.count])
+    offsets = (settings[-1] + starts).reshape(*dy.shape)
+    return zeros.op("scatter", offsets, dy.wide(), update="add").reshape(*x.shape)
+
+
+def _avg_pool(counts: Shape, settings: Sequence[Any], x: Value) -> Value:
+    window, stride, padding, ceil_mode, counts_padding, divisor = settings
+    pooling, g = _Pooling.of(counts, window, stride, padding), x.g
+    mean = pooling.pool("avg_pool", x.wide(), 0)
+    if divisor is not None:
+        return mean * float(math.prod(pooling.window) / divisor)
+    if not ceil_mode and (counts_padding or not any(pooling.padding)):
+        return mean
+    for axis, (length, step, pad, _, count) in enumerate(zip(*pooling, strict=True), -len(counts)):
+        margin, start = (pad if counts_padding else 0), g.iota(count) * step - pad
+        inside = (start + length).min(x.shape[axis] + margin) - start.max(-margin)
+        mean *= (length / inside.to(mean.dtype)).along(x.rank + axis, x.rank)
+    return mean
+
+
+def _adaptive_avg_pool(counts: Shape, settings: Sequence[Any], x: Value) -> Value:
+    g, x = x.g, x.wide()
+    for axis, count in enumerate(counts, x.rank - len(counts)):
+        size = x.shape[axis]
+        if count == 0:
+            x = x.slice(axis, 0, 0)
+        elif size // count * count == size:
+            x = x.with_axes(axis, 1, count, size // count).op("reduce_mean", axes=[axis + 1])
+        else:
+            number = g.iota(count).reshape(count, 1)
+            start, end = number * size / count, ((number + 1) * size + (count - 1)) / count
+            entries = start + g.iota(Size.min(size // count + 2, size))
+            trailing = [1] * (x.rank - axis - 1)
+            terms = x.op("gather", entries.min(size - 1), axis=axis)
+            terms = (entries < end).with_axes(2, 0, *trailing).select(terms, 0)
+            x = terms.op("reduce_sum", axes=[axis + 1]) / (end - start).reshape(count, *trailing)
+    return x
+
+
+def _averaging(name: str, rank: int, pool: Any) -> None:
+    @lowers(name)
+    def forward(g: Context, x: Value, *settings: Any) -> Any:
+        return pool(g.result.shape[-rank:], settings, x)
+
+    @lowers(f"{name}_backward")
+    def backward(g: Context, dy: Value, x: Value, *settings: Any) -> Value:
+        return g.gradients(partial(pool, dy.shape[-rank:], settings), [x], dy)[0]
+
+
+for _rank in (2, 3):
+    lowers(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))
+    _averaging(f"avg_pool{_rank}d", _rank, _avg_pool)
+    _averaging(f"_adaptive_avg_pool{_rank}d", _rank, _adaptive_avg_pool)

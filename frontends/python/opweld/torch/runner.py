@@ -1,0 +1,82 @@
+"""Compiles a graph for a PyTorch device, and calls it on that device's tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from .. import _native
+from .._module import to_flags
+from .builder import DTYPES
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The `options` of `torch.compile`."""
+
+    fallback: bool = True
+    freeze: bool = False
+    precision: str | Sequence[str] | None = None
+    tolerance: float | None = None
+    backend: str | None = None
+
+
+@cache
+def _target(device: torch.device) -> str | None:
+    if device.type == "cuda" and torch.version.cuda:
+        major, minor = torch.cuda.get_device_capability(device)
+        return _native.cuda_target(10 * major + minor)
+    return "cpu" if device.type == "cpu" else None
+
+
+def serves(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.dtype in DTYPES and tensor.layout == torch.strided
+    return is_plain and _target(tensor.device) is not None
+
+
+def permitted_precision(device: torch.device) -> list[str]:
+    """The policies that PyTorch's settings allow, where they are faster than fp32."""
+    backends = torch.backends
+    if device.type == "cuda":
+        products, convolutions = backends.cuda.matmul, backends.cudnn.conv
+    else:
+        products, convolutions = backends.mkldnn.matmul, backends.mkldnn.conv
+    policies = []
+    for kind, setting in (
+        ("matmul", products),
+        ("attention", products),
+        ("convolution", convolutions),
+    ):
+        policy = {"tf32": "tf32", "bf16": "bf32"}.get(setting.fp32_precision)
+        if policy and _native.is_faster(_target(device) or "", kind, policy):
+            policies.append(f"{kind}={policy}")
+    return policies
+
+
+class Runner:
+    def __init__(self, graph: _native.Graph, device: torch.device, settings: Settings) -> None:
+        precision = settings.precision or permitted_precision(device)
+        self._flags = to_flags(
+            target=None if settings.backend == "interp" else _target(device),
+            precision=precision,
+            tolerance=settings.tolerance,
+            backend=settings.backend,
+        )
+        self._gpu = device.index if device.type == "cuda" else None
+        self.inputs = graph.input_names()
+        # `auto` measures its choices on the inputs of the first call.
+        is_auto = "--precision=auto" in map(str.lower, self._flags)
+        self._code = graph if is_auto else self._compile(graph, {})
+
+    def _compile(self, graph: _native.Graph, inputs: dict[str, torch.Tensor]) -> _native.Engine:
+        return _native.compile(graph, self._flags, {}, inputs, torch.get_num_threads())
+
+    def __call__(
+        self, *inputs: torch.Tensor, into: Sequence[torch.Tensor] = ()
+    ) -> tuple[torch.Tensor, ...]:
+        """The first outputs are written to `into`."""
+        if isinstance(self._code, _native.Graph):
+            samples = {name: x.cpu() for name, x in zip(self.inputs, inputs, strict=True)}
+            self._code = self._compile(self._code, samples)
+        return self._code.run(inputs, into, True, self._gpu)

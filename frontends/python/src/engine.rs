@@ -1,0 +1,209 @@
+//! Compiling and loading, and what those give.
+
+use std::num::NonZero;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use bytes::Bytes;
+use itertools::Itertools;
+use opweld::{Artifact, ArtifactError, DType, Device, Module, RunError, Signature, Tensor};
+use opweld_cli::embed::{self, Built};
+use opweld_cli::source::Origin;
+use opweld_cli::tensors::Named;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
+
+use crate::array::Array;
+use crate::call::Call;
+use crate::graph::Graph;
+use crate::{NeedsValue, error};
+
+static COMPILES: AtomicU64 = AtomicU64::new(0);
+static NANOSECONDS: AtomicU64 = AtomicU64::new(0);
+
+/// How many graphs this process has compiled, and in how many seconds.
+#[pyfunction]
+pub(crate) fn totals() -> (u64, f64) {
+    (COMPILES.load(Relaxed), NANOSECONDS.load(Relaxed) as f64 / 1e9)
+}
+
+/// `source` is a path, a text, a serialised ONNX model or a built graph.
+#[pyfunction]
+pub(crate) fn compile(
+    source: &Bound<'_, PyAny>,
+    flags: Vec<String>,
+    weights: &Bound<'_, PyDict>,
+    inputs: &Bound<'_, PyDict>,
+    threads: Option<NonZero<usize>>,
+) -> PyResult<Engine> {
+    let (text, path, graph);
+    let origin = if source.is_instance_of::<PyString>() {
+        text = source.extract::<String>()?;
+        Origin::Text(&text)
+    } else if let Ok(model) = source.cast::<PyBytes>() {
+        Origin::Onnx(Bytes::copy_from_slice(model.as_bytes()))
+    } else if let Ok(built) = source.cast::<Graph>() {
+        graph = built.borrow().0.clone();
+        Origin::Built(&graph)
+    } else {
+        path = source.extract::<PathBuf>()?;
+        Origin::File(&path)
+    };
+    let (weights, mut inputs, started) = (named(weights)?, named(inputs)?, Instant::now());
+    let build = AssertUnwindSafe(|| embed::build(&origin, &flags, weights, &mut inputs));
+    let built = source.py().detach(|| catch_unwind(build));
+    let built = built.map_err(|_| error("the compiler failed, which is a fault in opweld"))?;
+    let built = built.map_err(|cause| match cause.downcast_ref() {
+        Some(opweld_onnx::Error::NeedsValue { .. }) => NeedsValue::new_err(format!("{cause:#}")),
+        _ => error(cause),
+    })?;
+    COMPILES.fetch_add(1, Relaxed);
+    NANOSECONDS.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+    Ok(match built {
+        Built::Compiled(artifact) => Engine::new(artifact, threads),
+        Built::Interpreted(graph) => {
+            Engine { signature: graph.signature(), code: Code::Interpreted(graph) }
+        }
+    })
+}
+
+fn named(tensors: &Bound<'_, PyDict>) -> PyResult<Named> {
+    let copy = |(name, object): (Bound<PyAny>, Bound<PyAny>)| {
+        let name = name.extract::<String>()?;
+        Array::to_read(&name, &object)?.to_tensor().map(|tensor| (name, tensor))
+    };
+    tensors.iter().map(copy).collect()
+}
+
+/// `source` is an artifact's path or its bytes.
+#[pyfunction]
+pub(crate) fn load(source: &Bound<'_, PyAny>, threads: Option<NonZero<usize>>) -> PyResult<Engine> {
+    let artifact = match source.cast::<PyBytes>() {
+        Ok(bytes) => {
+            // A tensor's memory is aligned, as the weights of a mapped file are.
+            let copy = Tensor::new(&[bytes.as_bytes().len()], bytes.as_bytes()).map_err(error)?;
+            Artifact::from_bytes(copy).map_err(error)?
+        }
+        Err(_) => {
+            let path = source.extract::<PathBuf>()?;
+            source.py().detach(|| opweld_cli::engine::load_artifact(&path)).map_err(error)?
+        }
+    };
+    Ok(Engine::new(artifact, threads))
+}
+
+#[pyfunction]
+pub(crate) fn onnx_inputs(model: &[u8]) -> PyResult<Vec<String>> {
+    opweld_onnx::input_names(Bytes::copy_from_slice(model)).map_err(error)
+}
+
+#[pyclass(frozen, module = "opweld._native")]
+pub(crate) struct Engine {
+    signature: Signature,
+    code: Code,
+}
+
+enum Code {
+    /// Each module is made at the first call that needs it, so any artifact can be saved.
+    Compiled {
+        artifact: Box<Artifact>,
+        threads: Option<NonZero<usize>>,
+        /// By the device that a call's tensors are on.
+        modules: Mutex<Vec<(Device, Arc<Module>)>>,
+    },
+    Interpreted(opweld::Graph),
+}
+
+impl Engine {
+    fn new(artifact: Artifact, threads: Option<NonZero<usize>>) -> Self {
+        let signature = artifact.signature().clone();
+        let code = Code::Compiled { artifact: artifact.into(), threads, modules: Mutex::default() };
+        Self { signature, code }
+    }
+
+    fn artifact(&self) -> PyResult<&Artifact> {
+        match &self.code {
+            Code::Compiled { artifact, .. } => Ok(artifact),
+            Code::Interpreted(_) => {
+                Err(error("the interpreter has no code to save; choose another backend"))
+            }
+        }
+    }
+}
+
+/// Tensors on the CPU go wherever the artifact runs best, which may be a GPU.
+fn module_for(
+    artifact: &Artifact,
+    device: Device,
+    threads: Option<NonZero<usize>>,
+) -> Result<Module, ArtifactError> {
+    let module = match device {
+        Device::Cpu => Module::new(artifact.clone())?,
+        gpu => Module::on(artifact.clone(), gpu)?,
+    };
+    let threads = threads.map_or(module.threads(), NonZero::get);
+    Ok(module.with_threads(threads))
+}
+
+#[pymethods]
+impl Engine {
+    /// An output goes to its entry of `into`, if there is one. `as_torch` makes the others PyTorch's,
+    /// and `gpu` is where they go if there is no input to tell.
+    #[pyo3(signature = (inputs, into = Vec::new(), as_torch = false, gpu = None))]
+    fn run<'py>(
+        &self,
+        inputs: &Bound<'py, PyTuple>,
+        into: Vec<Option<Bound<'py, PyAny>>>,
+        as_torch: bool,
+        gpu: Option<usize>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let call = Call::new(&self.signature, inputs, &into, as_torch, gpu)?;
+        let results = match &self.code {
+            Code::Interpreted(graph) => call.interpret(graph),
+            Code::Compiled { artifact, threads, modules } => {
+                let mut modules = modules.lock().unwrap_or_else(PoisonError::into_inner);
+                let module = match modules.iter().find(|(device, _)| *device == call.device) {
+                    Some((_, module)) => module.clone(),
+                    None => {
+                        let module = module_for(artifact, call.device, *threads).map_err(error)?;
+                        modules.push_mut((call.device, module.into())).1.clone()
+                    }
+                };
+                drop(modules);
+                call.run(&module)
+            }
+        };
+        PyTuple::new(inputs.py(), results?)
+    }
+
+    /// Raises the error of a call whose inputs have these names, unless they are the right ones.
+    fn check_names(&self, names: Vec<String>) -> PyResult<()> {
+        let check = || -> Result<(), RunError> {
+            let stand_in = Tensor::zeros(DType::U8, &[])?;
+            let named = names.iter().map(|name| (name.as_str(), &stand_in)).collect_vec();
+            self.signature.arrange(&named).map(drop)
+        };
+        check().map_err(error)
+    }
+
+    /// The name and type of each input, and of each output.
+    fn ports(&self) -> [Vec<(String, String)>; 2] {
+        [self.signature.inputs(), self.signature.outputs()].map(|ports| {
+            ports.iter().map(|port| (port.name.clone(), port.ty.to_string())).collect()
+        })
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        let artifact = self.artifact()?;
+        py.detach(|| artifact.save(path)).map_err(error)
+    }
+
+    fn to_bytes(&self) -> PyResult<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.artifact()?.write(&mut bytes)?;
+        Ok(bytes)
+    }
+}

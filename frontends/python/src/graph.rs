@@ -1,0 +1,183 @@
+//! Building graphs from Python, which the PyTorch back end does. Values are nodes' positions.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use opweld::{DType, GraphError, Op, Size, Tensor, Type, Value};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyList, PyString, PyTuple};
+use serde_json::{Value as Json, json};
+
+use crate::array::Array;
+use crate::error;
+use crate::size::Dim;
+
+#[pyclass(module = "opweld._native")]
+pub(crate) struct Graph(pub opweld::Graph);
+
+/// A value, with its dtype and shape.
+type Typed = (usize, String, Vec<Dim>);
+
+impl Graph {
+    fn value(&self, position: usize) -> PyResult<Value> {
+        self.0.value_at(position).ok_or_else(|| error("no such value"))
+    }
+
+    fn values(&self, positions: &[usize]) -> PyResult<Vec<Value>> {
+        positions.iter().map(|&position| self.value(position)).collect()
+    }
+
+    fn typed(&self, value: Value) -> Typed {
+        let ty = self.0.ty(value);
+        (value.index(), ty.dtype.to_string(), ty.shape.iter().cloned().map(Dim).collect())
+    }
+}
+
+#[pymethods]
+impl Graph {
+    #[new]
+    fn new(name: &str) -> Self {
+        Self(opweld::Graph::new(name))
+    }
+
+    fn label(&mut self, name: &str) {
+        self.0.label(name);
+    }
+
+    fn input(&mut self, name: &str, dtype: &str, shape: Vec<Dim>) -> PyResult<Typed> {
+        let ty = Type::new(dtype.parse().map_err(error)?, shape.into_iter().map(|size| size.0));
+        let value = self.0.input(name, ty);
+        Ok(self.typed(value))
+    }
+
+    fn constant(&mut self, tensor: &Bound<'_, PyAny>) -> PyResult<Typed> {
+        let value = self.0.constant(Array::to_read("constant", tensor)?.to_tensor()?);
+        Ok(self.typed(value))
+    }
+
+    /// `number`, cast to `dtype`.
+    fn scalar(&mut self, dtype: &str, number: &Bound<'_, PyAny>) -> PyResult<Typed> {
+        let dtype = dtype.parse().map_err(error)?;
+        let tensor = match number.is_instance_of::<PyFloat>() {
+            true => Tensor::from_f64(dtype, &[], &[number.extract()?]),
+            false => Tensor::from_i128(dtype, &[], &[number.extract()?]),
+        };
+        let value = self.0.constant(tensor.map_err(error)?);
+        Ok(self.typed(value))
+    }
+
+    /// The op and its attributes are spelled as in the text form.
+    fn add(
+        &mut self,
+        op: &str,
+        args: Vec<usize>,
+        attributes: &Bound<'_, PyDict>,
+    ) -> PyResult<Typed> {
+        let args = self.values(&args)?;
+        let rank = args.first().map_or(0, |&arg| self.0.ty(arg).rank());
+        let attribute =
+            |(key, value): (Bound<PyAny>, _)| PyResult::Ok((key.extract()?, to_json(&value)?));
+        let op = Op::from_attributes(op, attributes.iter().map(attribute).try_collect()?, rank);
+        let value = self.0.add(op.map_err(error)?, &args).map_err(error)?;
+        Ok(self.typed(value))
+    }
+
+    /// The gradients of `wrt` for the gradient `dy` of `y`, through the nodes that follow all of `wrt`.
+    fn gradients(&mut self, y: usize, dy: usize, wrt: Vec<usize>) -> PyResult<Vec<Typed>> {
+        let (y, dy, wrt) = (self.value(y)?, self.value(dy)?, self.values(&wrt)?);
+        let gradients = add_gradients(&mut self.0, y, dy, &wrt).map_err(error)?;
+        Ok(gradients.into_iter().map(|value| self.typed(value)).collect())
+    }
+
+    /// The graph of these outputs, with only the inputs that they need. A symbol that none of those
+    /// binds gets an input of its name and the type `u8[symbol, 0]`.
+    fn finish(&self, outputs: Vec<(String, usize)>) -> PyResult<Self> {
+        let mut whole = self.0.clone();
+        for (name, position) in outputs {
+            whole.output(&name, self.value(position)?);
+        }
+        let (mut graph, mut new, live) =
+            (opweld::Graph::new(whole.name()), HashMap::new(), whole.liveness());
+        for value in whole.values().filter(|value| live[value.index()]) {
+            let args = whole.node(value).args.iter().map(|arg| new[arg]).collect_vec();
+            new.insert(value, graph.copy(whole.node(value), &args));
+        }
+        whole.outputs().iter().for_each(|(name, value)| graph.output(name, new[value]));
+        bind_symbols(&mut graph);
+        Ok(Self(graph))
+    }
+
+    fn input_names(&self) -> Vec<String> {
+        self.0.inputs().iter().map(|&input| self.0.node(input).name.to_string()).collect()
+    }
+
+    fn __str__(&self) -> String {
+        format!("{:#}", self.0)
+    }
+}
+
+fn to_json(object: &Bound<'_, PyAny>) -> PyResult<Json> {
+    Ok(if object.is_instance_of::<PyBool>() {
+        json!(object.extract::<bool>()?)
+    } else if object.is_instance_of::<PyFloat>() {
+        json!(object.extract::<f64>()?)
+    } else if object.is_instance_of::<PyString>() {
+        json!(object.extract::<String>()?)
+    } else if object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>() {
+        object.try_iter()?.map(|item| to_json(&item?)).try_collect()?
+    } else {
+        json!(object.extract::<Dim>()?.0)
+    })
+}
+
+fn bind_symbols(graph: &mut opweld::Graph) {
+    let nodes = graph.values().map(|value| graph.node(value));
+    let sizes =
+        nodes.flat_map(|node| [node.op.sizes(), node.ty.shape.clone()].concat()).collect_vec();
+    let bound = graph.symbols().map(String::from).collect_vec();
+    for symbol in sizes.iter().flat_map(Size::symbols).unique() {
+        if !bound.iter().any(|known| known == symbol) {
+            graph.input(symbol, Type::new(DType::U8, [Size::symbol(symbol), 0.into()]));
+        }
+    }
+}
+
+fn add_gradients(
+    graph: &mut opweld::Graph,
+    y: Value,
+    dy: Value,
+    wrt: &[Value],
+) -> Result<Vec<Value>, GraphError> {
+    // The nodes from `wrt` to `y` as a graph of their own, whose inputs are the earlier values.
+    let steps =
+        graph.values().filter(|value| wrt.iter().all(|x| x < value) && *value <= y).collect_vec();
+    let operands = steps.iter().flat_map(|&step| &graph.node(step).args).chain([&y]);
+    let given = wrt
+        .iter()
+        .chain(operands.filter(|arg| !steps.contains(arg)))
+        .copied()
+        .unique()
+        .collect_vec();
+    let (mut part, mut inner) = (opweld::Graph::new("part"), HashMap::new());
+    let name = |value: &Value| value.index().to_string();
+    for value in &given {
+        inner.insert(*value, part.input(&name(value), graph.ty(*value).clone()));
+    }
+    for &step in &steps {
+        let args = graph.node(step).args.iter().map(|arg| inner[arg]).collect_vec();
+        inner.insert(step, part.copy(graph.node(step), &args));
+    }
+    part.output("y", inner[&y]);
+    bind_symbols(&mut part);
+
+    let names = wrt.iter().map(name).collect_vec();
+    let part = opweld_ir::differentiate(&part, &names.iter().map(String::as_str).collect_vec())?;
+    let gradients = part.outputs()[1..].iter().map(|(_, value)| *value).collect_vec();
+    let mut outer: HashMap<_, _> = part.inputs().iter().copied().zip(given).collect();
+    outer.extend(part.inputs().last().map(|&seed| (seed, dy)));
+    for value in part.values().filter(|&value| !matches!(part.node(value).op, Op::Input(_))) {
+        let args = part.node(value).args.iter().map(|arg| outer[arg]).collect_vec();
+        outer.insert(value, graph.add(part.node(value).op.clone(), &args)?);
+    }
+    Ok(gradients.iter().map(|gradient| outer[gradient]).collect())
+}

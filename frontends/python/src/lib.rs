@@ -1,0 +1,52 @@
+//! `opweld._native`, on which the Python package is built. `opweld/_native.pyi` gives its types.
+
+mod array;
+mod call;
+mod dtype;
+mod engine;
+mod graph;
+mod size;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+
+use opweld::Target;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+pyo3::create_exception!(opweld, Error, PyRuntimeError, "A bad graph, option, artifact or call.");
+pyo3::create_exception!(opweld._native, NeedsValue, Error, "An input's value decides a shape.");
+
+fn error(cause: impl Display) -> PyErr {
+    Error::new_err(format!("{cause:#}"))
+}
+
+/// Runs the command `opweld`, and says whether it succeeded.
+#[pyfunction]
+fn command(py: Python<'_>, arguments: Vec<OsString>) -> bool {
+    py.detach(|| opweld_cli::run(arguments.into_iter()))
+}
+
+/// The latest target that a GPU of this compute capability, times ten, runs.
+#[pyfunction]
+fn cuda_target(capability: u32) -> Option<String> {
+    let fits = |target: &&Target| target.capability() <= Some(capability);
+    Target::CUDA.iter().find(fits).map(Target::to_string)
+}
+
+#[pyfunction]
+fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
+    let (target, kind) = (target.parse().map_err(error)?, kind.parse().map_err(error)?);
+    Ok(opweld::is_faster(target, kind, policy.parse().map_err(error)?))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::engine::{Engine, compile, load, onnx_inputs, totals};
+    #[pymodule_export]
+    use super::{Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, size::Size};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

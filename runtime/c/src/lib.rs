@@ -1,0 +1,254 @@
+//! The runtime's C API. `include/opweld.h` is generated from this, and `docs/c.md` is its manual.
+
+#![expect(clippy::missing_safety_doc, reason = "docs/c.md says once what the pointers must be")]
+
+mod types;
+
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::null_mut;
+
+use opweld_runtime::{Artifact, Call, Destination, Module, Port, RunError, Tensor};
+pub use types::*;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// A loaded artifact, which any number of threads may run at once.
+pub struct OpweldModule {
+    module: Module,
+    /// The name and type of each input, and then of each output.
+    texts: Vec<[CString; 2]>,
+}
+
+thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
+
+/// Every function that can fail runs in this, so that no panic reaches C.
+fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Option<T> {
+    let outcome = catch_unwind(AssertUnwindSafe(body));
+    let result =
+        outcome.unwrap_or_else(|_| Err("the call failed, which is a fault in opweld".into()));
+    let note = |error: &dyn ToString| LAST_ERROR.try_with(|last| last.replace(c_string(error)));
+    result.inspect_err(|error| _ = note(error)).ok()
+}
+
+fn c_string(text: &dyn ToString) -> CString {
+    CString::new(text.to_string().replace('\0', "\\0")).unwrap_or_default()
+}
+
+fn given<T>(pointer: Option<T>, what: &str) -> Result<T> {
+    pointer.ok_or_else(|| format!("expected {what}, but found NULL").into())
+}
+
+/// A pointer that is not null, even if the array is empty and C gave null for it.
+fn array<T>(start: *const T, count: usize, what: &str) -> Result<*mut [T]> {
+    let start = if count == 0 { std::ptr::dangling() } else { start };
+    given(
+        (!start.is_null()).then(|| std::ptr::slice_from_raw_parts_mut(start.cast_mut(), count)),
+        what,
+    )
+}
+
+fn loaded(artifact: impl FnOnce() -> Result<Artifact>) -> *mut OpweldModule {
+    let load = || {
+        let module = Module::new(artifact()?)?;
+        let ports = module.signature().inputs().iter().chain(module.signature().outputs());
+        let texts = ports.map(|port| [c_string(&port.name), c_string(&port.ty)]).collect();
+        Ok(Box::into_raw(Box::new(OpweldModule { module, texts })))
+    };
+    guarded(load).unwrap_or(null_mut())
+}
+
+impl OpweldModule {
+    fn port(&self, ports: &[Port], first: usize, index: usize) -> Result<OpweldPort> {
+        let count = ports.len();
+        let port = ports
+            .get(index)
+            .ok_or(format!("expected an index below {count}, but found {index}"))?;
+        let [name, type_text] = &self.texts[first + index];
+        OpweldPort::new(port, name, type_text)
+    }
+
+    fn prepare(&self, inputs: &[OpweldTensor], output_count: usize) -> Result<Call<'_>> {
+        let expected = self.module.signature().outputs().len();
+        if output_count != expected {
+            return Err(format!("expected {expected} output(s), but found {output_count}").into());
+        }
+        let types = inputs.iter().map(OpweldTensor::ty).collect::<Result<Vec<_>>>()?;
+        Ok(self.module.prepare(types.into_iter())?)
+    }
+}
+
+/// The library's `OPWELD_ABI_VERSION`, which should be the header's.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_abi_version() -> u32 {
+    OPWELD_ABI_VERSION
+}
+
+/// Why this thread's last failed call failed. The text lives until its next failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_last_error() -> *const c_char {
+    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The bytes of one element, or 0 for a number that is no dtype.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_dtype_bytes(dtype: u32) -> usize {
+    guarded(|| dtype_of(dtype)).map_or(0, |dtype| dtype.bytes())
+}
+
+/// Maps an artifact, or gives NULL. It holds native code, so load only those that you trust.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opweld_load(path: *const c_char) -> *mut OpweldModule {
+    loaded(|| {
+        // SAFETY: the caller gives a C string.
+        let path = given((!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }), "a path")?;
+        Ok(Artifact::load(OsStr::from_bytes(path.to_bytes()))?)
+    })
+}
+
+/// Likewise, from a copy of an artifact's bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opweld_load_bytes(bytes: *const c_void, len: usize) -> *mut OpweldModule {
+    loaded(|| {
+        // SAFETY: the caller gives that many bytes.
+        let bytes = unsafe { &*array(bytes.cast::<u8>(), len, "an artifact's bytes")? };
+        Ok(Artifact::from_bytes(Tensor::new(&[len], bytes)?)?)
+    })
+}
+
+/// NULL is allowed. No other thread may be using the module.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_free(module: Option<Box<OpweldModule>>) {
+    guarded(|| {
+        drop(module);
+        Ok(())
+    });
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_input_count(module: Option<&OpweldModule>) -> usize {
+    module.map_or(0, |loaded| loaded.module.signature().inputs().len())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_output_count(module: Option<&OpweldModule>) -> usize {
+    module.map_or(0, |loaded| loaded.module.signature().outputs().len())
+}
+
+/// Describes an input. Like every function that gives a bool, it gives false if it fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_input(
+    module: Option<&OpweldModule>,
+    index: usize,
+    port: Option<&mut MaybeUninit<OpweldPort>>,
+) -> bool {
+    let describe = || {
+        let loaded = given(module, "a module")?;
+        given(port, "a port")?.write(loaded.port(loaded.module.signature().inputs(), 0, index)?);
+        Ok(())
+    };
+    guarded(describe).is_some()
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_output(
+    module: Option<&OpweldModule>,
+    index: usize,
+    port: Option<&mut MaybeUninit<OpweldPort>>,
+) -> bool {
+    let describe = || {
+        let (loaded, first) = (given(module, "a module")?, opweld_input_count(module));
+        let outputs = loaded.module.signature().outputs();
+        given(port, "a port")?.write(loaded.port(outputs, first, index)?);
+        Ok(())
+    };
+    guarded(describe).is_some()
+}
+
+/// How many threads a call uses, its own included. At first there is one for each core.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_threads(module: Option<&OpweldModule>) -> usize {
+    module.map_or(0, |loaded| loaded.module.threads())
+}
+
+/// The results are the same for any number. No other thread may be using the module.
+#[unsafe(no_mangle)]
+pub extern "C" fn opweld_set_threads(module: Option<&mut OpweldModule>, threads: usize) -> bool {
+    let set = || {
+        let module = &mut given(module, "a module")?.module;
+        if threads == 0 {
+            return Err("expected at least 1 thread, but found 0".into());
+        }
+        *module = Module::new(module.artifact().clone())?.with_threads(threads);
+        Ok(())
+    };
+    guarded(set).is_some()
+}
+
+/// Sets each output's dtype, rank and shape to what these inputs give. No `data` is used or changed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opweld_output_shapes(
+    module: Option<&OpweldModule>,
+    inputs: *const OpweldTensor,
+    input_count: usize,
+    outputs: *mut OpweldTensor,
+    output_count: usize,
+) -> bool {
+    let describe = || {
+        let loaded = given(module, "a module")?;
+        // SAFETY: the caller gives arrays of these lengths.
+        let call =
+            loaded.prepare(unsafe { &*array(inputs, input_count, "inputs")? }, output_count)?;
+        // SAFETY: as above, and the inputs, which may be in the same array, are no longer borrowed.
+        let outputs = unsafe { &mut *array(outputs, output_count, "outputs")? };
+        let types = loaded.module.signature().outputs().iter().zip(call.output_shapes());
+        outputs
+            .iter_mut()
+            .zip(types)
+            .try_for_each(|(to, (port, shape))| to.set_type(port.ty.dtype, shape))
+    };
+    guarded(describe).is_some()
+}
+
+/// Computes the outputs into their `data`. They must have the types that `opweld_output_shapes` gives.
+/// An output may have an input's memory, which is then updated in place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opweld_run(
+    module: Option<&OpweldModule>,
+    inputs: *const OpweldTensor,
+    input_count: usize,
+    outputs: *const OpweldTensor,
+    output_count: usize,
+) -> bool {
+    let run = || {
+        let loaded = given(module, "a module")?;
+        // SAFETY: the caller gives arrays of these lengths.
+        let (inputs, outputs) = unsafe {
+            (&*array(inputs, input_count, "inputs")?, &*array(outputs, output_count, "outputs")?)
+        };
+        let (mut call, signature) =
+            (loaded.prepare(inputs, output_count)?, loaded.module.signature());
+        let source =
+            |(tensor, port): (&OpweldTensor, &Port)| Ok(tensor.start(&port.name)?.cast_const());
+        let sources =
+            inputs.iter().zip(signature.inputs()).map(source).collect::<Result<Vec<_>>>()?;
+        let mut destinations = Vec::with_capacity(output_count);
+        for ((tensor, port), shape) in
+            outputs.iter().zip(signature.outputs()).zip(call.output_shapes())
+        {
+            let (expected, found) = ((port.ty.dtype, &shape[..]), tensor.ty()?);
+            if found != expected {
+                let [expected, found] =
+                    [expected, found].map(|(dtype, shape)| format!("{dtype}{shape:?}"));
+                return Err(RunError::output(&port.name, expected, found).into());
+            }
+            destinations.push(Destination { start: tensor.start(&port.name)?, is_fresh: false });
+        }
+        // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
+        Ok(unsafe { call.run(&sources, &destinations) }?)
+    };
+    guarded(run).is_some()
+}
