@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # It defines `prims::fma`.
 
 from ..._native import Size
 from ..builder import Operand, Value, wide
