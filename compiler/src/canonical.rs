@@ -139,7 +139,7 @@ impl Canonical<'_> {
     }
 
     /// A product with one column would use one lane of a register tile, and as a reduction uses all.
-    fn row_sums(&mut self, a: Value, column: Value) -> Result {
+    pub fn row_sums(&mut self, a: Value, column: Value) -> Result {
         let Type { dtype, mut shape, .. } = self.graph.ty(column).clone();
         let rank = shape.len();
         shape.swap(rank - 2, rank - 1);

@@ -17,6 +17,7 @@ mod error;
 mod explain;
 mod fold;
 mod fuse;
+mod gemv;
 mod gradient;
 mod layout;
 mod machine;

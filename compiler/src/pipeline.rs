@@ -10,6 +10,7 @@ use crate::canonical::separate_outputs;
 use crate::explain::Explanation;
 use crate::fold::fold;
 use crate::fuse::fuse;
+use crate::gemv::sum_along_rows;
 use crate::layout::choose_layouts;
 use crate::machine::Machine;
 use crate::precision::{Contractions, narrow_constants};
@@ -47,6 +48,8 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     }
     if machine.is_gpu() {
         graph = fold(&expand_unserved_attention(&graph)?)?;
+    } else if options.fuse {
+        graph = sum_along_rows(&graph)?;
     }
     if options.fuse {
         graph = split_sums(&graph, &machine)?;

@@ -264,6 +264,21 @@ fn products_decode_constant_weights() {
 }
 
 #[test]
+fn one_row_is_summed_along_weights_that_are_inputs() {
+    for (format, parts) in FORMATS {
+        let text = format!(
+            "graph g(x: f32[1, k], v: f32[n, k]) -> (y) {{
+               {parts} = quantize(v, {format})
+               y = relu(matmul(x, transpose(dequantize({parts}, {format}, len=k), perm=[1, 0])))
+             }}"
+        );
+        let launches = explain(&parse(&text), &Options::default()).unwrap().launches;
+        assert!(launches.iter().all(|launch| launch.kind != "contraction"));
+        check(&text, &[[0, 3], [3, 0], [1, 1], [4133, 3], [131, 9]]);
+    }
+}
+
+#[test]
 fn weights_that_are_not_finite_or_are_huge_keep_their_values() {
     let text = "graph g(x: f32[m, k], w: f32[k, n]) -> (y) { y = matmul(mul(x, 1e-3), w, precision=mxfp8) }";
     for special in [f64::NAN, f64::INFINITY, 1e38] {

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use rustc_hash::FxHashMap;
 
 use super::{
-    Argument, Instruction, Kernel, Operand, Pointer, Reg, Scalar, Statement, Ty, Val, Var,
+    Argument, BinaryOp, Instruction, Kernel, Operand, Pointer, Reg, Scalar, Statement, Ty, Val, Var,
 };
 
 /// Each pure instruction is emitted once, in the outermost block that has its operands, so no back
@@ -25,6 +25,8 @@ struct Register {
     ty: Ty,
     depth: usize,
     constant: Option<u64>,
+    /// How many of the lowest bits of an index are sure to be zero.
+    zeros: u32,
 }
 
 #[derive(Default)]
@@ -134,6 +136,8 @@ impl Builder {
             }
         }
         let counter = self.register(zero.ty, self.depth() + 1, None);
+        self.0.borrow_mut().registers[counter.reg.0].zeros =
+            self.zeros(start.reg).min(self.zeros(step.reg));
         let body = self.block(|| body(counter));
         self.push(Statement::Loop {
             counter: counter.reg,
@@ -171,7 +175,7 @@ impl Builder {
 
     fn register(&self, ty: Ty, depth: usize, constant: Option<u64>) -> Val<'_> {
         let registers = &mut self.0.borrow_mut().registers;
-        registers.push(Register { ty, depth, constant });
+        registers.push(Register { ty, depth, constant, zeros: 0 });
         Val { builder: self, reg: Reg(registers.len() - 1), ty }
     }
 
@@ -193,6 +197,7 @@ impl Builder {
         }
         let constant = if let Instruction::Constant(bits) = key.0 { Some(bits) } else { None };
         let value = self.register(ty, depth, constant);
+        self.0.borrow_mut().registers[value.reg.0].zeros = self.zeros_of(&key.0);
         let block = &mut self.0.borrow_mut().blocks[depth];
         block.statements.push(Statement::Let(value.reg, key.0.clone()));
         block.known.insert(key, value.reg);
@@ -204,6 +209,20 @@ impl Builder {
         let value = self.register(ty, self.depth(), None);
         self.push(Statement::Let(value.reg, instruction));
         value
+    }
+
+    pub(super) fn zeros(&self, reg: Reg) -> u32 {
+        self.0.borrow().registers[reg.0].zeros
+    }
+
+    fn zeros_of(&self, instruction: &Instruction) -> u32 {
+        match *instruction {
+            Instruction::Constant(bits) => bits.trailing_zeros(),
+            Instruction::Binary(BinaryOp::Mul, a, b) => (self.zeros(a) + self.zeros(b)).min(64),
+            Instruction::Binary(BinaryOp::Add | BinaryOp::Sub, a, b)
+            | Instruction::Select(_, a, b) => self.zeros(a).min(self.zeros(b)),
+            _ => 0,
+        }
     }
 
     pub(super) fn constant_bits(&self, reg: Reg) -> Option<u64> {

@@ -52,6 +52,11 @@ impl<'b> Val<'b> {
         matches!(self.ty.scalar, Scalar::I64 | Scalar::Bool).then_some(bits as i64)
     }
 
+    /// The greatest power of two, up to `most`, that an index is sure to be a multiple of.
+    pub fn alignment(self, most: i64) -> i64 {
+        1 << self.builder.zeros(self.reg).min(most.ilog2())
+    }
+
     /// A scalar in each of `lanes` lanes. A vector stays as it is.
     pub fn splat(self, lanes: usize) -> Self {
         if self.ty.lanes >= lanes {

@@ -37,6 +37,9 @@ impl<'b> Point<'_, 'b> {
             scalar::cast(word, format.word(), DType::U32)
         });
         let place = match cx.spread(&index[axis]) {
+            Spread::Consecutive(first) if first.alignment(per_word) == per_word => {
+                cx.b.lane_numbers(Scalar::I32, cx.lanes)
+            }
             Spread::Consecutive(first) => {
                 first.to(Scalar::I32) + cx.b.lane_numbers(Scalar::I32, cx.lanes)
             }
@@ -58,7 +61,7 @@ impl<'b> Point<'_, 'b> {
         index: &[Size],
         convert: impl Fn(Val<'b>) -> Val<'b>,
     ) -> Val<'b> {
-        let (cx, len) = (self.cx, &self.cx.body.ty(value).shape[axis]);
+        let (cx, len, is_masked) = (self.cx, &self.cx.body.ty(value).shape[axis], self.is_masked());
         let mut element = |position: Size| {
             let mut index = index.to_vec();
             index[axis] = position;
@@ -67,13 +70,20 @@ impl<'b> Point<'_, 'b> {
         let Spread::Consecutive(first) = cx.spread(&index[axis]) else {
             return element(cx.divide(&index[axis], &share.into()));
         };
-        let entries =
-            first.floor_mod(share).to(Scalar::I32) + cx.b.lane_numbers(Scalar::I32, cx.lanes);
+        // The furthest that the first lane can be into its share.
+        let lead = share - first.alignment(share);
+        let within = if lead == 0 { cx.b.index(0) } else { first.floor_mod(share) };
+        let entries = within.to(Scalar::I32) + cx.b.lane_numbers(Scalar::I32, cx.lanes);
         let position = |step: i64| {
-            cx.uniform((first.floor_div(share) + step).min(cx.size(len) - 1).max(0), len)
+            let position = first.floor_div(share) + step;
+            let is_reached = !is_masked && step * share < cx.lanes as i64;
+            cx.uniform(
+                if is_reached { position } else { position.min(cx.size(len) - 1).max(0) },
+                len,
+            )
         };
         let earliest = element(position(0));
-        (1..=(cx.lanes as i64 + share - 2) / share).fold(earliest, |earlier, step| {
+        (1..=(lead + cx.lanes as i64 - 1) / share).fold(earliest, |earlier, step| {
             entries.ge(step * share).select(element(position(step)), earlier)
         })
     }
