@@ -19,6 +19,10 @@ pub(crate) fn link(kernels: &[&Kernel], modules: &[String]) -> Result<Image, Err
         functions.push(function);
     }
     let (mut text, mut entries) = (declarations.join("\n") + "\n", Vec::new());
+    // This instruction belongs to one GPU alone, and later ones need not have it.
+    if functions.iter().any(|function| function.contains(".block_scale")) {
+        text = text.replace(".target sm_120\n", ".target sm_120a\n");
+    }
     for function in functions {
         text += "\n.visible .entry ";
         entries.push(text.len());

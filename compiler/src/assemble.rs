@@ -13,7 +13,8 @@ use crate::canonical::base;
 use crate::fuse::{Frame, Fused, Group};
 use crate::machine::Machine;
 use crate::schedule::{
-    PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable, schedule, updated_operand,
+    Exact, PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable, schedule,
+    updated_operand,
 };
 use crate::{Error, cost};
 
@@ -37,6 +38,7 @@ struct Likeness {
     nodes: Vec<(Op, Vec<Value>, Type)>,
     outputs: Vec<Value>,
     constants: Vec<bool>,
+    exact: Vec<Exact>,
     frame: Option<Frame>,
 }
 
@@ -51,6 +53,10 @@ impl Scheduled {
                     .is_some_and(|tensor| is_packable(body, position, tensor))
             };
             let constants = operands.iter().enumerate().map(is_constant).collect_vec();
+            let multiplies =
+                machine.is_gpu() && body.values().any(|value| body.node(value).op.is_contraction());
+            let exact = operands.iter().filter(|_| multiplies);
+            let exact = exact.map(|&operand| Exact::of(&fused.graph, operand, &[])).collect_vec();
             let nodes = body
                 .values()
                 .map(|value| body.node(value))
@@ -60,17 +66,29 @@ impl Scheduled {
                 nodes: nodes.collect(),
                 outputs,
                 constants: constants.clone(),
+                exact: exact.clone(),
                 frame: frame.clone(),
             });
             if is_new {
                 let mut new = schedule(
-                    Task { body, constants: &constants, machine: &machine, symbols: &symbols },
+                    Task {
+                        body,
+                        constants: &constants,
+                        exact: &exact,
+                        machine: &machine,
+                        symbols: &symbols,
+                    },
                     frame.as_ref(),
                 )?;
+                let mut kinds = Vec::new();
                 for (number, stage) in new.stages.iter_mut().enumerate() {
-                    let variant =
-                        if stage.is_variant { format!("_{number}") } else { String::new() };
-                    stage.kernel.name = format!("{}_{index}{variant}", stage.skeleton.name());
+                    let suffix = if kinds.contains(&stage.skeleton) {
+                        format!("_{number}")
+                    } else {
+                        String::new()
+                    };
+                    stage.kernel.name = format!("{}_{index}{suffix}", stage.skeleton.name());
+                    kinds.push(stage.skeleton);
                 }
                 schedules.push(new);
             }

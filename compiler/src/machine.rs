@@ -26,6 +26,8 @@ pub(crate) struct Machine {
     pub dots_pairs: bool,
     /// How much faster than in f32 products are under the policies that the hardware serves.
     pub speedups: &'static [Speedup],
+    /// Whether every attention has a policy, and so may round its weights.
+    pub rounds_weights: bool,
     pub costs: CostModel,
 }
 
@@ -42,6 +44,14 @@ const BF16_DOTS: &[Speedup] = &[
     Speedup { precision: Precision::Mxfp8, products: 1.8, attention: 1.0 },
 ];
 
+/// Estimates for tensor cores, from NVIDIA's peak rates. The first three need no FP8 instruction.
+const TENSOR_CORES: &[Speedup] = &[
+    Speedup { precision: Precision::Tf32, products: 3.0, attention: 2.0 },
+    Speedup { precision: Precision::Bf32, products: 5.0, attention: 4.0 },
+    Speedup { precision: Precision::Mxfp8, products: 4.0, attention: 2.0 },
+    Speedup { precision: Precision::Fp8, products: 7.0, attention: 1.0 },
+];
+
 impl Machine {
     /// As LLVM serves it.
     pub fn of(target: Target) -> Self {
@@ -56,13 +66,15 @@ impl Machine {
             streaming_bytes: 24 << 20,
             dots_pairs: false,
             speedups: &[],
+            rounds_weights: false,
             costs: CostModel { launch_ns: 1000.0, bytes_per_ns: 30.0, flops_per_ns: 150.0 },
         };
         if let Some(capability) = target.capability() {
             // Roughly an H100 without its tensor cores. The CPUs' tiles and caches play no part.
             let costs =
                 CostModel { launch_ns: 3000.0, bytes_per_ns: 2500.0, flops_per_ns: 50_000.0 };
-            return Self { processor: Processor::Cuda(capability), costs, ..avx2 };
+            let speedups = &TENSOR_CORES[..if capability < 89 { 3 } else { 4 }];
+            return Self { processor: Processor::Cuda(capability), speedups, costs, ..avx2 };
         }
         match target {
             Target::X86_64V4 => Self {
@@ -91,8 +103,22 @@ impl Machine {
         }
     }
 
+    /// That of a GPU, times ten, and otherwise zero.
+    pub fn capability(&self) -> u32 {
+        if let Processor::Cuda(capability) = self.processor { capability } else { 0 }
+    }
+
     pub fn is_gpu(&self) -> bool {
-        matches!(self.processor, Processor::Cuda(_))
+        self.capability() > 0
+    }
+
+    pub fn has_fp8(&self) -> bool {
+        self.capability() >= 89
+    }
+
+    /// Whether its `mma` applies the scales of MX blocks.
+    pub fn scales_blocks(&self) -> bool {
+        self.capability() == 120
     }
 
     /// With the schedules of another target, if one is given.

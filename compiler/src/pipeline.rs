@@ -32,7 +32,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
 
 /// From a graph to kernels in the kernel IR.
 fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
-    let machine = Machine::of(target).like(options.schedules_of).through(options.backend);
+    let mut machine = Machine::of(target).like(options.schedules_of).through(options.backend);
     if machine.is_gpu() && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
     }
@@ -40,6 +40,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     graph.verify()?;
     let graph = graph.without_gradient_marks()?;
     let contractions = Contractions::unless_plain(&graph, &options.precision)?;
+    machine.rounds_weights = contractions.as_ref().is_some_and(Contractions::rounds_all_attention);
     let rounded = contractions.map(|contractions| contractions.rounded()).transpose()?.flatten();
     let (is_rounded, graph) = (rounded.is_some(), rounded.unwrap_or(graph));
     let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;

@@ -8,6 +8,7 @@ use opweld_ir::{Binary, DType, Graph, GraphError, Op, PadMode, Reduction, Size, 
 use rustc_hash::FxHashSet;
 
 use crate::canonical::{Canonical, Known, pruned};
+use crate::cost::estimate;
 use crate::fuse::broadcast_statistics;
 use crate::machine::Machine;
 use crate::rows::Rows;
@@ -24,6 +25,9 @@ const MOST_BLOCKS: i64 = 128;
 
 /// The same for a GPU: eight for each multiprocessor of an H100.
 const MOST_GPU_BLOCKS: i64 = 1056;
+
+/// The most elements that a GPU's block of threads keeps in its registers.
+const LONGEST_HELD_ROW: i64 = 1 << 14;
 
 /// A block has this many lines and elements or more, so that its results are few beside it.
 const LEAST_LINES: i64 = 128;
@@ -110,6 +114,21 @@ fn cut(rows: &Rows, statistics: &[Rows], is_gpu: bool) -> Option<Cut> {
             .then(|| Cut::Blocks(Blocks { lines: lines.clone(), width: width.clone(), height }))
     };
     let least = Size::from(LEAST_BLOCK).floor_div(inner).maximum(LEAST_LINES);
+    // One block of threads reduces a row, so a few rows of many runs would leave a GPU idle.
+    let are_few = estimate(&rows.count()) < (MOST_GPU_BLOCKS / 4) as f64;
+    // A norm may hold its row instead, which spares it two more reads.
+    let may_be_held = statistics.contains(rows)
+        && rows.len().as_constant().is_none_or(|len| len <= LONGEST_HELD_ROW);
+    if is_gpu
+        && are_few
+        && !may_be_held
+        && *runs != 1
+        && !rows.are_columns()
+        && reaches(LEAST_ELEMENTS)
+    {
+        let shape = [outer, runs, inner, run].map(Size::clone).into();
+        return Some(Cut::Axis { shape, first: 3, second: 1 });
+    }
     if statistics.contains(rows) {
         // Each block is read twice, so it has to stay in the cache.
         return blocks(runs, inner, least).filter(|_| is_matrix && reaches(LEAST_ELEMENTS));
@@ -147,7 +166,7 @@ fn cut(rows: &Rows, statistics: &[Rows], is_gpu: bool) -> Option<Cut> {
     hosts.find_map(for_host).or_else(|| match rows.count() == 1 {
         _ if !reaches(LEAST_ELEMENTS) => None,
         true => blocks(run, inner, run.ceil_div(most_blocks).maximum(least))
-            .filter(|_| run.as_constant().is_some()),
+            .filter(|_| is_gpu || run.as_constant().is_some()),
         false => {
             blocks(runs, inner, runs.ceil_div(most_blocks).maximum(least)).filter(|_| is_matrix)
         }

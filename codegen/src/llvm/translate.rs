@@ -22,6 +22,9 @@ const METADATA: &str = r#"!0 = !{i32 1}
 /// guess heat from nesting, and spill the tile's sums to keep constants of some deeper loop.
 const HOT_ASSIGNMENTS: usize = 24;
 
+/// A GPU's loop with this many statements is not to be unrolled.
+const LONG_GPU_LOOP: usize = 128;
+
 pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
     let facts = kernel.block.map_or_else(Facts::default, |_| Facts::of(kernel));
@@ -168,8 +171,16 @@ impl Function<'_> {
         let assignments =
             body.iter().filter(|statement| matches!(statement, Statement::Assign(..)));
         let is_hot = self.kernel.block.is_none() && assignments.count() >= HOT_ASSIGNMENTS;
-        let weights = if is_hot { ", !prof !1" } else { "" };
-        self.line(format!("br i1 {more}, label %loop{id}, label %exit{id}{weights}\nexit{id}:"));
+        // ptxas would unroll by its own lights, and spill.
+        let is_long = self.kernel.block.is_some() && body.len() >= LONG_GPU_LOOP;
+        let notes = if is_long {
+            ", !llvm.loop !0"
+        } else if is_hot {
+            ", !prof !1"
+        } else {
+            ""
+        };
+        self.line(format!("br i1 {more}, label %loop{id}, label %exit{id}{notes}\nexit{id}:"));
     }
 
     fn operand(&mut self, instruction: &Instruction, ty: Ty) -> String {

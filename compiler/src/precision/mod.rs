@@ -56,6 +56,12 @@ pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunEr
 }
 
 impl Contractions {
+    pub fn rounds_all_attention(&self) -> bool {
+        self.all
+            .iter()
+            .all(|own| own.kind != OpKind::Attention || own.precision() != Precision::Fp32)
+    }
+
     /// `None` if nothing is rounded.
     pub fn rounded(&self) -> Result<Option<Graph>, Error> {
         let rounds = self.all.iter().any(|contraction| contraction.precision() != Precision::Fp32);

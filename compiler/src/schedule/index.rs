@@ -151,6 +151,11 @@ impl<'b> Emitter<'b> {
                 .is_some_and(|greatest| (limit - greatest - 1).is_never_negative())
     }
 
+    /// For an index that is consecutive across the lanes: true only if it starts at a multiple of them.
+    pub fn is_aligned(&self, index: &Size) -> bool {
+        index.div_rem(&(self.lanes as i64).into()).1.as_symbol().is_some()
+    }
+
     fn greatest(&self, index: &Size) -> Option<Size> {
         let of_atom = |atom: &Atom| match atom {
             _ if !has_variable(atom) => Some(atom.clone().into()),
@@ -186,25 +191,45 @@ impl<'b> Emitter<'b> {
 
     pub fn spread(&self, index: &Size) -> Spread<'b> {
         // Outer variables are older. Adding them first lets the builder hoist the partial sums.
-        let age = |term: &&Term| {
-            let symbols =
-                Size::product(&term.factors.iter().cloned().map(Size::from).collect_vec());
+        let age = |(_, factors): &(Size, Vec<Atom>)| {
+            let symbols = Size::product(&factors.iter().cloned().map(Size::from).collect_vec());
             symbols.symbols().into_iter().filter_map(variable_number).max()
         };
-        let terms = index.terms().iter().sorted_by_cached_key(age).map(|term| {
-            let factors = term.factors.iter().map(|atom| self.spread_of_atom(atom));
-            factors.fold(Spread::Uniform(self.b.index(term.coefficient)), |product, factor| match (
-                product, factor,
-            ) {
-                (Spread::Uniform(one), _) if one.as_integer() == Some(1) => factor,
-                _ => self.combine(product, factor, |a, b| a * b),
-            })
-        });
+        let terms =
+            self.products(index).into_iter().sorted_by_cached_key(age).map(|(stride, factors)| {
+                let stride = stride
+                    .as_constant()
+                    .map_or_else(|| self.size(&stride), |known| self.b.index(known));
+                let factors = factors.iter().map(|atom| self.spread_of_atom(atom));
+                factors.fold(Spread::Uniform(stride), |product, factor| match (product, factor) {
+                    (Spread::Uniform(one), _) if one.as_integer() == Some(1) => factor,
+                    _ => self.combine(product, factor, |a, b| a * b),
+                })
+            });
         terms.fold(Spread::Uniform(self.b.index(0)), |sum, term| match (sum, term) {
             (Spread::Uniform(a), Spread::Consecutive(b))
             | (Spread::Consecutive(a), Spread::Uniform(b)) => Spread::Consecutive(a + b),
             _ => self.combine(sum, term, |a, b| a + b),
         })
+    }
+
+    /// The terms, each as a stride and the factors that it multiplies. A GPU has no stack to keep a
+    /// stride for each, so there the terms with the same variables share one.
+    fn products(&self, index: &Size) -> Vec<(Size, Vec<Atom>)> {
+        let mut products: Vec<(Size, Vec<Atom>)> = Vec::new();
+        for term in index.terms() {
+            if !self.b.is_for_gpu() || !term.factors.iter().any(has_variable) {
+                products.push((term.coefficient.into(), term.factors.clone()));
+                continue;
+            }
+            let variables =
+                term.factors.iter().filter(|atom| has_variable(atom)).cloned().collect_vec();
+            match products.iter_mut().find(|(_, factors)| *factors == variables) {
+                Some((sum, _)) => *sum = &*sum + stride(term),
+                None => products.push((stride(term), variables)),
+            }
+        }
+        products
     }
 
     fn spread_of_atom(&self, atom: &Atom) -> Spread<'b> {

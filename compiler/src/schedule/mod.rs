@@ -27,7 +27,7 @@ use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
 pub(crate) use contraction::{Panels, is_packable};
-pub(crate) use gpu::expand_unserved_attention;
+pub(crate) use gpu::{Exact, expand_unserved_attention};
 pub(crate) use scatter::updated_operand;
 
 use crate::canonical::deduplicated;
@@ -72,6 +72,8 @@ pub(crate) struct Task<'a> {
     pub body: &'a Graph,
     /// For each input of the body, whether its data is known now.
     pub constants: &'a [bool],
+    /// For a product on a GPU, the formats that hold each input.
+    pub exact: &'a [Exact],
     pub machine: &'a Machine,
     /// The sizes that kernels are passed.
     pub symbols: &'a [String],

@@ -8,6 +8,8 @@ mod convolution;
 mod devices;
 mod functions;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
+mod gpu_formats;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_tiles;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_traffic;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
-use anyhow::{Error, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use itertools::{Itertools, iproduct};
 use libtest_mimic::{Arguments, Completion, Trial};
 use opweld::{Artifact, Backend, Device, Graph, Module, Options, Precision, Target, Tensor};
@@ -18,6 +18,8 @@ use opweld_cli::engine::Engine;
 use opweld_cli::golden::{Case, Fusion, Golden};
 use opweld_cli::source::Source;
 use opweld_stand_in::Gpu;
+
+const HAS_GPUS: bool = cfg!(all(feature = "llvm", feature = "cuda"));
 
 #[derive(Clone, Copy)]
 enum Variant {
@@ -36,30 +38,37 @@ fn main() -> Result<ExitCode> {
     }
     graphs.sort();
 
-    let gpus = Target::CUDA.iter().filter(|_| cfg!(all(feature = "llvm", feature = "cuda")));
-    let on_gpus = gpus.map(|target| (&Backend::Llvm, target, true));
+    let on_gpus = [(&Backend::Llvm, &Target::Sm90, true), (&Backend::Llvm, &Target::Sm80, false)];
     // The bf16 extension changes only products under a policy, which have trials of their own.
     let cpus = Target::ALL.iter().filter(|&&target| target != Target::X86_64V4Bf16);
     let compiled = iproduct!(Backend::AVAILABLE, cpus, [true, false])
-        .chain(on_gpus.clone())
-        .chain(on_gpus.rev().take(1).map(|(backend, target, _)| (backend, target, false)));
+        .chain(on_gpus.into_iter().filter(|_| HAS_GPUS));
     let compiled =
         compiled.map(|(&backend, &target, fuse)| Variant::Compiled { backend, target, fuse });
     let variants = [Variant::Interpreted, Variant::Fusion].into_iter().chain(compiled);
     let assembled = Target::CUDA.iter().filter(|_| cfg!(feature = "llvm"));
     let variants = variants.chain(assembled.copied().map(Variant::Assembled));
-    let contracting = graphs.iter().filter(|path| has_contraction(path)).cloned();
+    let contracting =
+        graphs.iter().filter(|path| mentions(path, &["matmul(", "conv(", "attention("])).cloned();
     let rounded = iproduct!(contracting, Precision::ALL[1..].iter().copied().map(Variant::Rounded))
         .collect_vec();
-    let trials =
-        iproduct!(graphs, variants).chain(rounded).map(|(path, variant)| trial(path, variant));
+    // GPU targets differ only in what they have for FP8.
+    let narrow =
+        graphs.iter().filter(|path| HAS_GPUS && mentions(path, &["quantize(", "fp8", "f8e"]));
+    let others = [Target::Sm80, Target::Sm89, Target::Sm100, Target::Sm120]
+        .map(|target| Variant::Compiled { backend: Backend::Llvm, target, fuse: true });
+    let narrow = iproduct!(narrow.cloned(), others).collect_vec();
+    let trials = iproduct!(graphs, variants)
+        .chain(rounded)
+        .chain(narrow)
+        .map(|(path, variant)| trial(path, variant));
     let trials = trials.chain(emulation::loading::trials());
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
 }
 
-fn has_contraction(path: &Path) -> bool {
+fn mentions(path: &Path, words: &[&str]) -> bool {
     let text = fs::read_to_string(path).unwrap_or_default();
-    ["matmul(", "conv(", "attention("].iter().any(|op| text.contains(op))
+    words.iter().any(|word| text.contains(word))
 }
 
 fn trial(path: PathBuf, variant: Variant) -> Trial {
@@ -93,12 +102,7 @@ fn run(path: &Path, variant: Variant) -> Result<Completion> {
         Variant::Compiled { backend, target, fuse } => {
             let options = Options::default().backend(backend).target(target).fuse(fuse);
             if let Some(capability) = target.capability() {
-                let device = Device::Cuda(Gpu::new(capability).ordinal());
-                let module = Module::on(opweld::compile(&graph, &options)?, device)?;
-                let call = |inputs: &[&Tensor]| {
-                    opweld_stand_in::call(&module, inputs).map_err(Error::from_boxed)
-                };
-                return check_values(&golden, |case| case.judge_call(module.signature(), call));
+                return check_emulated(&golden, opweld::compile(&graph, &options)?, capability);
             }
             if !target.runs_here() {
                 return check_foreign(&golden, &opweld::compile(&graph, &options)?, target);
@@ -125,11 +129,31 @@ fn check_policy(graph: &Graph, golden: Golden, precision: Precision) -> Result<C
     {
         variants.push(Options::default().schedules_of(Target::X86_64V4Bf16));
     }
+    // The main policies each go to the first GPU that has an instruction for them.
+    let gpu = match precision {
+        Precision::Tf32 | Precision::Bf32 => Some(Target::Sm80),
+        Precision::Fp8 => Some(Target::Sm89),
+        Precision::Mxfp8 => Some(Target::Sm120),
+        _ => None,
+    };
+    if let Some((gpu, capability)) = gpu.zip(gpu.and_then(Target::capability)).filter(|_| HAS_GPUS)
+    {
+        let options = Options::default().target(gpu).precision(precision);
+        check_emulated(&golden, opweld::compile(graph, &options)?, capability).context(gpu)?;
+    }
     for options in variants {
         let engine = Engine::compile(graph, &options.precision(precision))?;
         check_values(&golden, |case| case.judge(&engine))?;
     }
     Ok(Completion::Completed)
+}
+
+/// On an emulated GPU of its own.
+fn check_emulated(golden: &Golden, artifact: Artifact, capability: u32) -> Result<Completion> {
+    let module = Module::on(artifact, Device::Cuda(Gpu::new(capability).ordinal()))?;
+    let call =
+        |inputs: &[&Tensor]| opweld_stand_in::call(&module, inputs).map_err(Error::from_boxed);
+    check_values(golden, |case| case.judge_call(module.signature(), call))
 }
 
 /// For a target that this CPU cannot run.

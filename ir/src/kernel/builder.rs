@@ -60,8 +60,17 @@ impl Builder {
         }))
     }
 
+    /// How many values have been made so far.
+    pub fn values(&self) -> usize {
+        self.0.borrow().registers.len()
+    }
+
     pub fn is_for_gpu(&self) -> bool {
-        self.0.borrow().gpu.is_some()
+        self.gpu_block().is_some()
+    }
+
+    pub(super) fn gpu_block(&self) -> Option<super::Block> {
+        self.0.borrow().gpu
     }
 
     pub fn finish(self, name: &str) -> Kernel {

@@ -13,6 +13,8 @@ pub const WARP: i64 = 32;
 /// address of the fault word, the sizes, and the buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Block {
+    /// The compute capability that it may count on, times ten.
+    pub capability: u32,
     pub threads: usize,
     pub sizes: usize,
 }
@@ -25,6 +27,12 @@ pub enum GpuOp {
     ToBf16,
     /// The nearest tf32, ties away from zero.
     ToTf32,
+    /// The bits of the nearest FP8, or of the largest for what is too large. It needs sm_89.
+    ToFp8(MmaFormat),
+    /// The bits of an E4M3 as an f16. It needs sm_89.
+    FromE4M3,
+    /// Four of the eight bytes of two words.
+    PickBytes([u8; 4]),
     /// Two to this power, within two units in the last place, and with subnormals as zero.
     Exp2,
     /// The greater of two f32s, or the one that is not NaN.
@@ -37,14 +45,20 @@ pub enum GpuOp {
     LoadMatrices { transposed: bool },
     /// The third operand plus the product of 16 rows by 8 columns, each of 32 bytes.
     Mma(MmaFormat),
+    /// The same, with two more operands: the scale of an MX block of each. It needs sm_120a.
+    ScaledMma(MmaFormat),
 }
 
 impl GpuOp {
     /// Whether all the threads of a warp must come to it together.
     pub fn is_collective(self) -> bool {
-        !matches!(
+        matches!(
             self,
-            Self::Thread | Self::ToBf16 | Self::ToTf32 | Self::Exp2 | Self::GreatestNumber
+            Self::ShuffleXor
+                | Self::ShuffleFrom
+                | Self::LoadMatrices { .. }
+                | Self::Mma(_)
+                | Self::ScaledMma(_)
         )
     }
 }
@@ -56,6 +70,7 @@ pub enum MmaFormat {
     F16,
     Bf16,
     E4M3,
+    E5M2,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -129,6 +144,25 @@ impl<'b> Val<'b> {
     /// `self` is four sums, `left` four words and `right` two, laid out as `mma.sync` has them.
     pub fn plus_product(self, format: MmaFormat, left: Self, right: Self) -> Self {
         self.builder.gpu(GpuOp::Mma(format), self.ty, &[left, right, self])
+    }
+
+    pub fn plus_scaled_product(
+        self,
+        format: MmaFormat,
+        [left, right]: [Self; 2],
+        scales: [Self; 2],
+    ) -> Self {
+        let [a, b] = scales.map(|byte| byte.convert(Conversion::Unsigned, Scalar::I32));
+        self.builder.gpu(GpuOp::ScaledMma(format), self.ty, &[left, right, self, a, b])
+    }
+
+    pub fn pick_bytes(self, other: Self, picks: [u8; 4]) -> Self {
+        self.builder.gpu(GpuOp::PickBytes(picks), self.ty, &[self, other])
+    }
+
+    /// Whether its kernel has instructions for FP8.
+    pub fn has_fp8(self) -> bool {
+        self.builder.gpu_block().is_some_and(|block| block.capability >= 89)
     }
 
     /// Scalars or equal vectors end to end. There is a power of two of them.

@@ -27,20 +27,23 @@ pub(super) fn schedule(task: Task) -> Schedule {
 
 fn in_order(task: Task, most_lanes: i64) -> Stage {
     let count = task.body.ty(task.body.outputs()[0].1).count();
-    task.gpu_stage(Skeleton::Map, THREADS, lanes_dividing(&count, most_lanes), |cx| {
-        elementwise(cx, &count, |_, _, _| ())
-    })
+    let lanes = lanes_dividing(&count, most_lanes);
+    // Several vectors for each thread keep enough loads in flight to fill the memory bus.
+    let each = task.unrolling(lanes, if lanes > 2 { 2 } else { 4 }, |cx| {
+        cx.point(None).store_all(&cx.vector(cx.tile(), &count))
+    });
+    task.gpu_stage(Skeleton::Map, THREADS, lanes, |cx| elementwise(cx, &count, each, |_, _, _| ()))
 }
 
-/// Stores `count` elements of each result, and gives the number of tiles. `give` sees each point
-/// first, with its offset and whether it is in range.
+/// Stores `count` elements of each result, with `each` vectors for a thread, and gives the number
+/// of tiles. `give` sees each point first, with its offset and whether it is in range.
 pub(super) fn elementwise<'b>(
     cx: &Emitter<'b>,
     count: &Size,
+    each: i64,
     give: impl Fn(&mut Point<'_, 'b>, &Size, Val<'b>),
 ) -> Size {
-    // Several vectors for each thread keep enough loads in flight to fill the memory bus.
-    let (vectors, each) = (cx.vectors(count), if cx.lanes > 2 { 2 } else { 4 });
+    let vectors = cx.vectors(count);
     let place = |slot: i64| {
         let number = cx.tile() * (each * THREADS) + cx.b.thread() + slot * THREADS;
         let (is_wanted, offset) = (number.lt(cx.size(&vectors)), cx.vector(number, count));

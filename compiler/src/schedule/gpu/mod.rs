@@ -15,7 +15,7 @@ mod vectors;
 
 use opweld_ir::Op;
 
-pub(crate) use product::expand_unserved_attention;
+pub(crate) use product::{Exact, expand_unserved_attention};
 
 use super::{Schedule, Task};
 use crate::fuse::Frame;

@@ -36,6 +36,16 @@ impl<'b> Emitter<'b> {
 }
 
 impl<'b> Team<'b> {
+    /// This thread's team of `2^bits` among `threads`, and the threads that have its place in each
+    /// team. The members are neighbours, unless the teams are interleaved.
+    pub fn of(cx: &Emitter<'b>, threads: i64, bits: Val<'b>, is_interleaved: bool) -> (Self, Self) {
+        let all = cx.b.index(threads.ilog2().into());
+        let border = if is_interleaved { all - bits } else { bits };
+        let (near, far) =
+            (Self { low: cx.b.index(0), high: border }, Self { low: border, high: all });
+        if is_interleaved { (far, near) } else { (near, far) }
+    }
+
     pub fn size(self, cx: &Emitter<'b>) -> Val<'b> {
         cx.two_to(self.high - self.low)
     }

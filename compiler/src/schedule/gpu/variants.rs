@@ -5,6 +5,8 @@
 use itertools::Itertools;
 use opweld_ir::{Graph, Node, Size, Type};
 
+use crate::fuse::Frame;
+use crate::rows::Rows;
 use crate::schedule::{Schedule, Stage, Task};
 
 pub(super) fn at_most(size: &Size, limit: impl Into<Size>) -> Size {
@@ -91,6 +93,12 @@ impl Aligned {
             let (_, unit) = self.multiples.iter().find(|(symbol, _)| symbol == name)?;
             Some(Size::symbol(name).floor_div(*unit) * *unit)
         })
+    }
+
+    pub fn frame(&self, frame: &Frame) -> Frame {
+        let Rows { outer, runs, inner, run } = &frame.rows;
+        let [outer, runs, inner, run] = [outer, runs, inner, run].map(|size| self.size(size));
+        Frame { rows: Rows { outer, runs, inner, run }, ..frame.clone() }
     }
 
     /// The body's values keep their numbers.

@@ -16,6 +16,9 @@ pub(super) const VECTOR_BYTES: i64 = 16;
 /// More lanes than this would only take registers.
 pub(super) const MOST_LANES: i64 = 8;
 
+/// The most kernel IR that unrolling may make.
+const UNROLLED_VALUES: i64 = 400;
+
 /// The bytes of an element of each operand and result that has about `count` of them or more.
 pub(super) fn streams<'a>(body: &'a Graph, count: &Size) -> impl Iterator<Item = i64> + use<'a> {
     let (results, least) = (body.outputs().iter().map(|(_, value)| value), estimate(count) / 2.0);
@@ -43,7 +46,11 @@ impl Task<'_> {
         lanes: i64,
         emit: impl FnOnce(&Emitter) -> Size,
     ) -> Stage {
-        let block = Block { threads: threads as usize, sizes: self.symbols.len() };
+        let block = Block {
+            capability: self.machine.capability(),
+            threads: threads as usize,
+            sizes: self.symbols.len(),
+        };
         self.stage_with(Builder::new(Some(block)), skeleton, lanes as usize, emit)
     }
 
@@ -55,6 +62,16 @@ impl Task<'_> {
             0.into()
         });
         found
+    }
+
+    /// How many copies of what `probe` writes can be unrolled: up to `most`, and a power of two.
+    /// Long code has registers and latency enough of its own.
+    pub(super) fn unrolling(self, lanes: i64, most: i64, probe: impl FnOnce(&Emitter)) -> i64 {
+        let length = self.trial(lanes, |cx| {
+            probe(cx);
+            cx.b.values() as i64
+        });
+        1 << (UNROLLED_VALUES / length.max(1)).clamp(1, most).ilog2()
     }
 
     /// How far the accesses of `probe` are from following its [`Emitter::any_run`].

@@ -137,3 +137,9 @@ pub fn decoded<'b>(
         to,
     )
 }
+
+/// Two codes to a byte, the first in its low half.
+pub fn nibbles(codes: Val<'_>) -> Val<'_> {
+    let every_other = |first| codes.shuffle(codes, (first..codes.lanes()).step_by(2));
+    every_other(0) | (every_other(1) << 4)
+}

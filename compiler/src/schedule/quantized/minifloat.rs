@@ -1,7 +1,7 @@
-//! Minifloats to and from f32, with no instruction of their own.
+//! Minifloats to and from f32, by a GPU's own instructions or with plain arithmetic.
 
 use opweld_ir::Minifloat;
-use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val};
 
 const INFINITY: i64 = 0x7f80_0000;
 
@@ -23,6 +23,9 @@ pub fn shrunk_value(code: Val<'_>, kind: Minifloat) -> Val<'_> {
 }
 
 pub fn value(code: Val<'_>, kind: Minifloat) -> Val<'_> {
+    if kind == Minifloat::E4M3 && code.has_fp8() {
+        return code.on_gpu(GpuOp::FromE4M3, Scalar::F16).to(Scalar::F32);
+    }
     let value = shrunk_value(code, kind) * shrinkage(kind);
     match kind {
         Minifloat::E4M3 => value.abs().le(f64::from(kind.largest())).select(value, f64::NAN),
@@ -32,6 +35,11 @@ pub fn value(code: Val<'_>, kind: Minifloat) -> Val<'_> {
 
 /// The nearest code, as an i8. What is too large becomes NaN, infinity or 6.
 pub fn code(x: Val<'_>, kind: Minifloat) -> Val<'_> {
+    if kind == Minifloat::E4M3 && x.has_fp8() {
+        // The tie between the largest number and the next goes to the largest.
+        let code = saturated_code(x, kind);
+        return x.abs().gt(464.0).select(code | 0x7f, code);
+    }
     code_up_to(
         x,
         kind,
@@ -45,7 +53,11 @@ pub fn code(x: Val<'_>, kind: Minifloat) -> Val<'_> {
 
 /// What is too large becomes the largest number.
 pub fn saturated_code(x: Val<'_>, kind: Minifloat) -> Val<'_> {
-    code_up_to(x, kind, kind.largest())
+    match kind {
+        Minifloat::E4M3 if x.has_fp8() => x.on_gpu(GpuOp::ToFp8(MmaFormat::E4M3), Scalar::I8),
+        Minifloat::E5M2 if x.has_fp8() => x.on_gpu(GpuOp::ToFp8(MmaFormat::E5M2), Scalar::I8),
+        _ => code_up_to(x, kind, kind.largest()),
+    }
 }
 
 fn code_up_to(x: Val<'_>, kind: Minifloat, limit: f32) -> Val<'_> {

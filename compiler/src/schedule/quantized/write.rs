@@ -158,7 +158,11 @@ impl<'b> Quantizer<'_, 'b> {
             let to = if rest.is_some() { cx.scratch(Scalar::I8, len) } else { result };
             for (start, &piece) in starts.clone().zip(&pieces) {
                 let codes = or_else(start, encoder.code(piece), &|| cx.b.integer(Scalar::I8, 0));
-                to.at(start * bits / 8).store(if bits == 8 { codes } else { nibbles(codes) });
+                to.at(start * bits / 8).store(if bits == 8 {
+                    codes
+                } else {
+                    block::nibbles(codes)
+                });
             }
             if let Some(rest) = rest {
                 cx.b.repeat(0, bytes_of(rest), 1, |byte| {
@@ -212,10 +216,4 @@ impl<'b> Quantizer<'_, 'b> {
             }
         });
     }
-}
-
-/// Two codes to a byte, the first in its low half.
-fn nibbles(codes: Val<'_>) -> Val<'_> {
-    let every_other = |first| codes.shuffle(codes, (first..codes.lanes()).step_by(2));
-    every_other(0) | (every_other(1) << 4)
 }

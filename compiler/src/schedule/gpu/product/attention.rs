@@ -11,7 +11,7 @@ use opweld_ir::kernel::{GpuOp, Scalar, Val, Variable};
 use opweld_ir::{DType, Graph, GraphError, NanRows, Op, Size, Value, expand};
 
 use super::engine::{Engine, Sums, Tiling};
-use super::epilogue::{Finished, Waiting};
+use super::epilogue::{self, Finished, Waiting};
 use super::format::Format;
 use super::shared::SharedTile;
 use super::staging::{Operand, Source};
@@ -74,7 +74,11 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Stage {
     let ((batch_shape, [queries, width]), (_, [keys, depth])) =
         (matrices(value), matrices(node.args[1]));
     let sizes = head_sizes(body, &node.args).expect("any other was expanded");
-    let (format, mask) = (Format::of(body, &node.args[..3]), node.args.get(3).copied());
+    // Tensor cores round the weights, which a result in f32 allows only under a policy.
+    let may_round = node.ty.dtype != DType::F32 || task.machine.rounds_weights;
+    let format =
+        if may_round { Format::of(task, &node.args[..3]) } else { Format::plain(DType::F32) };
+    let mask = node.args.get(3).copied();
 
     // A scale that can neither reorder the scores nor overflow them can wait for the exponential.
     let scale = scale.map_or(1.0 / (sizes[0] as f64).sqrt(), |scale| scale.get());
@@ -112,7 +116,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Stage {
     let [depth, columns] = sizes.map(|len| (len as u64).next_power_of_two().max(16) as i64);
     // Twice the rows for each warp halve its reads of keys and values, where registers allow.
     let is_lean =
-        format.bytes() == 2 && mask.is_none() && sources.iter().all(|source| source.is_copied);
+        format.bytes() == 2 && mask.is_none() && sources.iter().all(|source| source.is_regular);
     let rows =
         if is_lean && queries.as_constant().is_none_or(|queries| queries > 64) { 128 } else { 64 };
     let step = if rows * format.bytes() * depth.max(columns) > 16 << 10 { 32 } else { 64 };
@@ -154,8 +158,8 @@ impl Attention<'_> {
         let scorer =
             Engine::new(cx, self.format, Tiling { columns: step, ..tiling }, [queries, keys]);
         let adder = Engine::new(cx, self.format, tiling, [queries, values]);
-        let fetch = |source: &Source, tile, corner| {
-            let pending = source.fetch(cx, THREADS, tile, head, corner);
+        let fetch = |source: &Source, tile, corner, is_wanted| {
+            let pending = source.fetch(cx, THREADS, tile, head, corner, is_wanted);
             b.commit_copies();
             pending
         };
@@ -170,17 +174,15 @@ impl Attention<'_> {
             .map(|_| Query { peak: float(f64::NEG_INFINITY), total: float(0.0) })
             .collect_vec();
 
-        fetch(q, queries, [top, zero]).store();
-        fetch(k, keys, [zero, zero]).store();
+        fetch(q, queries, [top, zero], zero.eq(0)).store();
+        fetch(k, keys, [zero, zero], zero.lt(end)).store();
         let sums = adder.carry(adder.zeros(), (zero, end, step), |mut sums, key| {
             arrive();
-            let pending = fetch(v, values, [zero, key]);
-            let products = scorer.multiply(scorer.zeros(), queries, keys);
+            let pending = fetch(v, values, [zero, key], zero.eq(0));
+            let products = scorer.multiply(scorer.zeros(), &[queries, keys], &|| ());
             pending.store();
             arrive();
-            let next =
-                (key + step).lt(end).select(key + step, cx.size(self.keys).ceil_div(step) * step);
-            let pending = fetch(k, keys, [next, zero]);
+            let pending = fetch(k, keys, [key + step, zero], (key + step).lt(end));
             let mut scores = self.scores(cx, &scorer, products, head, [top, key]);
             for (query, scores, sums) in izip!(&state, &mut scores, &mut sums) {
                 self.weigh(&scorer, query, scores, sums);
@@ -200,14 +202,9 @@ impl Attention<'_> {
             let factor = (!is_dropped).select(b.float(Scalar::F32, 1.0) / total, 0);
             sums.into_iter().map(|sum| factor * sum).collect()
         });
-        let tile = Finished {
-            value: self.value,
-            matrix: head,
-            m: self.queries,
-            n: self.width,
-            corner: [top, zero],
-        };
-        Waiting::new(cx, &adder, sums.collect()).store(cx, &tile);
+        let tile = Finished { matrix: head, m: self.queries, n: self.width, corner: [top, zero] };
+        Waiting::new(cx, &adder, sums.collect())
+            .each(cx, &tile, |vectors| epilogue::store(cx, self.value, vectors));
         heads * blocks
     }
 
@@ -293,7 +290,7 @@ impl Attention<'_> {
         &self,
         cx: &Emitter<'b>,
         [scorer, adder]: [&Engine<'_, 'b>; 2],
-        sums: Sums<'b>,
+        mut sums: Sums<'b>,
         weights: Sums<'b>,
         shared: Option<SharedTile<'b>>,
         values: SharedTile<'b>,
@@ -307,7 +304,12 @@ impl Attention<'_> {
                 };
                 Val::vector(&[(0, 0), (1, 0), (0, 1), (1, 1)].map(word))
             };
-            return adder.multiply_fragments(sums, fragment, values);
+            for step in 0..adder.steps(values) {
+                let lefts =
+                    (0..adder.rows.count / 2).map(|number| fragment(number, step)).collect_vec();
+                adder.add_products(&mut sums, &lefts, values, step);
+            }
+            return sums;
         };
         let run = scorer.columns.run as usize;
         for (row, weights) in scorer.rows.positions().zip(weights) {
@@ -318,6 +320,6 @@ impl Attention<'_> {
             }
         }
         cx.b.barrier();
-        adder.multiply(sums, shared, values)
+        adder.multiply(sums, &[shared, values], &|| ())
     }
 }

@@ -1,24 +1,25 @@
-//! The contraction skeleton: a block multiplies one pair of tiles while the next ones arrive.
+//! The contraction skeleton: the tiles of a product, and the variants for its sizes.
 //!
 //! A sum that is long, or whose tiles are too few to fill a GPU, is cut into parts for blocks of
 //! their own. A second launch adds the parts in order, in f64, and runs the epilogue.
 
 use opweld_ir::kernel::{Scalar, Val};
-use opweld_ir::{Size, Value};
+use opweld_ir::{DType, Op, Size, Value};
 
-use super::engine::{Engine, Tiling};
-use super::epilogue::{Finished, Waiting};
+use super::coded::Coded;
+use super::engine::Tiling;
+use super::epilogue::{self, Finished, Vectors, Waiting};
 use super::format::Format;
-use super::staging::{Operand, Source};
+use super::gemv;
+use super::pipeline::{DEPTH_BYTES, Pipeline};
+use super::staging::Operand;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::gpu::THREADS;
 use crate::schedule::gpu::map::elementwise;
 use crate::schedule::gpu::variants::{Aligned, Variants, at_most, exceeds};
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
+use crate::schedule::quantized::block;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, scalar};
-
-/// A tile takes this much of each row of the left operand: one line of the cache.
-const DEPTH_BYTES: i64 = 128;
 
 /// Two blocks for each multiprocessor of an H100.
 const WANTED_BLOCKS: i64 = 264;
@@ -42,33 +43,41 @@ enum Class {
 }
 
 impl Class {
-    fn tiling(self, format: Format, are_copied: bool) -> Tiling {
+    fn tiling(self, format: Format, are_regular: bool) -> Tiling {
         let tiling =
             |rows, columns, threads, warp_columns| Tiling { rows, columns, threads, warp_columns };
         match self {
             Self::Flat => tiling(16, 128, 128, 4),
             Self::Medium => tiling(64, 64, 128, 2),
-            // A warp with 64 by 64 sums has no registers left for a prologue.
-            Self::Large if format.mma.is_some() && are_copied => tiling(128, 128, 128, 2),
+            // A warp with 64 by 64 sums has no registers left for a prologue or for scales.
+            Self::Large if format.mma.is_some() && format.bytes() > 1 && are_regular => {
+                tiling(128, 128, 128, 2)
+            }
             Self::Large => tiling(128, 128, 256, 4),
         }
     }
 }
 
 /// A product of `batch` matrices of `m` by `k` with as many of `k` by `n`.
-struct Product {
+pub(super) struct Product {
     value: Value,
-    left: Operand,
-    right: Operand,
-    batch: Size,
+    pub left: Operand,
+    pub right: Operand,
+    /// Present if those are codes.
+    coded: Option<[Coded; 2]>,
+    pub batch: Size,
     m: Size,
-    k: Size,
-    n: Size,
-    parts: Size,
+    pub k: Size,
+    pub n: Size,
+    pub parts: Size,
 }
 
 pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
-    let product = &Product::of(task, value);
+    let with_codes = Coded::operands(task, value);
+    let (task, coded) = with_codes
+        .as_ref()
+        .map_or((task, None), |(body, coded)| (Task { body, ..task }, Some(*coded)));
+    let product = &Product::of(task, value, coded);
     let Product { left, right, batch, m, n, parts, .. } = product;
     let (count, [(left_axis, unit), (right_axis, _)]) =
         (batch * m * n, [left, right].map(|operand| operand.alignment(task)));
@@ -83,12 +92,20 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
         .minimum(at_most(&LEAST_LARGE_TILES.into(), large_tiles))
         .minimum(fits_registers);
     let mut variants = Variants::new();
+    let is_decoded =
+        task.body.values().any(|value| matches!(task.body.node(value).op, Op::Dequantize { .. }));
+    if is_decoded && coded.is_none() && left.format.wide() == Scalar::F32 {
+        let task = aligned.task(task);
+        variants.add(aligned.condition.minimum(at_most(m, 1)), || {
+            gemv::stage(task, &Product::of(task, value, None))
+        });
+    }
     for (class, condition) in
         [(Class::Flat, at_most(m, 16)), (Class::Large, is_large), (Class::Medium, 1.into())]
     {
         let task = aligned.task(task);
         variants.add(aligned.condition.minimum(condition), || {
-            Product::of(task, value).stage(task, class)
+            Product::of(task, value, coded).stage(task, class)
         });
     }
     variants.add(1.into(), || product.stage(task, Class::Medium));
@@ -105,7 +122,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
 }
 
 impl Product {
-    fn of(task: Task, value: Value) -> Self {
+    fn of(task: Task, value: Value, coded: Option<[Coded; 2]>) -> Self {
         let (body, node) = (task.body, task.body.node(value));
         let (right_batch, [k, n]) =
             body.ty(node.args[1]).shape.split_last_chunk().expect("the graph is canonical");
@@ -116,16 +133,17 @@ impl Product {
         let (batch_shape, row_shape) = row_shape.split_at(shared);
         let (batch, m) = (Size::product(batch_shape), Size::product(row_shape));
 
+        let args = coded.map_or([node.args[0], node.args[1]], |coded| coded.map(|side| side.codes));
         let left = Operand {
-            value: node.args[0],
-            format: Format::of(body, &node.args),
+            value: args[0],
+            format: Format::of(task, &args),
             batch_shape: batch_shape.to_vec(),
             outer_shape: row_shape.to_vec(),
             depth: k.clone(),
             is_depth_last: true,
         };
         let mut right = Operand {
-            value: node.args[1],
+            value: args[1],
             outer_shape: vec![n.clone()],
             is_depth_last: false,
             ..left.clone()
@@ -136,7 +154,7 @@ impl Product {
         let to_fill =
             Size::from(WANTED_BLOCKS).floor_div(tiles).minimum(k.floor_div(SHORTEST_PART));
         let parts = to_fill.maximum(k.ceil_div(LONGEST_PART)).maximum(1);
-        Self { value, left, right, batch, m, k: k.clone(), n: n.clone(), parts }
+        Self { value, left, right, coded, batch, m, k: k.clone(), n: n.clone(), parts }
     }
 
     fn count(&self) -> Size {
@@ -144,22 +162,31 @@ impl Product {
     }
 
     fn stage(&self, task: Task, class: Class) -> Stage {
-        let sources = [&self.left, &self.right].map(|operand| operand.clone().source(task));
-        let tiling = class.tiling(self.left.format, sources.iter().all(|source| source.is_copied));
-        let lanes = lanes_dividing(&self.n, full_lanes(task.body, &self.count()));
-        // Three large stages are all that the smallest shared memory holds.
-        let stages = match class {
-            _ if !sources.iter().any(|source| source.is_copied) => 2,
-            Class::Large => 3,
-            _ => 4,
-        };
-        task.gpu_stage(Skeleton::Contraction, tiling.threads, lanes, |cx| {
-            self.emit(cx, &sources, tiling, stages)
-        })
+        let (operands, format) = ([&self.left, &self.right], self.left.format);
+        let mut sources = Vec::from(operands.map(|operand| operand.clone().source(task)));
+        let tiling = class.tiling(format, sources.iter().all(|source| source.is_regular));
+        let scales =
+            Format::plain(if task.machine.scales_blocks() { DType::U8 } else { DType::F32 });
+        for (operand, coded) in operands.into_iter().zip(self.coded.into_iter().flatten()) {
+            sources.extend(coded.format.block(None).map(|block| {
+                Operand {
+                    value: coded.scales,
+                    format: scales,
+                    depth: self.k.ceil_div(block),
+                    ..operand.clone()
+                }
+                .scalar_source()
+            }));
+        }
+        let (pipeline, lanes) = (
+            Pipeline { sources, format, tiling },
+            lanes_dividing(&self.n, full_lanes(task.body, &self.count())),
+        );
+        task.gpu_stage(Skeleton::Contraction, tiling.threads, lanes, |cx| self.emit(cx, &pipeline))
     }
 
-    fn emit(&self, cx: &Emitter, sources: &[Source; 2], tiling: Tiling, stages: i64) -> Size {
-        let (b, format) = (cx.b, self.left.format);
+    fn emit(&self, cx: &Emitter, pipeline: &Pipeline) -> Size {
+        let Pipeline { tiling, format, .. } = pipeline;
         let (down, across) = (self.m.ceil_div(tiling.rows), self.n.ceil_div(tiling.columns));
         let (layer, tile) = cx.split(cx.tile(), &(&self.batch * &self.parts), &(&down * &across));
         let (matrix, part) = cx.split(layer, &self.batch, &self.parts);
@@ -167,62 +194,36 @@ impl Product {
             (&cx.uniform(matrix, &self.batch), banded(tile, cx.size(&down), cx.size(&across)));
         let corner = [row * tiling.rows, column * tiling.columns];
 
-        let depth = DEPTH_BYTES / format.bytes();
-        let steps = self.k.ceil_div(depth);
+        let steps = self.k.ceil_div(DEPTH_BYTES / format.bytes());
         let span = cx.size(&steps.ceil_div(&self.parts));
-        let first = if self.parts == 1 { b.index(0) } else { part * span };
-        let end = (first + span).min(cx.size(&steps));
-
-        let tiles = [0, 1].map(|side| {
-            sources[side].tile(cx, [[tiling.rows, tiling.columns][side], depth], stages)
+        let first = if self.parts == 1 { cx.b.index(0) } else { part * span };
+        let (engine, sums) =
+            pipeline.run(cx, matrix, corner, (first, (first + span).min(cx.size(&steps))));
+        let tile = Finished { matrix, m: &self.m, n: &self.n, corner };
+        Waiting::new(cx, &engine, sums).each(cx, &tile, |mut vectors| {
+            for coded in self.coded.into_iter().flatten().filter(|coded| !coded.format.is_mx()) {
+                let scale = cx.point(None).at(coded.scales, Vec::new());
+                let multiplier = block::multiplier(coded.format, None, Some(scale));
+                vectors.iter_mut().for_each(|(sums, ..)| *sums = *sums * multiplier);
+            }
+            self.finish(cx, part, vectors)
         });
-        let fetch = |step, stage| {
-            let step: Val = step;
-            // Past its end, a part reads nothing.
-            let start = step.lt(end).select(step, cx.size(&steps)) * depth;
-            let pending = [0, 1].map(|side| {
-                sources[side].fetch(
-                    cx,
-                    tiling.threads,
-                    tiles[side].stage(stage),
-                    matrix,
-                    [corner[side], start],
-                )
-            });
-            b.commit_copies();
-            pending
-        };
-        b.repeat(0, stages - 1, 1, |stage| {
-            fetch(first + stage, stage).into_iter().for_each(|pending| pending.store())
-        });
-
-        let engine = Engine::new(cx, format, tiling, tiles);
-        let (ready, free) = (b.variable(b.index(0)), b.variable(b.index(stages - 1)));
-        let sums = engine.carry(engine.zeros(), (first, end, 1), |sums, step| {
-            b.await_copies(stages as usize - 2);
-            b.barrier();
-            let (stage, pending) = (ready.get(), fetch(step + (stages - 1), free.get()));
-            let sums = engine.multiply(sums, tiles[0].stage(stage), tiles[1].stage(stage));
-            pending.into_iter().for_each(|pending| pending.store());
-            free.set(stage);
-            ready.set(stage.eq(stages - 1).select(b.index(0), stage + 1));
-            sums
-        });
-
-        let (sums, tile) = (
-            Waiting::new(cx, &engine, sums),
-            &Finished { value: self.value, matrix, m: &self.m, n: &self.n, corner },
-        );
-        let set_aside = || {
-            let place = cx.panels(format.wide()).at(part * cx.size(&self.count()));
-            sums.each(cx, tile, |vectors| {
-                for (sums, offset, is_wanted) in vectors {
-                    place.at(cx.first_of(&offset)).store_masked(sums, Some(is_wanted));
-                }
-            })
-        };
-        b.branch(cx.size(&self.parts).eq(1), || sums.store(cx, tile), set_aside);
         &self.batch * &self.parts * down * across
+    }
+
+    /// Runs the epilogue, or sets the sums aside if they are only a part.
+    pub fn finish<'b>(&self, cx: &Emitter<'b>, part: Val<'b>, vectors: Vectors<'b>) {
+        let set_aside = || {
+            let place = cx.panels(self.left.format.wide()).at(part * cx.size(&self.count()));
+            for (sums, offset, is_wanted) in &vectors {
+                place.at(cx.first_of(offset)).store_masked(*sums, Some(*is_wanted));
+            }
+        };
+        cx.b.branch(
+            cx.size(&self.parts).eq(1),
+            || epilogue::store(cx, self.value, vectors.clone()),
+            set_aside,
+        );
     }
 
     fn merge(&self, task: Task) -> Stage {
@@ -234,7 +235,7 @@ impl Product {
             THREADS,
             lanes_dividing(&self.n, full_lanes(task.body, &count)),
             |cx| {
-                elementwise(cx, &count, |point, offset, is_wanted| {
+                elementwise(cx, &count, 1, |point, offset, is_wanted| {
                     let total = cx.b.variable(cx.b.integer(exact, 0).splat(cx.lanes));
                     cx.b.repeat(0, cx.size(&self.parts), 1, |part| {
                         let place =

@@ -1,7 +1,7 @@
 //! Multiplies tiles in shared memory: on tensor cores, or with a register tile of FMAs.
 
 use itertools::{Itertools, iproduct};
-use opweld_ir::kernel::{MmaFormat, Scalar, Val, WARP};
+use opweld_ir::kernel::{Val, WARP};
 
 use super::format::Format;
 use super::shared::{Position, SharedTile};
@@ -10,9 +10,6 @@ use crate::schedule::gpu::team::Team;
 
 /// The threads side by side in a block that uses FMAs.
 const FMA_COLUMNS: i64 = 16;
-
-/// The rows or columns that one `ldmatrix` serves.
-const FRAGMENT: i64 = 16;
 
 /// A thread's sums, by its rows and then its columns.
 pub(super) type Sums<'b> = Vec<Vec<Val<'b>>>;
@@ -31,12 +28,12 @@ pub(super) struct Tiling {
 #[derive(Clone, Copy)]
 pub(super) struct Share<'b> {
     /// Where its warp's part starts, and where its own does.
-    origin: Val<'b>,
-    first: Val<'b>,
+    pub origin: Val<'b>,
+    pub first: Val<'b>,
     /// It has `count` entries, in runs of neighbours that start `stride` apart.
     pub count: i64,
     pub run: i64,
-    stride: i64,
+    pub stride: i64,
 }
 
 impl<'b> Share<'b> {
@@ -50,7 +47,7 @@ impl<'b> Share<'b> {
 }
 
 pub(super) struct Engine<'e, 'b> {
-    cx: &'e Emitter<'b>,
+    pub cx: &'e Emitter<'b>,
     pub format: Format,
     pub tiling: Tiling,
     pub rows: Share<'b>,
@@ -69,24 +66,9 @@ impl<'e, 'b> Engine<'e, 'b> {
         let (rows, columns) = if format.mma.is_some() {
             let (warp, lane) = (thread.floor_div(WARP), thread & (WARP - 1));
             let (height, width) = (rows * warp_columns * WARP / threads, columns / warp_columns);
-            let (top, left) =
+            let (top, side) =
                 (warp.floor_div(warp_columns) * height, (warp & (warp_columns - 1)) * width);
-            (
-                Share {
-                    origin: top,
-                    first: top + (lane >> 2),
-                    count: height / 8,
-                    run: 1,
-                    stride: 8,
-                },
-                Share {
-                    origin: left,
-                    first: left + (lane & 3) * 2,
-                    count: width / 4,
-                    run: 2,
-                    stride: 8,
-                },
-            )
+            (Share::of_rows(left, top, height, lane), Share::of_columns(right, side, width, lane))
         } else {
             // Each load is a vector, and neighbouring threads take neighbouring ones.
             let share = |tile: SharedTile<'b>, len: i64, sharers: i64, own: Val<'b>| {
@@ -120,86 +102,56 @@ impl<'e, 'b> Engine<'e, 'b> {
         ]
     }
 
+    /// Adds the product of the first two tiles, whose scales the others are. `meanwhile` is called
+    /// once the tensor cores have work to go on with.
     pub fn multiply(
         &self,
-        sums: Sums<'b>,
-        left: SharedTile<'b>,
-        right: SharedTile<'b>,
-    ) -> Sums<'b> {
-        match self.format.mma {
-            Some(_) => self.multiply_fragments(
-                sums,
-                |number, step| self.fragment(left, self.rows, number, step, true),
-                right,
-            ),
-            None => self.with_fma(sums, left, right),
-        }
-    }
-
-    /// `left` gives the fragment for each 16 rows and each step of 32 bytes.
-    pub fn multiply_fragments(
-        &self,
         mut sums: Sums<'b>,
-        left: impl Fn(i64, i64) -> Val<'b>,
-        right: SharedTile<'b>,
+        tiles: &[SharedTile<'b>],
+        meanwhile: &dyn Fn(),
     ) -> Sums<'b> {
-        let format = self.format.mma.expect("only tensor cores have fragments");
-        for step in 0..right.depth / (2 * right.lanes()) {
-            let lefts = (0..self.rows.count / 2).map(|number| left(number, step)).collect_vec();
-            for number in 0..self.columns.count / 4 {
-                let both = self.fragment(right, self.columns, number, step, false);
-                for (half, (pair, &left)) in iproduct!(0..2, lefts.iter().enumerate()) {
-                    let column = 4 * number as usize + 2 * half;
-                    let places = [(0, 0), (0, 1), (1, 0), (1, 1)]
-                        .map(|(down, across)| (2 * pair + down, column + across));
-                    let before = Val::vector(&places.map(|(row, column)| sums[row][column]));
-                    let after = before.plus_product(
-                        format,
-                        left,
-                        both.shuffle(both, 2 * half..2 * half + 2),
-                    );
-                    places
-                        .into_iter()
-                        .enumerate()
-                        .for_each(|(lane, (row, column))| sums[row][column] = after.lane(lane));
-                }
+        let (left, right) = (tiles[0], tiles[1]);
+        if self.format.mma.is_none() || self.format.bytes() == 1 {
+            meanwhile();
+            return if self.format.mma.is_none() {
+                self.with_fma(sums, left, right)
+            } else {
+                self.of_codes(sums, tiles)
+            };
+        }
+        for step in 0..self.steps(left) {
+            self.add_products(&mut sums, &self.left_fragments(left, step), right, step);
+            if step == 0 {
+                meanwhile();
             }
         }
         sums
     }
 
-    /// Four matrices of 8 by 16 bytes: for the left operand the rows change first, and for the right
-    /// one the depth does.
-    fn fragment(
-        &self,
-        tile: SharedTile<'b>,
-        share: Share<'b>,
-        number: i64,
-        step: i64,
-        is_left: bool,
-    ) -> Val<'b> {
-        let (lane, half_step) = (self.cx.b.thread() & (WARP - 1), tile.lanes());
-        let (outer, depth) = (number * FRAGMENT, step * 2 * half_step);
-        if !tile.is_along_depth && self.format.mma == Some(MmaFormat::Tf32) {
-            let word = |matrix: i64| {
-                let (down, along) =
-                    if is_left { (matrix % 2, matrix / 2) } else { (matrix / 2, matrix % 2) };
-                tile.at(
-                    (share.origin + (lane >> 2), outer + 8 * down),
-                    (lane & 3, depth + half_step * along),
-                )
-                .load(1)
-            };
-            return Val::vector(&[0, 1, 2, 3].map(word)).bits(Scalar::I32);
+    /// The steps are a loop, since unrolled they would be overlapped until the registers ran out.
+    fn of_codes(&self, sums: Sums<'b>, tiles: &[SharedTile<'b>]) -> Sums<'b> {
+        let (b, steps) = (self.cx.b, self.steps(tiles[0]));
+        let add = |sums| {
+            self.carry(sums, (b.index(0), b.index(steps), 1), |mut sums, step| {
+                let tiles = tiles.iter().map(|tile| tile.at_step(step, steps)).collect_vec();
+                match tiles[..] {
+                    [left, right, a, b] => {
+                        self.add_scaled_products(&mut sums, [left, right], [a, b])
+                    }
+                    _ => {
+                        self.add_products(&mut sums, &self.left_fragments(tiles[0], 0), tiles[1], 0)
+                    }
+                }
+                sums
+            })
+        };
+        if tiles.len() > 2 {
+            return add(sums);
         }
-        let (low, high, line) = ((lane >> 3) & 1, lane >> 4, lane & 7);
-        let (down, along) = if is_left { (low, high) } else { (high, low) };
-        let [own_outer, own_depth] = tile.ordered([line, self.cx.b.index(0)]);
-        let place = tile.at(
-            (share.origin + down * 8 + own_outer, outer),
-            (along * half_step + own_depth, depth),
-        );
-        place.load_matrices(!tile.is_along_depth)
+        // Some GPUs keep few bits of a sum of FP8 products, so each tile's is added apart.
+        let rows = sums.into_iter().zip(add(self.zeros()));
+        rows.map(|(sums, own)| sums.into_iter().zip(own).map(|(sum, own)| sum + own).collect())
+            .collect()
     }
 
     fn with_fma(&self, sums: Sums<'b>, left: SharedTile<'b>, right: SharedTile<'b>) -> Sums<'b> {

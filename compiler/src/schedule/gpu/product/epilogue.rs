@@ -16,9 +16,11 @@ const SKEW: i64 = 8;
 /// The vectors that a thread finishes at a time.
 const TOGETHER: i64 = 4;
 
-/// A tile of `value`, which is `batch` matrices of `m` by `n`.
+/// Sums, each with its offset in the result and whether it is in range.
+pub(super) type Vectors<'b> = Vec<(Val<'b>, Size, Val<'b>)>;
+
+/// A tile of one of the result's matrices, which are `m` by `n`.
 pub(super) struct Finished<'a, 'b> {
-    pub value: Value,
     pub matrix: &'a Size,
     pub m: &'a Size,
     pub n: &'a Size,
@@ -51,13 +53,8 @@ impl<'b> Waiting<'b> {
         Self { sums: start, tiling }
     }
 
-    /// Visits a few vectors of sums at a time, each with its offset and whether it is in range.
-    pub fn each(
-        &self,
-        cx: &Emitter<'b>,
-        tile: &Finished<'_, 'b>,
-        visit: impl FnOnce(Vec<(Val<'b>, Size, Val<'b>)>),
-    ) {
+    /// Visits a few vectors at a time.
+    pub fn each(&self, cx: &Emitter<'b>, tile: &Finished<'_, 'b>, visit: impl FnOnce(Vectors<'b>)) {
         let (Tiling { rows, columns, threads, .. }, lanes) = (self.tiling, cx.lanes as i64);
         let (across, thread) = (columns / lanes, cx.b.thread());
         let (step, own) = (threads / across, (thread & (across - 1)) * lanes);
@@ -84,15 +81,14 @@ impl<'b> Waiting<'b> {
             visit((0..count).map(vector).collect());
         });
     }
+}
 
-    pub fn store(&self, cx: &Emitter<'b>, tile: &Finished<'_, 'b>) {
-        self.each(cx, tile, |vectors| {
-            let place = |(sums, offset, is_wanted)| {
-                let mut point = cx.point_if(is_wanted);
-                point.give(tile.value, scalar::round(sums, cx.body.ty(tile.value).dtype));
-                (point, offset)
-            };
-            store_all(cx, &mut vectors.into_iter().map(place).collect_vec());
-        });
-    }
+/// Runs the epilogue of `value` on vectors of its sums.
+pub(super) fn store<'b>(cx: &Emitter<'b>, value: Value, vectors: Vectors<'b>) {
+    let place = |(sums, offset, is_wanted)| {
+        let mut point = cx.point_if(is_wanted);
+        point.give(value, scalar::round(sums, cx.body.ty(value).dtype));
+        (point, offset)
+    };
+    store_all(cx, &mut vectors.into_iter().map(place).collect_vec());
 }

@@ -1,11 +1,13 @@
 //! What the operands of a product are multiplied as, and whether they can be copied as they are.
 
-use opweld_ir::kernel::{MmaFormat, Scalar, Val};
-use opweld_ir::{DType, Graph, Op, Size, Value};
+use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val};
+use opweld_ir::{DType, Op, PadMode, Size, Unary, Value};
 
+use super::exact::{Exact, is_view};
 use crate::schedule::emitter::Emitter;
-use crate::schedule::index::{broadcast, flatten};
-use crate::schedule::scalar;
+use crate::schedule::index::{Spread, broadcast, flatten};
+use crate::schedule::quantized::block;
+use crate::schedule::{Task, scalar};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Format {
@@ -15,26 +17,34 @@ pub(super) struct Format {
     pub mma: Option<MmaFormat>,
 }
 
+/// Where a value's elements are stored.
+pub(super) struct Stored {
+    pub input: usize,
+    pub offset: Size,
+    /// Whether they have still to be rounded to tf32.
+    pub is_unrounded: bool,
+    /// They are zeros of a pad unless each of these positions is below its size.
+    pub bounds: Vec<(Size, Size)>,
+}
+
 impl Format {
-    /// The narrowest that holds all of `operands` exactly.
-    pub fn of(body: &Graph, operands: &[Value]) -> Self {
-        let plain = Self { dtype: body.ty(operands[0]).dtype.widened(), mma: None };
-        let first = Self::narrow(body, operands[0]);
-        first
-            .filter(|_| operands.iter().all(|&operand| Self::narrow(body, operand) == first))
-            .unwrap_or(plain)
+    /// The fastest that holds all of `operands` exactly.
+    pub fn of(task: Task, operands: &[Value]) -> Self {
+        let (exact, own) =
+            (Exact::of_all(task.body, operands, task.exact), task.body.ty(operands[0]).dtype);
+        let (dtype, mma) = match exact {
+            _ if own == DType::F8E4M3 && task.machine.has_fp8() => (own, MmaFormat::E4M3),
+            _ if own == DType::F8E5M2 && task.machine.has_fp8() => (own, MmaFormat::E5M2),
+            Exact { bf16: true, .. } => (DType::BF16, MmaFormat::Bf16),
+            Exact { f16: true, .. } => (DType::F16, MmaFormat::F16),
+            Exact { tf32: true, .. } => (DType::F32, MmaFormat::Tf32),
+            _ => return Self::plain(own),
+        };
+        Self { dtype, mma: Some(mma) }
     }
 
-    fn narrow(body: &Graph, value: Value) -> Option<Self> {
-        let node = body.node(value);
-        match (&node.op, node.ty.dtype) {
-            (_, dtype @ DType::F16) => Some(Self { dtype, mma: Some(MmaFormat::F16) }),
-            (_, dtype @ DType::BF16) => Some(Self { dtype, mma: Some(MmaFormat::Bf16) }),
-            (op, DType::F32) if is_view(op) || matches!(op, Op::Cast { .. }) => {
-                Self::narrow(body, node.args[0])
-            }
-            _ => None,
-        }
+    pub fn plain(dtype: DType) -> Self {
+        Self { dtype: dtype.widened(), mma: None }
     }
 
     pub fn stored(self) -> Scalar {
@@ -51,33 +61,49 @@ impl Format {
     }
 
     pub fn encode(self, held: Val<'_>) -> Val<'_> {
-        scalar::encode(held, self.dtype)
-    }
-
-    /// The input and the offset in it that `value` at `index` is, if it is stored in this format.
-    pub fn locate(self, cx: &Emitter, value: Value, index: &[Size]) -> Option<(usize, Size)> {
-        let node = cx.body.node(value);
-        let mut index = broadcast(index, &node.ty.shape);
-        match &node.op {
-            Op::Input(position) if node.ty.dtype == self.dtype => {
-                return Some((*position, flatten(&index, &node.ty.shape)));
+        match (self.mma, held.scalar(), self.dtype) {
+            (Some(MmaFormat::Tf32), ..) => held.on_gpu(GpuOp::ToTf32, Scalar::F32),
+            // Only the scales of MX blocks are bytes that are wanted as floats.
+            (_, Scalar::I8, DType::F32) => {
+                block::multiplier(opweld_ir::Format::Mxfp8, Some(held), None)
             }
-            Op::Cast { to } if *to == cx.body.ty(node.args[0]).dtype.widened() => {}
-            Op::Broadcast { .. } => {}
-            op if is_view(op) => index = cx.through_view(node, index),
-            _ => return None,
+            _ => scalar::encode(held, self.dtype),
         }
-        self.locate(cx, node.args[0], &index)
     }
-}
 
-fn is_view(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Reshape { .. }
-            | Op::Transpose { .. }
-            | Op::Slice { .. }
-            | Op::Window { .. }
-            | Op::Broadcast { .. }
-    )
+    /// Where `value` at `index` is, if it is stored in this format.
+    pub fn locate(self, cx: &Emitter, value: Value, index: &[Size]) -> Option<Stored> {
+        let node = cx.body.node(value);
+        let index = broadcast(index, &node.ty.shape);
+        let inner = |index: &[Size]| self.locate(cx, node.args[0], index);
+        match node.op {
+            Op::Input(input) if node.ty.dtype == self.dtype => Some(Stored {
+                input,
+                offset: flatten(&index, &node.ty.shape),
+                is_unrounded: false,
+                bounds: Vec::new(),
+            }),
+            Op::Cast { to } if to == cx.body.ty(node.args[0]).dtype.widened() => inner(&index),
+            Op::Unary(Unary::RoundTf32) if self.mma == Some(MmaFormat::Tf32) => {
+                Some(Stored { is_unrounded: true, ..inner(&index)? })
+            }
+            Op::Pad { ref pads, mode: PadMode::Constant } if node.args.len() == 1 => {
+                let (mut index, mut bounds) = (index, Vec::new());
+                for (axis, (before, _)) in
+                    pads.iter().enumerate().filter(|(_, pad)| **pad != Default::default())
+                {
+                    let (position, size) =
+                        (&index[axis] - before, &cx.body.ty(node.args[0]).shape[axis]);
+                    let Spread::Uniform(entry) = cx.spread(&position) else { return None };
+                    index[axis] = cx.uniform(entry, size);
+                    bounds.push((position, size.clone()));
+                }
+                let stored = inner(&index)?;
+                Some(Stored { bounds: [bounds, stored.bounds].concat(), ..stored })
+            }
+            Op::Broadcast { .. } => inner(&index),
+            ref op if is_view(op) => inner(&cx.through_view(node, index)),
+            _ => None,
+        }
+    }
 }

@@ -1,13 +1,19 @@
 //! Products: tiles of the operands are staged in shared memory, and an engine multiplies them there.
 
 mod attention;
+mod coded;
 mod contraction;
 mod engine;
 mod epilogue;
+mod exact;
 mod format;
+mod fragments;
+mod gemv;
+mod pipeline;
 mod shared;
 mod staging;
 
 pub(crate) use attention::expand_unserved_attention;
 pub(super) use attention::schedule as attention;
 pub(super) use contraction::schedule as contraction;
+pub(crate) use exact::Exact;

@@ -18,12 +18,16 @@ pub(super) struct SharedTile<'b> {
     start: Pointer<'b>,
     /// From there to the stage that is meant.
     offset: Val<'b>,
+    /// The part of the depth that positions leave out.
+    skipped: Val<'b>,
     pub of: Scalar,
     /// Its rows or columns, and its part of the axis that is summed over. Both are powers of two.
     pub outer: i64,
     pub depth: i64,
     /// Whether a line goes along that axis.
     pub is_along_depth: bool,
+    /// Whether its elements are to be rounded to tf32 as they are read.
+    pub is_unrounded: bool,
 }
 
 impl<'b> SharedTile<'b> {
@@ -35,11 +39,25 @@ impl<'b> SharedTile<'b> {
         stages: i64,
     ) -> Self {
         let start = cx.scratch(of, stages * outer * depth);
-        Self { start, offset: cx.b.index(0), of, outer, depth, is_along_depth }
+        Self {
+            start,
+            offset: cx.b.index(0),
+            skipped: cx.b.index(0),
+            of,
+            outer,
+            depth,
+            is_along_depth,
+            is_unrounded: false,
+        }
     }
 
     pub fn stage(self, number: Val<'b>) -> Self {
         Self { offset: number * (self.outer * self.depth), ..self }
+    }
+
+    /// From the start of one of so many equal steps along the depth.
+    pub fn at_step(self, step: Val<'b>, steps: i64) -> Self {
+        Self { skipped: step * (self.depth / steps), ..self }
     }
 
     /// The elements in a vector.
@@ -54,17 +72,27 @@ impl<'b> SharedTile<'b> {
     }
 
     pub fn at(self, outer: Position<'b>, depth: Position<'b>) -> Pointer<'b> {
+        let depth = (depth.0 + self.skipped, depth.1);
         let ([line, place], [_, len]) =
             (self.ordered([outer, depth]), self.ordered([self.outer, self.depth]));
         let (vectors, period) =
             ((len / self.lanes()).clamp(1, BANK_VECTORS), BANK_VECTORS * self.lanes());
         // The permutation repeats, so whole periods stay outside it.
-        let (near_line, near_place) = (line.0 + line.1 % BANK_VECTORS, place.0 + place.1 % period);
-        let far = (line.1 - line.1 % BANK_VECTORS) * len + place.1 - place.1 % period;
-        let twist = match !self.is_along_depth && self.of.bytes() == 4 {
-            // Tensor cores want these a word at a time, two vectors from each of four lines.
-            true => near_line * 2,
-            false => near_line.floor_div(BANK_VECTORS / vectors),
+        let lines = if !self.is_along_depth && self.of.bytes() == 1 {
+            2 * BANK_VECTORS
+        } else {
+            BANK_VECTORS
+        };
+        let (near_line, near_place) = (line.0 + line.1 % lines, place.0 + place.1 % period);
+        let far = (line.1 - line.1 % lines) * len + place.1 - place.1 % period;
+        // Across the depth, tensor cores want two vectors of words from each of four lines, and
+        // bytes from the first or last two of every four.
+        let twist = match self.of.bytes() {
+            4 if !self.is_along_depth => near_line * 2,
+            1 if !self.is_along_depth => {
+                ((near_line >> 2) * 2 + (near_line & 1)).floor_div(BANK_VECTORS / vectors)
+            }
+            _ => near_line.floor_div(BANK_VECTORS / vectors),
         };
         let near = near_line * len + (near_place ^ ((twist & (vectors - 1)) * self.lanes()));
         self.start.at(near).at(self.offset).at(far)

@@ -1,10 +1,9 @@
 //! Brings tiles of an operand into shared memory, running its prologue on the way.
 
-use itertools::Itertools;
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val};
 use opweld_ir::{Size, Value};
 
-use super::format::Format;
+use super::format::{Format, Stored};
 use super::shared::{Position, SharedTile};
 use crate::schedule::Task;
 use crate::schedule::emitter::Emitter;
@@ -34,11 +33,20 @@ pub(super) struct Source {
     lanes: i64,
     /// Whether it goes straight from one memory to the other, while the threads carry on.
     pub is_copied: bool,
+    /// Whether it is copied from evenly spaced lines, whose addresses take no registers.
+    pub is_regular: bool,
+    is_unrounded: bool,
 }
 
 /// What has been loaded, and where it is to go.
 #[must_use]
 pub(super) struct Pending<'b>(Vec<(Pointer<'b>, Val<'b>, Val<'b>)>);
+
+impl FromIterator<Self> for Pending<'_> {
+    fn from_iter<I: IntoIterator<Item = Self>>(parts: I) -> Self {
+        Self(parts.into_iter().flat_map(|part| part.0).collect())
+    }
+}
 
 impl Pending<'_> {
     pub fn store(self) {
@@ -53,14 +61,14 @@ impl Operand {
         Size::product(&self.outer_shape)
     }
 
-    fn index(&self, cx: &Emitter, matrix: &Size, outer: &Size, depth: &Size) -> Vec<Size> {
+    pub fn index(&self, cx: &Emitter, matrix: &Size, outer: &Size, depth: &Size) -> Vec<Size> {
         let (outer, depth) = (cx.unflatten(outer, &self.outer_shape), vec![depth.clone()]);
         let [first, second] = if self.is_depth_last { [outer, depth] } else { [depth, outer] };
         [cx.unflatten(matrix, &self.batch_shape), first, second].concat()
     }
 
     /// Whether neighbours in memory are neighbours along the summed axis.
-    fn lies_along_depth(&self, task: Task) -> bool {
+    pub fn lies_along_depth(&self, task: Task) -> bool {
         let scattering = |is_along_depth: bool| {
             task.scattering(|cx| {
                 let matrix = cx.any_run(&Size::product(&self.batch_shape), false);
@@ -87,63 +95,108 @@ impl Operand {
     }
 
     pub fn source_along(self, task: Task, is_along_depth: bool) -> Source {
-        let (axis, whole) = (
-            if is_along_depth { self.depth.clone() } else { self.outer() },
-            VECTOR_BYTES / self.format.bytes(),
-        );
-        let mut source = Source {
-            lanes: lanes_dividing(&axis, whole),
-            operand: self,
-            is_along_depth,
-            is_copied: false,
+        let axis = if is_along_depth { self.depth.clone() } else { self.outer() };
+        let whole = VECTOR_BYTES / self.format.bytes();
+        let source =
+            Source { lanes: lanes_dividing(&axis, whole), is_along_depth, ..self.scalar_source() };
+        let find = |cx: &Emitter| {
+            let matrix = cx.any_run(&Size::product(&source.operand.batch_shape), false);
+            source
+                .locate(cx, &matrix, [cx.tile(); 2])
+                .map(|(stored, stride)| (stride.is_some(), stored.is_unrounded))
         };
-        source.is_copied = source.lanes == whole
-            && task.trial(whole, |cx| {
-                let matrix = cx.any_run(&Size::product(&source.operand.batch_shape), false);
-                let (index, _) = source.vector(cx, &matrix, [cx.tile(); 2]);
-                source.address(cx, &index).is_some()
-            });
-        if !source.is_copied {
-            source.lanes = source.lanes.min(MOST_LANES);
+        match (source.lanes == whole).then(|| task.trial(whole, find)).flatten() {
+            Some((is_regular, is_unrounded)) => {
+                Source { is_copied: true, is_regular, is_unrounded, ..source }
+            }
+            None => {
+                let source = Source { lanes: source.lanes.min(MOST_LANES), ..source };
+                let penalty = task.trial(source.lanes, |cx| {
+                    source.probe(cx);
+                    cx.penalty.get()
+                });
+                // Neighbouring threads gather better than the lanes of one do.
+                if penalty > 0 { Source { lanes: 1, ..source } } else { source }
+            }
         }
-        source
+    }
+
+    /// One element at a time.
+    pub fn scalar_source(self) -> Source {
+        Source {
+            operand: self,
+            is_along_depth: true,
+            lanes: 1,
+            is_copied: false,
+            is_regular: false,
+            is_unrounded: false,
+        }
     }
 }
 
 impl Source {
-    pub fn tile<'b>(&self, cx: &Emitter<'b>, extent: [i64; 2], stages: i64) -> SharedTile<'b> {
-        SharedTile::new(cx, self.operand.format.stored(), extent, self.is_along_depth, stages)
+    pub fn bytes(&self, [outer, depth]: [i64; 2]) -> i64 {
+        outer * depth * self.operand.format.bytes()
     }
 
-    /// The index of the vector that starts here, and whether that is in the matrix.
+    pub fn tile<'b>(&self, cx: &Emitter<'b>, extent: [i64; 2], stages: i64) -> SharedTile<'b> {
+        let mut tile =
+            SharedTile::new(cx, self.operand.format.stored(), extent, self.is_along_depth, stages);
+        tile.is_unrounded = self.is_unrounded;
+        tile
+    }
+
+    /// The index of the vector that starts here, and the symbol for its line.
     fn vector<'b>(
         &self,
         cx: &Emitter<'b>,
         matrix: &Size,
         [outer, depth]: [Val<'b>; 2],
-    ) -> (Vec<Size>, Val<'b>) {
-        let (outer_len, depth_len) = (&self.operand.outer(), &self.operand.depth);
+    ) -> (Vec<Size>, Size) {
         let name = |first: Val<'b>, len, is_vector| match is_vector {
             true => cx.vector(first.floor_div(self.lanes), len),
             false => cx.uniform(first, len),
         };
-        let index = self.operand.index(
-            cx,
-            matrix,
-            &name(outer, outer_len, !self.is_along_depth),
-            &name(depth, depth_len, self.is_along_depth),
+        let outer_len = self.operand.outer();
+        let (outer, depth) = (
+            name(outer, &outer_len, !self.is_along_depth),
+            name(depth, &self.operand.depth, self.is_along_depth),
         );
-        (index, outer.lt(cx.size(outer_len)) & depth.lt(cx.size(depth_len)))
+        (
+            self.operand.index(cx, matrix, &outer, &depth),
+            if self.is_along_depth { outer } else { depth },
+        )
     }
 
-    /// Where the vector is, if it is one aligned piece of an input.
-    fn address<'b>(&self, cx: &Emitter<'b>, index: &[Size]) -> Option<Pointer<'b>> {
-        let (position, offset) = self.operand.format.locate(cx, self.operand.value, index)?;
-        let Spread::Consecutive(first) = cx.spread(&offset) else { return None };
-        offset.div_rem(&self.lanes.into()).1.as_symbol().map(|_| cx.operand(position).at(first))
+    /// Computes any one vector, for a trial.
+    fn probe(&self, cx: &Emitter) {
+        let matrix = cx.any_run(&Size::product(&self.operand.batch_shape), false);
+        let (index, _) = self.vector(cx, &matrix, [cx.tile(), cx.b.thread()]);
+        cx.point_if(cx.tile().eq(0)).broadcast_at(self.operand.value, &index);
     }
 
-    /// Starts to fill `tile` from `corner` on, with zeros past the edges of the matrix.
+    /// Where a vector is, if it is one aligned piece of an input, and how far apart the lines are
+    /// there, if they are evenly spaced.
+    fn locate<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        matrix: &Size,
+        first: [Val<'b>; 2],
+    ) -> Option<(Stored, Option<Size>)> {
+        let (index, line) = self.vector(cx, matrix, first);
+        let stored = self.operand.format.locate(cx, self.operand.value, &index)?;
+        let next =
+            stored.offset.substitute(&|name| (line.as_symbol() == Some(name)).then(|| &line + 1));
+        let stride = Some(next - &stored.offset).filter(|stride| {
+            stored.bounds.is_empty() && !stride.symbols().into_iter().any(Size::is_reserved)
+        });
+        let is_whole = matches!(cx.spread(&stored.offset), Spread::Consecutive(_))
+            && cx.is_aligned(&stored.offset);
+        is_whole.then_some((stored, stride))
+    }
+
+    /// Starts to fill `tile` from `corner` on, with zeros past the edges of the matrix, and with
+    /// nothing else unless it `is_wanted`.
     pub fn fetch<'b>(
         &self,
         cx: &Emitter<'b>,
@@ -151,22 +204,50 @@ impl Source {
         tile: SharedTile<'b>,
         matrix: &Size,
         corner: [Val<'b>; 2],
+        is_wanted: Val<'b>,
     ) -> Pending<'b> {
-        let cx = &cx.with_lanes(self.lanes as usize);
-        let [lines, len] = tile.ordered([tile.outer, tile.depth]);
-        let across = len / self.lanes;
-        let (step, thread) = (threads / across, cx.b.thread());
-        let (own_line, place) = (thread.floor_div(across), (thread & (across - 1)) * self.lanes);
-        let is_own = if step > lines { own_line.lt(lines) } else { cx.b.index(0).eq(0) };
+        let (cx, always) = (&cx.with_lanes(self.lanes as usize), cx.b.index(0).eq(0));
+        let ([lines, len], [top, left]) =
+            (tile.ordered([tile.outer, tile.depth]), tile.ordered(corner));
+        let [height, width] = tile.ordered([self.operand.outer(), self.operand.depth.clone()]);
+        let (across, thread) = (len / self.lanes, cx.b.thread());
+        let (step, own_line, place) =
+            (threads / across, thread.floor_div(across), (thread & (across - 1)) * self.lanes);
+        let is_own = if step > lines { own_line.lt(lines) } else { always };
+        let is_within =
+            |size: &Size, extent: i64, start: Val<'b>, further: i64| match size.exact_div(extent) {
+                Some(_) => always,
+                None => (cx.size(size) - start).min(extent).to(Scalar::I32).gt(further),
+            };
+        let first = |line: Val<'b>| tile.ordered([top + line, left + place]);
 
-        let fetch = |line: Position<'b>| {
+        let fetch = |line: Position<'b>, nearest: &Option<(Stored, Option<Size>)>| {
             let [outer, depth] = tile.ordered([line, (place, 0)]);
-            let first = [corner[0] + outer.0 + outer.1, corner[1] + depth.0 + depth.1];
-            let (to, (index, is_inside)) = (tile.at(outer, depth), self.vector(cx, matrix, first));
-            if let Some(from) = self.address(cx, &index).filter(|_| self.is_copied) {
-                cx.b.when(is_own, || to.copy_async(from, is_inside));
+            let to = tile.at(outer, depth);
+            let is_inside = is_wanted
+                & is_within(&width, len, left + place, 0)
+                & is_within(&height, lines, top + line.0, line.1);
+            let start = |stored: &Stored| cx.operand(stored.input).at(cx.first_of(&stored.offset));
+            let from = match nearest {
+                Some((stored, Some(stride))) => {
+                    Some((start(stored).at(cx.size(&(stride * line.1))), is_inside))
+                }
+                Some(_) => self.locate(cx, matrix, first(line.0 + line.1)).map(|(stored, _)| {
+                    let below = |(position, size): &(Size, Size)| {
+                        cx.size(position).compare(Comparison::LtUnsigned, cx.size(size))
+                    };
+                    (
+                        start(&stored),
+                        stored.bounds.iter().map(below).fold(is_inside, |all, one| all & one),
+                    )
+                }),
+                None => None,
+            };
+            if let Some((from, exists)) = from {
+                cx.b.when(is_own, || to.copy_async(from, exists));
                 return None;
             }
+            let (index, _) = self.vector(cx, matrix, first(line.0 + line.1));
             let held = cx.point_if(is_inside & is_own).broadcast_at(self.operand.value, &index);
             Some((
                 to,
@@ -174,16 +255,16 @@ impl Source {
                 is_own,
             ))
         };
-        let batch = |first: Val<'b>, count: i64| {
-            Pending((0..count).filter_map(|slot| fetch((first, slot * step))).collect_vec())
+        let batch = |line: Val<'b>, count: i64| {
+            let nearest = self.is_copied.then(|| self.locate(cx, matrix, first(line))).flatten();
+            Pending((0..count).filter_map(|slot| fetch((line, slot * step), &nearest)).collect())
         };
         let count = (lines / step).max(1);
-        if self.is_copied || count <= MOST_PENDING {
+        let most = cx.task.unrolling(self.lanes, MOST_PENDING, |cx| self.probe(cx));
+        if self.is_copied || count <= most {
             return batch(own_line, count);
         }
-        cx.b.repeat(0, lines, MOST_PENDING * step, |skipped| {
-            batch(own_line + skipped, MOST_PENDING).store()
-        });
+        cx.b.repeat(0, lines, most * step, |skipped| batch(own_line + skipped, most).store());
         Pending(Vec::new())
     }
 }

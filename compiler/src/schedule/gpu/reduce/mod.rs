@@ -4,28 +4,64 @@
 //! pass. For rows, the members of a team are neighbours. For columns, the teams are.
 
 mod plan;
+mod quantize;
 mod row;
 mod sums;
 
 use itertools::Itertools;
 use opweld_ir::Size;
 
+use super::THREADS;
 use super::team::{Team, power_of_two};
 use super::variants::{Aligned, Variants, at_most};
+use super::vectors::lanes_dividing;
 use crate::fuse::{Frame, Role};
-use crate::rows::Rows;
-use crate::schedule::emitter::Emitter;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 use plan::{Plan, Shape};
+use quantize::{Quantizer, handed_bytes};
 use row::Row;
 use sums::{LONGEST_HELD_SUM, Sums};
 
 pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
     let shape = Shape::of(task, frame);
     let aligned = Aligned::of(task.body, &[(shape.axis(&frame.rows), shape.full_lanes)]);
-    let Rows { outer, runs, inner, run } = &frame.rows;
-    let [outer, runs, inner, run] = [outer, runs, inner, run].map(|size| aligned.size(size));
-    let aligned_frame = Frame { rows: Rows { outer, runs, inner, run }, ..frame.clone() };
+    let bands =
+        Quantizer::all(task.body, frame).into_iter().filter(|own| own.band.is_some()).count();
+    if bands == 0 {
+        return along_rows(task, frame, &shape, &aligned);
+    }
+    let (handed, is_all) =
+        (handed_bytes(task.body, frame), frame.bands(task.body).count() == frame.roles.len());
+    let mut stages = if is_all && handed == 0 {
+        Vec::new()
+    } else {
+        along_rows(task, frame, &shape, &aligned).stages
+    };
+    for number in 0..bands {
+        let mut variants = Variants::new();
+        variants.add(aligned.condition.clone(), || {
+            across_band(aligned.task(task), &aligned.frame(frame), &shape, number)
+        });
+        variants.add(1.into(), || across_band(task, frame, &shape, number));
+        stages.extend(Schedule::from(variants).stages);
+    }
+    Schedule { stages, panels: Some(PanelSource::Temporary(handed)), ..Variants::new().into() }
+}
+
+/// The launch for one of the tensors that are quantised across the rows.
+fn across_band(task: Task, frame: &Frame, shape: &Shape, number: usize) -> Stage {
+    let all = Quantizer::all(task.body, frame);
+    let (quantizer, band) = all
+        .iter()
+        .filter_map(|own| Some((own, own.band.as_ref()?)))
+        .nth(number)
+        .expect("they were counted");
+    let lanes = lanes_dividing(&frame.rows.run, shape.full_lanes.min(4));
+    task.gpu_stage(Skeleton::Column, THREADS, lanes, |cx| quantizer.across(cx, band, frame))
+}
+
+fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Schedule {
+    let aligned_frame = aligned.frame(frame);
     let sums = frame.block_sums(task.body).collect_vec();
 
     let (mut variants, mut is_streamed) = (Variants::new(), Size::default());
@@ -39,11 +75,12 @@ pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
                 stage(task, frame, &plan)
             });
         }
-        is_streamed =
-            variants.add(aligned.condition.clone(), || stage(task, frame, &shape.streamed(frame)));
+        is_streamed = variants.add(aligned.condition.clone(), || {
+            stage(task, frame, &shape.streamed(task.body, frame))
+        });
     }
-    is_streamed =
-        is_streamed + variants.add(1.into(), || stage(task, frame, &shape.streamed(frame)));
+    is_streamed = is_streamed
+        + variants.add(1.into(), || stage(task, frame, &shape.streamed(task.body, frame)));
 
     let totals = sums.first().filter(|_| is_streamed != 0).map(|(_, sum)| {
         PanelSource::Temporary(
@@ -56,7 +93,8 @@ pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
 fn stage(task: Task, frame: &Frame, plan: &Plan) -> Stage {
     let skeleton = if plan.is_interleaved { Skeleton::Column } else { Skeleton::Row };
     task.gpu_stage(skeleton, plan.threads, plan.lanes, |cx| {
-        let (team, teams) = teams(cx, plan);
+        let bits = cx.exponent(&plan.members, plan.most_members);
+        let (team, teams) = Team::of(cx, plan.threads, bits, plan.is_interleaved);
         let rows =
             if plan.is_across { cx.vectors(&frame.rows.count()) } else { frame.rows.count() };
         let row = |number, end| Row::new(cx, frame, plan, team, number, number.lt(end));
@@ -71,15 +109,4 @@ fn stage(task: Task, frame: &Frame, plan: &Plan) -> Stage {
         });
         sums.finish(teams)
     })
-}
-
-/// This thread's team, and the threads that have its place in each team.
-fn teams<'b>(cx: &Emitter<'b>, plan: &Plan) -> (Team<'b>, Team<'b>) {
-    let (bits, all) =
-        (cx.exponent(&plan.members, plan.most_members), cx.b.index(plan.threads.ilog2().into()));
-    let cut = |bit| (Team { low: cx.b.index(0), high: bit }, Team { low: bit, high: all });
-    match plan.is_interleaved {
-        true => (cut(all - bits).1, cut(all - bits).0),
-        false => cut(bits),
-    }
 }

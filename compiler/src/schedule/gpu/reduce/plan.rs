@@ -1,7 +1,8 @@
 //! How the rows are shared out among threads.
 
-use opweld_ir::{Graph, Size};
+use opweld_ir::{Graph, Size, Value};
 
+use super::quantize::Quantizer;
 use crate::cost::estimate;
 use crate::fuse::{Frame, Role};
 use crate::rows::Rows;
@@ -86,7 +87,8 @@ impl Shape {
     }
 
     /// A plan with about so many vectors for each thread, and the vectors in a row.
-    fn plan(&self, rows: &Rows, each: i64) -> (Plan, Size) {
+    fn plan(&self, body: &Graph, frame: &Frame, each: i64) -> (Plan, Size) {
+        let rows = &frame.rows;
         let (lanes, is_across) = (lanes_dividing(self.axis(rows), self.full_lanes), self.is_across);
         let vectors = if is_across { rows.len() } else { rows.len().floor_div(lanes) };
         let is_interleaved =
@@ -103,6 +105,14 @@ impl Shape {
             }
             false => (vectors.ceil_div(each).maximum(vectors.minimum(NEIGHBOURS)), THREADS),
         };
+        // A team has room for a whole block of whatever is quantised.
+        let along = Quantizer::all(body, frame).into_iter().filter(|own| own.band.is_none());
+        let members = along.fold(members, |members, own| {
+            members.maximum(
+                own.blocks.len
+                    / if own.spans(&rows.run) { lanes } else { lanes_dividing(&own.len, lanes) },
+            )
+        });
         // Smaller blocks wait less at their barriers.
         let is_small = !is_interleaved && at_most(&members, THREADS / 2) == 1;
         let threads = if is_small { THREADS / 2 } else { THREADS };
@@ -113,8 +123,8 @@ impl Shape {
         )
     }
 
-    pub fn streamed(&self, frame: &Frame) -> Plan {
-        let (plan, _) = self.plan(&frame.rows, IN_FLIGHT);
+    pub fn streamed(&self, body: &Graph, frame: &Frame) -> Plan {
+        let (plan, _) = self.plan(body, frame, IN_FLIGHT);
         // Sums in memory must have one owner.
         let members =
             if frame.roles.contains(&Role::Blocks) { plan.threads.into() } else { plan.members };
@@ -126,16 +136,20 @@ impl Shape {
         let rows = &frame.rows;
         let sums = frame.results(body, Role::Blocks).count() as i64;
         let stored = frame.results(body, Role::Elements).count() as i64;
-        if reduction_passes(body, |_| true).len() <= 1 && sums + stored == 0 {
+        let writes = stored > 0 || frame.roles.contains(&Role::Quantized);
+        if sums == 0 && reduction_passes(body, |_| true).len() + usize::from(writes) <= 1 {
             return None;
         }
         // Each operand and each sum is live throughout, and so is about one value between them.
         let words = streams(body, &rows.elements()).max().unwrap_or(0).max(4) / 4;
-        let live = (streams(body, &rows.elements()).count() as i64 - stored).max(1) + sums + 1;
+        let is_large = |&&input: &&Value| {
+            2.0 * estimate(&body.ty(input).count()) >= estimate(&rows.elements())
+        };
+        let live = body.inputs().iter().filter(is_large).count().max(1) as i64 + sums + 1;
         let lanes = lanes_dividing(self.axis(rows), self.full_lanes);
         let most = (HELD_REGISTERS / (live * words * lanes)).clamp(1, MOST_HELD);
 
-        let (plan, vectors) = self.plan(rows, IN_FLIGHT.min(most));
+        let (plan, vectors) = self.plan(body, frame, IN_FLIGHT.min(most));
         let members = power_of_two(&plan.members, plan.most_members);
         match vectors.ceil_div(members).as_constant() {
             Some(each) => (each <= most).then(|| (Plan { held: Some(each), ..plan }, 1.into())),
@@ -143,7 +157,7 @@ impl Shape {
             None => {
                 // Short rows pay for all the vectors too, so there are fewer.
                 let each = 1 << (most.min(2 * MOST_HELD / lanes)).ilog2();
-                let (plan, vectors) = self.plan(rows, each);
+                let (plan, vectors) = self.plan(body, frame, each);
                 let fits = at_most(&vectors, each * plan.most_members);
                 Some((Plan { held: Some(each), ..plan }, fits))
             }

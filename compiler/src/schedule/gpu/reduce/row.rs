@@ -5,6 +5,7 @@ use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{Size, Value};
 
 use super::plan::{IN_FLIGHT, NEIGHBOURS, Plan};
+use super::quantize::{Quantizer, handed_over};
 use super::sums::Sums;
 use crate::fuse::{Frame, Role};
 use crate::rows::Rows;
@@ -14,6 +15,7 @@ use crate::schedule::gpu::vectors::{lanes_dividing, store_together};
 use crate::schedule::passes::reduction_passes;
 use crate::schedule::point::Point;
 use crate::schedule::reduction::Reducer;
+use crate::schedule::scalar;
 
 /// A sum that may be longer than this is kept in f64.
 const LONG_SUM: i64 = 4096;
@@ -74,12 +76,19 @@ impl<'e, 'b> Row<'e, 'b> {
             self.reduce(&pass);
         }
         let full = frame.results(body, Role::Elements).map(|(position, _)| position).collect_vec();
-        if !full.is_empty() || sums.is_some() {
+        let along = Quantizer::all(body, frame).into_iter().filter(|own| own.band.is_none());
+        let (spanning, others): (Vec<_>, Vec<_>) =
+            along.partition(|own| own.spans(&frame.rows.run));
+        if !full.is_empty() || sums.is_some() || !spanning.is_empty() {
+            let quantize = self.quantizing(&spanning);
             self.sweep(|slots| {
                 sums.into_iter().for_each(|(sums, row)| sums.add(row, slots));
                 store(slots, &full);
+                quantize(slots);
             });
         }
+        others.chunks(1).for_each(|own| self.quantize_lines(own));
+        self.hand_over();
         self.store_statistics(frame.results(body, Role::Statistic).map(|(position, _)| position));
 
         let own_rows = |(position, value)| Some((Rows::of(body, body.node(value))?, position));
@@ -218,6 +227,46 @@ impl<'e, 'b> Row<'e, 'b> {
         results.for_each(|position| {
             point.store(position, &(&self.index[0] * &self.rows.inner + &self.index[1]))
         });
+    }
+
+    /// What quantises vectors of this row as one line.
+    fn quantizing<'q>(
+        &self,
+        quantizers: &'q [Quantizer],
+    ) -> impl Fn(&mut [Slot<'e, 'b>]) + use<'q, 'e, 'b> {
+        let (cx, threads, exists, number, len) =
+            (self.cx, self.plan.threads, self.exists, self.index[0].clone(), self.rows.run.clone());
+        move |slots| {
+            for quantizer in quantizers {
+                slots.iter_mut().for_each(|slot| {
+                    quantizer.along(cx, threads, (cx.size(&number), &len), exists, slot)
+                });
+            }
+        }
+    }
+
+    /// For quantizers that see several lines of one length in the row, each with a short last block.
+    fn quantize_lines(&self, quantizers: &[Quantizer]) {
+        let len = &quantizers[0].len;
+        let cx = &self.cx.with_lanes(lanes_dividing(len, self.plan.lanes) as usize);
+        let count = self.rows.run.exact_div(len).expect("the lines are equal");
+        cx.b.repeat(0, cx.size(&count), 1, |number| {
+            let mut line = self.beside(cx, Rows { run: len.clone(), ..self.rows.clone() });
+            line.index[0] = &self.index[0] * &count + cx.uniform(number, &count);
+            line.sweep(line.quantizing(quantizers));
+        });
+    }
+
+    /// Leaves the reductions for the launches that quantise across the rows.
+    fn hand_over(&self) {
+        let (cx, is_first) = (self.cx, self.exists & self.team.member(self.cx).eq(0));
+        for (value, place) in handed_over(cx, self.frame) {
+            if let Some(&(_, result)) = self.reduced.iter().find(|(own, _)| *own == value) {
+                place
+                    .at(cx.size(&self.index[0]))
+                    .store_masked(scalar::encode(result, cx.body.ty(value).dtype), Some(is_first));
+            }
+        }
     }
 
     /// Each part of the row is one of the rows `own`, and smaller teams take them in turn.

@@ -1,0 +1,94 @@
+//! The main loop of a product: a block multiplies one stage of tiles while the next ones arrive.
+
+use itertools::Itertools;
+use opweld_ir::Size;
+use opweld_ir::kernel::Val;
+
+use super::engine::{Engine, Sums, Tiling};
+use super::format::Format;
+use super::staging::{Pending, Source};
+use crate::schedule::emitter::Emitter;
+use crate::schedule::pack::Range;
+
+/// A tile takes this much of each row of the left operand: one line of the cache.
+pub(super) const DEPTH_BYTES: i64 = 128;
+
+/// The shared memory that a block can have on every GPU. An H100 has room for two such blocks.
+const SHARED_BYTES: i64 = 99 << 10;
+
+/// The MX blocks in that.
+const BLOCKS: i64 = DEPTH_BYTES / 32;
+
+pub(super) struct Pipeline {
+    /// The left operand and the right one, and then their blocks' scales if they have any.
+    pub sources: Vec<Source>,
+    pub format: Format,
+    pub tiling: Tiling,
+}
+
+impl Pipeline {
+    /// The rows or columns, and the depth, of the tiles of one source.
+    fn extent(&self, number: usize) -> [i64; 2] {
+        let depth = if number < 2 { DEPTH_BYTES / self.format.bytes() } else { BLOCKS };
+        [[self.tiling.rows, self.tiling.columns][number % 2], depth]
+    }
+
+    /// Copies run ahead by themselves. Anything else waits in registers, and so is one tile ahead.
+    fn stages(&self) -> i64 {
+        let sources = self.sources.iter().enumerate();
+        let bytes: i64 = sources.map(|(number, source)| source.bytes(self.extent(number))).sum();
+        if self.sources.iter().any(|source| source.is_copied) {
+            (SHARED_BYTES / bytes).min(4)
+        } else {
+            2
+        }
+    }
+
+    /// The sums of the tile at `corner`, over these `steps` along the depth.
+    pub fn run<'e, 'b>(
+        &self,
+        cx: &'e Emitter<'b>,
+        matrix: &Size,
+        corner: [Val<'b>; 2],
+        (first, end): Range<'b>,
+    ) -> (Engine<'e, 'b>, Sums<'b>) {
+        let (b, stages) = (cx.b, self.stages());
+        let sources = || self.sources.iter().enumerate();
+        let tiles = sources()
+            .map(|(number, source)| source.tile(cx, self.extent(number), stages))
+            .collect_vec();
+        let fetch = |step: Val<'b>, stage: Val<'b>, is_copied: bool| {
+            let chosen = sources().filter(|(_, source)| source.is_copied == is_copied);
+            let one = |(number, source): (usize, &Source)| {
+                let (tile, corner) =
+                    (tiles[number].stage(stage), [corner[number % 2], step * tiles[number].depth]);
+                source.fetch(cx, self.tiling.threads, tile, matrix, corner, step.lt(end))
+            };
+            chosen.map(one).collect::<Pending>()
+        };
+        let copy = |step, stage| {
+            fetch(step, stage, true).store();
+            b.commit_copies();
+        };
+        b.repeat(0, stages - 1, 1, |stage| {
+            copy(first + stage, stage);
+            fetch(first + stage, stage, false).store();
+        });
+
+        let engine = Engine::new(cx, self.format, self.tiling, [tiles[0], tiles[1]]);
+        let (ready, free) = (b.variable(b.index(0)), b.variable(b.index(stages - 1)));
+        let sums = engine.carry(engine.zeros(), (first, end, 1), |sums, step| {
+            b.await_copies(stages as usize - 2);
+            b.barrier();
+            let (stage, later, room) = (ready.get(), step + (stages - 1), free.get());
+            let pending = fetch(later, room, false);
+            let tiles = tiles.iter().map(|tile| tile.stage(stage)).collect_vec();
+            let sums = engine.multiply(sums, &tiles, &|| copy(later, room));
+            pending.store();
+            free.set(stage);
+            ready.set(stage.eq(stages - 1).select(b.index(0), stage + 1));
+            sums
+        });
+        (engine, sums)
+    }
+}
