@@ -28,6 +28,7 @@ DTYPES = {"bool": torch.bool, "bf16": torch.bfloat16}
 DTYPES |= {f"f{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)}
 DTYPES |= {f"i{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
 DTYPES |= {f"u{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
+DTYPES |= {"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -81,11 +82,7 @@ class Runner:
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
-    """In the L2 norm. It is infinite if shapes, integers, NaNs or infinities differ."""
-    if found.shape != expected.shape:
-        return math.inf
-    if not expected.is_floating_point():
-        return 0.0 if found.tolist() == expected.tolist() else math.inf
+    """In the L2 norm. It is infinite if NaNs or infinities differ."""
     found, expected = found.to(expected.device, torch.float64), expected.double()
     finite = found.isfinite() & expected.isfinite()
     if not (finite | (found == expected) | (found.isnan() & expected.isnan())).all():
@@ -98,8 +95,16 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 
 def require(name: str, found: Tensor, expected: Tensor, tolerance: float) -> None:
-    error = relative_error(found, expected)
-    if not error <= tolerance:
+    """Of integers and FP8 codes, `tolerance` is the share that may differ."""
+    if found.shape != expected.shape:
+        raise WrongError(f"{name} has the shape {found.shape}, not {expected.shape}")
+    if not expected.is_floating_point() or expected.itemsize == 1:
+        # As text, every NaN is the same and the two zeros are not.
+        pairs = zip(found.cpu().flatten().tolist(), expected.flatten().tolist(), strict=True)
+        wrong = sum(str(ours) != str(theirs) for ours, theirs in pairs)
+        if wrong > math.ceil(tolerance * found.numel()):
+            raise WrongError(f"{name} differs in {wrong} of {found.numel()} elements")
+    elif not (error := relative_error(found, expected)) <= tolerance:
         raise WrongError(f"{name} has a relative error of {error:.1e}, above {tolerance:.1e}")
 
 
@@ -111,7 +116,7 @@ def read_golden(data: bytes) -> tuple[dict[str, Tensor], dict[str, float]]:
 
     def tensor(dtype: str, shape: list[int], data_offsets: list[int]) -> Tensor:
         raw = bytearray(data[start + data_offsets[0] : start + data_offsets[1]])
-        kind = DTYPES[dtype.lower()]
+        kind = DTYPES[dtype.lower().replace("_", "")]
         return (torch.frombuffer(raw, dtype=kind) if raw else torch.empty(0, dtype=kind)).view(
             shape
         )
