@@ -25,7 +25,7 @@ impl Subject {
         Self { graph, module: Module::on(artifact, Device::Cuda(gpu.ordinal())).unwrap(), gpu }
     }
 
-    /// `tolerance` is a share of each output's largest element. It gives the first launch.
+    /// `tolerance` is a share of each output's largest element. It gives the main launch.
     fn check(&self, inputs: &[Tensor], tolerance: f64) -> Traffic {
         let (inputs, graph) = (&Vec::from_iter(inputs), &self.graph);
         let found = opweld_stand_in::call(&self.module, inputs)
@@ -41,23 +41,35 @@ impl Subject {
                 );
             }
         }
-        let mut launches = self.gpu.take_log().launches;
+        let launches = self.gpu.take_log().launches;
         let is_shared = launches.iter().any(|launch| launch.grid[0] > 1);
         assert!(is_shared, "one block does all of {inputs:?} of {graph:#}");
-        launches.remove(0)
+        main_launch(launches)
     }
 
-    /// On small integers, whose sums are exact in any order.
-    fn check_product(&self, sizes: &[usize]) -> Traffic {
+    /// On small powers of two, which every format holds and whose sums are exact in any order. A few
+    /// stand out, so that neighbouring blocks have different scales.
+    fn check_product(&self, sizes: &[usize], tolerance: f64) -> Traffic {
+        let mut rng = fastrand::Rng::with_seed(7);
         let whole = |tensor: Tensor| {
-            let values = Vec::from_iter(tensor.to_f64().into_iter().map(f64::round));
+            let entry =
+                |value: f64| value.round() * [4.0, 16.0].get(rng.usize(..64)).unwrap_or(&1.0);
+            let values = Vec::from_iter(tensor.to_f64().into_iter().map(entry));
             Tensor::from_f64(tensor.dtype(), tensor.shape(), &values).unwrap()
         };
-        let launch =
-            self.check(&Vec::from_iter(inputs(&self.graph, sizes).into_iter().map(whole)), 0.0);
+        let launch = self
+            .check(&Vec::from_iter(inputs(&self.graph, sizes).into_iter().map(whole)), tolerance);
         assert_wraps(&launch, sizes);
         launch
     }
+}
+
+/// The one that makes most use of shared memory, rather than those that prepare or merge.
+pub fn main_launch(launches: Vec<Traffic>) -> Traffic {
+    launches
+        .into_iter()
+        .max_by_key(|launch| (launch.executions("mma"), launch.total().shared_phases))
+        .unwrap()
 }
 
 /// Each turn of a main loop has a barrier.
@@ -86,7 +98,7 @@ fn products_of_each_type() {
     ] {
         let subject = Subject::new(product(dtype, PLAIN), target);
         for sizes in PRODUCTS {
-            let launch = subject.check_product(&sizes);
+            let launch = subject.check_product(&sizes, 0.0);
             assert_eq!(launch.executions("mma") > 0, dtype.ends_with("16"));
         }
     }
@@ -95,8 +107,8 @@ fn products_of_each_type() {
 #[test]
 fn products_with_the_largest_tiles() {
     for (dtype, depth) in [("bf16", 264), ("f32", 132)] {
-        let launch =
-            Subject::new(product(dtype, PLAIN), Target::Sm90).check_product(&[901, depth, 904]);
+        let launch = Subject::new(product(dtype, PLAIN), Target::Sm90)
+            .check_product(&[901, depth, 904], 0.0);
         assert_eq!(launch.grid[0], 8 * 8);
     }
 }
@@ -110,7 +122,29 @@ fn products_in_each_layout_and_with_what_is_fused_to_them() {
     ];
     for (dtype, body) in itertools::iproduct!(["bf16", "f32"], bodies) {
         let subject = Subject::new(product(dtype, body), Target::Sm80);
-        PRODUCTS.iter().for_each(|sizes| drop(subject.check_product(sizes)));
+        PRODUCTS.iter().for_each(|sizes| drop(subject.check_product(sizes, 0.0)));
+    }
+}
+
+/// Each policy, with a target for each way in which it is multiplied.
+pub const POLICIES: [(&str, Target); 5] = [
+    ("tf32", Target::Sm80),
+    ("fp8", Target::Sm89),
+    ("mxfp8", Target::Sm80),
+    ("mxfp8", Target::Sm90),
+    ("mxfp8", Target::Sm120),
+];
+
+#[test]
+fn products_under_each_policy() {
+    for (policy, target) in POLICIES {
+        let body = PLAIN.replace("w) }", &format!("w, precision={policy}) }}"));
+        let subject = Subject::new(product("f32", &body), target);
+        for sizes in [[5, 816, 144], [136, 816, 80], [67, 813, 35]] {
+            // A scale for the whole tensor is no power of two, so undoing it rounds.
+            let launch = subject.check_product(&sizes, if policy == "fp8" { 1e-6 } else { 0.0 });
+            assert!(launch.executions("mma") > 0, "{policy} on {target}");
+        }
     }
 }
 

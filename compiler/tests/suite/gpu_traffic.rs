@@ -4,7 +4,7 @@ use itertools::{Itertools, chain, iproduct};
 use opweld::{Graph, Target, differentiate};
 use opweld_stand_in::{Counts, LineTraffic, Traffic};
 
-use crate::gpu_tiles::Subject;
+use crate::gpu_tiles::{POLICIES, Subject, main_launch};
 use crate::harness::{inputs, parse};
 
 /// The launches of one call, and the bytes of its inputs and outputs.
@@ -77,6 +77,14 @@ fn so_do_rows_whose_width_is_known_only_at_the_call() {
 }
 
 #[test]
+fn so_does_a_norm_with_its_quantisation() {
+    let graph = parse(
+        "graph g(x: bf16[m, 4096], w: bf16[4096]) -> (q, s) { q, s = quantize(rms_norm(x, w), format=mxfp8) }",
+    );
+    assert_coalesced(&assert_frugal(graph, &[256], 0));
+}
+
+#[test]
 fn channel_norms_move_each_byte_once_or_twice() {
     let (first, last) = ("f32[n, 64, 32, 32]", "f32[n, 32, 32, 64]");
     for op in [
@@ -110,7 +118,7 @@ fn a_norm_and_all_its_gradients_move_each_byte_once() {
 
 /// The main loop is the lines that run more often when its sum is longer.
 fn assert_loop_has_no_conflicts(subject: &Subject, sizes: [&[usize]; 2]) -> Traffic {
-    let [short, mut long] = sizes.map(|sizes| traffic(subject, sizes).0.remove(0));
+    let [short, mut long] = sizes.map(|sizes| main_launch(traffic(subject, sizes).0));
     assert_eq!((&short.kernel, short.grid), (&long.kernel, long.grid));
     let runs = |line: &LineTraffic| (line.line, line.counts.executions);
     long.lines.retain(|line| !short.lines.iter().map(runs).contains(&runs(line)));
@@ -137,6 +145,19 @@ fn main_loops_of_products_have_no_bank_conflicts() {
             let launch = assert_loop_has_no_conflicts(&subject, [&[m, step, n], &[m, 2 * step, n]]);
             assert_eq!(launch.executions("mma") > 0, dtype != "f32");
         }
+    }
+}
+
+#[test]
+fn nor_have_they_under_a_policy() {
+    for ((policy, target), right) in iproduct!(POLICIES, ["w", "transpose(turned, perm=[1, 0])"]) {
+        let graph = parse(&format!(
+            "graph g(x: f32[m, k], w: f32[k, n], turned: f32[n, k]) -> (y) {{ y = matmul(x, {right}, precision={policy}) }}"
+        ));
+        assert_loop_has_no_conflicts(
+            &Subject::new(graph, target),
+            [&[64, 128, 64], &[64, 256, 64]],
+        );
     }
 }
 
