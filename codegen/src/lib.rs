@@ -116,14 +116,31 @@ pub fn assembly(kernel: &Kernel, backend: Backend, processor: Processor) -> Resu
     }
 }
 
+/// Where what LLVM generates is kept, under a text of everything that decides it. Cranelift is as
+/// quick as a file is.
+pub trait Store: Sync {
+    fn get(&self, recipe: &str) -> Option<Vec<u8>>;
+    fn put(&self, recipe: &str, code: &[u8]);
+}
+
 /// Compiles kernels on all cores. The image does not depend on how many there are.
 pub fn compile(
     kernels: &[&Kernel],
     backend: Backend,
     processor: Processor,
+    store: Option<&dyn Store>,
 ) -> Result<Image, Error> {
+    let stored = |kernel: &Kernel, generate: &dyn Fn() -> Result<Vec<u8>, Error>| {
+        let Some(store) = store.filter(|_| backend == Backend::Llvm) else { return generate() };
+        let recipe = llvm::recipe(kernel, processor)?;
+        store.get(&recipe).map_or_else(|| generate().inspect(|code| store.put(&recipe, code)), Ok)
+    };
     if let Processor::Cuda(_) = processor {
-        let modules = in_parallel(kernels, |kernel| llvm::assembly(kernel, processor));
+        let modules = in_parallel(kernels, |kernel| {
+            let text =
+                stored(kernel, &|| llvm::assembly(kernel, processor).map(String::into_bytes))?;
+            Ok::<_, Error>(String::from_utf8_lossy(&text).into_owned())
+        });
         return ptx::link(kernels, &modules.into_iter().collect::<Result<Vec<_>, _>>()?);
     }
     let mut image = Image::default();
@@ -132,7 +149,7 @@ pub fn compile(
         Backend::Llvm => llvm::object,
         Backend::Cranelift => cranelift::code,
     };
-    let outputs = in_parallel(kernels, |kernel| generate(kernel, processor));
+    let outputs = in_parallel(kernels, |kernel| stored(kernel, &|| generate(kernel, processor)));
     for (kernel, output) in kernels.iter().zip(outputs) {
         let entry = match backend {
             Backend::Llvm => llvm::link(&mut image, &output?, &kernel.name)?,

@@ -1,20 +1,23 @@
 //! Schedules the groups of a fused graph, gives every stored value a place, and lists the launches.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexSet;
 use itertools::Itertools;
-use opweld_codegen::Image;
+use opweld_codegen::{Image, Store};
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, Type, Value};
 use opweld_runtime::Target;
 use opweld_runtime::plan::{Launch, Place, Program, THREADS};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use crate::cache::{Cache, Entries};
 use crate::canonical::base;
 use crate::fuse::{Frame, Fused, Group};
 use crate::machine::Machine;
 use crate::schedule::{
-    Exact, PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable, schedule,
-    updated_operand,
+    Choice, Exact, Knob, Knobs, PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable,
+    schedule, updated_operand,
 };
 use crate::{Error, cost};
 
@@ -28,8 +31,10 @@ pub(crate) struct Scheduled {
     pub machine: Machine,
     symbols: Vec<String>,
     /// One for each set of groups that differ only in their data, as the layers of a model do.
-    schedules: Vec<Schedule>,
-    schedule_of_group: Vec<usize>,
+    pub schedules: Vec<Schedule>,
+    pub schedule_of_group: Vec<usize>,
+    /// What each schedule asked for.
+    pub knobs: Vec<BTreeMap<&'static str, Knob>>,
 }
 
 /// All that a group's schedule depends on.
@@ -43,10 +48,16 @@ struct Likeness {
 }
 
 impl Scheduled {
-    pub fn new(fused: Fused, target: Target, machine: Machine) -> Result<Self, Error> {
+    /// `choices` are for the schedules in order, as far as they go.
+    pub fn new(
+        fused: Fused,
+        target: Target,
+        machine: Machine,
+        choices: &[Choice],
+    ) -> Result<Self, Error> {
         let symbols = fused.graph.symbols().chain([THREADS]).map(String::from).collect_vec();
         let (mut likenesses, mut schedules) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
-        let mut schedule_of_group = Vec::new();
+        let (mut schedule_of_group, mut asked) = (Vec::new(), Vec::new());
         for Group { body, operands, frame, .. } in &fused.groups {
             let is_constant = |(position, &operand): (usize, &Value)| {
                 constant(&fused.graph, operand)
@@ -70,6 +81,7 @@ impl Scheduled {
                 frame: frame.clone(),
             });
             if is_new {
+                let knobs = Knobs::new(choices.get(index).cloned().unwrap_or_default());
                 let mut new = schedule(
                     Task {
                         body,
@@ -77,6 +89,7 @@ impl Scheduled {
                         exact: &exact,
                         machine: &machine,
                         symbols: &symbols,
+                        knobs: &knobs,
                     },
                     frame.as_ref(),
                 )?;
@@ -91,6 +104,7 @@ impl Scheduled {
                     kinds.push(stage.skeleton);
                 }
                 schedules.push(new);
+                asked.push(knobs.into_asked());
             }
             schedule_of_group.push(index);
         }
@@ -98,7 +112,7 @@ impl Scheduled {
         let is_plain =
             target == Target::X86_64V4Bf16 && !schedules.iter().any(|schedule| schedule.is_paired);
         let target = if is_plain { Target::X86_64V4 } else { target };
-        Ok(Self { fused, target, machine, symbols, schedules, schedule_of_group })
+        Ok(Self { fused, target, machine, symbols, schedules, schedule_of_group, knobs: asked })
     }
 
     pub fn kernels(&self) -> Vec<&Kernel> {
@@ -116,19 +130,21 @@ impl Scheduled {
             .zip(self.schedule_of_group.iter().map(|&index| &self.schedules[index]))
     }
 
-    pub fn generate(&self) -> Result<Image, Error> {
+    pub fn generate(&self, cache: Option<&Cache>) -> Result<Image, Error> {
+        let entries = cache.map(Entries);
+        let store = entries.as_ref().map(|entries| entries as &dyn Store);
         let Machine { backend, processor, .. } = self.machine;
-        opweld_codegen::compile(&self.kernels(), backend, processor).map_err(Error::codegen)
+        opweld_codegen::compile(&self.kernels(), backend, processor, store).map_err(Error::codegen)
     }
 
     pub fn ptx(&self) -> Result<String, Error> {
-        Ok(String::from_utf8_lossy(&self.generate()?.bytes).into())
+        Ok(String::from_utf8_lossy(&self.generate(None)?.bytes).into())
     }
 
     /// Generates the code, packs the weights, and adds both to `blobs`.
-    pub fn assemble(&self, blobs: &mut Blobs) -> Result<Program, Error> {
+    pub fn assemble(&self, blobs: &mut Blobs, cache: Option<&Cache>) -> Result<Program, Error> {
         let (graph, kernels) = (&self.fused.graph, self.kernels());
-        let image = self.generate()?;
+        let image = self.generate(cache)?;
         let entries: FxHashMap<_, _> =
             kernels.iter().map(|kernel| &kernel.name).zip(image.entries).collect();
         let code =
@@ -160,7 +176,7 @@ impl Scheduled {
     }
 }
 
-fn constant(graph: &Graph, value: Value) -> Option<&Tensor> {
+pub(crate) fn constant(graph: &Graph, value: Value) -> Option<&Tensor> {
     match &graph.node(base(graph, value)).op {
         Op::Constant(tensor) => Some(tensor),
         _ => None,

@@ -3,7 +3,7 @@
 use opweld_ir::{Binary, Op, Size, Type, Unary};
 
 /// What a symbol is taken to be. It changes costs, never what is legal.
-const SIZE_HINT: i64 = 64;
+pub(crate) const SIZE_HINT: i64 = 64;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct CostModel {

@@ -27,8 +27,12 @@ pub enum Error {
     Codegen(String),
     #[error(transparent)]
     Precision(#[from] PrecisionError),
-    #[error("cannot run the calibration inputs: {0}")]
+    #[error("cannot measure on these inputs: {0}; give some that the graph can run on")]
     Calibration(RunError),
+    #[error(
+        "cannot tune for {0}, since this machine runs none of the targets; tune where the code is to run"
+    )]
+    CannotTune(Target),
     /// Code that was compiled to be measured could not be loaded.
     #[error(transparent)]
     Load(#[from] ArtifactError),

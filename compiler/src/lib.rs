@@ -11,8 +11,10 @@
 //! ```
 
 mod assemble;
+mod cache;
 mod canonical;
 mod cost;
+mod drift;
 mod error;
 mod explain;
 mod fold;
@@ -31,7 +33,9 @@ mod schedule;
 mod sealed;
 mod search;
 mod split;
+mod tune;
 
+pub use cache::{Cache, CacheUsage};
 pub use error::Error;
 pub use explain::{Boundary, ContractionReport, Explanation, GpuKernel, LaunchReport};
 pub use gradient::differentiate;
@@ -50,3 +54,4 @@ pub use precision::{
     OpKind, PrecisionError, PrecisionPlan, choose_precision, interpret, is_faster, rounded,
 };
 pub use ptxas::Resources;
+pub use tune::Tuning;

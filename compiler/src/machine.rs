@@ -16,6 +16,8 @@ pub(crate) struct Machine {
     pub product_tiles: &'static [(usize, usize)],
     /// Narrow, since heads are.
     pub attention_tile: (usize, usize),
+    /// Further tiles that fit the registers, for the tuner to try.
+    pub spare_tiles: &'static [(usize, usize)],
     /// The part of the second-level cache that a packed block of the left operand may take.
     pub block_bytes: i64,
     /// How much of the inner axis such a block spans.
@@ -61,6 +63,7 @@ impl Machine {
             vector_bytes: 32,
             product_tiles: &[(6, 2)],
             attention_tile: (6, 2),
+            spare_tiles: &[(4, 3)],
             block_bytes: 144 << 10,
             stretch: 384,
             streaming_bytes: 24 << 20,
@@ -82,6 +85,7 @@ impl Machine {
                 vector_bytes: 64,
                 product_tiles: &[(8, 3), (12, 2)],
                 attention_tile: (12, 2),
+                spare_tiles: &[(6, 4)],
                 block_bytes: 256 << 10,
                 stretch: 512,
                 costs: CostModel { flops_per_ns: 300.0, ..avx2.costs },
@@ -96,6 +100,7 @@ impl Machine {
                 vector_bytes: 16,
                 product_tiles: &[(6, 4), (8, 2)],
                 attention_tile: (6, 4),
+                spare_tiles: &[(8, 3)],
                 costs: CostModel { flops_per_ns: 75.0, ..avx2.costs },
                 ..avx2
             },
@@ -135,6 +140,7 @@ impl Machine {
                 vector_bytes: 16,
                 product_tiles: &[(4, 2)],
                 attention_tile: (4, 2),
+                spare_tiles: &[],
                 dots_pairs: false,
                 speedups: &[],
                 ..self

@@ -3,7 +3,7 @@
 use opweld_codegen::Backend;
 use opweld_runtime::Target;
 
-use crate::PrecisionPlan;
+use crate::{Cache, PrecisionPlan, Tuning};
 
 /// By default, fused code for this machine.
 #[derive(Debug, Clone)]
@@ -12,6 +12,8 @@ pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) fuse: bool,
     pub(crate) precision: PrecisionPlan,
+    pub(crate) cache: Option<Cache>,
+    pub(crate) tuning: Option<Tuning>,
     pub(crate) schedules_of: Option<Target>,
 }
 
@@ -23,6 +25,8 @@ impl Default for Options {
             fuse: true,
             precision: PrecisionPlan::default(),
             schedules_of: None,
+            cache: None,
+            tuning: None,
         }
     }
 }
@@ -49,6 +53,17 @@ impl Options {
     /// Sets how contractions round their operands: one [`Precision`](crate::Precision), or a plan.
     pub fn precision(self, plan: impl Into<PrecisionPlan>) -> Self {
         Self { precision: plan.into(), ..self }
+    }
+
+    /// Keeps generated code and tuning results in `cache`, and takes them from it. By default,
+    /// nothing is read or written.
+    pub fn cache(self, cache: Option<Cache>) -> Self {
+        Self { cache, ..self }
+    }
+
+    /// Times other schedules for each kernel, and takes those that are clearly faster.
+    pub fn tune(self, tuning: Tuning) -> Self {
+        Self { tuning: Some(tuning), ..self }
     }
 
     /// Takes the vectors and tiles of another CPU, so that a machine can test schedules whose own

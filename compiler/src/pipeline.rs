@@ -17,12 +17,14 @@ use crate::precision::{Contractions, narrow_constants};
 use crate::rewrite::rewrite;
 use crate::schedule::expand_unserved_attention;
 use crate::split::split_sums;
+use crate::tune::tune;
 use crate::{Backend, Error, Options};
 
 /// Compiles a graph, for every size of its symbols. The same graph and options give the same bytes.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
     let mut blobs = Blobs::default();
-    let program = |target| lower(graph, options, target)?.assemble(&mut blobs);
+    let program =
+        |target| lower(graph, options, target)?.assemble(&mut blobs, options.cache.as_ref());
     let programs = options.targets().into_iter().map(program).try_collect()?;
     Ok(Artifact::new(
         Manifest { name: graph.name().into(), signature: graph.signature(), programs },
@@ -60,7 +62,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));
-    Scheduled::new(fuse(graph, &costs, options.fuse), target, machine)
+    tune(Scheduled::new(fuse(graph, &costs, options.fuse), target, machine, &[])?, options)
 }
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
@@ -117,5 +119,5 @@ pub fn code_generator(
     options: &Options,
 ) -> Result<impl Fn() -> Result<usize, Error> + use<>, Error> {
     let scheduled = lower(graph, options, options.targets()[0])?;
-    Ok(move || Ok(scheduled.generate()?.bytes.len()))
+    Ok(move || Ok(scheduled.generate(None)?.bytes.len()))
 }

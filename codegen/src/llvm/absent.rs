@@ -16,6 +16,10 @@ pub(crate) fn object(_: &Kernel, _: Processor) -> Result<Vec<u8>, Error> {
     Err(Error::NoLlvm)
 }
 
+pub(crate) fn recipe(_: &Kernel, _: Processor) -> Result<String, Error> {
+    Err(Error::NoLlvm)
+}
+
 pub(crate) fn link(_: &mut Image, _: &[u8], _: &str) -> Result<usize, Error> {
     Err(Error::NoLlvm)
 }

@@ -39,6 +39,17 @@ pub(crate) fn object(kernel: &Kernel, processor: Processor) -> Result<Vec<u8>, E
     generate(kernel, processor, FileType::Object)
 }
 
+/// All that the code depends on: LLVM's version, its input, and how this file drives it.
+pub(crate) fn recipe(kernel: &Kernel, processor: Processor) -> Result<String, Error> {
+    let version = inkwell::support::get_llvm_version();
+    let target = (processor, processor.triple(), processor.level(), nvptx::PASSES);
+    Ok(format!(
+        "{version:?} {target:?}\n{}\n{}",
+        include_str!("mod.rs"),
+        translate::module(kernel, processor)
+    ))
+}
+
 fn generate(kernel: &Kernel, processor: Processor, kind: FileType) -> Result<Vec<u8>, Error> {
     with_module(kernel, processor, |module, machine| {
         Ok(machine.write_to_memory_buffer(module, kind)?.as_slice().to_vec())

@@ -27,6 +27,7 @@ use site::{Site, operand_sites, own_site};
 use space::{EGraph, How, Way};
 
 /// A graph, cut into kernels.
+#[derive(Clone)]
 pub(crate) struct Fused {
     pub graph: Graph,
     /// In the order that they run.
@@ -34,6 +35,7 @@ pub(crate) struct Fused {
 }
 
 /// The ops of one kernel.
+#[derive(Clone)]
 pub(crate) struct Group {
     /// Reads `operands` as its inputs, and gives `results` as its outputs.
     pub body: Graph,

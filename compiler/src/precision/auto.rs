@@ -14,11 +14,9 @@ use super::contractions::Contraction;
 use super::plan::Measured;
 use super::speed::{CANDIDATES, saving_ns};
 use super::{Contractions, PrecisionError, PrecisionPlan, round};
+use crate::drift::{Outputs, worst_error};
 use crate::machine::Machine;
 use crate::{Error, Options, compile};
-
-/// The error of a result that has a NaN or an infinity of its own. JSON has no infinity.
-const BROKEN: f64 = 1e30;
 
 /// The least that a failed attempt takes from the squared error of the next.
 const SHRINKAGE: f64 = 0.9;
@@ -55,7 +53,7 @@ pub fn choose_precision(
     };
     let mut search = Search {
         contractions: &contractions,
-        host: Options::default().backend(options.backend),
+        host: Options::default().backend(options.backend).cache(options.cache.clone()),
         inputs,
         savings: contractions.all.iter().map(candidates).collect(),
         effects: vec![BTreeMap::new(); contractions.all.len()],
@@ -103,8 +101,6 @@ pub fn choose_precision(
         };
     }
 }
-
-type Outputs = Vec<Vec<f64>>;
 
 struct Search<'a> {
     contractions: &'a Contractions,
@@ -236,15 +232,4 @@ impl Search<'_> {
             (choices[number], spent) = (Some(to), spent + cost);
         }
     }
-}
-
-/// The greatest relative L2 error of an output.
-fn worst_error(found: &Outputs, expected: &Outputs) -> f64 {
-    let error = |(found, expected): (&Vec<f64>, &Vec<f64>)| {
-        let gap: f64 =
-            found.iter().zip(expected).filter(|(a, b)| a != b).map(|(a, b)| (a - b).powi(2)).sum();
-        let norm: f64 = expected.iter().filter(|x| x.is_finite()).map(|x| x * x).sum();
-        if gap == 0.0 { 0.0 } else { (gap / norm).sqrt().min(BROKEN) }
-    };
-    found.iter().zip(expected).map(error).fold(0.0, f64::max)
 }

@@ -34,6 +34,7 @@ struct Attention<'a> {
     nan_rows: NanRows,
     wide: DType,
     tile: Tile,
+    block_keys: i64,
 }
 
 /// A thread's memory.
@@ -77,7 +78,7 @@ pub(super) fn schedule(task: Task, value: Value) -> Stage {
     let wide = node.ty.dtype.widened();
     let lanes = task.lanes(scalar::held_as(wide));
     let (scale, tile) =
-        (scale.map(|scale| scale.get()), Tile::new(task.machine.attention_tile, lanes));
+        (scale.map(|scale| scale.get()), Tile::tuned(task, task.machine.attention_tile, lanes));
     let attention = Attention {
         value,
         args: &node.args,
@@ -91,6 +92,7 @@ pub(super) fn schedule(task: Task, value: Value) -> Stage {
         nan_rows,
         wide,
         tile,
+        block_keys: task.knobs.get("keys", KEYS, [192, 768]),
     };
     task.stage(Skeleton::Attention, lanes, |cx| attention.emit(cx))
 }
@@ -105,7 +107,12 @@ impl Attention<'_> {
         let for_threads = (Size::symbol(THREADS) * 2).ceil_div(heads.maximum(1));
         let block_rows = self
             .queries
-            .ceil_div(self.queries.ceil_div(QUERIES).maximum(for_threads).maximum(1))
+            .ceil_div(
+                self.queries
+                    .ceil_div(cx.task.knobs.get("queries", QUERIES, [132, 264, 1056]))
+                    .maximum(for_threads)
+                    .maximum(1),
+            )
             .ceil_div(tile.rows)
             * tile.rows;
         let blocks = self.queries.ceil_div(block_rows.maximum(1));
@@ -125,12 +132,12 @@ impl Attention<'_> {
             let visible = |bottom| {
                 if self.causal { cx.size(self.keys).min(bottom) } else { cx.size(self.keys) }
             };
-            b.repeat(0, visible(bottom), KEYS, |key| {
+            b.repeat(0, visible(bottom), self.block_keys, |key| {
                 self.pack_keys_and_values(
                     cx,
                     &scratch,
                     head,
-                    (key, (key + KEYS).min(visible(bottom))),
+                    (key, (key + self.block_keys).min(visible(bottom))),
                 );
                 b.repeat(top, bottom, tile.rows, |query| {
                     let rows = (bottom - query).min(tile.rows);
@@ -140,7 +147,7 @@ impl Attention<'_> {
                         row: query - top,
                         rows,
                         key,
-                        keys: (visible(query + rows) - key).min(KEYS),
+                        keys: (visible(query + rows) - key).min(self.block_keys),
                     };
                     b.when(patch.keys.gt(0), || {
                         self.score(cx, &scratch, &patch);
@@ -168,9 +175,13 @@ impl Attention<'_> {
         let per_row = |rows: Size| cx.scratch(held, rows + lanes);
         Scratch {
             queries: cx.matrix(held, block_rows, self.depth),
-            keys: cx.matrix(held, KEYS / columns, self.depth.ceil_div(lanes) * lanes * columns),
-            values: cx.matrix(held, &value_panels, KEYS * columns),
-            scores: cx.matrix(held, self.tile.rows, KEYS),
+            keys: cx.matrix(
+                held,
+                self.block_keys / columns,
+                self.depth.ceil_div(lanes) * lanes * columns,
+            ),
+            values: cx.matrix(held, &value_panels, self.block_keys * columns),
+            scores: cx.matrix(held, self.tile.rows, self.block_keys),
             sums: cx.matrix(held, block_rows, value_panels * columns),
             totals: cx.matrix(held, block_rows, lanes),
             peaks: per_row(block_rows.clone()),
@@ -244,7 +255,7 @@ impl Attention<'_> {
                 cx,
                 scratch.values.row(panel),
                 (keys.0, end),
-                &KEYS.into(),
+                &self.block_keys.into(),
                 panel * columns,
                 columns,
             );

@@ -8,6 +8,7 @@ mod contraction;
 mod emitter;
 mod gpu;
 mod index;
+mod knobs;
 mod map;
 mod pack;
 mod passes;
@@ -28,6 +29,7 @@ use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
 pub(crate) use contraction::{Panels, is_packable};
 pub(crate) use gpu::{Exact, expand_unserved_attention};
+pub(crate) use knobs::{Choice, Knob, Knobs};
 pub(crate) use scatter::updated_operand;
 
 use crate::canonical::deduplicated;
@@ -77,6 +79,7 @@ pub(crate) struct Task<'a> {
     pub machine: &'a Machine,
     /// The sizes that kernels are passed.
     pub symbols: &'a [String],
+    pub knobs: &'a Knobs,
 }
 
 /// The launches that compute a group. They take its operands, then its results, then `panels`.

@@ -92,7 +92,12 @@ impl<'b> Emitter<'b> {
         let bytes = operands.iter().fold(Size::default(), |bytes, &position| {
             bytes + cost::bytes(self.body.ty(self.body.inputs()[position]))
         });
-        self.b.when(self.size(&bytes).ge(self.task.machine.streaming_bytes / 2), || {
+        let least = self.task.knobs.get(
+            "prefetching_bytes",
+            self.task.machine.streaming_bytes / 2,
+            [0, i64::MAX],
+        );
+        self.b.when(self.size(&bytes).ge(least), || {
             operands.iter().for_each(|&position| self.operand(position).at(offset).prefetch())
         });
     }

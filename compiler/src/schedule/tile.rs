@@ -7,7 +7,7 @@ use opweld_ir::{Buffer, DType};
 
 use super::emitter::Emitter;
 use super::pack::Matrix;
-use super::scalar;
+use super::{Task, scalar};
 
 /// The steps along the inner axis that one iteration takes.
 const UNROLL: i64 = 4;
@@ -71,6 +71,13 @@ pub(super) fn pair<'b>(first: Val<'b>, second: Val<'b>) -> Val<'b> {
 impl Tile {
     pub fn new((rows, vectors): (usize, usize), lanes: usize) -> Self {
         Self { rows: rows as i64, vectors: vectors as i64, lanes: lanes as i64 }
+    }
+
+    /// `default`, unless the tuner chooses another of the machine's tiles.
+    pub fn tuned(task: Task, default: (usize, usize), lanes: usize) -> Self {
+        let shapes = [task.machine.product_tiles, task.machine.spare_tiles].concat();
+        let position = shapes.iter().position(|&shape| shape == default).unwrap_or(0);
+        Self::new(task.knobs.pick("tile", position, &shapes), lanes)
     }
 
     pub fn columns(self) -> i64 {

@@ -40,7 +40,11 @@ impl<'e, 'b> Writer<'e, 'b> {
             let zero = cx.b.integer(scalar::stored_as(types[position].dtype), 0);
             (position, cx.b.variable(zero.splat(cx.lanes)))
         };
-        let is_large = cx.size(&bytes).ge(cx.task.machine.streaming_bytes);
+        let is_large = cx.size(&bytes).ge(cx.task.knobs.get(
+            "streaming_bytes",
+            cx.task.machine.streaming_bytes,
+            [1 << 20, i64::MAX],
+        ));
         Self { cx, results: results.into_iter().map(pending).collect(), is_large }
     }
 

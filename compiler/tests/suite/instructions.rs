@@ -277,7 +277,7 @@ fn decode(bytes: &[u8], scalar: Scalar) -> Number {
 /// Compiles for both architectures, and runs the code for this one.
 fn run(kernel: &Kernel, backend: Backend, buffers: &mut [Vec<u8>]) {
     let [x86, arm] = [Processor::X86_64V3, Processor::Aarch64]
-        .map(|processor| compile(&[kernel], backend, processor).unwrap());
+        .map(|processor| compile(&[kernel], backend, processor, None).unwrap());
     let image = if cfg!(target_arch = "aarch64") { arm } else { x86 };
     let mut code = MmapMut::map_anon(image.bytes.len()).unwrap();
     code.copy_from_slice(&image.bytes);

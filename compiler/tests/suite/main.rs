@@ -25,4 +25,5 @@ mod random_graphs;
 mod reductions;
 mod sizes;
 mod skeletons;
+mod tuning;
 mod user_functions;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, ValueEnum};
 use itertools::Itertools;
-use opweld::{Options, Target};
+use opweld::{Cache, Options, Target};
 
 use crate::policies::Policies;
 
@@ -30,6 +30,16 @@ pub enum Command {
     Grad(Grad),
     /// Show what an artifact holds
     Inspect(Inspect),
+    /// Show or empty the cache of generated code and tuning results
+    Cache { action: CacheAction },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum CacheAction {
+    /// Show its folder, its size and its limit
+    Info,
+    /// Remove its entries
+    Clear,
 }
 
 #[derive(Args)]
@@ -160,7 +170,13 @@ pub struct Build {
     /// Rewrite and fuse nothing: launch a kernel for each op
     #[arg(long)]
     pub no_fuse: bool,
-    /// Compile afresh, as opweld always does: it caches nothing
+    /// Time other schedules for each kernel, at the sizes of --inputs, and keep the fastest
+    #[arg(long)]
+    pub tune: bool,
+    /// How long --tune may take [default: 30]
+    #[arg(long, value_name = "S", value_parser = seconds, requires = "tune")]
+    pub tune_seconds: Option<Duration>,
+    /// Neither read nor write the cache of generated code and tuning results
     #[arg(long)]
     pub no_cache: bool,
 }
@@ -230,7 +246,7 @@ impl Command {
             | Self::Bench(Bench { call, .. })
             | Self::Check(Check { call, .. }) => (&call.build, call.needless_for_interpreter()),
             Self::Grad(grad) => (&grad.build(), None),
-            Self::Inspect(_) => return None,
+            Self::Inspect(_) | Self::Cache { .. } => return None,
         };
         let repeated = build.sizes.iter().map(|(name, _)| name).duplicates().next();
         let policies =
@@ -260,8 +276,11 @@ impl Grad {
 impl Call {
     pub fn needless_for_interpreter(&self) -> Option<String> {
         let is_threaded = self.threads.is_some_and(|threads| threads.get() > 1);
-        let option =
-            first_given([("--target", !self.build.targets.is_empty()), ("--threads", is_threaded)]);
+        let option = first_given([
+            ("--target", !self.build.targets.is_empty()),
+            ("--threads", is_threaded),
+            ("--tune", self.build.tune),
+        ]);
         let option = option.filter(|_| self.build.is_interpreted())?;
         Some(format!("--backend interp generates no code and has one thread; leave out {option}"))
     }
@@ -277,11 +296,14 @@ impl Build {
     }
 
     pub fn options_but_targets(&self) -> Options {
-        Options::default().fuse(!self.no_fuse).backend(match self.backend {
-            Some(Backend::Llvm) => opweld::Backend::Llvm,
-            Some(Backend::Cranelift) => opweld::Backend::Cranelift,
-            Some(Backend::Interp) | None => opweld::Backend::default(),
-        })
+        Options::default()
+            .cache(Cache::of_user().filter(|_| !self.no_cache))
+            .fuse(!self.no_fuse)
+            .backend(match self.backend {
+                Some(Backend::Llvm) => opweld::Backend::Llvm,
+                Some(Backend::Cranelift) => opweld::Backend::Cranelift,
+                Some(Backend::Interp) | None => opweld::Backend::default(),
+            })
     }
 
     /// The first option that means nothing to a graph that is already compiled.
@@ -296,6 +318,7 @@ impl Build {
             ("--target", !self.targets.is_empty()),
             ("--backend", self.backend.is_some()),
             ("--no-fuse", self.no_fuse),
+            ("--tune", self.tune),
         ])
         .or(self.policies.option())
     }

@@ -49,8 +49,12 @@ pub fn build(
     };
     let options = call.build.options();
     let plan = call.build.policies.plan(&graph, &options, samples)?;
+    let given = (call.build.tune && !inputs.is_empty()).then(samples).transpose()?;
     Ok(match call.build.is_interpreted() {
         true => Built::Interpreted(opweld::rounded(&graph, &plan)?),
-        false => Built::Compiled(opweld::compile(&graph, &options.precision(plan))?),
+        false => Built::Compiled(opweld::compile(
+            &graph,
+            &call.build.tuned(options.precision(plan), given.as_ref(), call.threads),
+        )?),
     })
 }

@@ -31,7 +31,10 @@ impl Engine {
             let plan = build.policies.plan(&graph, &build.options(), || Ok(inputs.clone()))?;
             let engine = match build.is_interpreted() {
                 true => Self::Interpreted(opweld::rounded(&graph, &plan)?),
-                false => Self::compile(&graph, &build.options().precision(plan))?,
+                false => Self::compile(
+                    &graph,
+                    &build.tuned(build.options().precision(plan), Some(&inputs), *threads),
+                )?,
             };
             return Ok((engine.with_threads(*threads), inputs));
         }

@@ -10,9 +10,11 @@ pub mod engine;
 pub mod golden;
 mod inputs;
 mod policies;
+mod progress;
 mod report;
 pub mod source;
 pub mod tensors;
+mod tuning;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -34,6 +36,7 @@ pub fn run(arguments: impl Iterator<Item = OsString>) -> bool {
         Command::Explain(args) => commands::explain(&args),
         Command::Grad(args) => commands::grad(&args),
         Command::Inspect(args) => commands::inspect(&args),
+        Command::Cache { action } => commands::cache(action),
     };
     result.inspect_err(report::error).is_ok()
 }

@@ -1,8 +1,7 @@
 //! The options that choose precision policies, and the plan that they come to.
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -10,6 +9,7 @@ use itertools::Itertools;
 use opweld::{Graph, OpKind, Options, Precision, PrecisionPlan};
 
 use crate::inputs::Inputs;
+use crate::progress::Progress;
 use crate::tensors::{read_with, write_with};
 
 #[derive(Args, Default)]
@@ -136,21 +136,9 @@ fn search(
     if let Some(notice) = &inputs.notice {
         eprintln!("warning: calibrating on {notice}; pass real ones with --inputs");
     }
-    let (is_terminal, mut shown) = (io::stderr().is_terminal(), None::<Instant>);
-    let mut progress = |done, needed| {
-        // A log gets a line now and then.
-        if is_terminal || shown.is_none_or(|shown| shown.elapsed() > Duration::from_secs(2)) {
-            eprint!(
-                "choosing precision: run {done} of {needed}{}",
-                if is_terminal { '\r' } else { '\n' }
-            );
-            shown = Some(Instant::now());
-        }
-    };
+    let bar = Progress::new("choosing precision: run");
+    let mut progress = |done, needed| bar.show(done, needed);
     let plan = opweld::choose_precision(graph, options, &inputs.refs(), tolerance, &mut progress);
-    if is_terminal {
-        eprint!("\x1b[K");
-    }
     let plan = plan.context("cannot choose the precision")?;
     let counts = plan.ops().map(|(_, precision)| precision).counts();
     let chosen = counts

@@ -130,6 +130,8 @@ def compile(
     inputs: Mapping[str, Any] | None = None,
     weights: Mapping[str, Any] | None = None,
     no_fuse: bool = False,
+    tune: bool = False,
+    tune_seconds: float | None = None,
     no_cache: bool = False,
     threads: int | None = None,
 ) -> Module:
@@ -146,6 +148,8 @@ def compile(
         save_plan=save_plan,
         dim=[f"{name}={size}" for name, size in (dim or {}).items()],
         no_fuse=no_fuse,
+        tune=tune,
+        tune_seconds=tune_seconds,
         no_cache=no_cache,
         threads=threads,
     )

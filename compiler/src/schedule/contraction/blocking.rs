@@ -41,6 +41,12 @@ impl Blocking {
     pub fn of(task: Task, product: &Product) -> Self {
         let (Product { batch, m, k, n, .. }, tile) = (product, least_padded_tile(task, product));
         let Machine { stretch, block_bytes, .. } = *task.machine;
+        let stretch = task.knobs.get("stretch", stretch, [128, 256, 384, 512, 768, 1024]);
+        let block_bytes = task.knobs.get(
+            "block_bytes",
+            block_bytes,
+            [64, 96, 144, 256, 384, 640].map(|kib| kib << 10),
+        );
         let (stretch, element) =
             (stretch * product.group(), product.held().bytes() as i64 / product.group());
         let unit =
@@ -53,7 +59,9 @@ impl Blocking {
         let depth = even_part(&k.maximum(1), &k.ceil_div(most_depth).maximum(1), unit)
             .as_constant()
             .unwrap_or(stretch);
-        let most_rows = (block_bytes / (depth * element)).min(ROWS) / tile.rows * tile.rows;
+        let most_rows =
+            (block_bytes / (depth * element)).min(task.knobs.get("rows", ROWS, [48, 96, 384]));
+        let most_rows = (most_rows / tile.rows).max(1) * tile.rows;
 
         // Each thread is to get the same number of tiles.
         let threads = Size::symbol(THREADS);
@@ -65,7 +73,8 @@ impl Blocking {
 
         let panels = n.ceil_div(tile.columns());
         let is_deep = k.as_constant().is_none_or(|k| k > depth);
-        let waiting_panels = is_deep.then(|| COLUMNS / tile.columns());
+        let waiting_panels =
+            is_deep.then(|| task.knobs.get("columns", COLUMNS, [192, 1152, 2304]) / tile.columns());
         let for_cache = waiting_panels.map_or(1.into(), |most| panels.ceil_div(most));
         let per_thread = Size::from(FEW_ROWS).floor_div(&block_rows).minimum(1) + 1;
         let sharing = (threads * per_thread).ceil_div((batch * &row_blocks).maximum(1));
@@ -79,13 +88,13 @@ fn least_padded_tile(task: Task, product: &Product) -> Tile {
     let padded = |size: &Size, unit| {
         (size.maximum(1).ceil_div(unit) * unit).as_constant().unwrap_or(1) as f64
     };
-    let work = |tile: Tile| padded(&product.n, tile.columns()) * padded(&product.m, tile.rows / 2);
-    let tiles = task
-        .machine
-        .product_tiles
-        .iter()
-        .map(|&shape| Tile::new(shape, task.lanes(product.held())));
-    tiles
-        .reduce(|best, tile| if work(tile) < 0.95 * work(best) { tile } else { best })
-        .expect("a machine has a tile")
+    let lanes = task.lanes(product.held());
+    let work = |shape| {
+        let tile = Tile::new(shape, lanes);
+        padded(&product.n, tile.columns()) * padded(&product.m, tile.rows / 2)
+    };
+    let shapes = task.machine.product_tiles.iter().copied();
+    let best =
+        shapes.reduce(|best, shape| if work(shape) < 0.95 * work(best) { shape } else { best });
+    Tile::tuned(task, best.expect("a machine has a tile"), lanes)
 }

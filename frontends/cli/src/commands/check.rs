@@ -37,7 +37,7 @@ pub fn check(Check { graph: path, bless, against, wrt, call }: &Check) -> Result
         calls.iter().max_by_key(|inputs| inputs.iter().map(|input| input.count()).sum::<usize>());
     let calibration =
         Inputs { tensors: largest.into_iter().flatten().copied().cloned().collect(), notice: None };
-    let plan = build.policies.plan(&graph, &build.options(), || Ok(calibration))?;
+    let plan = build.policies.plan(&graph, &build.options(), || Ok(calibration.clone()))?;
     if against.is_some() {
         return conclude(path, against_fp32(&graph, &plan, &calls, call)?);
     }
@@ -62,7 +62,7 @@ pub fn check(Check { graph: path, bless, against, wrt, call }: &Check) -> Result
     }
 
     let mut failures = 0;
-    for engine in engines(&graph, &plan, call)? {
+    for engine in engines(&graph, &plan, &calibration, call)? {
         failures += check_values(&engine, &golden)?;
     }
     if is_golden && !build.no_fuse && !build.is_interpreted() && Fusion::path(path).exists() {
@@ -115,6 +115,7 @@ fn blessed(path: &Path, graph: &Graph, golden: &Golden) -> Result<Golden> {
 fn engines(
     graph: &Graph,
     plan: &PrecisionPlan,
+    inputs: &Inputs,
     Call { threads, build }: &Call,
 ) -> Result<Vec<Engine>> {
     if build.is_interpreted() {
@@ -123,7 +124,8 @@ fn engines(
     let host = build.targets.is_empty().then(Target::host);
     let engine = |target| {
         let options = build.options_but_targets().target(target).precision(plan.clone());
-        Ok(Engine::compile(graph, &options)?.with_threads(*threads))
+        Ok(Engine::compile(graph, &build.tuned(options, Some(inputs), *threads))?
+            .with_threads(*threads))
     };
     build.targets.iter().copied().unique().chain(host).map(engine).collect()
 }

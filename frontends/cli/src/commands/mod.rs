@@ -2,6 +2,7 @@
 
 mod against;
 mod bench;
+mod cache;
 mod check;
 mod compile;
 mod explain;
@@ -15,6 +16,7 @@ use anyhow::Result;
 use opweld::{Graph, Options};
 
 pub use bench::bench;
+pub use cache::cache;
 pub use check::check;
 pub use compile::compile;
 pub use explain::explain;
@@ -33,9 +35,9 @@ fn load_uncalled(path: &Path, build: &Build) -> Result<(Graph, Options)> {
     let (Source { graph, .. }, unused) = Source::from_args(path, build)?;
     let file = build.inputs.as_deref().zip(unused.filter(|tensors| !tensors.is_empty()));
     let given = file.map(|file| Inputs::new(&graph.signature(), Some(file), &[])).transpose()?;
-    let inputs = || given.map_or_else(|| Inputs::new(&graph.signature(), None, &[]), Ok);
+    let inputs = || given.clone().map_or_else(|| Inputs::new(&graph.signature(), None, &[]), Ok);
     let plan = build.policies.plan(&graph, &build.options(), inputs)?;
-    Ok((graph, build.options().precision(plan)))
+    Ok((graph, build.tuned(build.options().precision(plan), given.as_ref(), None)))
 }
 
 fn say_if_random(inputs: &Inputs) -> Result<()> {

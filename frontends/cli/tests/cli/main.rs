@@ -1,5 +1,6 @@
 //! Tests of the `opweld` binary, as a user runs it.
 
+mod cache;
 mod check;
 mod commands;
 #[cfg(all(feature = "llvm", feature = "cuda"))]

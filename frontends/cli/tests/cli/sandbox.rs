@@ -14,6 +14,7 @@ pub struct Sandbox(TempDir);
 impl Sandbox {
     pub fn new() -> Self {
         let sandbox = Self(TempDir::new().unwrap());
+        fs::create_dir(sandbox.path("cache")).unwrap();
         sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (y) { y = mul(x, 2) }");
         sandbox.save("scale.npz", &[("x", floats(&[2, 2], &[1.0, 2.0, 3.0, 4.0]))]);
         sandbox.write(
@@ -49,6 +50,7 @@ impl Sandbox {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_opweld"));
         command.args(arguments.split(' ')).current_dir(&self.0).env("NO_COLOR", "1");
+        command.env("OPWELD_CACHE_DIR", self.path("cache"));
         command
     }
 

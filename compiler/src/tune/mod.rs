@@ -1,0 +1,153 @@
+//! Times other schedules for each kernel, and keeps those that are clearly faster.
+//!
+//! Only a choice of knobs is remembered. Its code is found by what it is generated from, like any
+//! other, so there is no state in which the winner is known and its code cannot be had.
+
+mod bench;
+mod descent;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use opweld_codegen::Store;
+use opweld_ir::Tensor;
+
+use crate::assemble::Scheduled;
+use crate::cache::Entries;
+use crate::schedule::{Choice, Knob};
+use crate::{Error, Options};
+use bench::Bench;
+
+/// A kernel with less than this share of the time is not worth tuning.
+const LEAST_SHARE: f64 = 0.005;
+
+type Progress = dyn Fn(usize, usize) + Send + Sync;
+
+/// How [`Options::tune`] is to search. By default it takes up to 30 seconds, with every symbol at 64.
+///
+/// What it chooses depends on timings, and may change the last bits of a sum. The code still serves
+/// every size.
+#[derive(Clone)]
+pub struct Tuning {
+    budget: Duration,
+    inputs: Option<Vec<Tensor>>,
+    threads: Option<usize>,
+    progress: Option<Arc<Progress>>,
+    blind_turn: Option<usize>,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            budget: Duration::from_secs(30),
+            inputs: None,
+            threads: None,
+            progress: None,
+            blind_turn: None,
+        }
+    }
+}
+
+impl fmt::Debug for Tuning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tuning")
+            .field("budget", &self.budget)
+            .field("inputs", &self.inputs)
+            .finish_non_exhaustive()
+    }
+}
+
+impl Tuning {
+    /// No candidate is started once this time has passed, for each target.
+    pub fn within(self, budget: Duration) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// Tunes for the sizes of these inputs, which are in the order of the graph's signature.
+    pub fn on(self, inputs: Vec<Tensor>) -> Self {
+        Self { inputs: Some(inputs), ..self }
+    }
+
+    /// Tunes for so many threads, and not for all the cores.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// `progress` is called with the kernels that are done, and all that there are to tune.
+    pub fn progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { progress: Some(Arc::new(progress)), ..self }
+    }
+
+    /// Times nothing, and turns each knob by so many steps, so that tests can reach every schedule.
+    #[doc(hidden)]
+    pub fn blindly(self, steps: usize) -> Self {
+        Self { blind_turn: Some(steps), ..self }
+    }
+}
+
+/// The same kernels with the best schedules that were found. A target that this machine cannot run is
+/// left as it is, unless that is true of all.
+pub(crate) fn tune(scheduled: Scheduled, options: &Options) -> Result<Scheduled, Error> {
+    let Some(tuning) = &options.tuning else { return Ok(scheduled) };
+    let choices = match tuning.blind_turn {
+        Some(steps) => {
+            let turned = |(name, knob): (&&str, &Knob)| {
+                (name.to_string(), knob.values[steps % knob.values.len()])
+            };
+            scheduled.knobs.iter().map(|knobs| knobs.iter().map(turned).collect()).collect()
+        }
+        None if scheduled.target.runs_here() => search(&scheduled, tuning, options)?,
+        None if options.targets().iter().any(|target| target.runs_here()) => return Ok(scheduled),
+        None => return Err(Error::CannotTune(scheduled.target)),
+    };
+    Scheduled::new(scheduled.fused, scheduled.target, scheduled.machine, &choices)
+}
+
+fn search(scheduled: &Scheduled, tuning: &Tuning, options: &Options) -> Result<Vec<Choice>, Error> {
+    let (started, bench) = (Instant::now(), Bench::new(scheduled, tuning, options.cache.as_ref())?);
+    let (entries, count) = (options.cache.as_ref().map(Entries), scheduled.schedules.len());
+    let recipes = (0..count).map(|number| bench.recipe(number)).collect_vec();
+    let stored =
+        |recipe: &String| serde_json::from_slice::<Choice>(&entries.as_ref()?.get(recipe)?).ok();
+    let known = recipes.iter().map(stored).collect_vec();
+    let before = known.iter().map(|choice| choice.clone().unwrap_or_default()).collect_vec();
+    if known.iter().all(Option::is_some) {
+        return Ok(before);
+    }
+
+    let mut whole = bench.whole(&before)?;
+    let times = bench.time_by_schedule(&mut whole)?;
+    let least = LEAST_SHARE * times.iter().sum::<f64>();
+    let (open, negligible): (Vec<_>, Vec<_>) = (0..count)
+        .filter(|&number| known[number].is_none())
+        .sorted_by(|&a, &b| times[b].total_cmp(&times[a]))
+        .partition(|&number| times[number] > least && !scheduled.knobs[number].is_empty());
+    let (mut choices, mut settled) = (before.clone(), negligible);
+    let report = |done| tuning.progress.iter().for_each(|progress| progress(done, open.len()));
+    for (done, &number) in open.iter().enumerate() {
+        report(done);
+        // Each kernel may take its share of the time that is left.
+        let share = times[number] / open[done..].iter().map(|&later| times[later]).sum::<f64>();
+        let (allowed, begun) = (
+            tuning.budget.saturating_sub(started.elapsed()).mul_f64(share.min(0.999)),
+            Instant::now(),
+        );
+        let mut judge = bench.judge(number);
+        let outcome =
+            descent::descend(&scheduled.knobs[number], &mut judge, &|| begun.elapsed() < allowed);
+        settled.extend(outcome.is_thorough.then_some(number));
+        choices[number] = outcome.best;
+    }
+    report(open.len());
+
+    // Alone, a kernel finds its operands in the caches, which the whole program may not let it.
+    if choices != before && !bench::is_no_slower(&mut bench.whole(&choices)?, &mut whole) {
+        choices = before;
+    }
+    for (entries, &number) in entries.iter().cartesian_product(&settled) {
+        entries.put(&recipes[number], serde_json::json!(choices[number]).to_string().as_bytes());
+    }
+    Ok(choices)
+}

@@ -1,0 +1,29 @@
+//! `--tune`
+
+use std::num::NonZero;
+
+use opweld::{Options, Tuning};
+
+use crate::args::Build;
+use crate::inputs::Inputs;
+use crate::progress::Progress;
+
+impl Build {
+    /// `options`, tuned for these inputs and threads if that is asked for.
+    pub fn tuned(
+        &self,
+        options: Options,
+        inputs: Option<&Inputs>,
+        threads: Option<NonZero<usize>>,
+    ) -> Options {
+        if !self.tune {
+            return options;
+        }
+        let bar = Progress::new("tuning: kernel");
+        let mut tuning = Tuning::default().progress(move |done, all| bar.show(done, all));
+        tuning = self.tune_seconds.into_iter().fold(tuning, Tuning::within);
+        tuning = threads.into_iter().map(NonZero::get).fold(tuning, Tuning::threads);
+        options
+            .tune(inputs.into_iter().map(|inputs| inputs.tensors.clone()).fold(tuning, Tuning::on))
+    }
+}
