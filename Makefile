@@ -15,6 +15,8 @@ C_PROFILE := debug
 C_LIBRARIES := $(TARGET)/c/libopweld_runtime.a $(TARGET)/c/libopweld_runtime.so
 STAGED = PYTHONPATH=$(abspath $(TARGET))/python $(PYTHON)
 
+# Tests and benchmarks neither use nor fill the user's cache.
+export OPWELD_CACHE_DIR := $(abspath $(TARGET))/cache
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm

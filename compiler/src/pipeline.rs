@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_ir::Graph;
-use opweld_runtime::plan::Manifest;
+use opweld_runtime::plan::{Manifest, Program};
 use opweld_runtime::{Artifact, Target};
 
 use crate::assemble::{Blobs, Scheduled};
@@ -13,19 +13,22 @@ use crate::fuse::fuse;
 use crate::gemv::sum_along_rows;
 use crate::layout::choose_layouts;
 use crate::machine::Machine;
-use crate::precision::{Contractions, narrow_constants};
+use crate::precision::{Contractions, narrow_operands};
 use crate::rewrite::rewrite;
 use crate::schedule::expand_unserved_attention;
 use crate::split::split_sums;
 use crate::tune::tune;
 use crate::{Backend, Error, Options};
 
-/// Compiles a graph, for every size of its symbols. The same graph and options give the same bytes.
+/// Compiles a graph, for every size of its symbols. Untuned, the same graph and options give the
+/// same bytes.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
     let mut blobs = Blobs::default();
     let program =
         |target| lower(graph, options, target)?.assemble(&mut blobs, options.cache.as_ref());
-    let programs = options.targets().into_iter().map(program).try_collect()?;
+    let programs: Vec<Program> = options.targets().into_iter().map(program).try_collect()?;
+    // Code that has no use for an extension is that of the plain target.
+    let programs = programs.into_iter().unique_by(|program| program.target).collect();
     Ok(Artifact::new(
         Manifest { name: graph.name().into(), signature: graph.signature(), programs },
         blobs,
@@ -58,7 +61,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
         graph = split_sums(&graph, &machine)?;
     }
     if options.fuse && is_rounded {
-        graph = narrow_constants(&graph)?;
+        graph = narrow_operands(&graph)?;
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));

@@ -31,3 +31,4 @@ pub use precision::{Precision, UnknownPrecision};
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
 pub use tensor::{Buffer, Tensor, byte_length};
+pub use text::unique_names;

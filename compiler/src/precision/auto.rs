@@ -12,7 +12,7 @@ use opweld_runtime::Module;
 
 use super::contractions::Contraction;
 use super::plan::Measured;
-use super::speed::{CANDIDATES, saving_ns};
+use super::speed::{CANDIDATES, Speeds};
 use super::{Contractions, PrecisionError, PrecisionPlan, round};
 use crate::drift::{Outputs, worst_error};
 use crate::machine::Machine;
@@ -44,10 +44,9 @@ pub fn choose_precision(
         options.precision.clone().for_all(Precision::Fp32),
     );
     let contractions = Contractions::of(&graph.without_gradient_marks()?, &pins)?;
+    let speeds = Speeds::new(&contractions, &machine, &sizes);
     let candidates = |contraction: &Contraction| {
-        let saving = |precision| {
-            saving_ns(&contractions.graph, contraction.value, precision, &machine, &sizes)
-        };
+        let saving = |precision| speeds.saving_ns(contraction.value, precision);
         let free = CANDIDATES.into_iter().filter(|_| contraction.pinned.is_none());
         free.filter_map(|precision| Some((precision, saving(precision)?))).collect()
     };
@@ -67,6 +66,10 @@ pub fn choose_precision(
     let reference = search.run_whole(graph, &plain)?;
     if let Some(position) = reference.iter().position(|output| output.iter().any(|x| x.is_nan())) {
         return Err(PrecisionError::NotANumber(graph.outputs()[position].0.clone()).into());
+    }
+
+    if reference.iter().flatten().all(|&x| x == 0.0) {
+        return Err(PrecisionError::NothingToMeasure.into());
     }
 
     let mut budget = tolerance * tolerance;

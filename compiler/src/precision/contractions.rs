@@ -1,9 +1,11 @@
 //! Finds a graph's contractions, and the policy of each. This is the one place that resolves them.
 
+use std::convert::Infallible;
+
 use itertools::Itertools;
-use opweld_ir::{DType, Graph, Node, Op, Precision, Value, suggestion};
+use opweld_ir::{DType, Graph, Node, Op, Precision, Value, suggestion, unique_names};
 use opweld_runtime::Target;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{OpKind, PrecisionError, PrecisionPlan};
 use crate::Error;
@@ -23,7 +25,7 @@ pub(crate) struct Contractions {
 
 pub(crate) struct Contraction {
     pub value: Value,
-    /// Its node's, with `#2` and so on if an earlier contraction has that too.
+    /// The one that the text form gives it, and so its alone.
     pub name: String,
     pub kind: OpKind,
     /// The policy that is set for it or its kind, if any is.
@@ -47,34 +49,70 @@ impl Contractions {
 
     /// `source` has no gradient marks.
     pub fn of(source: &Graph, plan: &PrecisionPlan) -> Result<Self, Error> {
-        let (open, sealed) = cut_out(source, |node| is_sealed(source, node));
+        let source = &named_apart(source);
+        let nodes = source.values().map(|value| source.node(value));
+        let copies =
+            nodes.filter(|node| node.op.is_contraction()).counts_by(|node| (&node.op, &node.args));
+        let is_repeated =
+            |node: &Node| copies.get(&(&node.op, &node.args)).is_some_and(|&count| count > 1);
+        let (open, sealed) = cut_out(source, |node| is_sealed(source, node) || is_repeated(node));
         // One target's costs, so that every target rounds the same graph.
         let recognised = recognise(&fold(&open)?, &Machine::of(Target::X86_64V4).costs)?;
         let graph = put_back(source, &fold(&recognised)?, &sealed);
 
-        let (live, mut counts) = (graph.liveness(), FxHashMap::default());
+        let live = graph.liveness();
         let found = graph
             .values()
-            .filter(|&value| live[value.index()] && is_rounded(&graph, graph.node(value)));
-        let kinds = forward_kinds(&graph);
-        let contraction = |value| {
+            .filter(|&value| live[value.index()] && is_rounded(&graph, graph.node(value)))
+            .collect_vec();
+        let kinds: FxHashMap<_, _> = found
+            .iter()
+            .map(|&value| graph.node(value))
+            .map(|node| (&*node.name, kind_of(&node.op)))
+            .collect();
+        let named =
+            named_policies(plan, found.iter().map(|&value| &*graph.node(value).name).collect())?;
+        let contraction = |&value: &Value| {
             let node = graph.node(value);
-            let name = match counts.entry(&node.name).and_modify(|count| *count += 1).or_insert(1) {
-                1 => node.name.to_string(),
-                count => format!("{}#{count}", node.name),
-            };
-            let forward = node.name.split_once(GRADIENT).map(|(forward, _)| forward);
-            let kind = forward
-                .and_then(|forward| kinds.get(forward).copied())
-                .unwrap_or(kind_of(&node.op));
-            let named = plan.ops.get(&name).or_else(|| plan.ops.get(forward?));
-            let pinned = named.copied().or(node.precision).or(plan.kinds.get(&kind).copied());
-            Contraction { value, name, kind, pinned, default: plan.default }
+            let lineage = || std::iter::successors(Some(&*node.name), |name| differentiated(name));
+            let kind = lineage()
+                .filter_map(|name| kinds.get(name).copied())
+                .last()
+                .unwrap_or(OpKind::Matmul);
+            let pinned = lineage()
+                .find_map(|name| named.get(name).copied())
+                .or(node.precision)
+                .or(plan.kinds.get(&kind).copied());
+            Contraction { value, name: node.name.to_string(), kind, pinned, default: plan.default }
         };
-        let all = found.map(contraction).collect_vec();
-        check_names(plan, &all)?;
+        let all = found.iter().map(contraction).collect();
         Ok(Self { graph, all })
     }
+}
+
+/// With each contraction under the name that the text form gives it, which storing the graph keeps.
+fn named_apart(source: &Graph) -> Graph {
+    let names = unique_names(source);
+    let Ok::<_, Infallible>(graph) = source.rebuild(|graph, value, args| {
+        let mut node = source.node(value).clone();
+        if node.op.is_contraction() {
+            node.name = names[value.index()].as_str().into();
+        }
+        Ok(graph.copy(&node, args))
+    });
+    graph
+}
+
+/// A name without the number that tells it from others of its statement.
+fn unnumbered(name: &str) -> &str {
+    name.rsplit_once('.')
+        .filter(|(_, number)| number.parse::<u32>().is_ok())
+        .map_or(name, |(stem, _)| stem)
+}
+
+/// The op whose gradient the op of this name is a part of.
+fn differentiated(name: &str) -> Option<&str> {
+    unnumbered(name).strip_suffix(GRADIENT)
 }
 
 /// Ops that the passes would expand, or would take for equal although their policies differ.
@@ -100,30 +138,32 @@ fn kind_of(op: &Op) -> OpKind {
     }
 }
 
-/// The kind of each name that a convolution or attention has. Where several nodes share a name, the
-/// text form numbers all but the last, so each also answers to its name without a number.
-fn forward_kinds(graph: &Graph) -> FxHashMap<&str, OpKind> {
-    let nodes =
-        || graph.values().map(|value| graph.node(value)).filter(|node| node.op.is_contraction());
-    let stems = nodes().filter_map(|node| {
-        let (stem, _) =
-            node.name.rsplit_once('.').filter(|(_, number)| number.parse::<u32>().is_ok())?;
-        Some((stem, kind_of(&node.op)))
-    });
-    stems.chain(nodes().map(|node| (&*node.name, kind_of(&node.op)))).collect()
-}
-
-fn check_names(plan: &PrecisionPlan, all: &[Contraction]) -> Result<(), PrecisionError> {
+/// The policies that the plan gives to contractions among `names`. An entry that is no contraction's
+/// very name stands for those of its statement.
+fn named_policies<'n>(
+    plan: &PrecisionPlan,
+    names: Vec<&'n str>,
+) -> Result<FxHashMap<&'n str, Precision>, PrecisionError> {
     const SHOWN: usize = 8;
-    let names = all.iter().map(|contraction| contraction.name.as_str());
-    let Some(name) = plan.ops.keys().find(|name| !names.clone().contains(name.as_str())) else {
-        return Ok(());
+    let (exact, stems): (FxHashSet<_>, FxHashSet<_>) =
+        names.iter().map(|&name| (name, unnumbered(name))).unzip();
+    if let Some(name) = plan
+        .ops
+        .keys()
+        .find(|name| !exact.contains(name.as_str()) && !stems.contains(name.as_str()))
+    {
+        let more = if names.len() > SHOWN { ", ..." } else { "" };
+        let (shown, hint) =
+            (names.iter().take(SHOWN).join(", "), suggestion(name, names.iter().copied()));
+        return Err(PrecisionError::UnknownOp {
+            name: name.clone(),
+            advice: format!("it has [{shown}{more}]{hint}"),
+        });
+    }
+    let policy = |name: &'n str| {
+        let of_statement =
+            || plan.ops.get(unnumbered(name)).filter(|_| !exact.contains(unnumbered(name)));
+        Some((name, *plan.ops.get(name).or_else(of_statement)?))
     };
-    let more = if all.len() > SHOWN { ", ..." } else { "" };
-    let advice = format!(
-        "it has [{}{more}]{}",
-        names.clone().take(SHOWN).join(", "),
-        suggestion(name, names)
-    );
-    Err(PrecisionError::UnknownOp { name: name.clone(), advice })
+    Ok(names.iter().copied().filter_map(policy).collect())
 }

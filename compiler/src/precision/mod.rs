@@ -12,7 +12,7 @@ use opweld_ir::{Graph, Precision, RunError, Tensor};
 
 pub use auto::choose_precision;
 pub(crate) use contractions::Contractions;
-pub(crate) use exact::{fits_bf16, narrow_constants};
+pub(crate) use exact::{fits_bf16, is_decoded, narrow_operands};
 pub use plan::{OpKind, PrecisionError, PrecisionPlan};
 pub use speed::is_faster;
 

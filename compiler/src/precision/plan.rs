@@ -79,6 +79,10 @@ pub enum PrecisionError {
     )]
     NotANumber(String),
     #[error(
+        "every output is empty or zero in fp32, so no error can be measured; calibrate on real inputs"
+    )]
+    NothingToMeasure,
+    #[error(
         "the policies that are set give an error of {error:.1e} by themselves, above the tolerance of {tolerance:.1e}; raise it, or set fewer"
     )]
     #[non_exhaustive]

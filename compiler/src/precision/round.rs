@@ -74,7 +74,7 @@ fn rebuild(
                     None => *arg,
                 };
             }
-            graph.label(&all[number].name);
+
             let product = graph.add(node.op.clone(), &args)?;
             new.insert(value, cast(&mut graph, product, node.ty.dtype)?);
         } else {
@@ -105,6 +105,9 @@ fn cast(graph: &mut Graph, x: Value, to: DType) -> Result {
 }
 
 fn round(graph: &mut Graph, x: Value, along: Along, precision: Precision) -> Result {
+    if let Some(rounded) = round_before_views(graph, x, along, precision)? {
+        return Ok(rounded);
+    }
     let (format, rule) = match precision {
         Precision::Tf32 if graph.ty(x).dtype == DType::F32 && !fits_bf16(graph, x) => {
             return graph.add(Unary::RoundTf32, &[x]);
@@ -142,6 +145,45 @@ fn round(graph: &mut Graph, x: Value, along: Along, precision: Precision) -> Res
     graph.add(Op::Reshape { shape }, &[rounded])
 }
 
+/// Rounds the weights that `x` is gathered from, if that comes to the same, so that they stay narrow.
+fn round_before_views(
+    graph: &mut Graph,
+    x: Value,
+    along: Along,
+    precision: Precision,
+) -> Result<Option<Value>> {
+    let Node { op, mut args, .. } = graph.node(x).clone();
+    // A tensor's scale depends on what is picked.
+    let commutes =
+        precision != Precision::Fp8 && along.groups == 1 && is_picked_from_weights(graph, x);
+    let Some(axis) = axis_before(graph, x, along.axis).filter(|_| commutes) else {
+        return Ok(None);
+    };
+    args[0] = round(graph, args[0], Along { axis, groups: 1 }, precision)?;
+    graph.add(op, &args).map(Some)
+}
+
+fn is_picked_from_weights(graph: &Graph, x: Value) -> bool {
+    match graph.node(x) {
+        Node { op: Op::Gather { .. } | Op::Transpose { .. }, args, .. } => {
+            is_picked_from_weights(graph, args[0])
+        }
+        node => matches!(node.op, Op::Constant(_)),
+    }
+}
+
+/// What `axis` of a transpose or a gather is to its operand, if whole lines along it are moved.
+fn axis_before(graph: &Graph, x: Value, axis: usize) -> Option<usize> {
+    let Node { op, args, ty, .. } = graph.node(x);
+    match op {
+        Op::Transpose { perm } => Some(perm[axis]),
+        Op::Gather { axis: picked } => {
+            (axis + graph.ty(args[0]).rank()).checked_sub(ty.rank()).filter(|axis| axis > picked)
+        }
+        _ => None,
+    }
+}
+
 /// `x`, quantised and back.
 fn through(graph: &mut Graph, x: Value, format: Format, rule: ScaleRule, axis: usize) -> Result {
     let x = if graph.ty(x).dtype.bytes() == 1 { cast(graph, x, DType::F32)? } else { x };
@@ -158,15 +200,13 @@ fn through(graph: &mut Graph, x: Value, format: Format, rule: ScaleRule, axis: u
 
 /// Whether `x` is dequantised from `format`, with its blocks along `axis`.
 fn is_held_as(graph: &Graph, x: Value, format: Format, axis: usize) -> bool {
-    let Node { op, args, ty, .. } = graph.node(x);
+    let Node { op, args, .. } = graph.node(x);
     match op {
         Op::Dequantize { format: own, axis: along, to, .. } => {
             (*own, *along) == (format, axis) && *to != DType::F16
         }
-        Op::Transpose { perm } => is_held_as(graph, args[0], format, perm[axis]),
-        Op::Gather { axis: picked } => (axis + graph.ty(args[0]).rank())
-            .checked_sub(ty.rank())
-            .is_some_and(|axis| axis > *picked && is_held_as(graph, args[0], format, axis)),
-        _ => false,
+        _ => {
+            axis_before(graph, x, axis).is_some_and(|axis| is_held_as(graph, args[0], format, axis))
+        }
     }
 }

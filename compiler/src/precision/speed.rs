@@ -1,9 +1,11 @@
 //! What a policy is estimated to save on a target.
 
-use opweld_ir::{Bindings, DType, Graph, Op, Precision, Size, Value};
+use itertools::Itertools;
+use opweld_ir::{Bindings, DType, Graph, Node, Op, Precision, Size, Value};
 use opweld_runtime::Target;
 
 use super::OpKind;
+use super::{Contractions, is_decoded};
 use crate::cost::summing_flops;
 use crate::machine::Machine;
 
@@ -27,67 +29,109 @@ pub fn is_faster(target: Target, kind: OpKind, precision: Precision) -> bool {
     })
 }
 
-/// The time that `precision` saves on a contraction at these sizes, if it clearly saves any.
-pub(super) fn saving_ns(
-    graph: &Graph,
-    value: Value,
-    precision: Precision,
-    machine: &Machine,
-    sizes: &Bindings,
-) -> Option<f64> {
-    let time = |precision| time_ns(graph, value, precision, machine, sizes);
-    // Half floats have what 16 bits give already.
-    let base =
-        time(if graph.ty(value).dtype == DType::F32 { Precision::Fp32 } else { Precision::Bf32 });
-    Some(base - time(precision)).filter(|&saving| saving > LEAST_GAIN * base)
+/// The rows that are packed and decoded together.
+const RECORD: i64 = 32;
+
+pub(super) struct Speeds<'a> {
+    graph: &'a Graph,
+    machine: &'a Machine,
+    sizes: &'a Bindings,
+    /// Whether the weights come from memory at each call. From a cache, narrow ones are no quicker.
+    streams_weights: bool,
 }
 
-fn time_ns(
-    graph: &Graph,
-    value: Value,
-    precision: Precision,
-    machine: &Machine,
-    sizes: &Bindings,
-) -> f64 {
-    let (node, number) = (graph.node(value), |size: &Size| sizes.value(size).unwrap_or(0) as f64);
-    let (costs, count) = (machine.costs, |value: Value| number(&graph.ty(value).count()));
-    let types: Vec<_> = node.args.iter().map(|&arg| graph.ty(arg)).collect();
-    let speedup = machine.speedups.iter().find(|speedup| speedup.precision == precision);
-    let (products, attention) =
-        speedup.map_or((1.0, 1.0), |speedup| (speedup.products, speedup.attention));
-    let is_column = types[1].rank() < 2 || types[1].shape[types[1].rank() - 1] == 1;
-    let (flops, operands, is_tiled) = match node.op {
-        Op::Conv { groups, .. } => {
-            (2.0 * count(value) * number(&Size::product(&types[1].shape[1..])), 2, groups == 1)
-        }
-        Op::Attention { .. } => (number(&summing_flops(&node.op, &types, &node.ty)), 3, false),
-        _ => (number(&summing_flops(&node.op, &types, &node.ty)), 2, !is_column),
-    };
-    let mut flops = flops
-        / if is_tiled {
-            products
-        } else if operands == 3 {
-            attention
-        } else {
-            1.0
-        };
-    let (mut bytes, mut before_ns) = (4.0 * count(value), 0.0);
-    for (position, &arg) in node.args.iter().enumerate().take(operands) {
-        let (count, is_weight) = (count(arg), matches!(graph.node(arg).op, Op::Constant(_)));
-        let is_packed = is_weight && is_tiled && position == 1;
-        match precision {
-            Precision::Fp32 | Precision::Tf32 => bytes += 4.0 * count,
-            Precision::Bf32 => bytes += if is_packed { 2.0 } else { 4.0 } * count,
-            _ if is_packed && node.op == Op::Matmul => {
-                (bytes, flops) = (bytes + count, flops + DECODING * count)
-            }
-            // A tensor scale takes a pass of its own.
-            _ => {
-                let passes = if precision == Precision::Fp8 { 2.0 } else { 1.0 };
-                before_ns += passes * costs.kernel_ns(5.0 * count, QUANTIZING * count);
-                (bytes, flops) = (bytes + count, flops + QUANTIZING * count);
-            }
+impl<'a> Speeds<'a> {
+    pub fn new(
+        Contractions { graph, all }: &'a Contractions,
+        machine: &'a Machine,
+        sizes: &'a Bindings,
+    ) -> Self {
+        let operands =
+            all.iter().flat_map(|contraction| &graph.node(contraction.value).args).unique();
+        let bytes = operands.map(|&arg| match &graph.node(arg).op {
+            Op::Constant(tensor) => tensor.bytes().len() as i64,
+            _ => 0,
+        });
+        Self {
+            graph,
+            machine,
+            sizes,
+            streams_weights: machine.is_gpu() || bytes.sum::<i64>() >= machine.streaming_bytes,
         }
     }
-    before_ns + costs.kernel_ns(bytes, flops)
+
+    /// The time that `precision` saves on a contraction, if it clearly saves any.
+    pub fn saving_ns(&self, value: Value, precision: Precision) -> Option<f64> {
+        let Node { args, ty, .. } = self.graph.node(value);
+        // Half floats have what 16 bits give already.
+        let base = self
+            .time_ns(value, if ty.dtype == DType::F32 { Precision::Fp32 } else { Precision::Bf32 });
+        // Quantised operands are narrow as it is, and rounding them again is work.
+        let is_open = !args.iter().any(|&arg| is_decoded(self.graph, arg));
+        Some(base - self.time_ns(value, precision))
+            .filter(|&saving| is_open && saving > LEAST_GAIN * base)
+    }
+
+    fn number(&self, size: &Size) -> f64 {
+        self.sizes.value(size).unwrap_or(0) as f64
+    }
+
+    /// A contraction's flops, over how much faster than f32's they are.
+    fn flops(&self, value: Value, precision: Precision) -> f64 {
+        let node = self.graph.node(value);
+        let types = node.args.iter().map(|&arg| self.graph.ty(arg)).collect_vec();
+        let speedup = self.machine.speedups.iter().find(|speedup| speedup.precision == precision);
+        let (products, attention) =
+            speedup.map_or((1.0, 1.0), |speedup| (speedup.products, speedup.attention));
+        let flops = self.number(&summing_flops(&node.op, &types, &node.ty));
+        match node.op {
+            Op::Conv { groups, .. } => {
+                let is_served =
+                    groups == 1 && matches!(precision, Precision::Tf32 | Precision::Bf32);
+                2.0 * self.number(&(node.ty.count() * Size::product(&types[1].shape[1..])))
+                    / if is_served { products } else { 1.0 }
+            }
+            Op::Attention { .. } => flops / attention,
+            _ if self.is_tiled(node) => flops / products,
+            _ => flops,
+        }
+    }
+
+    /// Whether it is a matmul of more than one column.
+    fn is_tiled(&self, node: &Node) -> bool {
+        node.op == Op::Matmul
+            && matches!(&self.graph.ty(node.args[1]).shape[..], [.., _, columns] if *columns != 1)
+    }
+
+    fn time_ns(&self, value: Value, precision: Precision) -> f64 {
+        let (node, costs) = (self.graph.node(value), self.machine.costs);
+        let (mut bytes, mut flops, mut before_ns) =
+            (4.0 * self.number(&node.ty.count()), self.flops(value, precision), 0.0);
+        let operands = if matches!(node.op, Op::Attention { .. }) { 3 } else { 2 };
+        for (position, &arg) in node.args.iter().enumerate().take(operands) {
+            let (ty, is_weight) =
+                (self.graph.ty(arg), matches!(self.graph.node(arg).op, Op::Constant(_)));
+            let count = self.number(&ty.count());
+            let read = if is_weight && !self.streams_weights { 0.0 } else { count };
+            match precision {
+                Precision::Fp32 | Precision::Tf32 => bytes += 4.0 * read,
+                Precision::Bf32 => {
+                    bytes += if is_weight && operands == 2 { 2.0 } else { 4.0 } * read
+                }
+                _ if is_weight && position == 1 && self.is_tiled(node) => {
+                    let rows = &ty.shape[ty.rank() - 2];
+                    bytes += read * self.number(&(rows.ceil_div(RECORD) * RECORD))
+                        / self.number(rows).max(1.0);
+                    flops += DECODING * count;
+                }
+                // A tensor scale takes a pass of its own.
+                _ => {
+                    let passes = if precision == Precision::Fp8 { 2.0 } else { 1.0 };
+                    before_ns += passes * costs.kernel_ns(5.0 * count, QUANTIZING * count);
+                    (bytes, flops) = (bytes + read, flops + QUANTIZING * count);
+                }
+            }
+        }
+        before_ns + costs.kernel_ns(bytes, flops)
+    }
 }

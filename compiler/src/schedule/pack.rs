@@ -91,7 +91,10 @@ impl Source<'_> {
     /// For a matrix of windows, the innermost of the axes that its rows, and its columns, were
     /// joined from. Along these, no index needs a division.
     fn innermost(&self, cx: &Emitter) -> Option<[Size; 2]> {
-        let node = cx.body.node(self.value);
+        let mut node = cx.body.node(self.value);
+        if let Op::Cast { .. } = node.op {
+            node = cx.body.node(node.args[0]);
+        }
         if !matches!(node.op, Op::Reshape { .. }) || window_entries(cx.body, self.value).is_none() {
             return None;
         }

@@ -99,12 +99,12 @@ fn the_most_specific_policy_wins() {
         .for_kind(OpKind::Convolution, Fp8);
     assert_eq!(
         policies(&graph, plan.clone()),
-        ["a bf32", "att mxfp8", "c fp8", "own tf32", "two bf32", "two#2 bf32"]
+        ["a bf32", "att mxfp8", "c fp8", "own tf32", "two bf32", "two.1 bf32"]
     );
-    let named = plan.for_op("own", Fp32).for_op("two#2", Fp8).for_kind(OpKind::Matmul, Mxfp8);
+    let named = plan.for_op("own", Fp32).for_op("two.1", Fp8).for_kind(OpKind::Matmul, Mxfp8);
     assert_eq!(
         policies(&graph, named.clone()),
-        ["a mxfp8", "att mxfp8", "c fp8", "own fp32", "two mxfp8", "two#2 fp8"]
+        ["a mxfp8", "att mxfp8", "c fp8", "own fp32", "two mxfp8", "two.1 fp8"]
     );
     let launches = explain(&graph, &Options::default().precision(named)).unwrap().launches;
     assert_eq!(
@@ -146,6 +146,77 @@ fn a_gradient_has_its_ops_policy_and_kind_even_once_it_is_stored() {
 }
 
 #[test]
+fn contractions_of_one_statement_keep_their_names_and_their_gradients() {
+    let graph = parse(
+        "graph g(x: f32[1, 8, 8], f: f32[8, 8, 1], w: f32[8, 8]) -> (y, z, twin) {
+           y = matmul(relu(conv(x, f)), w)
+           z = relu(matmul(x, w))
+           twin = matmul(x, w)
+         }",
+    );
+    let rounded = |graph: &Graph, plan| {
+        policies(graph, plan).into_iter().filter(|line| line.ends_with(" fp8")).collect_vec()
+    };
+    let plan = PrecisionPlan::default;
+    assert_eq!(rounded(&graph, plan().for_op("z", Fp8)), ["z.1 fp8"]);
+    let graph = differentiate(&graph, &["x", "f", "w"]).unwrap();
+    for graph in [parse(&graph.to_string()), graph] {
+        for (plan, name) in [
+            (plan().for_kind(OpKind::Convolution, Fp8), "y.2"),
+            (plan().for_op("y.2", Fp8), "y.2"),
+            (plan().for_op("y", Fp8), "y"),
+        ] {
+            let found = rounded(&graph, plan);
+            assert!(found.len() == 3 && found[0] == format!("{name} fp8"), "{found:?}");
+            assert!(
+                found[1..].iter().all(|line| line.starts_with(&format!("{name}.grad"))),
+                "{found:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn weights_stay_narrow_wherever_they_are_in_a_product() {
+    let cases = [
+        ("x: f32[k], w: f32[256, k]", "matmul(w, x)", Bf32),
+        (
+            "x: f32[2, 1, k], w: f32[4, 64, k], i: i64[2]",
+            "matmul(x, transpose(gather(w, i), perm=[0, 2, 1]))",
+            Bf32,
+        ),
+        ("x: f32[2, 1, k], w: f32[4, k, 64], i: i64[2]", "matmul(x, gather(w, i))", Mxfp8),
+        ("x: f32[1, k, 4, 4], w: f32[32, k, 3, 3]", "conv(x, w)", Bf32),
+    ];
+    for (ports, product, precision) in cases {
+        let text = format!("graph g({ports}) -> (y) {{ y = {product} }}");
+        check(&text, &[precision], &[[250]]);
+        let graph = parse(&text);
+        let weights = inputs(&graph, &[1000]).remove(1);
+        let (graph, folder) =
+            (graph.with_constants(&[("w", &weights)]).unwrap(), tempfile::tempdir().unwrap());
+        compile(&graph, &Options::default().precision(precision))
+            .unwrap()
+            .save(folder.path().join("a.owa"))
+            .unwrap();
+        assert!(
+            folder.path().join("a.owa").metadata().unwrap().len()
+                < weights.bytes().len() as u64 * 6 / 10,
+            "{product}"
+        );
+    }
+}
+
+#[test]
+fn quantised_weights_are_rounded_as_they_are_decoded() {
+    let text = "graph g(x: f32[m, 200], w: f32[200, 40]) -> (y) {
+        q, s, b = quantize(w, format=affine4, axis=0)
+        y = matmul(x, dequantize(q, s, b, format=affine4, axis=0))
+    }";
+    check(text, &[Tf32, Bf32], &[[9]]);
+}
+
+#[test]
 fn constants_are_folded_before_they_are_rounded() {
     // 257 * 3 = 771 rounds to 772, where 257 alone would round to 256, and give 768.
     let graph = parse(
@@ -162,6 +233,13 @@ fn bf16_dot_products_are_used_where_they_are_exact_and_required_only_then() {
     if !Backend::AVAILABLE.contains(&Backend::Llvm) {
         return eprintln!("not run: this build has no LLVM");
     }
+    let conv = parse(
+        "graph g(x: f32[1, 64, 14, 14], w: f32[64, 64, 3, 3]) -> (y) { y = conv(pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]]), w) }",
+    );
+    let conv = conv.with_constants(&[("w", &inputs(&conv, &[])[1])]).unwrap();
+    let options = Options::default().target(Target::X86_64V4Bf16).precision(Bf32);
+    assert!(emit(&conv, &options, Stage::Kernel).unwrap().contains("dot_pairs"));
+
     let graph = parse("graph g(x: f32[m, 512], w: f32[512, 96]) -> (y) { y = gelu(matmul(x, w)) }");
     let fixed = graph.with_constants(&[("w", &inputs(&graph, &[1])[1])]).unwrap();
     for (graph, precision) in
@@ -183,14 +261,16 @@ fn bf16_dot_products_are_used_where_they_are_exact_and_required_only_then() {
 
 /// Two layers. The second one's output is a small difference of large products, which no rounding survives.
 fn delicate(rows: usize) -> (Graph, Vec<Tensor>) {
+    // One row gains only from weights that no cache holds.
+    let width = if rows == 1 { 1792 } else { 512 };
     let graph = parse(
-        "graph g(x: f32[m, 512], u: f32[512, 512], v: f32[512, 512]) -> (y) {
+        "graph g(x: f32[m, n], u: f32[n, n], v: f32[n, n]) -> (y) {
            sturdy = matmul(x, u)
            frail = matmul(add(x, 1000), sub(v, reduce_mean(v, axes=[0], keep=true)))
            y = add(sturdy, frail)
          }",
     );
-    let mut all = inputs(&graph, &[rows]);
+    let mut all = inputs(&graph, &[rows, width]);
     let graph = graph.with_constants(&[("u", &all[1]), ("v", &all[2])]).unwrap();
     all.truncate(1);
     (graph, all)
@@ -209,6 +289,7 @@ fn the_search_keeps_the_tolerance_and_takes_only_what_is_faster() {
         (Target::X86_64V4Bf16, 256, 1e-2, [Fp32, Bf32]),
         (Target::X86_64V4Bf16, 256, 1e-9, [Fp32, Fp32]),
         (Target::X86_64V3, 256, 1e3, [Fp32, Fp32]),
+        (Target::X86_64V3, 2, 1e3, [Fp32, Fp32]),
         (Target::X86_64V3, 1, 1e-2, [Fp32, Bf32]),
         (Target::X86_64V3, 1, 1e3, [Mxfp8, Mxfp8]),
     ];
@@ -239,26 +320,31 @@ fn the_search_leaves_what_is_set_and_names_what_it_cannot_do() {
     let pinned = |precision| {
         Options::default().precision(PrecisionPlan::default().for_op("frail", precision))
     };
-    assert!(search(1, &pinned(Tf32), 1e3).unwrap().ops().contains(&("frail", Tf32)));
-    assert!(search(1, &pinned(Fp8), 1e-2).unwrap_err().to_string().contains("by themselves"));
+    assert!(search(2, &pinned(Tf32), 1e3).unwrap().ops().contains(&("frail", Tf32)));
+    assert!(search(2, &pinned(Fp8), 1e-2).unwrap_err().to_string().contains("by themselves"));
     for tolerance in [0.0, -1.0, f64::NAN, f64::INFINITY] {
         assert!(
-            search(1, &Options::default(), tolerance)
+            search(2, &Options::default(), tolerance)
                 .unwrap_err()
                 .to_string()
                 .contains("a positive number")
         );
     }
+    let none = Tensor::new::<f32>(&[0, 512], &[]).unwrap();
+    let error =
+        choose_precision(&delicate(2).0, &Options::default(), &[&none], 1e-2, &mut |_, _| ())
+            .unwrap_err();
+    assert!(error.to_string().contains("empty or zero"), "{error}");
     let nans = Tensor::new(&[1, 512], &[f32::NAN; 512]).unwrap();
     let error =
-        choose_precision(&delicate(1).0, &Options::default(), &[&nans], 1e-2, &mut |_, _| ())
+        choose_precision(&delicate(2).0, &Options::default(), &[&nans], 1e-2, &mut |_, _| ())
             .unwrap_err();
     assert!(error.to_string().contains("output `y` has a NaN"), "{error}");
 }
 
 #[test]
 fn a_plan_is_stored_read_and_edited() {
-    let plan = search(1, &Options::default(), 1e-2).unwrap();
+    let plan = search(2, &Options::default(), 1e-2).unwrap();
     assert_eq!(PrecisionPlan::from_json(&plan.to_json()), Ok(plan.clone()));
     let edited = PrecisionPlan::from_json(
         &plan.to_json().replace(r#""frail": "fp32""#, r#""frail": "TF32""#),
@@ -269,7 +355,7 @@ fn a_plan_is_stored_read_and_edited() {
     let stored = PrecisionPlan::from_json(include_str!("../fixtures/version_1.plan.json")).unwrap();
     assert_eq!(
         policies(&parse(MIXED), stored),
-        ["a bf32", "att mxfp8", "c fp8", "own tf32", "two bf32", "two#2 fp32"]
+        ["a bf32", "att mxfp8", "c fp8", "own tf32", "two bf32", "two.1 fp32"]
     );
     let faults = [
         (r#"{"version": 2}"#, "a newer opweld"),

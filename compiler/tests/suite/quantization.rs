@@ -90,7 +90,7 @@ fn every_format_has_the_interpreters_bits_along_every_axis() {
 fn swizzled_scales_read_back() {
     for axis in [0, 1] {
         let graph = parse(&format!(
-            "graph g(x: f32[m, n]) -> (y, plain) {{
+            "graph g(x: f32[..., n]) -> (y, plain) {{
                q, s = quantize(x, format=mxfp8, axis={axis}, swizzled=true)
                y = dequantize(q, s, format=mxfp8, axis={axis}, swizzled=true)
                plain = dequantize(q, quantize(x, format=mxfp8, axis={axis}, part=scales), format=mxfp8, axis={axis})

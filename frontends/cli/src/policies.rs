@@ -109,6 +109,12 @@ impl Policies {
             read_with(path, |file| Ok(PrecisionPlan::from_json(&io::read_to_string(file)?)?))
         };
         let start = self.plan.as_deref().map(read).transpose()?.unwrap_or_default();
+        let is_broad = |setting: &Setting| !matches!(setting, Setting::Op(..));
+        if start.ops().next().is_some() && self.settings.iter().any(is_broad) {
+            eprintln!(
+                "warning: the ops that the plan names keep their policies; change one with --precision op:NAME=POLICY"
+            );
+        }
         let mut plan = self.settings.iter().fold(start, |plan, setting| match setting {
             Setting::Auto => plan,
             Setting::All(precision) => plan.for_all(*precision),

@@ -15,7 +15,7 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::suggestion;
-use crate::{Graph, GraphError, Node, Op, Size, Value};
+use crate::{Graph, GraphError, Node, Op, Size, Value, unique_names};
 use rules::Step;
 use term::{Tape, Term};
 
@@ -103,6 +103,7 @@ fn zeros(like: Term<'_>) -> Term<'_> {
 
 /// The way back through a graph, whose values are also the first of the tape's.
 struct Sweep<'t> {
+    names: Vec<String>,
     source: &'t Graph,
     tape: &'t Tape,
     /// Whether each value is a float that depends on a variable. No other gets a gradient.
@@ -131,7 +132,15 @@ impl<'t> Sweep<'t> {
         }
         let (parts, first_results) =
             (vec![Vec::new(); is_active.len()], marks::first_results(source));
-        Self { source, tape, is_active, parts, first_results, arrived: FxHashMap::default() }
+        Self {
+            names: unique_names(source),
+            source,
+            tape,
+            is_active,
+            parts,
+            first_results,
+            arrived: FxHashMap::default(),
+        }
     }
 
     fn add(&mut self, value: Value, gradient: Term<'t>) {
@@ -166,7 +175,9 @@ impl<'t> Sweep<'t> {
         if op.is_given() {
             return Ok(());
         }
-        tape.graph.borrow_mut().label(&format!("{name}.grad"));
+        // A policy finds a contraction's gradients by its name, so that is to be its alone.
+        let own = if op.is_contraction() { &*self.names[value.index()] } else { name };
+        tape.graph.borrow_mut().label(&format!("{own}.grad"));
         tape.graph.borrow_mut().precision(*precision);
         match (op, self.total(value)) {
             (Op::WithGradient, dy) => self.own_gradient(value, dy),

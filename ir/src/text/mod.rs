@@ -15,7 +15,7 @@ use std::str::FromStr;
 
 use build::Builder;
 use cursor::{Cursor, whole};
-pub(crate) use print::unique_names;
+pub use print::unique_names;
 use scope::Scope;
 
 use crate::{Graph, GraphError, Size};

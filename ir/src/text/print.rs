@@ -14,7 +14,7 @@ use crate::{DType, Graph, Node, Op, Tensor};
 const LONGEST_LIST: usize = 64;
 
 /// A distinct name for each value. Inputs keep theirs; of the nodes that share one, the last does.
-pub(crate) fn unique_names(graph: &Graph) -> Vec<String> {
+pub fn unique_names(graph: &Graph) -> Vec<String> {
     let mut names = vec![String::new(); graph.values().len()];
     let wanted: FxHashSet<&str> = graph.values().map(|value| &*graph.node(value).name).collect();
     let mut suffixes = FxHashMap::<&str, usize>::default();

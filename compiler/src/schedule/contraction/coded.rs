@@ -2,7 +2,9 @@
 
 use itertools::Itertools;
 use opweld_ir::kernel::{Conversion, Pointer, Scalar, Val};
-use opweld_ir::{Blocks, Buffer, DType, Format, Graph, Minifloat, Op, Part, Size, Tensor, Value};
+use opweld_ir::{
+    Blocks, Buffer, DType, Format, Graph, Minifloat, Op, Part, Size, Tensor, Unary, Value,
+};
 
 use super::panels::{Panels, Rows};
 use crate::schedule::emitter::Emitter;
@@ -29,6 +31,8 @@ pub(super) struct Coded {
     /// The rows that share their parameters.
     pub block: i64,
     to: DType,
+    /// What a policy rounds the values by, the last first.
+    roundings: Vec<Op>,
     /// The codes and the parameters of the blocks, by their positions among the operands.
     positions: Vec<usize>,
     parameters: Vec<DType>,
@@ -75,6 +79,7 @@ impl Coded {
     /// `None` unless `right` is such constants, with their blocks along the inner axis.
     pub fn of(task: Task, mut right: Value) -> Option<Self> {
         let (body, mut is_transposed, mut gathers) = (task.body, false, Vec::new());
+        let mut roundings = Vec::new();
         loop {
             let node = body.node(right);
             let batch_rank = body.ty(*node.args.first()?).rank().checked_sub(2)?;
@@ -82,6 +87,11 @@ impl Coded {
                 Op::Dequantize { .. } => break,
                 Op::Cast { to: DType::F32 }
                     if body.ty(node.args[0]).dtype.widened() == DType::F32 => {}
+                Op::Cast { to: DType::BF16 } | Op::Unary(Unary::RoundTf32)
+                    if body.ty(node.args[0]).dtype.widened() == DType::F32 =>
+                {
+                    roundings.push(node.op.clone())
+                }
                 Op::Gather { axis } if *axis < batch_rank => gathers.push(right),
                 Op::Transpose { perm } if perm[..batch_rank].iter().copied().eq(0..batch_rank) => {
                     is_transposed ^= !perm.is_sorted()
@@ -109,6 +119,7 @@ impl Coded {
             format,
             block: blocks.map_or(PLAIN_BLOCK, |blocks| blocks.len),
             to,
+            roundings,
             positions: packed.iter().map(position).collect::<Option<_>>()?,
             parameters: packed[1..].iter().map(|&arg| body.ty(arg).dtype).collect(),
             tensor_scale: tensor_scale.first().copied(),
@@ -236,7 +247,7 @@ impl Coded {
         });
         let (multiplier, bias) =
             (block::multiplier(format, parameters.next(), tensor_scale), parameters.next());
-        let shrinkage = shrinkage(format);
+        let (shrinkage, roundings) = (shrinkage(format), self.roundings.clone());
         let multiplier = if format.is_mx() { multiplier * shrinkage } else { multiplier };
         move |words, shift| {
             let wide = |scalar| match (words.convert(Conversion::Unsigned, scalar), shift) {
@@ -253,7 +264,13 @@ impl Coded {
                 Some(kind) => minifloat::shrunk_value(codes(kind), kind) * shrinkage,
                 None => (wide(Scalar::I32) & ((1 << format.bits()) - 1)).to(Scalar::F32),
             };
-            block::decoded(number, multiplier, bias, to)
+            roundings.iter().rev().fold(
+                block::decoded(number, multiplier, bias, to),
+                |value, op| match *op {
+                    Op::Unary(op) => scalar::unary(op, value, DType::F32),
+                    _ => scalar::round(value, DType::BF16),
+                },
+            )
         }
     }
 

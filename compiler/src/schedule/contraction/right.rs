@@ -1,11 +1,12 @@
 //! Where the panels of a product's right operand come from.
 
 use opweld_ir::kernel::{Pointer, Scalar, Val};
-use opweld_ir::{DType, Graph, Op, Size, Value};
+use opweld_ir::{DType, Op, Size};
 
 use super::coded::{Coded, Records};
 use super::panels::{Panels, Rows};
 use super::{Blocking, Product};
+use crate::precision::is_decoded;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::index::{broadcast, flatten};
 use crate::schedule::pack::{Range, Source, window_entries};
@@ -245,10 +246,4 @@ impl<'a> Right<'a> {
         };
         cx.b.branch(self.has_few_rows(cx), few, by_panel);
     }
-}
-
-fn is_decoded(body: &Graph, value: Value) -> bool {
-    let node = body.node(value);
-    matches!(node.op, Op::Dequantize { .. })
-        || node.args.first().is_some_and(|&source| is_decoded(body, source))
 }

@@ -91,13 +91,13 @@ fn a_plan_that_is_found_is_saved_explained_and_reused() {
     let sandbox = Sandbox::new();
     sandbox.write(
         "layer.ow",
-        "graph layer(x: f32[1, 512], w: f32[512, 512]) -> (y) { y = matmul(x, w) }",
+        "graph layer(x: f32[1, 2560], w: f32[2560, 2560]) -> (y) { y = matmul(x, w) }",
     );
     let noise =
         |count: usize| (0..count).map(|place| ((place * place) as f32).sin()).collect::<Vec<_>>();
-    sandbox.save("w.npz", &[("w", floats(&[512, 512], &noise(512 * 512)))]);
-    sandbox.save("x.npz", &[("x", floats(&[1, 512], &noise(512)))]);
-    sandbox.save("nan.npz", &[("x", floats(&[1, 512], &[f32::NAN; 512]))]);
+    sandbox.save("w.npz", &[("w", floats(&[2560, 2560], &noise(2560 * 2560)))]);
+    sandbox.save("x.npz", &[("x", floats(&[1, 2560], &noise(2560)))]);
+    sandbox.save("nan.npz", &[("x", floats(&[1, 2560], &[f32::NAN; 2560]))]);
     let auto = "compile layer.ow --weights w.npz --precision auto --tolerance 1e-2";
     let (_, stderr) =
         sandbox.exits(0, &format!("{auto} --inputs x.npz -o found.owa --save-plan plan.json"));

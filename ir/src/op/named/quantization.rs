@@ -35,12 +35,29 @@ impl Swizzle {
         Size::product(&self.padded())
     }
 
-    /// Adds the padding, or with a `sign` of -1 takes it away.
-    fn pad(&self, sign: i64) -> Op {
-        let sizes = self.padded().into_iter().zip([&self.rows, &self.columns]);
-        let pads = sizes.map(|(padded, size)| (0.into(), (padded - size) * sign)).collect();
-        Op::Pad { pads, mode: PadMode::Constant }
+    /// The ops that pad the matrix. Its rows are padded as a flat vector, since they may be a `...`.
+    fn padding(&self) -> [Op; 3] {
+        let [_, width] = self.padded();
+        [
+            pad_ends([0.into(), &width - &self.columns]),
+            Op::Reshape { shape: vec![&self.rows * &width] },
+            pad_ends([self.count() - &self.rows * &width]),
+        ]
     }
+
+    /// Those that take the padding off the flat vector again.
+    fn cropping(&self) -> [Op; 3] {
+        let [_, width] = self.padded();
+        [
+            pad_ends([&self.rows * &width - self.count()]),
+            Op::Reshape { shape: vec![self.rows.clone(), width.clone()] },
+            pad_ends([0.into(), &self.columns - width]),
+        ]
+    }
+}
+
+fn pad_ends<const N: usize>(amounts: [Size; N]) -> Op {
+    Op::Pad { pads: amounts.map(|amount| (0.into(), amount)).into(), mode: PadMode::Constant }
 }
 
 /// `op` for another part.
@@ -142,10 +159,13 @@ impl Expansion<'_> {
         let shape = self.shape(scales);
         let swizzle = Swizzle::of(&shape, axis);
         let perm = chain!(0..axis, axis + 1..shape.len(), [axis]).collect();
+        let [columns, flatten, rows] = swizzle.padding();
         let steps = [
             Op::Transpose { perm },
             Op::Reshape { shape: vec![swizzle.rows.clone(), swizzle.columns.clone()] },
-            swizzle.pad(1),
+            columns,
+            flatten,
+            rows,
             Op::Reshape { shape: swizzle.tiled().into() },
             Op::Transpose { perm: Swizzle::PERM.into() },
             Op::Reshape { shape: vec![swizzle.count()] },
@@ -155,12 +175,15 @@ impl Expansion<'_> {
 
     fn unswizzle(&mut self, swizzled: Value, shape: &[Size], axis: usize) -> Result {
         let (swizzle, last) = (Swizzle::of(shape, axis), shape.len() - 1);
+        let [rows, unflatten, columns] = swizzle.cropping();
         let moved = chain!(&shape[..axis], &shape[axis + 1..], [&shape[axis]]).cloned().collect();
         let steps = [
             Op::Reshape { shape: Swizzle::PERM.map(|axis| swizzle.tiled()[axis].clone()).into() },
             Op::Transpose { perm: Swizzle::PERM.into() },
-            Op::Reshape { shape: swizzle.padded().into() },
-            swizzle.pad(-1),
+            Op::Reshape { shape: vec![swizzle.count()] },
+            rows,
+            unflatten,
+            columns,
             Op::Reshape { shape: moved },
             Op::Transpose { perm: chain!(0..axis, [last], axis..last).collect() },
         ];

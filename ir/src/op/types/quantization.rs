@@ -71,6 +71,9 @@ impl Rules<'_> {
     ) -> Result<Type> {
         let (x, given) = self.args.split_at(1);
         of_kind(x, SOURCES, is_source)?;
+        if axis > 0 {
+            size_of_axis(x[0], axis)?;
+        }
         for scale in given {
             self.require_type(scale, &Type::new(DType::F32, []), Part::TensorScale)?;
         }
