@@ -53,7 +53,9 @@ pub(crate) fn narrow_operands(source: &Graph) -> Result<Graph, GraphError> {
         let (node, mut args, mut builder) =
             (source.node(value), args.to_vec(), Canonical { graph, known });
         // A product with one column has become a sum of products.
-        for side in (0..2).filter(|_| node.op == Op::Matmul || node.op == Binary::Mul.into()) {
+        let is_product = node.op == Op::Matmul || node.op == Binary::Mul.into();
+        // A constant is known to be narrow only once it has had its turn.
+        for side in [0, 1, 0].into_iter().filter(|_| is_product) {
             if builder.graph.ty(args[side]).dtype == DType::F32
                 && builder.graph.ty(args[side]).count() != 1
                 && fits_bf16(builder.graph, args[1 - side])

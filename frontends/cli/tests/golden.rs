@@ -13,7 +13,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use itertools::{Itertools, iproduct};
 use libtest_mimic::{Arguments, Completion, Trial};
 use opweld::{Artifact, Backend, Device, Graph, Module, Options, Precision, Target, Tensor};
-use opweld_cli::compare::Verdict;
+use opweld_cli::compare::{Expected, Verdict};
 use opweld_cli::engine::Engine;
 use opweld_cli::golden::{Case, Fusion, Golden};
 use opweld_cli::source::Source;
@@ -39,7 +39,7 @@ fn main() -> Result<ExitCode> {
     graphs.sort();
 
     let on_gpus = [(&Backend::Llvm, &Target::Sm90, true), (&Backend::Llvm, &Target::Sm80, false)];
-    // The bf16 extension changes only products under a policy, which have trials of their own.
+    // The bf16 extension changes only products of bf16, which the trials of policies have.
     let cpus = Target::ALL.iter().filter(|&&target| target != Target::X86_64V4Bf16);
     let compiled = iproduct!(Backend::AVAILABLE, cpus, [true, false])
         .chain(on_gpus.into_iter().filter(|_| HAS_GPUS));
@@ -144,8 +144,23 @@ fn check_policy(graph: &Graph, golden: Golden, precision: Precision) -> Result<C
     for options in variants {
         let engine = Engine::compile(graph, &options.precision(precision))?;
         check_values(&golden, |case| case.judge(&engine))?;
+        check_values(&golden, |case| tightened(case).judge(&engine))?;
     }
     Ok(Completion::Completed)
+}
+
+/// Code that skipped a rounding would be as near to the unrounded result as any. These graphs are
+/// shallow, so few roundings flip, and right code is much nearer to the interpreter than that is.
+fn tightened(case: &Case) -> Case {
+    let tighten = |output: &Expected| match output.unrounded {
+        Some(_) => Expected {
+            tolerance: (output.tolerance / 4.0).max(1e-5),
+            unrounded: None,
+            ..output.clone()
+        },
+        None => output.clone(),
+    };
+    Case { inputs: case.inputs.clone(), outputs: case.outputs.iter().map(tighten).collect() }
 }
 
 /// On an emulated GPU of its own.

@@ -89,7 +89,13 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     let large_tiles = batch * m.ceil_div(128) * n.ceil_div(128) * parts;
     let fits_registers = Size::from(i64::from(left.format.bytes() <= 4));
     let is_large = exceeds(&m.minimum(n), 64)
-        .minimum(at_most(&LEAST_LARGE_TILES.into(), large_tiles))
+        .minimum(at_most(
+            &task
+                .knobs
+                .get("least_large_tiles", LEAST_LARGE_TILES, [1, i64::from(i32::MAX)])
+                .into(),
+            large_tiles,
+        ))
         .minimum(fits_registers);
     let mut variants = Variants::new();
     let is_decoded =
@@ -151,8 +157,9 @@ impl Product {
         right.batch_shape.resize(shared + row_shape.len() - 1, 1.into());
 
         let tiles = &batch * m.ceil_div(128) * n.ceil_div(128);
-        let to_fill =
-            Size::from(WANTED_BLOCKS).floor_div(tiles).minimum(k.floor_div(SHORTEST_PART));
+        let to_fill = Size::from(task.knobs.get("wanted_blocks", WANTED_BLOCKS, [1, 132, 528]))
+            .floor_div(tiles)
+            .minimum(k.floor_div(SHORTEST_PART));
         let parts = to_fill.maximum(k.ceil_div(LONGEST_PART)).maximum(1);
         Self { value, left, right, coded, batch, m, k: k.clone(), n: n.clone(), parts }
     }
