@@ -32,6 +32,11 @@ BACKENDS = ("opweld", "inductor")
 KEEP_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 32))
 
 
+def clock() -> int:
+    """Nanoseconds: of the wall, or with --cpu-time of this process and its finished children."""
+    return int(sum(os.times()[:4]) * 1e9) if "--cpu-time" in sys.argv else time.perf_counter_ns()
+
+
 def call_cost() -> None:
     for width in (64, 4096):
         ty = f"f32[..., {width}]"
@@ -64,11 +69,11 @@ def first_call(function: Any, tokens: Any, backend: str, *, freeze: bool) -> Cal
 
     def timed(part: str, step: Callable[..., Any]) -> Callable[..., Any]:
         def run(*args: Any, **keywords: Any) -> Any:
-            start = time.perf_counter_ns()
+            start = clock()
             try:
                 return step(*args, **keywords)
             finally:
-                spent[part] += time.perf_counter_ns() - start
+                spent[part] += clock() - start
 
         return run
 
@@ -127,11 +132,15 @@ def main() -> None:
         "--modes", nargs="+", choices=["live", "frozen"], default=["live", "frozen"]
     )
     parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--cpu-time", action="store_true", help="for first calls on a busy machine")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
         race(args.models[0], args.backends, args.rounds, freeze=args.modes == ["frozen"])
         return
+    if args.cpu_time:
+        # A pool of workers would outlive the first call, and its time would not be counted.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     keep_to_two_cores()
     call_cost()
     for name in args.models:
