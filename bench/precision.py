@@ -115,7 +115,8 @@ class Bench:
         call = partial(torch.compile(quantized_norm, dynamic=False), **inputs)
         call()
         ours = self.timer(artifact, "--inputs", given)
-        timers = {"torchao under Inductor": partial(peers.median_ms, call, SECONDS), "opweld": ours}
+        timers: dict[str, Timer] = {
+            "torchao under Inductor": partial(peers.median_ms, call, SECONDS), "opweld": ours}
         self.race("RMSNorm to MXFP8, 4096x4096 bf16", timers)
 
     def minilm(self) -> None:
