@@ -151,10 +151,6 @@ fn main_loops_of_products_have_no_bank_conflicts() {
 #[test]
 fn nor_have_they_under_a_policy() {
     for ((policy, target), right) in iproduct!(POLICIES, ["w", "transpose(turned, perm=[1, 0])"]) {
-        // A known shortfall: there the f32 scales of a thread's columns share banks in pairs.
-        if (policy, target) == ("mxfp8", Target::Sm90) {
-            continue;
-        }
         let graph = parse(&format!(
             "graph g(x: f32[m, k], w: f32[k, n], turned: f32[n, k]) -> (y) {{ y = matmul(x, {right}, precision={policy}) }}"
         ));

@@ -13,6 +13,12 @@ pub(super) struct Coded {
     pub format: Format,
 }
 
+impl Task<'_> {
+    pub(super) fn decodes(self) -> bool {
+        self.body.values().any(|value| matches!(self.body.node(value).op, Op::Dequantize { .. }))
+    }
+}
+
 impl Coded {
     /// Both operands of a product, in a body that has had these values added.
     pub fn operands(task: Task, product: Value) -> Option<(Graph, [Self; 2])> {

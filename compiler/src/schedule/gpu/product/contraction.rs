@@ -4,7 +4,7 @@
 //! their own. A second launch adds the parts in order, in f64, and runs the epilogue.
 
 use opweld_ir::kernel::{Scalar, Val};
-use opweld_ir::{DType, Op, Size, Value};
+use opweld_ir::{DType, Size, Value};
 
 use super::coded::Coded;
 use super::engine::Tiling;
@@ -98,9 +98,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
         ))
         .minimum(fits_registers);
     let mut variants = Variants::new();
-    let is_decoded =
-        task.body.values().any(|value| matches!(task.body.node(value).op, Op::Dequantize { .. }));
-    if is_decoded && coded.is_none() && left.format.wide() == Scalar::F32 {
+    if task.decodes() && coded.is_none() && left.format.wide() == Scalar::F32 {
         let task = aligned.task(task);
         variants.add(aligned.condition.minimum(at_most(m, 1)), || {
             gemv::stage(task, &Product::of(task, value, None))
@@ -174,7 +172,8 @@ impl Product {
         let tiling = class.tiling(format, sources.iter().all(|source| source.is_regular));
         let scales =
             Format::plain(if task.machine.scales_blocks() { DType::U8 } else { DType::F32 });
-        for (operand, coded) in operands.into_iter().zip(self.coded.into_iter().flatten()) {
+        for (side, coded) in self.coded.into_iter().flatten().enumerate() {
+            let (operand, is_along_depth) = (operands[side], sources[side].is_along_depth);
             sources.extend(coded.format.block(None).map(|block| {
                 Operand {
                     value: coded.scales,
@@ -182,7 +181,7 @@ impl Product {
                     depth: self.k.ceil_div(block),
                     ..operand.clone()
                 }
-                .scalar_source()
+                .scalar_source(is_along_depth)
             }));
         }
         let (pipeline, lanes) = (

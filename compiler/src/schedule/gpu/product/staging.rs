@@ -98,7 +98,7 @@ impl Operand {
         let axis = if is_along_depth { self.depth.clone() } else { self.outer() };
         let whole = VECTOR_BYTES / self.format.bytes();
         let source =
-            Source { lanes: lanes_dividing(&axis, whole), is_along_depth, ..self.scalar_source() };
+            Source { lanes: lanes_dividing(&axis, whole), ..self.scalar_source(is_along_depth) };
         let find = |cx: &Emitter| {
             let matrix = cx.any_run(&Size::product(&source.operand.batch_shape), false);
             source
@@ -122,10 +122,10 @@ impl Operand {
     }
 
     /// One element at a time.
-    pub fn scalar_source(self) -> Source {
+    pub fn scalar_source(self, is_along_depth: bool) -> Source {
         Source {
             operand: self,
-            is_along_depth: true,
+            is_along_depth,
             lanes: 1,
             is_copied: false,
             is_regular: false,
@@ -260,7 +260,10 @@ impl Source {
             Pending((0..count).filter_map(|slot| fetch((line, slot * step), &nearest)).collect())
         };
         let count = (lines / step).max(1);
-        let most = cx.task.unrolling(self.lanes, MOST_PENDING, |cx| self.probe(cx));
+        // Decoding FP8 with plain arithmetic takes registers too.
+        let is_crowded = cx.task.decodes() && !cx.task.machine.has_fp8();
+        let most = if is_crowded { MOST_PENDING / 2 } else { MOST_PENDING };
+        let most = cx.task.unrolling(self.lanes, most, |cx| self.probe(cx));
         if self.is_copied || count <= most {
             return batch(own_line, count);
         }

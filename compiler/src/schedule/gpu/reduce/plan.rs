@@ -155,7 +155,9 @@ impl Shape {
             Some(each) => (each <= most).then(|| (Plan { held: Some(each), ..plan }, 1.into())),
             None if plan.is_interleaved => None,
             None => {
-                // Short rows pay for all the vectors too, so there are fewer.
+                // Short rows pay for all the vectors too, so there are fewer. A loop over rows also
+                // keeps the place of each.
+                let most = (HELD_REGISTERS / ((live + sums.min(1)) * words * lanes)).clamp(1, most);
                 let each = 1 << (most.min(2 * MOST_HELD / lanes)).ilog2();
                 let (plan, vectors) = self.plan(body, frame, each);
                 let fits = at_most(&vectors, each * plan.most_members);
