@@ -116,7 +116,9 @@ class Bench:
         call()
         ours = self.timer(artifact, "--inputs", given)
         timers: dict[str, Timer] = {
-            "torchao under Inductor": partial(peers.median_ms, call, SECONDS), "opweld": ours}
+            "torchao under Inductor": partial(peers.median_ms, call, SECONDS),
+            "opweld": ours,
+        }
         self.race("RMSNorm to MXFP8, 4096x4096 bf16", timers)
 
     def minilm(self) -> None:

@@ -1,5 +1,6 @@
 """What the graphs that quantise must compute, by ml_dtypes, torchao and MLX."""
 
+from collections.abc import Callable
 from math import inf, nan
 from typing import Any
 
@@ -182,7 +183,7 @@ def fp8_rounded(x: Tensor) -> Tensor:
 
 
 def products_by_policy(a: Tensor, b: Tensor) -> Tensors:
-    roundings = [
+    roundings: list[Callable[[Tensor], Tensor]] = [
         lambda x: x,
         tf32_rounded,
         lambda x: x.bfloat16(),
