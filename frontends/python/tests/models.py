@@ -45,20 +45,32 @@ def forward_error(model, inputs, pick):
     return max(errors)
 
 
-def step_error(model, loss):
-    """Of the gradients and the buffers after a training step, against the same in float64."""
-    results = []
-    for dtype, wrap in ((torch.float64, None), (torch.float32, None), (torch.float32, compiled)):
+def step_error(model, batch, loss):
+    """The error of a training step's gradients or buffers against float64, over eager's.
+
+    Eager's own is about 2e-5. A last bit that flips a ReLU multiplies either's by hundreds, so
+    this takes the median of several batches.
+    """
+
+    def step(dtype, wrap, inputs):
         own = copy.deepcopy(model).to(dtype)
-        loss(wrap(own) if wrap else own, dtype).backward()
-        tensors = [p.grad for p in own.parameters()]
-        tensors += [b for b in own.buffers() if b.is_floating_point()]
-        results.append(torch.cat([tensor.flatten() for tensor in tensors]))
+        loss(wrap(own), inputs, dtype).backward()
+        gradients = torch.cat([p.grad.flatten() for p in own.parameters()])
+        buffers = [b.flatten() for b in own.buffers() if b.is_floating_point()]
         torch.optim.SGD(own.parameters(), lr=1e-3).step()
-    exact, eager, ours = results
-    print(f"  eager's own error is {error(eager, exact):.1e}")
-    # A last bit can flip a ReLU, and logits near -70 lose digits in the softmax.
-    return error(ours, exact), 1e-3
+        return [gradients, torch.cat(buffers)] if own.training else [gradients]
+
+    ratios = []
+    for inputs in (batch() for _ in range(5)):
+        exact, eager = (
+            step(dtype, lambda m: m, inputs) for dtype in (torch.float64, torch.float32)
+        )
+        ours = step(torch.float32, compiled, inputs)
+        ratios.append(
+            [error(o, x) / error(e, x) for o, e, x in zip(ours, eager, exact, strict=True)]
+        )
+        print("  times eager's error:", *(f"{ratio:.2f}" for ratio in ratios[-1]))
+    return float(torch.tensor(ratios).median(0).values.max()), 3
 
 
 def minilm():
@@ -84,17 +96,24 @@ def resnet18():
 
 def distilgpt2_step():
     # In evaluation mode, because dropout's random numbers are not PyTorch's.
-    ids = tokens(2, 16)
-    return step_error(language_model(GPT2).eval(), lambda model, _: model(ids, labels=ids).loss)
+    model = language_model(GPT2).eval()
+    return step_error(model, lambda: tokens(2, 16), lambda own, ids, _: next_token_loss(own, ids))
+
+
+def next_token_loss(model, ids):
+    """The model's own would round float64 logits to float32."""
+    logits = model(ids).logits[:, :-1]
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
 
 
 def resnet18_step():
-    images, labels = torch.randn(4, 3, 64, 64), torch.randint(1000, (4,))
+    def batch():
+        return torch.randn(4, 3, 64, 64), torch.randint(1000, (4,))
 
-    def loss(model, dtype):
-        return torch.nn.functional.cross_entropy(model(images.to(dtype)), labels)
+    def loss(model, inputs, dtype):
+        return torch.nn.functional.cross_entropy(model(inputs[0].to(dtype)), inputs[1])
 
-    return step_error(resnet().train(), loss)
+    return step_error(resnet().train(), batch, loss)
 
 
 def generation():
