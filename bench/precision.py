@@ -137,7 +137,7 @@ class Bench:
         }
         for target in self.options.targets:
             plan, started = self.folder / "plan.json", time.monotonic()
-            auto = ("--precision", "auto", "--tolerance", "1e-2", "--target", target)
+            auto = ("--precision", "auto", "--tolerance", "1e-2", "--target", target, "--no-cache")
             self.compile("auto", model, *auto, *calibration, "--save-plan", plan)
             seconds = time.monotonic() - started
             choices = re.findall(r': "(fp32|tf32|bf32|fp8|mxfp8)"', plan.read_text())[1:]
