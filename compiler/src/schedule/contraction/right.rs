@@ -66,9 +66,10 @@ impl<'a> Right<'a> {
                 (Packing::Constant(position), product.wide, len(&product.k))
             }
             _ => {
-                // All the windows of a tensor, or all its codes decoded, would be many times its size.
-                let is_small = window_entries(task.body, product.right).is_none()
-                    && !is_decoded(task.body, product.right);
+                // All the windows of a tensor, or a batch of experts decoded, would be many times its size.
+                let are_experts =
+                    Size::product(product.right_batch) != 1 && is_decoded(task.body, product.right);
+                let is_small = window_entries(task.body, product.right).is_none() && !are_experts;
                 let ahead = &blocking.is_tall * i64::from(is_small);
                 (
                     Packing::Runtime { ahead },
