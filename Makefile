@@ -20,7 +20,7 @@ export OPWELD_CACHE_DIR := $(abspath $(TARGET))/cache
 export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
-.PHONY: c header test-c stage-python test-python test-wheel opinfo models torch-race
+.PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 
 # The command, as target/release/opweld.
 build: llvm
@@ -71,6 +71,10 @@ test-c: llvm
 stage-python: llvm $(PEERS)
 	scripts/stage-python $(PYTHON) $(TARGET)/python
 
+# The Python package on the release build, installed beside the peers.
+install-python: llvm $(PEERS)
+	$(PYTHON) -m pip install --quiet .
+
 test-python: stage-python
 	$(STAGED) -m pytest --quiet $(ARGS)
 
@@ -83,8 +87,7 @@ test-wheel: llvm $(PEERS)
 	scripts/test-wheel $(PYTHON)
 
 # Races the installed package's torch.compile back end against Inductor.
-torch-race: llvm $(PEERS)
-	$(PYTHON) -m pip install --quiet .
+torch-race: install-python
 	$(PYTHON) bench/torch_race.py $(ARGS)
 
 # NVIDIA's assembler on every golden, for every GPU.
@@ -102,9 +105,13 @@ bless: llvm $(PEERS)
 	OPWELD_BLESS=1 cargo test --workspace --test golden
 
 # Races opweld against PyTorch, Inductor, ONNX Runtime and OpenVINO.
-race: build $(PEERS)
+race: install-python
 	cargo build --release --bin ceilings
 	$(PYTHON) bench/race.py $(ARGS)
+
+# Times LayerNorm's backward pass against PyTorch's at sizes around the powers of two, and draws it.
+heat-map: install-python
+	$(PYTHON) bench/heat_map.py $(ARGS)
 
 # Measures what the precision policies gain, and what they do to MiniLM.
 precision: build $(PEERS)

@@ -36,6 +36,12 @@ def keep_to_two_cores() -> None:
     os.sched_setaffinity(0, (cores if len(cores) >= THREADS else allowed)[:THREADS])
 
 
+def processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, "an unnamed processor")
+
+
 def load_arrays(path: Path) -> Arrays:
     """The arrays of an .npz file, each starting on a cache line, as a framework's tensors do."""
 

@@ -1,41 +1,76 @@
-"""The peers, each set up as its best users would.
+"""opweld and its peers, each set up as its best users would.
 
-As a script, `peers.py PEER WORKLOAD MODEL FOLDER` is one peer's process. It prints the error of its
-result. Then for each number of seconds that it reads, it prints the median time of a call in ms.
+As a script, `peers.py NAME WORKLOAD MODEL FOLDER` is one contender's process. It prints its `Start`
+as JSON. Then for each number of seconds that it reads, it prints the median time of a call in ms.
 """
 
+import importlib
+import json
 import os
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common import THREADS, load_arrays, worst_error
+from common import THREADS, Array, load_arrays, worst_error
 from entries import Entry
+from training import STEPS
 
 # Runs the workload once, and gives its outputs.
 Call = Callable[[], Any]
 
-# Bound threads, and an allocator that keeps large blocks instead of faulting them in at every call.
+# An allocator that keeps large blocks instead of faulting them in at every call.
+KEEP_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 32))
 PYTORCH_ENVIRONMENT = {
     "OMP_NUM_THREADS": str(THREADS),
     "OMP_PROC_BIND": "true",
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 32),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     "TORCHINDUCTOR_FREEZING": "1",
     # A pool of compile workers would outlive the compilation.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    **KEEP_MEMORY,
 }
 
-
-# What OpenVINO calls each precision that is raced, and how a peer's process is told.
+# What OpenVINO calls each precision that is raced, and how a contender's process is told.
 OPENVINO_HINTS = {"fp32": "f32", "bf32": "bf16"}
 PRECISION_VARIABLE = "RACE_PRECISION"
+
+
+@dataclass(frozen=True)
+class Start:
+    """A contender up to its first result. The times leave out starting Python and importing."""
+
+    error: float
+    seconds: float
+    peak_mb: float
+    # Of opweld alone.
+    compile_seconds: float
+
+
+def precision() -> str:
+    return os.environ.get(PRECISION_VARIABLE, "fp32")
+
+
+def opweld_module(entry: Entry, *, exact: bool = False) -> Call:
+    """Like ONNX Runtime and OpenVINO below, it writes each call's outputs to the same memory."""
+    import opweld
+
+    inputs, outputs = load_arrays(entry.inputs), load_arrays(entry.expected)
+    if entry.model.suffix == ".owa":
+        module = opweld.load(entry.model, threads=THREADS)
+    else:
+        symbols = ("batch_size", "sequence_length")
+        sizes = dict(zip(symbols, inputs["input_ids"].shape, strict=True)) if exact else {}
+        module = opweld.compile(entry.model, precision=precision(), dim=sizes, threads=THREADS)
+    for array in outputs.values():
+        array.fill(np.nan)
+    return partial(module.run_into, outputs, *(inputs[name] for name in module.inputs))
 
 
 def pytorch(entry: Entry, *, compiled: bool) -> Call:
@@ -81,8 +116,6 @@ def onnx_runtime(entry: Entry) -> Call:
 
 
 def open_vino(entry: Entry) -> Call:
-    # Where its telemetry package cannot be imported, OpenVINO sends nothing.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     inputs = load_arrays(entry.inputs)
@@ -90,7 +123,7 @@ def open_vino(entry: Entry) -> Call:
     model = core.read_model(entry.model)
     model.reshape({name: array.shape for name, array in inputs.items()})
     settings = {
-        "INFERENCE_PRECISION_HINT": os.environ.get(PRECISION_VARIABLE, "f32"),
+        "INFERENCE_PRECISION_HINT": OPENVINO_HINTS[precision()],
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": THREADS,
         "ENABLE_HYPER_THREADING": True,
@@ -109,6 +142,17 @@ PEERS: dict[str, Callable[[Entry], Call]] = {
     "openvino": open_vino,
 }
 PYTORCH_PEERS = ("eager", "inductor")
+# `warm` finds the cache filled, `saved` is given an artifact, and `exact` has no symbolic size.
+OPWELDS: dict[str, Callable[[Entry], Call]] = {
+    "opweld": opweld_module,
+    "opweld-warm": opweld_module,
+    "opweld-saved": opweld_module,
+    "opweld-exact": partial(opweld_module, exact=True),
+}
+
+
+def package(name: str) -> str:
+    return "torch" if name in PYTORCH_PEERS else name.partition("-")[0]
 
 
 def median_ms(call: Call, seconds: float) -> float:
@@ -122,15 +166,40 @@ def median_ms(call: Call, seconds: float) -> float:
     return 1e3 * statistics.median(times)
 
 
-def serve(peer: str, entry: Entry) -> None:
+def peak_mb() -> float:
+    """`getrusage` would start from the size of the parent process."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    assert found, "Linux reports it"
+    return int(found[1]) * 1024 / 1e6
+
+
+def arrays(results: Any) -> list[Array]:
+    return [
+        x if isinstance(x, np.ndarray) else x.detach().double().numpy()
+        for x in (results if isinstance(results, tuple) else [results])
+    ]
+
+
+def start(name: str, entry: Entry) -> tuple[Call, Start]:
+    # Where its telemetry package cannot be imported, OpenVINO sends nothing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    library = importlib.import_module(package(name))
+    step, started = STEPS.get(entry.name), time.perf_counter()
+    call = step.build(None if name == "eager" else name) if step else (PEERS | OPWELDS)[name](entry)
+    results = call()
+    seconds, peak = time.perf_counter() - started, peak_mb()
+    compiling = library.stats()["compile_seconds"] if name in OPWELDS else 0.0
+    expected = step.build(None, exact=True)() if step else (*load_arrays(entry.expected).values(),)
+    return call, Start(worst_error(arrays(results), arrays(expected)), seconds, peak, compiling)
+
+
+def serve(name: str, entry: Entry) -> None:
     # Whatever the frameworks print goes to stderr, so that stdout carries only answers.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
-    call = PEERS[peer](entry)
-    results = call()
-    outputs = map(np.asarray, results if isinstance(results, tuple) else [results])
-    print(worst_error(outputs, load_arrays(entry.expected).values()), file=answers)
+    call, report = start(name, entry)
+    print(json.dumps(asdict(report)), file=answers)
     for seconds in map(float, sys.stdin):
         median_ms(call, seconds / 4)
         print(median_ms(call, seconds), file=answers)

@@ -21,6 +21,7 @@ import numpy as np
 import opweld
 
 from common import THREADS, keep_to_two_cores
+from peers import KEEP_MEMORY
 
 MODELS = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", (1, 16)),
@@ -28,8 +29,6 @@ MODELS = {
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", (1, 128)),
 }
 BACKENDS = ("opweld", "inductor")
-# Inductor allocates at each call, and is fastest if malloc never hands memory back.
-KEEP_MEMORY = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(1 << 32))
 
 
 def clock() -> int:
@@ -148,7 +147,8 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as cache:
                 command = [sys.executable, *sys.argv, "--here", "--models", name, "--modes", mode]
                 # Inductor keeps its precompiled headers in the folder for temporary files.
-                folders = dict.fromkeys(["TORCHINDUCTOR_CACHE_DIR", "TMPDIR"], cache)
+                variables = ["OPWELD_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"]
+                folders = dict.fromkeys(variables, cache)
                 subprocess.run(command, env=os.environ | folders | KEEP_MEMORY, check=True)
 
 
