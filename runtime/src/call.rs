@@ -89,12 +89,20 @@ impl Call<'_> {
                 staged[index] = Some(Buffer::zeroed(self.output_bytes()[index])?);
             }
         }
-        let output = |index: usize| match staged.get_mut(index) {
+        let mut output = |index: usize| match staged.get_mut(index) {
             Some(Some(buffer)) => buffer.as_mut_ptr(),
             _ => outputs[index].start,
         };
-        // SAFETY: the caller vouches for the sizes, and `is_direct` for alignment and overlap.
-        unsafe { self.module.launch_all(self, |index| inputs[index], output, None) }?;
+        let (pool, mut result) = (self.pool.clone(), Ok(()));
+        let mut launch = || {
+            // SAFETY: the caller vouches for the sizes, and `is_direct` for alignment and overlap.
+            result = unsafe { self.module.launch_all(self, |i| inputs[i], &mut output, None) };
+        };
+        match pool {
+            Some(pool) => pool.host(&mut launch),
+            None => launch(),
+        }
+        result?;
         for (buffer, output) in staged.iter().zip(outputs) {
             if let Some(buffer) = buffer {
                 // SAFETY: the output is as long as the buffer, which is new memory.

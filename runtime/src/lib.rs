@@ -14,6 +14,7 @@
 mod artifact;
 mod call;
 mod code;
+mod cores;
 #[cfg_attr(not(feature = "cuda"), path = "cuda/absent.rs")]
 mod cuda;
 mod device;
@@ -32,4 +33,6 @@ pub use device::{Device, DeviceTensor};
 pub use error::{ArtifactError, GpuError};
 pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
+#[doc(hidden)]
+pub use pool::Lender;
 pub use target::Target;

@@ -1,6 +1,5 @@
 //! An artifact made ready to run on this machine.
 
-use std::num::NonZero;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicI64, Ordering};
@@ -14,9 +13,9 @@ use opweld_ir::{Buffer, DType, RunError, Signature, Tensor};
 use crate::call::{Call, Uses};
 use crate::cuda::{self, Gpu};
 use crate::plan::{Launch, Place, Program};
-use crate::pool::Pool;
+use crate::pool::{Lender, Pool};
 use crate::workspace::{Address, Workspace};
-use crate::{Artifact, ArtifactError, Device, GpuError, Target, code};
+use crate::{Artifact, ArtifactError, Device, GpuError, Target, code, cores};
 
 /// See [`opweld_ir::kernel::Kernel`].
 type Kernel = unsafe extern "C" fn(*const Address, *const i64, *mut u8, i64, i64, *mut i64);
@@ -82,8 +81,7 @@ impl Module {
             }
         };
         let code = code::executable(image).map_err(ArtifactError::Executable)?;
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let threads = if gpu.is_some() { 1 } else { cores };
+        let threads = if gpu.is_some() { 1 } else { cores::count() };
         let uses = Uses::of(artifact.signature(), &artifact.programs()[program]);
         Ok(Self { artifact, program, code, gpu, threads, uses, idle: Mutex::default() })
     }
@@ -163,14 +161,24 @@ impl Module {
         &self,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<Call<'_>, RunError> {
+        self.prepare_with(None, inputs)
+    }
+
+    /// Like [`Module::prepare`]. With a lender, the call runs on its threads.
+    #[doc(hidden)]
+    pub fn prepare_with<'s>(
+        &self,
+        lender: Option<Lender>,
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<Call<'_>, RunError> {
         let (workspace, pool) = self.idle().pop().unwrap_or_default();
         let mut call = Call { module: self, workspace, pool };
         call.workspace.prepare(self.signature(), self.program(), self.threads, inputs)?;
         let is_parallel = self.threads > 1
             && self.gpu.is_none()
             && call.workspace.steps.iter().any(|step| step.parallel);
-        if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.belongs_to_this_process()) {
-            call.pool = Some(Pool::shared(self.threads));
+        if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.serves(lender)) {
+            call.pool = Some(Pool::shared(self.threads, lender));
         }
         Ok(call)
     }

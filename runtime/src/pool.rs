@@ -23,9 +23,15 @@ const JOB: u64 = 1 << 17;
 
 type Work<'w> = &'w (dyn Fn(usize, Range<usize>) + Sync);
 
+/// Runs `call` on this thread, and `help` on any of a framework's own, each with another number in
+/// `1..threads`. It returns when they all have, and starts no `help` on this thread before `call`.
+pub type Lender = fn(threads: usize, call: &mut dyn FnMut(), help: &(dyn Fn(usize) + Sync));
+
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<Thread>,
+    /// If there is one, the pool has no threads of its own, and serves one call at a time.
+    lender: Option<Lender>,
     /// Held by the call that has the workers.
     busy: Mutex<()>,
     process: u32,
@@ -40,6 +46,8 @@ struct Shared {
     claimed: Vec<Line<AtomicUsize>>,
     sleepers: AtomicUsize,
     stopped: AtomicBool,
+    /// Lent threads never sleep, since the pool could not wake them.
+    is_lent: bool,
 }
 
 /// Keeps a value out of its neighbours' cache lines.
@@ -55,39 +63,56 @@ struct Job<'w> {
 
 impl Pool {
     /// Modules with the same number of threads share a pool, which ends with the last of them.
-    pub fn shared(threads: usize) -> Arc<Pool> {
+    pub fn shared(threads: usize, lender: Option<Lender>) -> Arc<Pool> {
+        let new = || Arc::new(Pool::new(threads, lender));
+        if lender.is_some() {
+            return new();
+        }
         static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
         // After a fork the lock may be held by a thread that no longer exists.
-        let Ok(mut pools) = POOLS.try_lock() else { return Arc::new(Pool::new(threads)) };
+        let Ok(mut pools) = POOLS.try_lock() else { return new() };
         pools.retain(|pool| pool.strong_count() > 0);
-        let fits = |pool: &Arc<Pool>| {
-            pool.shared.claimed.len() == threads && pool.belongs_to_this_process()
-        };
+        let fits = |pool: &Arc<Pool>| pool.shared.claimed.len() == threads && pool.serves(None);
         pools.iter().filter_map(Weak::upgrade).find(fits).unwrap_or_else(|| {
-            let pool = Arc::new(Pool::new(threads));
+            let pool = new();
             pools.push(Arc::downgrade(&pool));
             pool
         })
     }
 
-    fn new(threads: usize) -> Self {
+    fn new(threads: usize, lender: Option<Lender>) -> Self {
         let shared = Arc::new(Shared {
             claimed: (0..threads).map(|_| Line::default()).collect(),
+            is_lent: lender.is_some(),
             ..Shared::default()
         });
         let spawn = |index| {
             let shared = shared.clone();
-            let handle = thread::Builder::new()
-                .name(format!("opweld-{index}"))
-                .spawn(move || shared.serve(index));
+            let handle = thread::Builder::new().name(format!("opweld-{index}")).spawn(move || {
+                crate::cores::unbind();
+                shared.serve(index)
+            });
             handle.map(|handle| handle.thread().clone())
         };
-        let workers = (1..threads).flat_map(spawn).collect();
-        Self { shared, workers, busy: Mutex::new(()), process: std::process::id() }
+        let workers = (1..if lender.is_some() { 1 } else { threads }).flat_map(spawn).collect();
+        Self { shared, workers, lender, busy: Mutex::new(()), process: std::process::id() }
     }
 
-    pub fn belongs_to_this_process(&self) -> bool {
-        self.process == std::process::id()
+    /// Whether it has the threads that a call asks for, in this process.
+    pub fn serves(&self, lender: Option<Lender>) -> bool {
+        self.lender.is_some() == lender.is_some() && self.process == std::process::id()
+    }
+
+    /// Runs `call`, during which the lender's threads are the workers.
+    pub fn host(&self, call: &mut dyn FnMut()) {
+        let Some(lend) = self.lender else { return call() };
+        let shared = &*self.shared;
+        shared.stopped.store(false, SeqCst);
+        let mut call = || {
+            call();
+            shared.stopped.store(true, SeqCst);
+        };
+        lend(shared.claimed.len(), &mut call, &|thread| shared.serve(thread));
     }
 
     /// Calls `work(thread, range)` with ranges that cover `0..tiles` once. It must not panic.
@@ -139,7 +164,7 @@ impl Shared {
         let is_called = || self.state.0.load(SeqCst) / JOB != last_job || self.stopped.load(SeqCst);
         let idle_since = Instant::now();
         while !spin_until(is_called) {
-            if idle_since.elapsed() < SPIN {
+            if self.is_lent || idle_since.elapsed() < SPIN {
                 thread::yield_now();
                 continue;
             }
@@ -216,7 +241,7 @@ mod tests {
 
     #[test]
     fn every_tile_runs_once_even_with_rival_callers() {
-        let pool = Pool::new(3);
+        let pool = Pool::new(3, None);
         let call = || {
             for tiles in (0..200).chain([10_000]) {
                 let visits: Vec<_> = (0..tiles).map(|_| AtomicUsize::new(0)).collect();

@@ -221,8 +221,29 @@ impl Framework {
             0 if bytes > 0 => {
                 Err(error("PyTorch is making fake tensors, which cannot hold results"))
             }
-            address => Ok((tensor, std::ptr::with_exposed_provenance_mut(address))),
+            address => {
+                let start = std::ptr::with_exposed_provenance_mut(address);
+                if device == Device::Cpu {
+                    ask_for_huge_pages(start, bytes);
+                }
+                Ok((tensor, start))
+            }
         }
+    }
+}
+
+/// A large tensor is often memory that has just been mapped, and faulting that in by small pages
+/// takes longer than most kernels do. NumPy gives the same advice for its arrays.
+fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let whole = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if whole > 0 {
+        // SAFETY: the pages are within the tensor, and the advice does not change what they hold.
+        #[cfg(target_os = "linux")]
+        unsafe {
+            libc::madvise(start.add(skipped).cast(), whole, libc::MADV_HUGEPAGE)
+        };
     }
 }
 

@@ -3,12 +3,12 @@
 use itertools::{Itertools, izip};
 use opweld::{Device, DeviceTensor, Graph, Module, Port, Signature, Tensor};
 use opweld_ir::byte_length;
-use opweld_runtime::Destination;
+use opweld_runtime::{Destination, Lender};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::array::{Array, Framework};
-use crate::error;
+use crate::{error, threads};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
@@ -18,6 +18,7 @@ pub(crate) struct Call<'a, 'py> {
     inputs: Vec<Array<'py>>,
     into: &'a [Option<Bound<'py, PyAny>>],
     framework: Framework,
+    lender: Option<Lender>,
     /// Where the tensors are.
     pub device: Device,
 }
@@ -51,7 +52,8 @@ impl<'a, 'py> Call<'a, 'py> {
         // If the inputs are on several devices, the runtime says so.
         let found = inputs.iter().map(|array| array.device).find(|&device| device != Device::Cpu);
         let device = found.or(gpu.map(Device::Cuda)).unwrap_or(Device::Cpu);
-        Ok(Self { py: objects.py(), outputs: signature.outputs(), inputs, into, framework, device })
+        let (outputs, lender) = (signature.outputs(), as_torch.then(threads::of_pytorch).flatten());
+        Ok(Self { py: objects.py(), outputs, inputs, into, framework, lender, device })
     }
 
     pub fn run(&self, module: &Module) -> PyResult<Objects<'py>> {
@@ -59,7 +61,7 @@ impl<'a, 'py> Call<'a, 'py> {
             return self.enqueue(module);
         }
         let types = self.inputs.iter().map(|array| (array.dtype, &array.shape[..]));
-        let mut call = module.prepare(types).map_err(error)?;
+        let mut call = module.prepare_with(self.lender, types).map_err(error)?;
         let outputs = self.provide(call.output_shapes().iter().map(Vec::as_slice))?;
         let to =
             |output: &Output| Destination { start: output.start, is_fresh: output.given.is_none() };

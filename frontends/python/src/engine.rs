@@ -150,8 +150,8 @@ fn module_for(
 
 #[pymethods]
 impl Engine {
-    /// An output goes to its entry of `into`, if there is one. `as_torch` makes the others PyTorch's,
-    /// and `gpu` is where they go if there is no input to tell.
+    /// An output goes to its entry of `into`, if there is one. `as_torch` makes the others PyTorch's
+    /// and runs on its threads. `gpu` is where they go if there is no input to tell.
     #[pyo3(signature = (inputs, into = Vec::new(), as_torch = false, gpu = None))]
     fn run<'py>(
         &self,

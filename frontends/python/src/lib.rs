@@ -6,6 +6,7 @@ mod dtype;
 mod engine;
 mod graph;
 mod size;
+mod threads;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -44,6 +45,8 @@ fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
 mod _native {
     #[pymodule_export]
     use super::engine::{Engine, compile, load, onnx_inputs, totals};
+    #[pymodule_export]
+    use super::threads::borrow_threads;
     #[pymodule_export]
     use super::{Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, size::Size};
 

@@ -1,5 +1,6 @@
 """Compiles a graph for a PyTorch device, and calls it on that device's tensors."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,9 @@ import torch
 from .. import _native
 from .._module import to_flags
 from .builder import DTYPES
+
+if _parallel_for := getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None):
+    _native.borrow_threads(ctypes.c_void_p.from_buffer(_parallel_for).value)
 
 
 @dataclass(frozen=True)

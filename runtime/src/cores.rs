@@ -1,0 +1,72 @@
+//! The cores that opweld's threads may use.
+//!
+//! A thread inherits its parent's affinity. When OpenMP is told to bind its threads, it confines the
+//! main one to a single core as it is loaded, and only its places still say what the process has.
+
+use std::num::NonZero;
+use std::thread;
+
+/// How many the affinity mask and the cgroup allow.
+pub(crate) fn count() -> usize {
+    let here = || thread::available_parallelism().map_or(1, NonZero::get);
+    if openmp::places().is_none() {
+        return here();
+    }
+    let unbound = thread::Builder::new().spawn(move || {
+        unbind();
+        here()
+    });
+    unbound.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(here)
+}
+
+/// Frees a new thread from the place that OpenMP gave its parent.
+pub(crate) fn unbind() {
+    #[cfg(target_os = "linux")]
+    if let Some(places) = openmp::places() {
+        let _ = rustix::thread::sched_setaffinity(None, &places);
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod openmp {
+    use std::ffi::{CStr, c_int};
+
+    use rustix::thread::CpuSet;
+
+    /// The CPUs of all its places, if it is loaded and binds its threads.
+    pub fn places() -> Option<CpuSet> {
+        ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"].iter().find_map(std::env::var_os)?;
+        // SAFETY: these are the functions' types in the OpenMP standard.
+        let (count, size, members) = unsafe {
+            (
+                function::<extern "C" fn() -> c_int>(c"omp_get_num_places")?,
+                function::<extern "C" fn(c_int) -> c_int>(c"omp_get_place_num_procs")?,
+                function::<unsafe extern "C" fn(c_int, *mut c_int)>(c"omp_get_place_proc_ids")?,
+            )
+        };
+        let mut all = CpuSet::new();
+        for place in 0..count() {
+            let mut cpus = vec![0; size(place) as usize];
+            // SAFETY: there is room for each CPU of the place.
+            unsafe { members(place, cpus.as_mut_ptr()) };
+            let cpus = cpus.into_iter().map(|cpu| cpu as usize);
+            cpus.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        }
+        (all.count() > 0).then_some(all)
+    }
+
+    /// # Safety
+    ///
+    /// `F` must be a pointer to a function, of the type that this one has.
+    unsafe fn function<F>(name: &CStr) -> Option<F> {
+        // SAFETY: the name ends in a zero, and the caller vouches for the type.
+        unsafe { std::mem::transmute_copy(&libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr())) }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod openmp {
+    pub fn places() -> Option<()> {
+        None
+    }
+}
