@@ -64,8 +64,9 @@ impl Scheduled {
                     .is_some_and(|tensor| is_packable(body, position, tensor))
             };
             let constants = operands.iter().enumerate().map(is_constant).collect_vec();
-            let multiplies =
-                machine.is_gpu() && body.values().any(|value| body.node(value).op.is_contraction());
+            let has = |kind: fn(&Op) -> bool| body.values().any(|value| kind(&body.node(value).op));
+            let multiplies = has(Op::is_contraction)
+                && (machine.is_gpu() || has(|op| matches!(op, Op::Window { .. })));
             let exact = operands.iter().filter(|_| multiplies);
             let exact = exact.map(|&operand| Exact::of(&fused.graph, operand, &[])).collect_vec();
             let nodes = body

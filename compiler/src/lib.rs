@@ -34,6 +34,7 @@ mod sealed;
 mod search;
 mod split;
 mod tune;
+mod winograd;
 
 pub use cache::{Cache, CacheUsage};
 pub use error::Error;

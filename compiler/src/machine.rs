@@ -11,6 +11,8 @@ pub(crate) struct Machine {
     pub backend: Backend,
     pub processor: Processor,
     pub vector_bytes: usize,
+    /// How many vectors go through a long formula together. One alone would wait on each step.
+    pub interleave: usize,
     /// Register tiles, as rows by vectors, that keep the FMA units busy without spilling. The
     /// first is the best, padding aside.
     pub product_tiles: &'static [(usize, usize)],
@@ -61,6 +63,7 @@ impl Machine {
             backend: Backend::Llvm,
             processor: Processor::X86_64V3,
             vector_bytes: 32,
+            interleave: 2,
             product_tiles: &[(6, 2)],
             attention_tile: (6, 2),
             spare_tiles: &[(4, 3)],
@@ -83,6 +86,7 @@ impl Machine {
             Target::X86_64V4 => Self {
                 processor: Processor::X86_64V4,
                 vector_bytes: 64,
+                interleave: 1,
                 product_tiles: &[(8, 3), (12, 2)],
                 attention_tile: (12, 2),
                 spare_tiles: &[(6, 4)],
@@ -98,6 +102,7 @@ impl Machine {
             Target::Aarch64 => Self {
                 processor: Processor::Aarch64,
                 vector_bytes: 16,
+                interleave: 1,
                 product_tiles: &[(6, 4), (8, 2)],
                 attention_tile: (6, 4),
                 spare_tiles: &[(8, 3)],
@@ -138,6 +143,7 @@ impl Machine {
             Backend::Cranelift => Self {
                 backend,
                 vector_bytes: 16,
+                interleave: 1,
                 product_tiles: &[(4, 2)],
                 attention_tile: (4, 2),
                 spare_tiles: &[],

@@ -16,7 +16,7 @@ impl Mover<'_> {
             unreachable!("{} is not a convolution", node.op.name())
         };
         let (rank, filters) = (node.ty.rank(), self.shape(args[1]));
-        let geometry = Geometry::of(node, &filters, self.lanes);
+        let geometry = Geometry::of(node, &filters, self.machine);
         let is_last = self.twins.contains_key(&args[0]) || is_held_last(self.graph, args[0]);
         let is_in_place = !is_last && geometry.is_best_read_in_place();
         let (x, first) = match is_in_place {

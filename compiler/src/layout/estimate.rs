@@ -4,6 +4,8 @@ use opweld_ir::{Node, Op, Size, Type};
 
 use super::order::is_either_order;
 use crate::cost::estimate;
+use crate::machine::Machine;
+use crate::winograd::Extent;
 
 /// Packing a vector that is contiguous in memory.
 const COPY: f64 = 4.0;
@@ -50,17 +52,22 @@ pub(super) struct Geometry {
     /// Whether neighbouring windows, and the entries of one, are apart along that axis.
     is_strided: bool,
     is_dilated: bool,
+    /// What one of Winograd's forms gains, given constant filters and the channels last.
+    speedup: f64,
 }
 
 impl Geometry {
-    pub fn of(conv: &Node, filters: &[Size], lanes: usize) -> Self {
+    pub fn of(conv: &Node, filters: &[Size], machine: &Machine) -> Self {
         let Op::Conv { strides, dilations, groups } = &conv.op else {
             unreachable!("{} is not a convolution", conv.op.name())
         };
         let (shape, last) = (&conv.ty.shape, filters.len() - 1);
         let at_least_one = |size: &Size| estimate(size).max(1.0);
         Self {
-            lanes: lanes as f64,
+            lanes: (machine.vector_bytes / size_of::<f32>()) as f64,
+            speedup: Extent::of(conv, filters)
+                .and_then(|extent| extent.best_form(machine))
+                .map_or(1.0, |(_, speedup)| speedup),
             groups: *groups as f64,
             channels: at_least_one(&filters[1]),
             outputs: at_least_one(&filters[0].floor_div(*groups)),
@@ -105,7 +112,8 @@ impl Geometry {
             true => self.packing(self.groups, false),
             false => self.vectors(self.outputs).max(2.0) + self.packing(self.channels, false),
         };
-        self.entries() * per_entry + if has_constant_filters { 0.0 } else { self.weights() * LANE }
+        let direct = self.entries() * per_entry;
+        if has_constant_filters { direct / self.speedup } else { direct + self.weights() * LANE }
     }
 
     fn weights(&self) -> f64 {
@@ -119,6 +127,9 @@ impl Geometry {
 
     /// With few channels, as in an image, the runs along a window's last axis are the longer ones.
     pub fn is_best_read_in_place(&self) -> bool {
-        !self.is_depthwise && self.taps_across > 1.0 && self.in_place_penalty() * self.taps < LANE
+        !self.is_depthwise
+            && self.speedup == 1.0
+            && self.taps_across > 1.0
+            && self.in_place_penalty() * self.taps < LANE
     }
 }

@@ -20,12 +20,11 @@ use crate::machine::Machine;
 type Result<T = Value> = std::result::Result<T, GraphError>;
 
 pub(crate) fn choose_layouts(source: &Graph, machine: &Machine) -> Result<Graph> {
-    let lanes = machine.vector_bytes / size_of::<f32>();
-    let is_moved = regions::worth_moving(source, lanes);
+    let is_moved = regions::worth_moving(source, machine);
     let mut twins = FxHashMap::default();
     source.rebuild(|graph, value, args| {
         let node = source.node(value);
-        let mut mover = Mover { graph, twins: &mut twins, lanes };
+        let mut mover = Mover { graph, twins: &mut twins, machine };
         let result = match node.op {
             _ if !is_moved[value.index()] => return Ok(mover.graph.copy(node, args)),
             Op::Conv { .. } => mover.convolution(node, args),
@@ -41,7 +40,7 @@ pub(crate) fn choose_layouts(source: &Graph, machine: &Machine) -> Result<Graph>
 struct Mover<'a> {
     graph: &'a mut Graph,
     twins: &'a mut FxHashMap<Value, Twin>,
-    lanes: usize,
+    machine: &'a Machine,
 }
 
 /// A value with its channels last. With several groups, each is an array of its own on a new first

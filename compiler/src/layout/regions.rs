@@ -12,9 +12,10 @@ use rustc_hash::FxHashMap;
 use super::carry::{carried_operands, has_twin};
 use super::estimate::{Geometry, saving, transposing};
 use super::order::{is_held_last, moved};
+use crate::machine::Machine;
 
 /// For each value, whether its op moves.
-pub(super) fn worth_moving(graph: &Graph, lanes: usize) -> Vec<bool> {
+pub(super) fn worth_moving(graph: &Graph, machine: &Machine) -> Vec<bool> {
     let (regions, is_constant, live) = (Regions::of(graph), constants(graph), graph.liveness());
     let mut gains: FxHashMap<Value, f64> = FxHashMap::default();
     // Each region, and a value whose order it changes, which is done once for all who want that.
@@ -34,7 +35,7 @@ pub(super) fn worth_moving(graph: &Graph, lanes: usize) -> Vec<bool> {
         let Some(region) = region else { continue };
         *gains.entry(region).or_default() += saving(node);
         if let Op::Conv { .. } = node.op {
-            let geometry = Geometry::of(node, &graph.ty(node.args[1]).shape, lanes);
+            let geometry = Geometry::of(node, &graph.ty(node.args[1]).shape, machine);
             let cost = geometry.channels_last(is_constant[node.args[1].index()]);
             *gains.entry(region).or_default() += geometry.channels_first() - cost;
             if geometry.is_best_read_in_place() {

@@ -8,6 +8,7 @@ use super::OpKind;
 use super::{Contractions, is_decoded};
 use crate::cost::summing_flops;
 use crate::machine::Machine;
+use crate::winograd::Extent;
 
 /// The policies that the search tries. The other variants of MXFP8 are no faster, and less exact.
 pub(super) const CANDIDATES: [Precision; 4] =
@@ -88,8 +89,13 @@ impl<'a> Speeds<'a> {
             Op::Conv { groups, .. } => {
                 let is_served =
                     groups == 1 && matches!(precision, Precision::Tf32 | Precision::Bf32);
+                let is_plain = precision == Precision::Fp32
+                    && matches!(self.graph.node(node.args[1]).op, Op::Constant(_));
+                let form = Extent::of(node, &types[1].shape)
+                    .filter(|_| is_plain)
+                    .and_then(|extent| extent.best_form(self.machine));
                 2.0 * self.number(&(node.ty.count() * Size::product(&types[1].shape[1..])))
-                    / if is_served { products } else { 1.0 }
+                    / if is_served { products } else { form.map_or(1.0, |(_, speedup)| speedup) }
             }
             Op::Attention { .. } => flops / attention,
             _ if self.is_tiled(node) => flops / products,

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
-use opweld_ir::{Buffer, Graph, Size, Value};
+use opweld_ir::{Buffer, DType, Graph, Node, Op, Size, Unary, Value};
 
 use super::index::Variable;
 use super::{Skeleton, Stage, Task, gathers, scalar};
@@ -68,6 +68,37 @@ impl<'b> Emitter<'b> {
     /// The same kernel, for a part whose vectors have another length.
     pub fn with_lanes(&self, lanes: usize) -> Self {
         Self { lanes, ..self.clone() }
+    }
+
+    /// The same kernel, for its elementary functions, if it has any.
+    pub fn interleaved(&self) -> Self {
+        let is_long = |node: &Node| {
+            node.ty.dtype.widened() == DType::F32
+                && matches!(
+                    node.op,
+                    Op::Unary(
+                        Unary::Exp
+                            | Unary::Tanh
+                            | Unary::Erf
+                            | Unary::Erfc
+                            | Unary::Log
+                            | Unary::Log1p
+                    ) | Op::Attention { .. }
+                )
+        };
+        let has_long = self.body.values().any(|value| is_long(self.body.node(value)));
+        let most = self.task.machine.interleave as i64;
+        self.with_lanes(
+            self.lanes
+                * if has_long { self.task.knobs.get("interleave", most, [1]) as usize } else { 1 },
+        )
+    }
+
+    /// Likewise, if the vectors then fill so many columns.
+    pub fn interleaved_within(&self, columns: i64) -> Self {
+        Some(self.interleaved())
+            .filter(|wide| columns % wide.lanes as i64 == 0)
+            .unwrap_or_else(|| self.clone())
     }
 
     /// The penalty of what `emit` writes, which is then thrown away.

@@ -74,7 +74,7 @@ pub(crate) struct Task<'a> {
     pub body: &'a Graph,
     /// For each input of the body, whether its data is known now.
     pub constants: &'a [bool],
-    /// For a product on a GPU, the formats that hold each input.
+    /// For a convolution, or any product on a GPU, the formats that hold each input.
     pub exact: &'a [Exact],
     pub machine: &'a Machine,
     /// The sizes that kernels are passed.

@@ -1,8 +1,8 @@
 //! Evaluates any value of a kernel's body at any index, a vector at a time.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Comparison, Scalar, Val, Variable};
-use opweld_ir::{Binary, DType, Node, Op, PadMode, Size, Type, Value};
+use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val, Variable};
+use opweld_ir::{Binary, DType, Graph, Node, Op, PadMode, Reduction, Size, Type, Unary, Value};
 use rustc_hash::FxHashMap;
 
 use super::emitter::Emitter;
@@ -26,6 +26,8 @@ pub(super) struct Point<'e, 'b> {
     /// What the skeleton computed itself.
     given: FxHashMap<Value, Val<'b>>,
     known: FxHashMap<(Value, Vec<Size>), Val<'b>>,
+    /// What the skeleton has laid out in memory, each from an offset on.
+    arrays: Vec<(Value, Pointer<'b>, Size)>,
 }
 
 impl<'b> Emitter<'b> {
@@ -39,6 +41,7 @@ impl<'b> Emitter<'b> {
             reads_ahead: false,
             given: FxHashMap::default(),
             known: FxHashMap::default(),
+            arrays: Vec::new(),
         }
     }
 
@@ -62,6 +65,19 @@ impl<'b> Emitter<'b> {
     }
 }
 
+/// Whether `value` is minus a magnitude, or what entries are short of the greatest of them.
+fn is_never_positive(body: &Graph, value: Value) -> bool {
+    let Node { op, args, .. } = body.node(value);
+    match (op, args.last().map(|&arg| body.node(arg))) {
+        (Op::Unary(Unary::Neg), Some(magnitude)) => magnitude.op == Unary::Abs.into(),
+        (Op::Binary(Binary::Sub), Some(peak)) => {
+            matches!(peak.op, Op::Reduce { kind: Reduction::Max, keep: true, .. })
+                && peak.args[0] == args[0]
+        }
+        _ => false,
+    }
+}
+
 impl<'e, 'b> Point<'e, 'b> {
     /// Supplies a sum or a product, which fusion lets a kernel want only at its own index.
     pub fn give(&mut self, value: Value, result: Val<'b>) {
@@ -72,6 +88,11 @@ impl<'e, 'b> Point<'e, 'b> {
     pub fn give_at(&mut self, value: Value, offset: &Size, result: Val<'b>) {
         self.known
             .insert((value, self.cx.unflatten(offset, &self.cx.body.ty(value).shape)), result);
+    }
+
+    /// Supplies the elements of `value` that will be wanted, as they are held in registers.
+    pub fn give_array(&mut self, value: Value, array: Pointer<'b>, first: Size) {
+        self.arrays.push((value, array, first));
     }
 
     /// From here on, loads and stores become prefetches. The arithmetic between them is dead code.
@@ -144,8 +165,12 @@ impl<'e, 'b> Point<'e, 'b> {
     fn evaluate(&mut self, value: Value, index: Vec<Size>) -> Val<'b> {
         let (cx, body) = (self.cx, self.cx.body);
         let node @ Node { op, args, ty, .. } = body.node(value);
+        let array = self.arrays.iter().find(|(given, ..)| *given == value);
         match op {
             _ if ty.count() == 0 => self.zero(ty.dtype),
+            _ if let Some((_, array, first)) = array => {
+                self.read(*array, cx.spread(&(flatten(&index, &ty.shape) - first)))
+            }
             Op::Input(position) => self.load(*position, &flatten(&index, &ty.shape), ty),
             Op::Constant(tensor) => scalar::constant(cx.b, tensor),
             Op::Size { of } => cx.size(of),
@@ -180,6 +205,9 @@ impl<'e, 'b> Point<'e, 'b> {
         }
         match node.op {
             Op::Broadcast { .. } => x,
+            Op::Unary(Unary::Exp) if dtype.is_float() && is_never_positive(body, node.args[0]) => {
+                scalar::round(x.exp_of_nonpositive(), dtype)
+            }
             Op::Unary(op) => scalar::unary(op, x, dtype),
             Op::Binary(op) => scalar::binary(op, x, operands[1], dtype),
             Op::Select => x.select(operands[1], operands[2]),
@@ -193,33 +221,38 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     fn load(&self, position: usize, offset: &Size, ty: &Type) -> Val<'b> {
-        let (cx, dtype, from) = (self.cx, ty.dtype, self.cx.operand(position));
-        let stored = match cx.spread(offset) {
-            spread if self.prefetching => {
-                if let Spread::Consecutive(first) = spread {
-                    from.at(first).prefetch();
-                }
-                return self.zero(dtype);
+        let (cx, from, spread) = (self.cx, self.cx.operand(position), self.cx.spread(offset));
+        let is_large =
+            || 2.0 * estimate(&ty.count()) >= estimate(&cx.body.ty(cx.body.outputs()[0].1).count());
+        match spread {
+            Spread::Consecutive(first) if self.prefetching => from.at(first).prefetch(),
+            Spread::Consecutive(first) if self.reads_ahead && is_large() => {
+                cx.fetch_ahead(&[position], first + Ahead::NEAR)
             }
+            _ => {}
+        }
+        if self.prefetching {
+            self.zero(ty.dtype)
+        } else {
+            scalar::decode(self.read(from, spread), ty.dtype)
+        }
+    }
+
+    fn read(&self, from: Pointer<'b>, offset: Spread<'b>) -> Val<'b> {
+        let cx = self.cx;
+        match offset {
             Spread::Uniform(offset) if cx.b.is_for_gpu() => {
                 from.at(offset).load_masked(1, self.is_wanted())
             }
             Spread::Uniform(offset) => from
                 .at(self.is_wanted().map_or(offset, |is_wanted| is_wanted.select(offset, 0)))
                 .load(1),
-            Spread::Consecutive(first) => {
-                let results = || cx.body.ty(cx.body.outputs()[0].1).count();
-                if self.reads_ahead && 2.0 * estimate(&ty.count()) >= estimate(&results()) {
-                    cx.fetch_ahead(&[position], first + Ahead::NEAR);
-                }
-                from.at(first).load_masked(cx.lanes, self.mask)
-            }
+            Spread::Consecutive(first) => from.at(first).load_masked(cx.lanes, self.mask),
             Spread::Scattered(offsets) => {
                 cx.penalty.update(|penalty| penalty + 2);
                 from.at(offsets).load_masked(cx.lanes, self.mask)
             }
-        };
-        scalar::decode(stored, dtype)
+        }
     }
 
     /// Whether any lane is in range, unless that is certain.

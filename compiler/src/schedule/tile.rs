@@ -1,8 +1,8 @@
 //! The register tile, where nearly all of a product's time goes.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use opweld_codegen::Processor;
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::kernel::{Pointer, Scalar, Val, Variable};
 use opweld_ir::{Buffer, DType};
 
 use super::emitter::Emitter;
@@ -43,7 +43,7 @@ pub(super) struct Ahead<'a, 'b> {
     /// How many tiles share the fetching of a panel.
     pub sharers: Val<'b>,
     /// Called for each row of a whole tile, at even intervals, since bursts of prefetches stall.
-    pub meanwhile: &'a dyn Fn(Val<'b>),
+    pub meanwhile: Option<&'a dyn Fn(Val<'b>)>,
 }
 
 impl<'b> Emitter<'b> {
@@ -85,12 +85,18 @@ impl Tile {
     }
 
     /// The heights that there is code for, so that a few last rows do not cost a whole tile.
-    pub fn heights(self) -> [i64; 3] {
-        [1, self.rows / 2, self.rows]
+    fn heights(self) -> Vec<i64> {
+        let parts = if self.rows % 3 == 0 { 3 } else { 2 };
+        chain([1], (1..=parts).map(|part| self.rows * part / parts)).collect()
+    }
+
+    /// A product of up to so many rows waits for its right operand, not for its arithmetic.
+    pub fn few_rows(self) -> i64 {
+        self.rows / 2
     }
 
     /// Calls `finish(row, column, sums)` for each vector of the product. `total_rows`, if known,
-    /// is what is cut into tiles, and spares the heights that it cannot need.
+    /// is what is cut into tiles, and gives the heights that it needs.
     pub fn multiply<'b>(
         self,
         cx: &Emitter<'b>,
@@ -98,15 +104,11 @@ impl Tile {
         total_rows: Option<i64>,
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
-        let fitting = |rows: i64| {
-            self.heights().into_iter().find(|&height| height >= rows).unwrap_or(self.rows)
-        };
-        let heights = match total_rows {
-            Some(total) => vec![fitting((total - 1) % self.rows + 1), fitting(total)]
-                .into_iter()
-                .dedup()
-                .collect(),
-            None => self.heights().to_vec(),
+        let heights = match total_rows.map(|total| total.max(1)) {
+            Some(total) => {
+                [(total - 1) % self.rows + 1, total.min(self.rows)].into_iter().dedup().collect()
+            }
+            None => self.heights(),
         };
         self.dispatch(cx, operands, &heights, &finish);
     }
@@ -134,38 +136,16 @@ impl Tile {
         operands: Operands<'_, 'b>,
         finish: &dyn Fn(i64, i64, Val<'b>),
     ) {
-        let Operands { left, right, right_dtype, is_paired, depth, ahead, .. } = operands;
-        let places = (0..height).cartesian_product(0..self.vectors).collect_vec();
-        let zero = cx.b.integer(scalar::held_as(right_dtype), 0).splat(cx.lanes);
-        let sums = places.iter().map(|_| cx.b.variable(zero)).collect_vec();
+        let Operands { right, right_dtype, depth, ahead, .. } = operands;
+        let sums = Sums::new(cx, self, operands, height, vec![right]);
         let line = (Buffer::ALIGNMENT / right_dtype.bytes()) as i64;
-        let advance = |k: Val<'b>, steps: i64| {
-            let (left, right) =
-                (Matrix { start: left.start.at(k), ..left }, right.at(k * self.columns()));
-            for step in 0..steps {
-                let load = |vector| {
-                    scalar::decode(
-                        right.at(step * self.columns() + vector * self.lanes).load(cx.lanes),
-                        right_dtype,
-                    )
-                };
-                let vectors = (0..self.vectors).map(load).collect_vec();
-                for (row, sums) in sums.chunks(vectors.len()).enumerate() {
-                    let factor = left.row(row as i64).at(step).load(1);
-                    sums.iter().zip(&vectors).for_each(|(sum, &vector)| {
-                        sum.set(cx.add_product(sum.get(), [factor, vector], is_paired))
-                    });
-                }
-            }
-        };
-
         let fetching = |lines: i64, start: Val<'b>, end: Val<'b>| {
             cx.b.repeat(start, end, UNROLL, |k| {
                 if let Some((panel, len)) = ahead.and_then(|ahead| ahead.panel) {
                     let first = panel.at(k * len.ceil_div(depth));
                     (0..lines).for_each(|number| first.at(number * line).prefetch());
                 }
-                advance(k, UNROLL);
+                sums.advance(k, UNROLL);
             });
         };
         let (whole, lines_read) =
@@ -174,21 +154,89 @@ impl Tile {
         let unrolled = |start, end| fetching((lines_read + 1) / 2, start, end);
         match ahead.filter(|_| self.rows == height) {
             None => unrolled(cx.b.index(0), whole),
-            Some(Ahead { meanwhile, sharers, .. }) => cx.b.repeat(0, height, 1, |row| {
-                let part = depth.ceil_div(height * UNROLL) * UNROLL;
-                let (start, end) = (row * part, (row * part + part).min(whole));
-                meanwhile(row);
-                cx.b.branch(
-                    sharers.ge(lines_read),
-                    || fetching(1, start, end),
-                    || unrolled(start, end),
-                );
-            }),
+            Some(Ahead { meanwhile, sharers, .. }) => {
+                let parts = if meanwhile.is_some() { height } else { 1 };
+                cx.b.repeat(0, parts, 1, |row| {
+                    let part = depth.ceil_div(parts * UNROLL) * UNROLL;
+                    let (start, end) = (row * part, (row * part + part).min(whole));
+                    meanwhile.inspect(|meanwhile| meanwhile(row));
+                    cx.b.branch(
+                        sharers.ge(lines_read),
+                        || fetching(1, start, end),
+                        || unrolled(start, end),
+                    );
+                })
+            }
         }
-        cx.b.repeat(whole, depth, 1, |k| advance(k, 1));
-        places
-            .into_iter()
-            .zip(sums)
-            .for_each(|((row, vector), sum)| finish(row, vector * self.lanes, sum.get()));
+        cx.b.repeat(whole, depth, 1, |k| sums.advance(k, 1));
+        sums.finish(finish);
+    }
+
+    /// The product of a few rows with several panels at once, side by side in `to`.
+    ///
+    /// Memory serves several streams half as fast again as one, which prefetches only slow down.
+    pub fn multiply_abreast<'b>(
+        self,
+        cx: &Emitter<'b>,
+        operands: Operands<'_, 'b>,
+        height: i64,
+        panels: Vec<Pointer<'b>>,
+        to: Matrix<'b>,
+    ) {
+        let sums = Sums::new(cx, self, operands, height, panels);
+        cx.b.repeat(0, operands.depth, 1, |k| sums.advance(k, 1));
+        sums.finish(&|row, column, sum| to.row(row).at(column).store(sum));
+    }
+}
+
+/// Some rows times some panels, while the product is in registers.
+struct Sums<'a, 'b> {
+    cx: &'a Emitter<'b>,
+    tile: Tile,
+    operands: Operands<'a, 'b>,
+    panels: Vec<Pointer<'b>>,
+    rows: Vec<Vec<Variable<'b>>>,
+}
+
+impl<'a, 'b> Sums<'a, 'b> {
+    fn new(
+        cx: &'a Emitter<'b>,
+        tile: Tile,
+        operands: Operands<'a, 'b>,
+        height: i64,
+        panels: Vec<Pointer<'b>>,
+    ) -> Self {
+        let zero = cx.b.integer(scalar::held_as(operands.right_dtype), 0).splat(cx.lanes);
+        let row =
+            |_| (0..tile.vectors * panels.len() as i64).map(|_| cx.b.variable(zero)).collect();
+        Self { cx, tile, operands, rows: (0..height).map(row).collect(), panels }
+    }
+
+    fn advance(&self, k: Val<'b>, steps: i64) {
+        let (cx, tile, Operands { left, right_dtype, is_paired, .. }) =
+            (self.cx, self.tile, self.operands);
+        let left = Matrix { start: left.start.at(k), ..left };
+        let panels = self.panels.iter().map(|panel| panel.at(k * tile.columns())).collect_vec();
+        for step in 0..steps {
+            let load = |(panel, vector): (&Pointer<'b>, i64)| {
+                let stored = panel.at(step * tile.columns() + vector * tile.lanes).load(cx.lanes);
+                scalar::decode(stored, right_dtype)
+            };
+            let vectors = panels.iter().cartesian_product(0..tile.vectors).map(load).collect_vec();
+            for (row, sums) in (0_i64..).zip(&self.rows) {
+                let factor = left.row(row).at(step).load(1);
+                for (sum, &vector) in sums.iter().zip(&vectors) {
+                    sum.set(cx.add_product(sum.get(), [factor, vector], is_paired));
+                }
+            }
+        }
+    }
+
+    fn finish(self, visit: &dyn Fn(i64, i64, Val<'b>)) {
+        for (row, sums) in (0..).zip(&self.rows) {
+            (0..)
+                .zip(sums)
+                .for_each(|(vector, sum)| visit(row, vector * self.tile.lanes, sum.get()));
+        }
     }
 }

@@ -194,7 +194,7 @@ fn neither_pads_nor_windows_are_stored() {
     let filters = [(64, 64, 1), (400, 64, 1), (64, 32, 2), (64, 1, 64)];
     for (mode, (outputs, channels, groups)) in MODES.into_iter().cartesian_product(filters) {
         let text = format!(
-            "graph g(x: f32[1, 64, h, v], w: f32[{outputs}, {channels}, 3, 3], wb: f32[{outputs}]) -> (y) {{
+            "graph g(x: f32[1, 64, h, v], w: f32[{outputs}, {channels}, 3, 2], wb: f32[{outputs}]) -> (y) {{
                 padded = pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]], mode={mode})
                 y = relu(conv(padded, w, wb, groups={groups}))
             }}"

@@ -27,3 +27,4 @@ mod sizes;
 mod skeletons;
 mod tuning;
 mod user_functions;
+mod winograd;

@@ -88,18 +88,25 @@ impl<'b> Val<'b> {
         (self.bits(integer) ^ sign).bits(self.scalar())
     }
 
-    /// `(n, p)` such that exp(self) = 2^n (1 + p), with n in the low bits of an integer.
-    fn exp_parts(self) -> (Self, Self) {
-        let (n, bits) = self.nearest_product(LOG2_E);
+    /// `(n + offset, p)` such that exp(self) = 2^n (1 + p), the first in the low bits of an integer.
+    fn exp_parts(self, offset: i64) -> (Self, Self) {
+        let (n, bits) = self.nearest_product(LOG2_E, offset);
         let ln_2 = self.format().ln_2;
         (bits, n.mul_add(-ln_2.1, n.mul_add(-ln_2.0, self)).exp_m1_of_small())
     }
 
-    /// The integer nearest to `self * factor`: as a float, and in the low bits of an integer.
-    fn nearest_product(self, factor: impl Operand<'b>) -> (Self, Self) {
+    /// `(2^(n + headroom), p)` likewise, if the first is a normal number.
+    fn exp_as_product(self, headroom: i64) -> (Self, Self) {
+        let Format { mantissa, bias, .. } = self.format();
+        let (exponent, p) = self.exp_parts(bias + headroom);
+        ((exponent << mantissa).bits(self.scalar()), p)
+    }
+
+    /// The integer nearest to `self * factor`: as a float, and plus `offset` in the low bits of an integer.
+    fn nearest_product(self, factor: impl Operand<'b>, offset: i64) -> (Self, Self) {
         let Format { integer, mantissa, .. } = self.format();
         // Adding this leaves no room for a fraction in the mantissa.
-        let rounder = (3i64 << (mantissa - 1)).like(self);
+        let rounder = ((3i64 << (mantissa - 1)) + offset).like(self);
         let shifted = self.mul_add(factor, rounder);
         (shifted - rounder, shifted.bits(integer))
     }
@@ -123,25 +130,32 @@ impl<'b> Val<'b> {
         let Format { mantissa, bias, .. } = self.format();
         // Underflow is slow on many CPUs, and masks make it common, so it is never computed.
         let vanishes = self.lt(-(bias + mantissa) as f64 * LN_2);
-        let (n, p) = vanishes.select(0.like(self), self.min((bias + 2) as f64 * LN_2)).exp_parts();
+        let (n, p) = vanishes.select(0.like(self), self.min((bias + 2) as f64 * LN_2)).exp_parts(0);
         // Two steps reach the subnormals and infinity.
         let half = n >> 1;
         let scale = self.power_of_two(half);
         vanishes.select(0.like(self), p.mul_add(scale, scale) * self.power_of_two(n - half))
     }
 
-    /// exp of a number that is at most zero, or zero if that would be near the subnormals.
+    /// exp of a number that is at most zero.
     pub fn exp_of_nonpositive(self) -> Self {
         let Format { mantissa, bias, .. } = self.format();
+        // The exponent is raised until the last product, which reaches the subnormals.
+        let (headroom, vanishes) = (mantissa + 8, self.lt(-(bias + mantissa) as f64 * LN_2));
+        let (scale, p) = vanishes.select(0.like(self), self).exp_as_product(headroom);
+        vanishes.select(0.like(self), p.mul_add(scale, scale) * 2f64.powi(-headroom as i32))
+    }
+
+    /// The same, or zero if that would be near the subnormals.
+    pub fn normal_exp_of_nonpositive(self) -> Self {
+        let Format { mantissa, bias, .. } = self.format();
         let vanishes = self.lt((mantissa + 2 - bias) as f64 * LN_2);
-        let (n, p) = vanishes.select(0.like(self), self).exp_parts();
-        let scale = self.power_of_two(n);
+        let (scale, p) = vanishes.select(0.like(self), self).exp_as_product(0);
         vanishes.select(0.like(self), p.mul_add(scale, scale))
     }
 
     pub fn tanh(self) -> Self {
-        let (n, p) = (self.abs().min(20.0) * 2.0).exp_parts();
-        let scale = self.power_of_two(n);
+        let (scale, p) = (self.abs().min(20.0) * 2.0).exp_as_product(0);
         let grown = p.mul_add(scale, scale - 1.0);
         (grown / (grown + 2.0)).flipped_by(self)
     }
@@ -256,12 +270,14 @@ impl<'b> Val<'b> {
         const SHORT_LN_2: f64 = 355.0 / 512.0;
         let vanishes = self.gt(10.06);
         let x = vanishes.select(0.like(self), self);
-        let (n, bits) = (x * -LOG2_E).nearest_product(x);
+        let (n, bits) = (x * -LOG2_E).nearest_product(x, x.format().bias + i64::from(HEADROOM));
         let p = n.mul_add(SHORT_LN_2 - LN_2, (-x).mul_add(x, n * -SHORT_LN_2)).exp_m1_of_small();
         let t = 3.like(x) / (x + 3.0);
         let ratio = t * t.polynomial(ERFC.map(|coefficient| coefficient * 2f64.powi(-HEADROOM)));
-        vanishes
-            .select(0.like(x), p.mul_add(ratio, ratio) * x.power_of_two(bits + i64::from(HEADROOM)))
+        vanishes.select(
+            0.like(x),
+            p.mul_add(ratio, ratio) * (bits << x.format().mantissa).bits(Scalar::F32),
+        )
     }
 
     fn double_upper_tail(self) -> Self {

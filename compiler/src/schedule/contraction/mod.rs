@@ -8,6 +8,7 @@ mod blocking;
 mod coded;
 mod nest;
 mod panels;
+mod patches;
 mod right;
 
 use opweld_ir::kernel::Scalar;
@@ -20,6 +21,7 @@ use coded::Coded;
 pub(crate) use coded::is_packable;
 use nest::Nest;
 pub(crate) use panels::Panels;
+use patches::Patches;
 use right::Right;
 
 /// A product of `batch` matrices of `m` by `k` with as many of `k` by `n`.
@@ -43,6 +45,9 @@ struct Product<'a> {
 
 pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     let product = &Product::of(task, value);
+    if let Some(patches) = Patches::of(task, product) {
+        return patches.schedule(task);
+    }
     let blocking = &Blocking::of(task, product);
     let (right, lanes) = (&Right::of(task, product, blocking), task.lanes(product.held()));
     let pack = right

@@ -3,6 +3,7 @@
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Size};
 
+use super::blocking::Block;
 use super::{Blocking, Product, Right, coded};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::pack::{Matrix, Range, Source};
@@ -24,14 +25,6 @@ pub(super) struct Nest<'a, 'b> {
     sums: Pointer<'b>,
     /// As many as `sums`, in f64, if the sum may be longer than one span.
     totals: Option<Pointer<'b>>,
-}
-
-/// A tile of work.
-struct Block<'b> {
-    batch: Val<'b>,
-    first_row: Val<'b>,
-    height: Val<'b>,
-    panels: Range<'b>,
 }
 
 /// A block's part of the inner axis.
@@ -77,7 +70,7 @@ impl<'a, 'b> Nest<'a, 'b> {
         let left =
             Source { value: *left, rows: &self.all_rows, columns: &self.product.k, index: &index };
         cx.b.repeat(first, end, 1, |number| {
-            let block = self.block(number);
+            let block = self.blocking.block(cx, number);
             let (rows, padded) = (
                 (block.first_row, block.first_row + block.height),
                 block.height.ceil_div(tile.rows) * tile.rows,
@@ -116,22 +109,6 @@ impl<'a, 'b> Nest<'a, 'b> {
         }
     }
 
-    fn block(&self, number: Val<'b>) -> Block<'b> {
-        let Blocking { block_rows, row_blocks, panels, panel_blocks, .. } = self.blocking;
-        let [m, block_rows, row_blocks, panels, panel_blocks] =
-            [&self.product.m, block_rows, row_blocks, panels, panel_blocks]
-                .map(|size| self.cx.size(size));
-        let (down, across) = (number.floor_div(panel_blocks), number.floor_mod(panel_blocks));
-        let (batch, top) = (down.floor_div(row_blocks), down.floor_mod(row_blocks) * block_rows);
-        let boundary = |block: Val<'b>| (block * panels).floor_div(panel_blocks);
-        Block {
-            batch,
-            first_row: batch * m + top,
-            height: (m - top).min(block_rows),
-            panels: (boundary(across), boundary(across + 1)),
-        }
-    }
-
     /// Multiplies the packed rows by one panel, a register tile at a time.
     fn panel(&self, block: &Block<'b>, stretch: &Stretch<'b>, panel: Val<'b>) {
         let (cx, tile, (start, stop)) = (self.cx, self.blocking.tile, stretch.range);
@@ -165,7 +142,7 @@ impl<'a, 'b> Nest<'a, 'b> {
             let ahead = Ahead {
                 panel: ready.next.map(|next| (next.at(row_tile * share), share)),
                 sharers,
-                meanwhile: &meanwhile,
+                meanwhile: Some(&meanwhile),
             };
             let (left, rows) = (self.packed_rows.below(row), (block.height - row).min(tile.rows));
             let operands = Operands {
@@ -177,14 +154,21 @@ impl<'a, 'b> Nest<'a, 'b> {
                 depth,
                 ahead: Some(ahead),
             };
-            self.right.multiply(cx, operands, ready.records, |line, column, sum: Val<'b>| {
-                let place = sums.row(line).at(column);
-                place.store(if waiting.is_some() {
-                    sum + place.load_masked(cx.lanes, Some(self.within_span(start).ne(0)))
-                } else {
-                    sum
-                });
-            });
+            let around = [place, block.panels.1 - panel - 1];
+            self.right.multiply(
+                cx,
+                operands,
+                ready.records,
+                around,
+                |line, column, sum: Val<'b>| {
+                    let place = sums.row(line).at(column);
+                    place.store(if waiting.is_some() {
+                        sum + place.load_masked(cx.lanes, Some(self.within_span(start).ne(0)))
+                    } else {
+                        sum
+                    });
+                },
+            );
             if let Some((totals, offset)) = self.totals.zip(waiting) {
                 self.end_span(stretch, sums.start, totals.at(offset), rows * tile.columns());
             }
@@ -224,7 +208,8 @@ impl<'a, 'b> Nest<'a, 'b> {
 
     /// Finishes a row of a register tile from its `sums`. Without them, fetches what that will need.
     fn epilogue(&self, row: Val<'b>, column: Val<'b>, sums: Option<Pointer<'b>>) {
-        let (cx, Product { value, n, .. }) = (self.cx, self.product);
+        let Product { value, n, .. } = self.product;
+        let cx = &self.cx.interleaved_within(self.blocking.tile.columns());
         let (before, end) = (
             cx.uniform(row, &self.all_rows) * n,
             (column + self.blocking.tile.columns()).min(cx.size(n)),

@@ -3,6 +3,8 @@
 use itertools::iproduct;
 use opweld_ir::{DType, RunError, Tensor};
 
+use crate::winograd::Form;
+
 /// For each matrix, panels of `width` columns, each with all its rows, and zeros past the last column.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Panels {
@@ -15,6 +17,8 @@ pub(crate) struct Panels {
 pub(super) enum Rows {
     /// So many at a time, entry by entry.
     Interleaved(usize),
+    /// The filters of a convolution, as a matrix for each of the form's points.
+    Transformed(Form),
     /// A record for each block: so many rows of code bytes, interleaved so many at a time, then a
     /// row of each parameter. The operands have the inner axis last if they are transposed.
     Coded { bytes: usize, interleaved: usize, is_transposed: bool },
@@ -32,6 +36,7 @@ impl Panels {
     pub fn pack(self, operands: &[Tensor]) -> Result<Tensor, RunError> {
         match self.rows {
             Rows::Interleaved(group) => self.interleave(&operands[0], group),
+            Rows::Transformed(form) => self.interleave(&form.transform_filters(&operands[0])?, 1),
             Rows::Coded { bytes, interleaved, is_transposed } => {
                 self.make_records(operands, (bytes, interleaved), is_transposed)
             }

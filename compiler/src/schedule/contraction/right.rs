@@ -1,5 +1,6 @@
 //! Where the panels of a product's right operand come from.
 
+use itertools::iproduct;
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Op, Size};
 
@@ -12,6 +13,9 @@ use crate::schedule::index::{broadcast, flatten};
 use crate::schedule::pack::{Range, Source, window_entries};
 use crate::schedule::tile::{Operands, pair};
 use crate::schedule::{PanelSource, Task, scalar};
+
+/// The most panels that a product with few rows reads at once.
+const STREAMS: i64 = 4;
 
 pub(super) struct Right<'a> {
     product: &'a Product<'a>,
@@ -221,28 +225,60 @@ impl<'a> Right<'a> {
     }
 
     fn has_few_rows<'b>(&self, cx: &Emitter<'b>) -> Val<'b> {
-        cx.size(&self.product.m).le(self.blocking.tile.heights()[1])
+        cx.size(&self.product.m).le(self.blocking.tile.few_rows())
     }
 
-    /// Calls `finish(row, column, sums)` for each vector of a register tile's product.
+    /// Calls `finish(row, column, sums)` for each vector of a register tile's product. Its panel
+    /// has so many of its block before it, and after it.
     pub fn multiply<'b>(
         &self,
         cx: &Emitter<'b>,
         operands: Operands<'_, 'b>,
         records: Option<Records<'b>>,
+        [before, after]: [Val<'b>; 2],
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
         let (tile, Product { m, is_paired, coded, .. }) = (self.blocking.tile, self.product);
         let by_panel = || tile.multiply(cx, operands, m.as_constant(), &finish);
-        let Some((coded, records)) = coded.as_ref().zip(records) else { return by_panel() };
-        let by_codes = |height| {
-            coded.multiply(cx, tile, (operands.left, height), records, *is_paired, &finish)
+        let of_few = |height: i64| match coded.as_ref().zip(records) {
+            Some((coded, records)) => {
+                coded.multiply(cx, tile, (operands.left, height), records, *is_paired, &finish)
+            }
+            // The first panel of each few does the work of them all.
+            None => {
+                let count = (tile.rows / height).min(STREAMS);
+                let (sums, place) = (
+                    cx.matrix(self.product.held(), height, count * tile.columns()),
+                    before.floor_mod(count),
+                );
+                cx.b.when(place.eq(0), || {
+                    let panel =
+                        |step| operands.right.at(after.min(step) * cx.size(&self.panel_len));
+                    tile.multiply_abreast(
+                        cx,
+                        operands,
+                        height,
+                        (0..count).map(panel).collect(),
+                        sums,
+                    )
+                });
+                for (row, column) in iproduct!(0..height, (0..tile.columns()).step_by(cx.lanes)) {
+                    finish(
+                        row,
+                        column,
+                        sums.row(row).at(place * tile.columns() + column).load(cx.lanes),
+                    );
+                }
+            }
         };
+        if let Packing::Runtime { .. } = self.packing {
+            return by_panel();
+        }
         let few = || {
             cx.b.branch(
                 cx.size(m).le(1),
-                || by_codes(1),
-                || by_codes(m.as_constant().unwrap_or(tile.heights()[1])),
+                || of_few(1),
+                || of_few(m.as_constant().unwrap_or(tile.few_rows())),
             )
         };
         cx.b.branch(self.has_few_rows(cx), few, by_panel);

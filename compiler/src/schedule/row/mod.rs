@@ -6,7 +6,7 @@ mod accumulator;
 mod blocks;
 mod plan;
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{Size, Value};
 use rustc_hash::FxHashMap;
@@ -30,7 +30,8 @@ struct Nest<'e, 'b> {
     cx: &'e Emitter<'b>,
     frame: &'e Frame,
     passes: &'e [Pass],
-    /// One for each pass.
+    /// One of each for each pass.
+    emitters: &'e [Emitter<'b>],
     writers: Vec<Option<Writer<'e, 'b>>>,
     kept: FxHashMap<Value, Pointer<'b>>,
     ahead: Ahead<'e, 'b>,
@@ -76,7 +77,15 @@ pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
         let (cut, band) = (sums.first().map(|(_, cut)| cut), frame.bands(task.body).next());
         // A tile is a row, a block of them or a band.
         let start = |tile| start_of_tile(cx, tile, cut, band.as_ref()).min(count);
-        let nest = Nest::new(cx, frame, passes, (start(first), start(end)), is_norm);
+        // A norm's sums keep their lanes whatever is fused into it, as do a block's sums and codes.
+        let is_by_itself = cut.is_none() && !frame.roles.contains(&Role::Quantized);
+        let emitter = |pass: &Pass| match pass.work {
+            Work::Reduce(_) | Work::ReduceParts(..) if is_norm => cx.clone(),
+            Work::Store(_) if !is_by_itself => cx.clone(),
+            _ => cx.interleaved(),
+        };
+        let emitters = passes.iter().map(emitter).collect_vec();
+        let nest = Nest::new(cx, frame, (passes, &emitters), (start(first), start(end)), is_norm);
         cx.b.repeat(first, end, 1, |tile| {
             if cut.is_none() && band.is_none() {
                 return nest.row(tile, cx.b.index(0), None);
@@ -123,21 +132,21 @@ impl<'e, 'b> Nest<'e, 'b> {
     fn new(
         cx: &'e Emitter<'b>,
         frame: &'e Frame,
-        passes: &'e [Pass],
+        (passes, emitters): (&'e [Pass], &'e [Emitter<'b>]),
         range: Range<'b>,
         is_norm: bool,
     ) -> Self {
         let buffer = |&value: &Value| {
             (value, cx.scratch(scalar::held_as(cx.body.ty(value).dtype), frame.rows.len()))
         };
-        let writer = |pass: &Pass| match &pass.work {
+        let writer = |(pass, cx): (&Pass, _)| match &pass.work {
             Work::Store(results) | Work::StoreResized(results, _) => {
                 Some(Writer::new(cx, results.iter().copied()))
             }
             _ => None,
         };
         let (writers, kept) = (
-            passes.iter().map(writer).collect(),
+            passes.iter().zip(emitters).map(writer).collect(),
             passes.iter().flat_map(|pass| &pass.keeps).map(buffer).collect(),
         );
         let ahead = Ahead::of(cx, passes.iter().flat_map(|pass| pass.roots.clone()));
@@ -145,6 +154,7 @@ impl<'e, 'b> Nest<'e, 'b> {
             cx,
             frame,
             passes,
+            emitters,
             writers,
             kept,
             ahead,
@@ -160,13 +170,18 @@ impl<'e, 'b> Nest<'e, 'b> {
         let outer = cx.uniform(number.floor_div(cx.size(&rows.inner)), &rows.outer);
         let inner = cx.uniform(number.floor_mod(cx.size(&rows.inner)), &rows.inner);
         let mut row = Row { nest: self, cx, rows, outer, inner, reduced: Vec::new() };
-        for (pass, writer) in self.passes.iter().zip(&self.writers) {
+        for (pass, cx, writer) in izip!(self.passes, self.emitters, &self.writers) {
+            row.cx = cx;
             match (&pass.work, writer) {
                 (Work::Reduce(reductions), _) => {
                     let results = row.reduce(pass, reductions, |visit| row.each_run(visit));
                     row.reduced.extend(reductions.iter().copied().zip(results));
                 }
                 (Work::ReduceParts(results, len), _) => row.reduce_parts(pass, results, len),
+                (Work::Stage, _) => row.each_run(&mut |run| {
+                    row.sweep(pass, &pass.roots, &run)
+                        .all(cx, |step| _ = row.point_at(pass, &run, &step))
+                }),
                 (Work::Store(..), Some(writer)) => {
                     row.store(pass, writer, place, sums.map(|sums| (sums, number)))
                 }
@@ -330,7 +345,13 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
             &self.destination(&run),
             |step| {
                 self.fetch_ahead(pass, source + step.first);
-                self.point(step.tail)
+                let mut point = self.point(step.tail);
+                let stages =
+                    self.nest.passes.iter().filter(|pass| matches!(pass.work, Work::Stage));
+                for &value in stages.flat_map(|stage| &stage.roots) {
+                    point.give_array(value, self.nest.kept[&value], &self.outer * &self.rows.run);
+                }
+                point
             },
         );
     }

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::cost;
 use crate::fuse::{Frame, Role, keeps_order};
 use crate::rows::Rows;
-use crate::schedule::passes::{aligned_operands, is_reduction, reduction_passes};
+use crate::schedule::passes::{aligned_operands, depths, in_step, is_reduction, reduction_passes};
 
 /// A value is kept if computing it again would take this many instructions. Anything cheaper is not
 /// worth crowding the row itself out of the cache.
@@ -36,6 +36,8 @@ pub(super) enum Work {
     /// Stores the results at these positions, adds the row to its block's sums, and stages what is
     /// to be quantised.
     Store(Vec<usize>),
+    /// Only keeps its roots, which are to be padded. A border would compute them again and again.
+    Stage,
     /// Stores the results at these positions, of which a row has this many elements.
     StoreResized(Vec<usize>, Size),
 }
@@ -69,18 +71,37 @@ pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
     let resized = by_size(Role::Resized, &|value| body.ty(value).count().exact_div(rows.count()))
         .map(|(len, results)| (Vec::new(), Work::StoreResized(results, len)));
 
-    let all = chain!(statistics, parts, store, resized).collect_vec();
+    let staged = costly_padded(body, frame);
+    let stage = (!staged.is_empty()).then_some((staged, Work::Stage));
+
+    let all = chain!(statistics, parts, store, stage, resized).collect_vec();
     let count = all.len();
-    let pass = |(number, (roots, work))| Pass {
+    let pass = |(number, (roots, work)): (_, (Vec<_>, _))| Pass {
+        keeps: if matches!(work, Work::Stage) { roots.clone() } else { Vec::new() },
         fetches: number + 1 == count && !matches!(work, Work::Reduce(_) if count == 1),
         work,
         roots,
-        keeps: Vec::new(),
         takes: Vec::new(),
     };
     let mut passes = all.into_iter().enumerate().map(pass).collect_vec();
     keep_costly_values(body, &mut passes);
     passes
+}
+
+/// The operands of pads within a row that are worth keeping.
+fn costly_padded(body: &Graph, frame: &Frame) -> Vec<Value> {
+    let (depths, rows) = (depths(body), &frame.rows);
+    let resized = in_step(body, frame.results(body, Role::Resized).map(|(_, value)| value));
+    let pads = resized.into_iter().map(|value| body.node(value));
+    let operands = pads.filter(|node| matches!(node.op, Op::Pad { .. })).map(|pad| pad.args[0]);
+    // What depends on a statistic can be wanted only within its row.
+    let pays = |&value: &Value| {
+        depths[value.index()] > 0
+            && body.ty(value).count() == rows.count() * rows.len()
+            && body.ty(value).dtype != DType::Bool
+            && instructions(body, &[value], &[]) >= 2.0 * WORTH_KEEPING
+    };
+    operands.filter(pays).unique().collect()
 }
 
 fn keep_costly_values(body: &Graph, passes: &mut [Pass]) {
