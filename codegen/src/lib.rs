@@ -5,13 +5,14 @@
 mod cranelift;
 #[cfg_attr(not(feature = "llvm"), path = "llvm/absent.rs")]
 mod llvm;
+mod parallel;
 mod ptx;
 
 use std::fmt;
-use std::num::NonZero;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opweld_ir::kernel::Kernel;
+
+pub use parallel::in_parallel;
 
 pub use cranelift::clif;
 pub use llvm::llvm_ir;
@@ -158,27 +159,4 @@ pub fn compile(
         image.entries.push(entry);
     }
     Ok(image)
-}
-
-/// The results are in the order of the kernels.
-fn in_parallel<T: Send>(kernels: &[&Kernel], generate: impl Fn(&Kernel) -> T + Sync) -> Vec<T> {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let claim =
-            || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < kernels.len());
-        std::iter::from_fn(claim).map(|index| (index, generate(kernels[index]))).collect::<Vec<_>>()
-    };
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(kernels.len());
-    let mut results = std::thread::scope(|scope| {
-        let helpers: Vec<_> = (1..threads)
-            .flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, work))
-            .collect();
-        let mut results = work();
-        for helper in helpers {
-            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        }
-        results
-    });
-    results.sort_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexSet;
 use itertools::Itertools;
-use opweld_codegen::{Image, Store};
+use opweld_codegen::{Image, Store, in_parallel};
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, Type, Value};
 use opweld_runtime::Target;
@@ -159,8 +159,10 @@ impl Scheduled {
         let mut memory =
             Memory { graph, blobs, places: outputs.collect(), temporaries: Vec::new() };
         let mut launches = Vec::new();
-        for (group, schedule) in self.groups() {
-            let buffers = memory.buffers(group, schedule)?;
+        let groups = self.groups().collect_vec();
+        let weights = in_parallel(&groups, |(group, schedule)| packed(graph, group, schedule));
+        for ((group, schedule), weights) in groups.into_iter().zip(weights) {
+            let buffers = memory.buffers(group, schedule, weights?);
             launches.extend(
                 schedule.stages.iter().map(|stage| {
                     launch(group, stage, entries[&stage.kernel.name], buffers.clone())
@@ -197,6 +199,18 @@ fn is_only_right_operand(body: &Graph, value: Value) -> bool {
             .is_ok_and(|user| body.node(user).op == Op::Matmul || is_only_right_operand(body, user))
 }
 
+/// The constants that a group takes as panels, if any.
+fn packed(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Tensor>, Error> {
+    let Some(PanelSource::Constant(positions, layout)) = &schedule.panels else { return Ok(None) };
+    let tensor = |&position: &usize| {
+        let operand = group.operands[position];
+        let found = constant(graph, operand).zip(graph.ty(operand).static_shape());
+        let (tensor, shape) = found.expect("it was scheduled as one");
+        tensor.reshaped(&shape)
+    };
+    Ok(Some(layout.pack(&positions.iter().map(tensor).collect::<Result<Vec<_>, _>>()?)?))
+}
+
 struct Memory<'a> {
     graph: &'a Graph,
     blobs: &'a mut Blobs,
@@ -205,31 +219,30 @@ struct Memory<'a> {
 }
 
 impl Memory<'_> {
-    fn buffers(&mut self, group: &Group, schedule: &Schedule) -> Result<Vec<Place>, Error> {
-        let (mut panels, mut replaced) = (None, Vec::new());
+    fn buffers(
+        &mut self,
+        group: &Group,
+        schedule: &Schedule,
+        weights: Option<Tensor>,
+    ) -> Vec<Place> {
+        let (mut panels, mut replaced) = (weights.map(|weights| self.blob(weights)), Vec::new());
         match &schedule.panels {
             Some(PanelSource::Temporary(bytes)) => panels = Some(self.temporary(bytes.clone())),
-            Some(PanelSource::Constant(positions, layout)) => {
-                let (body, mut tensors) = (&group.body, Vec::new());
-                for &position in positions {
-                    let operand = group.operands[position];
-                    let (tensor, shape) = constant(self.graph, operand)
-                        .zip(self.graph.ty(operand).static_shape())
-                        .expect("it was scheduled as one");
-                    tensors.push(tensor.reshaped(&shape)?);
-                    // The artifact keeps the plain layout too only if something else reads it.
-                    replaced.extend(
-                        is_only_right_operand(body, body.inputs()[position]).then_some(operand),
-                    );
-                }
-                panels = Some(self.blob(layout.pack(&tensors)?));
+            // The artifact keeps the plain layout too only if something else reads it.
+            Some(PanelSource::Constant(positions, _)) => {
+                let is_replaced = |&&position: &&usize| {
+                    is_only_right_operand(&group.body, group.body.inputs()[position])
+                };
+                replaced.extend(
+                    positions.iter().filter(is_replaced).map(|&position| group.operands[position]),
+                );
             }
             None => {}
         }
         let place = |&value: &Value| {
             panels.filter(|_| replaced.contains(&value)).unwrap_or_else(|| self.place(value))
         };
-        Ok(group.operands.iter().chain(&group.results).map(place).chain(panels).collect())
+        group.operands.iter().chain(&group.results).map(place).chain(panels).collect()
     }
 
     fn place(&mut self, value: Value) -> Place {

@@ -5,6 +5,9 @@ use opweld_ir::{DType, RunError, Tensor};
 
 use crate::winograd::Form;
 
+/// The rows that are packed at a time.
+const BAND: usize = 16;
+
 /// For each matrix, panels of `width` columns, each with all its rows, and zeros past the last column.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Panels {
@@ -47,15 +50,21 @@ impl Panels {
         let ([count, rows, columns], element) = (sizes(matrices), matrices.dtype().bytes());
         let (panels, lines) = (columns.div_ceil(self.width), rows.div_ceil(group));
         Tensor::filled(matrices.dtype(), &[count, panels, lines, self.width * group], |packed| {
-            let places = iproduct!(0..count, (0..columns).step_by(self.width), 0..lines);
-            for ((matrix, first, line), to) in
-                places.zip(packed.chunks_exact_mut(self.width * group * element))
-            {
-                for (place, row) in (line * group..rows).take(group).enumerate() {
+            let (source, line_bytes) = (matrices.bytes(), self.width * group * element);
+            // A band of rows goes to all the panels, so that the source is read once, in order.
+            for (matrix, band, panel) in iproduct!(0..count, (0..rows).step_by(BAND), 0..panels) {
+                let first = panel * self.width;
+                let len = self.width.min(columns - first) * element;
+                for row in band..rows.min(band + BAND) {
                     let from =
-                        &matrices.bytes()[((matrix * rows + row) * columns + first) * element..];
-                    let from = &from[..self.width.min(columns - first) * element];
-                    spread(from, element, &mut to[place * element..], group);
+                        &source[((matrix * rows + row) * columns + first) * element..][..len];
+                    let line = (matrix * panels + panel) * lines + row / group;
+                    spread(
+                        from,
+                        element,
+                        &mut packed[line * line_bytes + row % group * element..],
+                        group,
+                    );
                 }
             }
         })
