@@ -11,8 +11,9 @@ pub(crate) struct Machine {
     pub backend: Backend,
     pub processor: Processor,
     pub vector_bytes: usize,
-    /// How many vectors go through a long formula together. One alone would wait on each step.
-    pub interleave: usize,
+    /// How many registers go through a formula together. A narrow one alone would wait at each
+    /// step, and would fetch and stream parts of lines.
+    pub interleave: i64,
     /// Register tiles, as rows by vectors, that keep the FMA units busy without spilling. The
     /// first is the best, padding aside.
     pub product_tiles: &'static [(usize, usize)],

@@ -102,11 +102,6 @@ impl Attention<'_> {
         scalar::held_as(self.wide)
     }
 
-    /// For the passes along a row of scores.
-    fn along_keys<'b>(&self, cx: &Emitter<'b>) -> Emitter<'b> {
-        cx.interleaved_within(self.tile.columns())
-    }
-
     fn emit(&self, cx: &Emitter) -> Size {
         let (b, tile, heads) = (cx.b, self.tile, Size::product(self.batch_shape));
         let for_threads = (Size::symbol(THREADS) * 2).ceil_div(heads.maximum(1));
@@ -188,7 +183,7 @@ impl Attention<'_> {
             values: cx.matrix(held, &value_panels, self.block_keys * columns),
             scores: cx.matrix(held, self.tile.rows, self.block_keys),
             sums: cx.matrix(held, block_rows, value_panels * columns),
-            totals: cx.matrix(held, block_rows, self.along_keys(cx).lanes as i64),
+            totals: cx.matrix(held, block_rows, lanes),
             peaks: per_row(block_rows.clone()),
             shifts: per_row(self.tile.rows.into()),
             decays: per_row(self.tile.rows.into()),
@@ -300,8 +295,7 @@ impl Attention<'_> {
             });
         });
 
-        let (cx, hidden) = (&self.along_keys(cx), b.float(self.held(), f64::NEG_INFINITY));
-        let lanes = cx.lanes as i64;
+        let hidden = b.float(self.held(), f64::NEG_INFINITY);
         let default_scale = || {
             b.float(self.held(), 1.0)
                 / cx.size(self.depth).max(1).to(self.held()).unary(UnaryOp::Sqrt)
@@ -323,9 +317,9 @@ impl Attention<'_> {
                 // A NaN is passed over here, and reaches the sums through its own weight.
                 peak.set(peak.get().max(score));
             };
-            let whole = shown.floor_div(lanes) * lanes;
-            b.repeat(0, whole, lanes, |key| visit(key, None));
-            b.repeat(whole, patch.keys, lanes, |key| {
+            let whole = shown.floor_div(self.tile.lanes) * self.tile.lanes;
+            b.repeat(0, whole, self.tile.lanes, |key| visit(key, None));
+            b.repeat(whole, patch.keys, self.tile.lanes, |key| {
                 let hide = || scratch.scores.row(row).at(key).store(hidden.splat(cx.lanes));
                 b.branch(key.lt(shown), || visit(key, Some(cx.first_lanes(shown - key))), hide);
             });
@@ -376,12 +370,11 @@ impl Attention<'_> {
             scratch.shifts.at(row).store(shift);
             scratch.decays.at(row).store(scrubbed((old - shift).normal_exp_of_nonpositive()));
         });
-        let cx = &self.along_keys(cx);
         b.repeat(0, patch.rows, 1, |row| {
             let (shift, totals) =
                 (scratch.shifts.at(row).load(1), scratch.totals.row(patch.row + row));
             let total = b.variable(totals.load(cx.lanes) * scratch.decays.at(row).load(1));
-            b.repeat(0, patch.keys, cx.lanes as i64, |key| {
+            b.repeat(0, patch.keys, self.tile.lanes, |key| {
                 let place = scratch.scores.row(row).at(key);
                 let weight = (place.load(cx.lanes) - shift).normal_exp_of_nonpositive();
                 total.set(total.get() + weight);
@@ -410,8 +403,7 @@ impl Attention<'_> {
 
     /// Divides a row's sums by its total weight, and runs the epilogue. `number` counts through all heads.
     fn finish<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, row: Val<'b>, number: &Size) {
-        let total =
-            scratch.totals.row(row).load(self.along_keys(cx).lanes).fold_lanes(|a, b| a + b);
+        let total = scratch.totals.row(row).load(cx.lanes).fold_lanes(|a, b| a + b);
         let is_dropped = match self.nan_rows {
             NanRows::ZeroAll => !total.gt(0.0),
             NanRows::Keep => cx.size(self.keys).eq(0),

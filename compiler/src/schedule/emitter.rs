@@ -4,10 +4,11 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
-use opweld_ir::{Buffer, DType, Graph, Node, Op, Size, Unary, Value};
+use opweld_ir::{Buffer, Graph, Size, Value};
 
 use super::index::Variable;
 use super::{Skeleton, Stage, Task, gathers, scalar};
+use crate::cost::estimate;
 
 #[derive(Clone)]
 pub(super) struct Emitter<'b> {
@@ -70,35 +71,14 @@ impl<'b> Emitter<'b> {
         Self { lanes, ..self.clone() }
     }
 
-    /// The same kernel, for its elementary functions, if it has any.
-    pub fn interleaved(&self) -> Self {
-        let is_long = |node: &Node| {
-            node.ty.dtype.widened() == DType::F32
-                && matches!(
-                    node.op,
-                    Op::Unary(
-                        Unary::Exp
-                            | Unary::Tanh
-                            | Unary::Erf
-                            | Unary::Erfc
-                            | Unary::Log
-                            | Unary::Log1p
-                    ) | Op::Attention { .. }
-                )
-        };
-        let has_long = self.body.values().any(|value| is_long(self.body.node(value)));
-        let most = self.task.machine.interleave as i64;
-        self.with_lanes(
-            self.lanes
-                * if has_long { self.task.knobs.get("interleave", most, [1]) as usize } else { 1 },
-        )
-    }
-
-    /// Likewise, if the vectors then fill so many columns.
-    pub fn interleaved_within(&self, columns: i64) -> Self {
-        Some(self.interleaved())
-            .filter(|wide| columns % wide.lanes as i64 == 0)
-            .unwrap_or_else(|| self.clone())
+    /// The same kernel with several registers to a vector, where the machine gains by that and
+    /// `len` elements are whole such vectors, or many.
+    pub fn interleaved(&self, len: &Size) -> Self {
+        let count = self.task.knobs.get("interleave", self.task.machine.interleave, [1]);
+        let (lanes, body) = (self.lanes as i64 * count, self.body);
+        let is_narrow = body.outputs().iter().all(|(_, value)| body.ty(*value).dtype.bytes() <= 4);
+        let fits = len.exact_div(lanes).is_some() || estimate(len) >= 4.0 * lanes as f64;
+        self.with_lanes(if is_narrow && fits { lanes as usize } else { self.lanes })
     }
 
     /// The penalty of what `emit` writes, which is then thrown away.

@@ -26,7 +26,7 @@ pub(super) fn schedule(task: Task) -> Stage {
             if let Some(turned) = Turned::cheaper_than(cx, cost) {
                 return turned.emit(cx);
             }
-            let cx = &cx.interleaved();
+            let cx = &cx.interleaved(sweep.run());
             let writer = Writer::new(cx, 0..task.body.outputs().len());
             let (first, end) = cx.tiles();
             let stretch = (first * TILE, (end * TILE).min(cx.size(&count)));

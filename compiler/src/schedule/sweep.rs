@@ -88,6 +88,10 @@ impl Sweep {
         Self { unroll, ..self }
     }
 
+    pub fn run(&self) -> &Size {
+        &self.run
+    }
+
     fn runs(&self) -> Size {
         self.len.exact_div(&self.run).unwrap_or(1.into())
     }

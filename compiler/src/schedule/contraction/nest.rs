@@ -208,8 +208,7 @@ impl<'a, 'b> Nest<'a, 'b> {
 
     /// Finishes a row of a register tile from its `sums`. Without them, fetches what that will need.
     fn epilogue(&self, row: Val<'b>, column: Val<'b>, sums: Option<Pointer<'b>>) {
-        let Product { value, n, .. } = self.product;
-        let cx = &self.cx.interleaved_within(self.blocking.tile.columns());
+        let (cx, Product { value, n, .. }) = (self.cx, self.product);
         let (before, end) = (
             cx.uniform(row, &self.all_rows) * n,
             (column + self.blocking.tile.columns()).min(cx.size(n)),

@@ -41,12 +41,8 @@ impl<'e, 'b> Sums<'e, 'b> {
                 cx.result(*position).at(block * cx.size(len)),
                 scalar::held_as(cx.body.ty(*terms).dtype),
             );
-            cx.b.when(rows.1.le(rows.0), || {
-                Sweep::plain(len).all(cx, |step| {
-                    place
-                        .at(step.first)
-                        .store_masked(cx.b.integer(held, 0).splat(cx.lanes), step.tail)
-                })
+            Sweep::plain(len).all(cx, |step| {
+                place.at(step.first).store_masked(cx.b.integer(held, 0).splat(cx.lanes), step.tail)
             });
             let is_long = (height - SPAN).maximum(0).minimum(1);
             let totals = (is_long != 0 && held == Scalar::F32)
@@ -56,25 +52,15 @@ impl<'e, 'b> Sums<'e, 'b> {
         Self { cx, len, rows, sums: sums.iter().map(sum).collect() }
     }
 
-    /// Adds one vector of `row`, which is at `offset` in the whole tensor.
-    pub fn add(&self, row: Val<'b>, step: &Step<'b>, point: &mut Point<'_, 'b>, offset: &Size) {
-        for Sum { terms, place, totals } in &self.sums {
-            let done = if totals.is_some() {
-                (row - self.rows.0).floor_mod(SPAN)
-            } else {
-                row - self.rows.0
-            };
-            let (place, has_earlier) =
-                (place.at(step.first), step.tail.map_or(done.ne(0), |tail| tail & done.ne(0)));
-            place.store_masked(
-                place.load_masked(self.cx.lanes, Some(has_earlier))
-                    + point.at_offset(*terms, offset),
-                step.tail,
-            );
+    /// Adds one vector of a row, which is at `offset` in the whole tensor.
+    pub fn add(&self, step: &Step<'b>, point: &mut Point<'_, 'b>, offset: &Size) {
+        for Sum { terms, place, .. } in &self.sums {
+            let earlier = place.at(step.first).load_masked(point.cx.lanes, step.tail);
+            place.at(step.first).store_masked(earlier + point.at_offset(*terms, offset), step.tail);
         }
     }
 
-    /// If `row` ends one of several spans, adds the earlier ones to the sums.
+    /// If `row` ends one of several spans, moves its sums to the totals. The last row moves them back.
     pub fn end_row(&self, row: Val<'b>) {
         let (cx, (first, end), done) = (self.cx, self.rows, row + 1 - self.rows.0);
         for (place, totals) in self.sums.iter().filter_map(|sum| Some((sum.place, sum.totals?))) {
@@ -88,7 +74,10 @@ impl<'e, 'b> Sums<'e, 'b> {
                         let total = totals.load_masked(cx.lanes, Some(has_earlier))
                             + place.load_masked(cx.lanes, step.tail).to(Scalar::F64);
                         totals.store_masked(total, step.tail);
-                        place.store_masked(total.to(Scalar::F32), step.tail);
+                        place.store_masked(
+                            (row + 1).eq(end).select(total.to(Scalar::F32), 0.0),
+                            step.tail,
+                        );
                     });
                 },
             );

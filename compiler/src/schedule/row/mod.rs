@@ -8,7 +8,7 @@ mod plan;
 
 use itertools::{Itertools, izip};
 use opweld_ir::kernel::{Pointer, Scalar, Val};
-use opweld_ir::{Size, Value};
+use opweld_ir::{Graph, Size, Value};
 use rustc_hash::FxHashMap;
 
 use super::emitter::Emitter;
@@ -19,11 +19,12 @@ use super::quantized::Quantizers;
 use super::sweep::{Step, Sweep};
 use super::writer::{Destination, Writer};
 use super::{Skeleton, Stage, Task, scalar};
+use crate::cost::estimate;
 use crate::fuse::{Band, BlockSum, Frame, Role};
 use crate::rows::Rows;
 use accumulator::{Accumulator, BLOCK};
 use blocks::Sums;
-use plan::{Pass, Work, instructions};
+use plan::{Pass, Work};
 
 /// What all the rows of a call share.
 struct Nest<'e, 'b> {
@@ -77,12 +78,12 @@ pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
         let (cut, band) = (sums.first().map(|(_, cut)| cut), frame.bands(task.body).next());
         // A tile is a row, a block of them or a band.
         let start = |tile| start_of_tile(cx, tile, cut, band.as_ref()).min(count);
-        // A norm's sums keep their lanes whatever is fused into it, as do a block's sums and codes.
-        let is_by_itself = cut.is_none() && !frame.roles.contains(&Role::Quantized);
-        let emitter = |pass: &Pass| match pass.work {
-            Work::Reduce(_) | Work::ReduceParts(..) if is_norm => cx.clone(),
-            Work::Store(_) if !is_by_itself => cx.clone(),
-            _ => cx.interleaved(),
+        // The sums of a norm keep their lanes, so that what is fused into it does not change its bits.
+        let emitter = |pass: &Pass| match &pass.work {
+            Work::Reduce(_) if !is_norm && pass.is_long(task.body) => cx.interleaved(&rows.run),
+            Work::Reduce(_) | Work::ReduceParts(..) => cx.clone(),
+            Work::Store(_) if frame.roles.contains(&Role::Quantized) => cx.clone(),
+            _ => cx.interleaved(&shortest_run(task.body, rows)),
         };
         let emitters = passes.iter().map(emitter).collect_vec();
         let nest = Nest::new(cx, frame, (passes, &emitters), (start(first), start(end)), is_norm);
@@ -108,6 +109,14 @@ pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
             _ => rows.count(),
         }
     })
+}
+
+/// What a vector along a row may have to stay within: the last axis of some value.
+fn shortest_run(body: &Graph, rows: &Rows) -> Size {
+    let types = body.values().map(|value| body.ty(value));
+    let whole = types.filter(|ty| ty.count() == rows.count() * rows.len());
+    let lens = whole.filter_map(|ty| ty.shape.iter().rfind(|len| **len != 1));
+    lens.chain([&rows.run]).min_by_key(|len| estimate(len) as i64).cloned().unwrap_or_default()
 }
 
 /// The first row of a tile.
@@ -182,9 +191,7 @@ impl<'e, 'b> Nest<'e, 'b> {
                     row.sweep(pass, &pass.roots, &run)
                         .all(cx, |step| _ = row.point_at(pass, &run, &step))
                 }),
-                (Work::Store(..), Some(writer)) => {
-                    row.store(pass, writer, place, sums.map(|sums| (sums, number)))
-                }
+                (Work::Store(..), Some(writer)) => row.store(pass, writer, place, sums),
                 (Work::StoreResized(results, len), Some(writer)) => {
                     row.store_resized(pass, writer, results, len)
                 }
@@ -272,7 +279,7 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
         let cx = self.cx;
         // Several accumulators hide the latency of a short loop body. A long one hides its own.
         // A norm takes them in any case, so that what is fused into it does not change its bits.
-        let is_short = self.nest.is_norm || instructions(cx.body, &pass.roots, &pass.takes) < 16.0;
+        let is_short = self.nest.is_norm || !pass.is_long(cx.body);
         let is_long_run = self.rows.run.as_constant().is_none_or(|len| len >= 8 * cx.lanes as i64);
         let unroll = if is_short && is_long_run { (4 / reductions.len()).max(1) } else { 1 };
 
@@ -321,14 +328,14 @@ impl<'e, 'b> Row<'_, 'e, 'b> {
         pass: &Pass,
         writer: &Writer<'e, 'b>,
         place: Val<'b>,
-        sums: Option<(&Sums<'e, 'b>, Val<'b>)>,
+        sums: Option<&Sums<'e, 'b>>,
     ) {
         let cx = self.cx;
         self.each_run(&mut |run| {
             let (sweep, to) = (self.sweep(pass, &pass.roots, &run), self.destination(&run));
             writer.write(&sweep, (cx.b.index(0), cx.size(&run.len)), &to, |step| {
                 let (mut point, offset) = self.point_at(pass, &run, step);
-                sums.into_iter().for_each(|(sums, row)| sums.add(row, step, &mut point, &offset));
+                sums.into_iter().for_each(|sums| sums.add(step, &mut point, &offset));
                 self.nest.quantizers.stage(place, step, &mut point, &offset);
                 point
             });

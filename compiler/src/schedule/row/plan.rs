@@ -28,6 +28,13 @@ pub(super) struct Pass {
     pub takes: Vec<Value>,
 }
 
+impl Pass {
+    /// Whether its formula takes longer than a sum does to carry from one vector to the next.
+    pub fn is_long(&self, body: &Graph) -> bool {
+        instructions(body, &self.roots, &self.takes) >= 16.0
+    }
+}
+
 pub(super) enum Work {
     /// These reductions of the row.
     Reduce(Vec<Value>),
@@ -132,7 +139,7 @@ fn keep_costly_values(body: &Graph, passes: &mut [Pass]) {
 }
 
 /// What computing `values` takes, loads included, if those in `kept` are loaded.
-pub(super) fn instructions(body: &Graph, values: &[Value], kept: &[Value]) -> f64 {
+fn instructions(body: &Graph, values: &[Value], kept: &[Value]) -> f64 {
     let (mut pending, mut seen, mut total) = (values.to_vec(), FxHashSet::default(), 0.0);
     while let Some(value) = pending.pop() {
         let op = &body.node(value).op;
