@@ -1,11 +1,12 @@
 //! What the row and column skeletons share: which trips over the data a body takes.
 
 use itertools::Itertools;
-use opweld_ir::kernel::Val;
-use opweld_ir::{Graph, Node, Op, Size, Value};
+use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::{DType, Graph, Node, Op, Size, Value};
 use rustc_hash::FxHashSet;
 
 use super::emitter::Emitter;
+use super::scalar;
 use crate::cost;
 use crate::fuse::keeps_order;
 
@@ -52,6 +53,50 @@ pub(super) fn in_step(body: &Graph, roots: impl IntoIterator<Item = Value>) -> V
         }
     }
     seen.into_iter().sorted().collect()
+}
+
+/// What `roots` take from the reductions: values that are the same all along a row.
+pub(super) fn factors(body: &Graph, roots: &[Value]) -> Vec<Value> {
+    let depths = depths(body);
+    let taken = |value: Value| match is_reduction(body, value) {
+        true => vec![value],
+        false => body
+            .node(value)
+            .args
+            .iter()
+            .copied()
+            .filter(|&arg| !aligned_operands(body, value).contains(&arg))
+            .collect(),
+    };
+    in_step(body, roots.iter().copied())
+        .into_iter()
+        .flat_map(taken)
+        .filter(|value| depths[value.index()] > 0)
+        .unique()
+        .collect()
+}
+
+/// A value for each of some rows or columns, in scratch memory.
+#[derive(Clone, Copy)]
+pub(super) struct Array<'b> {
+    /// Where the value for row or column 0 would be.
+    origin: Pointer<'b>,
+    pub dtype: DType,
+}
+
+impl<'b> Array<'b> {
+    pub fn new(cx: &Emitter<'b>, dtype: DType, len: &Size, first: Val<'b>) -> Self {
+        let dtype = dtype.widened();
+        Self { origin: cx.scratch(scalar::stored_as(dtype), len).at(-first), dtype }
+    }
+
+    pub fn load(self, first: Val<'b>, lanes: usize, mask: Option<Val<'b>>) -> Val<'b> {
+        scalar::decode(self.origin.at(first).load_masked(lanes, mask), self.dtype)
+    }
+
+    pub fn store(self, first: Val<'b>, value: Val<'b>, mask: Option<Val<'b>>) {
+        self.origin.at(first).store_masked(scalar::encode(value, self.dtype), mask);
+    }
 }
 
 /// The operands that a kernel reads in order, and so can ask for before it needs them.

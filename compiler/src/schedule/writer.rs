@@ -3,7 +3,7 @@
 //! Such stores must be whole, aligned vectors. So the vectors of a sweep are aligned to the result,
 //! not to their run, and one that straddles two runs is put together in a register.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use opweld_ir::Size;
 use opweld_ir::kernel::{Pointer, Val, Variable};
 
@@ -35,7 +35,15 @@ pub(super) struct Destination<'b> {
 impl<'e, 'b> Writer<'e, 'b> {
     pub fn new(cx: &'e Emitter<'b>, results: impl IntoIterator<Item = usize>) -> Self {
         let types = cx.body.outputs().iter().map(|(_, value)| cx.body.ty(*value)).collect_vec();
-        let bytes = types.iter().fold(Size::default(), |bytes, ty| bytes + cost::bytes(ty));
+        // What is read in step competes with the results for the cache, though it may be there already.
+        let operands = cx.body.inputs().iter().map(|&input| cx.body.ty(input));
+        let rivals =
+            operands.filter(|operand| types.iter().any(|ty| ty.count() == operand.count()));
+        let shares = chain(
+            types.iter().map(|ty| cost::bytes(ty)),
+            rivals.map(|ty| cost::bytes(ty).floor_div(2)),
+        );
+        let bytes = shares.fold(Size::default(), |bytes, share| bytes + share);
         let pending = |position: usize| {
             let zero = cx.b.integer(scalar::stored_as(types[position].dtype), 0);
             (position, cx.b.variable(zero.splat(cx.lanes)))

@@ -13,7 +13,7 @@ use opweld_ir::{Size, Value};
 use opweld_runtime::plan::THREADS;
 
 use super::emitter::Emitter;
-use super::passes::{Ahead, aligned_operands, depths, in_step, is_reduction, reduction_passes};
+use super::passes::{Ahead, factors, reduction_passes};
 use super::sweep::Sweep;
 use super::writer::Writer;
 use super::{Skeleton, Stage, Task, scalar};
@@ -145,7 +145,7 @@ impl Layout {
             } else {
                 self.offset(&outer, &other, position)
             };
-            for value in factors(cx, roots) {
+            for value in factors(cx.body, roots) {
                 point.give(value, cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0));
             }
             roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
@@ -160,25 +160,4 @@ impl Layout {
         let strips = self.width().ceil_div(STRIP).maximum(for_threads);
         self.inner.ceil_div(strips).ceil_div(unit).maximum(1) * unit
     }
-}
-
-/// What `roots` take from the reductions: values that are the same all the way down a column.
-fn factors(cx: &Emitter, roots: &[Value]) -> Vec<Value> {
-    let (body, depths) = (cx.body, depths(cx.body));
-    let taken = |value: Value| match is_reduction(body, value) {
-        true => vec![value],
-        false => body
-            .node(value)
-            .args
-            .iter()
-            .copied()
-            .filter(|&arg| !aligned_operands(body, value).contains(&arg))
-            .collect(),
-    };
-    in_step(body, roots.iter().copied())
-        .into_iter()
-        .flat_map(taken)
-        .filter(|value| depths[value.index()] > 0)
-        .unique()
-        .collect()
 }

@@ -1,15 +1,15 @@
 //! The passes over one strip of columns.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::kernel::Val;
 use opweld_ir::{DType, Size, Value};
 
-use super::{Layout, factors};
+use super::Layout;
 use crate::fuse::{Frame, Role};
 use crate::rows::Rows;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::pack::Range;
-use crate::schedule::passes::Ahead;
+use crate::schedule::passes::{Ahead, Array, factors};
 use crate::schedule::point::Point;
 use crate::schedule::reduction::Reducer;
 use crate::schedule::scalar;
@@ -19,14 +19,6 @@ use crate::schedule::writer::{Destination, Writer};
 /// So many lines are combined in a register, and such chunks in memory: in f64 if there are many.
 const CHUNK: i64 = 8;
 const FEW_LINES: i64 = 64;
-
-/// A value for each column of a strip, or for each of its rows, in scratch memory.
-#[derive(Clone, Copy)]
-pub(super) struct Array<'b> {
-    /// Where the value for column or row 0 would be.
-    origin: Pointer<'b>,
-    dtype: DType,
-}
 
 /// One strip being computed.
 pub(super) struct Strip<'e, 'b> {
@@ -43,26 +35,13 @@ pub(super) struct Strip<'e, 'b> {
     pub reduced: Vec<(Value, Array<'b>)>,
 }
 
-impl<'b> Array<'b> {
-    fn load(self, first: Val<'b>, lanes: usize, mask: Option<Val<'b>>) -> Val<'b> {
-        scalar::decode(self.origin.at(first).load_masked(lanes, mask), self.dtype)
-    }
-
-    fn store(self, first: Val<'b>, value: Val<'b>, mask: Option<Val<'b>>) {
-        self.origin.at(first).store_masked(scalar::encode(value, self.dtype), mask);
-    }
-}
-
 impl<'e, 'b> Strip<'e, 'b> {
     fn by_row(&self, dtype: DType) -> Array<'b> {
-        let start = self.cx.scratch(scalar::stored_as(dtype.widened()), self.capacity);
-        Array { origin: start.at(-self.rows.0), dtype: dtype.widened() }
+        Array::new(self.cx, dtype, self.capacity, self.rows.0)
     }
 
     fn by_column(&self, dtype: DType) -> Array<'b> {
-        let start =
-            self.cx.scratch(scalar::stored_as(dtype.widened()), self.capacity * &self.layout.group);
-        Array { origin: start.at(-self.columns.0), dtype: dtype.widened() }
+        Array::new(self.cx, dtype, &(self.capacity * &self.layout.group), self.columns.0)
     }
 
     fn each_column(&self, visit: impl FnMut(Step<'b>)) {
@@ -104,7 +83,7 @@ impl<'e, 'b> Strip<'e, 'b> {
     /// Computes the [`factors`] of `roots` once for each row, and lays them out by column.
     fn prepare(&self, roots: &[Value]) -> Vec<(Value, Array<'b>)> {
         let cx = self.cx;
-        let arrays = factors(cx, roots)
+        let arrays = factors(cx.body, roots)
             .into_iter()
             .map(|value| (value, self.by_row(cx.body.ty(value).dtype)))
             .collect_vec();

@@ -1,9 +1,11 @@
 //! The row skeleton: passes along the row for its reductions, then one for the results.
 //!
 //! Only the first pass waits for memory. The others find the row in the cache, and fetch the next.
+//! Short rows go through each pass a batch at a time, so that none waits for its own statistics.
 
 mod accumulator;
 mod blocks;
+mod pass;
 mod plan;
 
 use itertools::{Itertools, izip};
@@ -12,19 +14,22 @@ use opweld_ir::{Graph, Size, Value};
 use rustc_hash::FxHashMap;
 
 use super::emitter::Emitter;
+use super::index::Spread;
 use super::pack::Range;
-use super::passes::Ahead;
+use super::passes::{Ahead, Array, factors};
 use super::point::Point;
 use super::quantized::Quantizers;
-use super::sweep::{Step, Sweep};
-use super::writer::{Destination, Writer};
+use super::writer::Writer;
 use super::{Skeleton, Stage, Task, scalar};
 use crate::cost::estimate;
 use crate::fuse::{Band, BlockSum, Frame, Role};
 use crate::rows::Rows;
-use accumulator::{Accumulator, BLOCK};
 use blocks::Sums;
+use pass::Row;
 use plan::{Pass, Work};
+
+/// The elements in a batch of rows, which stay in the first-level cache from pass to pass.
+const BATCH: i64 = 2048;
 
 /// What all the rows of a call share.
 struct Nest<'e, 'b> {
@@ -38,36 +43,9 @@ struct Nest<'e, 'b> {
     ahead: Ahead<'e, 'b>,
     quantizers: Quantizers<'e, 'b>,
     range: Range<'b>,
+    /// The most rows in a batch.
+    batch: Size,
     is_norm: bool,
-}
-
-/// One row being computed.
-struct Row<'n, 'e, 'b> {
-    nest: &'n Nest<'e, 'b>,
-    cx: &'e Emitter<'b>,
-    rows: &'e Rows,
-    outer: Size,
-    inner: Size,
-    reduced: Vec<(Value, Val<'b>)>,
-}
-
-/// A part of a row whose elements are evenly spaced.
-struct Run {
-    /// Where it starts in the whole tensor, and in its row.
-    origin: Size,
-    place: Size,
-    len: Size,
-    stride: Size,
-}
-
-impl Run {
-    fn contiguous(origin: Size, place: Size, len: &Size) -> Self {
-        Self { origin, place, len: len.clone(), stride: 1.into() }
-    }
-
-    fn offset(&self, index: &Size) -> Size {
-        &self.origin + index * &self.stride
-    }
 }
 
 pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
@@ -87,21 +65,19 @@ pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
         };
         let emitters = passes.iter().map(emitter).collect_vec();
         let nest = Nest::new(cx, frame, (passes, &emitters), (start(first), start(end)), is_norm);
-        cx.b.repeat(first, end, 1, |tile| {
-            if cut.is_none() && band.is_none() {
-                return nest.row(tile, cx.b.index(0), None);
-            }
-            let range = (start(tile), start(tile + 1));
-            let sums = Sums::new(cx, &sums, &rows.run, tile, range);
-            cx.b.repeat(range.0, range.1, 1, |row| {
-                nest.row(
-                    row,
-                    if band.is_some() { row - range.0 } else { cx.b.index(0) },
-                    Some(&sums),
-                )
+        if cut.is_none() && band.is_none() {
+            nest.rows((first, end), false, None);
+        } else {
+            cx.b.repeat(first, end, 1, |tile| {
+                let range = (start(tile), start(tile + 1));
+                nest.rows(
+                    range,
+                    band.is_some(),
+                    Some(&Sums::new(cx, &sums, &rows.run, tile, range)),
+                );
+                nest.quantizers.end_band(tile, range.1 - range.0);
             });
-            nest.quantizers.end_band(tile, range.1 - range.0);
-        });
+        }
         nest.finish();
         match (cut, band) {
             (Some(cut), _) => cut.blocks.clone(),
@@ -145,8 +121,18 @@ impl<'e, 'b> Nest<'e, 'b> {
         range: Range<'b>,
         is_norm: bool,
     ) -> Self {
+        let is_batched = frame.rows.are_contiguous()
+            && passes.len() > 1
+            && !frame.roles.contains(&Role::Quantized);
+        let most = || Size::from(cx.task.knobs.get("batch", BATCH, [1, 1024, 4096]));
+        let batch = match is_batched {
+            true => {
+                most().floor_div(frame.rows.len().maximum(1)).minimum(cx.lanes as i64).maximum(1)
+            }
+            false => 1.into(),
+        };
         let buffer = |&value: &Value| {
-            (value, cx.scratch(scalar::held_as(cx.body.ty(value).dtype), frame.rows.len()))
+            (value, cx.scratch(scalar::held_as(cx.body.ty(value).dtype), frame.rows.len() * &batch))
         };
         let writer = |(pass, cx): (&Pass, _)| match &pass.work {
             Work::Store(results) | Work::StoreResized(results, _) => {
@@ -170,207 +156,92 @@ impl<'e, 'b> Nest<'e, 'b> {
             quantizers: Quantizers::new(cx, frame),
             is_norm,
             range,
+            batch,
         }
     }
 
-    /// `place` is the row's in its band.
-    fn row(&self, number: Val<'b>, place: Val<'b>, sums: Option<&Sums<'e, 'b>>) {
-        let (cx, rows) = (self.cx, &self.frame.rows);
-        let outer = cx.uniform(number.floor_div(cx.size(&rows.inner)), &rows.outer);
-        let inner = cx.uniform(number.floor_mod(cx.size(&rows.inner)), &rows.inner);
-        let mut row = Row { nest: self, cx, rows, outer, inner, reduced: Vec::new() };
-        for (pass, cx, writer) in izip!(self.passes, self.emitters, &self.writers) {
-            row.cx = cx;
-            match (&pass.work, writer) {
-                (Work::Reduce(reductions), _) => {
-                    let results = row.reduce(pass, reductions, |visit| row.each_run(visit));
-                    row.reduced.extend(reductions.iter().copied().zip(results));
-                }
-                (Work::ReduceParts(results, len), _) => row.reduce_parts(pass, results, len),
-                (Work::Stage, _) => row.each_run(&mut |run| {
-                    row.sweep(pass, &pass.roots, &run)
-                        .all(cx, |step| _ = row.point_at(pass, &run, &step))
-                }),
-                (Work::Store(..), Some(writer)) => row.store(pass, writer, place, sums),
-                (Work::StoreResized(results, len), Some(writer)) => {
-                    row.store_resized(pass, writer, results, len)
-                }
-                _ => unreachable!("a pass that stores has a writer"),
+    fn rows(&self, (first, end): Range<'b>, is_band: bool, sums: Option<&Sums<'e, 'b>>) {
+        let (cx, size) = (self.cx, self.cx.size(&self.batch));
+        cx.b.repeat(first, end, size, |start| {
+            let (batch, mut reduced) = ((start, (start + size).min(end)), Vec::new());
+            for (pass, cx, writer) in izip!(self.passes, self.emitters, &self.writers) {
+                let given = [reduced.clone(), self.prepare(&pass.roots, batch, &reduced)].concat();
+                let results = match &pass.work {
+                    Work::Reduce(reductions) => self.arrays(reductions.clone(), start),
+                    _ => Vec::new(),
+                };
+                cx.b.repeat(batch.0, batch.1, 1, |number| {
+                    let in_band = if is_band { number - first } else { cx.b.index(0) };
+                    let row = Row::new(self, cx, number, number - start, &given);
+                    for (&(_, array), total) in
+                        results.iter().zip(row.pass(pass, writer.as_ref(), in_band, sums))
+                    {
+                        array.store(number, total, None);
+                    }
+                    if let Work::Store(_) = pass.work {
+                        sums.into_iter().for_each(|sums| sums.end_row(number));
+                        self.quantizers.end_row(number, in_band);
+                    }
+                });
+                reduced.extend(results);
             }
+            let (mut point, numbers, _) = self.across(batch, &reduced);
+            for (position, _) in self.frame.results(cx.body, Role::Statistic) {
+                point.store(position, &numbers);
+            }
+        });
+    }
+
+    fn arrays(&self, values: Vec<Value>, first: Val<'b>) -> Vec<(Value, Array<'b>)> {
+        // Whole vectors are stored.
+        let len = (self.cx.lanes as i64).into();
+        let array = |value| (value, Array::new(self.cx, self.cx.body.ty(value).dtype, &len, first));
+        values.into_iter().map(array).collect()
+    }
+
+    /// A point with a lane for each row of a batch, the rows' numbers, and how many lanes it has.
+    fn across(
+        &self,
+        (first, end): Range<'b>,
+        reduced: &[(Value, Array<'b>)],
+    ) -> (Point<'e, 'b>, Size, usize) {
+        let (cx, count) = (self.cx, self.frame.rows.count());
+        let (tail, numbers, lanes) = match self.batch == 1 || count == 1 {
+            true => (None, cx.uniform(first, &count), 1),
+            false => (
+                Some(cx.first_lanes(end - first)),
+                cx.name(Spread::Consecutive(first), &count),
+                cx.lanes,
+            ),
+        };
+        let mut point = cx.point(tail);
+        reduced
+            .iter()
+            .for_each(|&(value, array)| point.give(value, array.load(first, lanes, tail)));
+        (point, numbers, lanes)
+    }
+
+    /// Computes the [`factors`] of `roots` for a whole batch at once.
+    fn prepare(
+        &self,
+        roots: &[Value],
+        batch: Range<'b>,
+        reduced: &[(Value, Array<'b>)],
+    ) -> Vec<(Value, Array<'b>)> {
+        let (body, mut values) = (self.cx.body, factors(self.cx.body, roots));
+        values.retain(|&value| {
+            body.ty(value).count() == self.frame.rows.count()
+                && reduced.iter().all(|(done, _)| *done != value)
+        });
+        let ((mut point, numbers, lanes), arrays) =
+            (self.across(batch, reduced), self.arrays(values, batch.0));
+        for &(value, array) in &arrays {
+            array.store(batch.0, point.at_offset(value, &numbers).splat(lanes), None);
         }
-        for (position, _) in self.frame.results(cx.body, Role::Statistic) {
-            row.point(None).store(position, &(&row.outer * &rows.inner + &row.inner));
-        }
-        sums.into_iter().for_each(|sums| sums.end_row(number));
-        self.quantizers.end_row(number, place);
+        arrays
     }
 
     fn finish(self) {
         self.writers.into_iter().flatten().for_each(Writer::finish);
-    }
-}
-
-impl<'e, 'b> Row<'_, 'e, 'b> {
-    fn each_run(&self, visit: &mut dyn FnMut(Run)) {
-        let (cx, Rows { runs, inner, run, .. }) = (self.cx, self.rows);
-        let origin = |number: &Size| ((&self.outer * runs + number) * inner + &self.inner) * run;
-        // Columns come here only to be reduced, when they are rows of what they are a view of.
-        if *run == 1 && *runs != 1 {
-            return visit(Run {
-                stride: inner.clone(),
-                ..Run::contiguous(origin(&0.into()), 0.into(), runs)
-            });
-        }
-        cx.b.repeat(0, cx.size(&(runs * run.minimum(1))), 1, |number| {
-            let number = cx.uniform(number, runs);
-            visit(Run::contiguous(origin(&number), number * run, run))
-        });
-    }
-
-    /// The best way along `run` for `roots`.
-    fn sweep(&self, pass: &Pass, roots: &[Value], run: &Run) -> Sweep {
-        let (sweep, _) = Sweep::fitted(self.cx, &run.len, |cx, column| {
-            let (mut point, offset) = (cx.point(None), run.offset(column));
-            let any = |value| cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0);
-            self.reduced.iter().for_each(|&(value, _)| point.give(value, any(value)));
-            pass.takes.iter().for_each(|&value| point.give_at(value, &offset, any(value)));
-            roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
-        });
-        sweep
-    }
-
-    fn point(&self, tail: Option<Val<'b>>) -> Point<'e, 'b> {
-        let mut point = self.cx.point(tail);
-        self.reduced.iter().for_each(|&(value, result)| point.give(value, result));
-        point
-    }
-
-    /// A point that has done the pass's taking and keeping, and its offset in the whole tensor.
-    fn point_at(&self, pass: &Pass, run: &Run, step: &Step<'b>) -> (Point<'e, 'b>, Size) {
-        let (cx, mut point, offset) = (self.cx, self.point(step.tail), run.offset(&step.index));
-        let kept = |value: &Value| self.nest.kept[value].at(cx.size(&run.place)).at(step.first);
-        for value in &pass.takes {
-            point.give_at(*value, &offset, kept(value).load_masked(cx.lanes, step.tail));
-        }
-        for value in &pass.keeps {
-            kept(value).store_masked(point.at_offset(*value, &offset).splat(cx.lanes), step.tail);
-        }
-        self.fetch_ahead(pass, cx.size(&run.origin) + step.first);
-        (point, offset)
-    }
-
-    /// The last pass asks for the next row, so that memory is busy while it finds its own in the cache.
-    fn fetch_ahead(&self, pass: &Pass, offset: Val<'b>) {
-        let run = self.cx.size(&self.rows.run);
-        match (pass.fetches, self.rows.are_contiguous()) {
-            (true, true) => self.nest.ahead.fetch(offset + (run + Ahead::NEAR)),
-            (true, false) => self.nest.ahead.fetch(offset + run),
-            _ => {}
-        }
-    }
-
-    /// `runs` visits the runs that are reduced together.
-    fn reduce(
-        &self,
-        pass: &Pass,
-        reductions: &[Value],
-        runs: impl FnOnce(&mut dyn FnMut(Run)),
-    ) -> Vec<Val<'b>> {
-        let cx = self.cx;
-        // Several accumulators hide the latency of a short loop body. A long one hides its own.
-        // A norm takes them in any case, so that what is fused into it does not change its bits.
-        let is_short = self.nest.is_norm || !pass.is_long(cx.body);
-        let is_long_run = self.rows.run.as_constant().is_none_or(|len| len >= 8 * cx.lanes as i64);
-        let unroll = if is_short && is_long_run { (4 / reductions.len()).max(1) } else { 1 };
-
-        let accumulators =
-            reductions.iter().map(|&value| Accumulator::new(cx, value, unroll)).collect_vec();
-        let is_blocked = accumulators.iter().any(Accumulator::is_blocked);
-        runs(&mut |run| {
-            let (sweep, len) =
-                (self.sweep(pass, &pass.roots, &run).unrolled(unroll), cx.size(&run.len));
-            let block = |start, end| {
-                sweep.over(cx, start, end, |step| {
-                    let (mut point, offset) = self.point_at(pass, &run, &step);
-                    for (accumulator, &terms) in accumulators.iter().zip(&pass.roots) {
-                        accumulator.take(&step, point.at_offset(terms, &offset));
-                    }
-                });
-                accumulators.iter().for_each(Accumulator::end_block);
-            };
-            match is_blocked {
-                true => cx.b.repeat(0, len, BLOCK, |start| block(start, (start + BLOCK).min(len))),
-                false => block(cx.b.index(0), len),
-            }
-        });
-        accumulators.iter().map(Accumulator::finish).collect()
-    }
-
-    fn reduce_parts(&self, pass: &Pass, results: &[usize], len: &Size) {
-        let (cx, count) = (self.cx, self.rows.run.exact_div(len).expect("the parts are equal"));
-        let reductions =
-            results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
-        cx.b.repeat(0, cx.size(&count), 1, |part| {
-            let part = cx.uniform(part, &count);
-            let number = &self.outer * &count + &part;
-            let run = || Run::contiguous(&number * len, &part * len, len);
-            let totals = self.reduce(pass, &reductions, |visit| visit(run()));
-            for ((&position, &reduction), total) in results.iter().zip(&reductions).zip(totals) {
-                let mut point = cx.point(None);
-                point.give(reduction, total);
-                point.store(position, &number);
-            }
-        });
-    }
-
-    fn store(
-        &self,
-        pass: &Pass,
-        writer: &Writer<'e, 'b>,
-        place: Val<'b>,
-        sums: Option<&Sums<'e, 'b>>,
-    ) {
-        let cx = self.cx;
-        self.each_run(&mut |run| {
-            let (sweep, to) = (self.sweep(pass, &pass.roots, &run), self.destination(&run));
-            writer.write(&sweep, (cx.b.index(0), cx.size(&run.len)), &to, |step| {
-                let (mut point, offset) = self.point_at(pass, &run, step);
-                sums.into_iter().for_each(|sums| sums.add(step, &mut point, &offset));
-                self.nest.quantizers.stage(place, step, &mut point, &offset);
-                point
-            });
-        });
-    }
-
-    fn store_resized(&self, pass: &Pass, writer: &Writer<'e, 'b>, results: &[usize], len: &Size) {
-        let (cx, run) = (self.cx, Run::contiguous(&self.outer * len, 0.into(), len));
-        let roots = results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
-        let source = cx.size(&(&self.outer * &self.rows.run));
-        writer.write(
-            &self.sweep(pass, &roots, &run),
-            (cx.b.index(0), cx.size(len)),
-            &self.destination(&run),
-            |step| {
-                self.fetch_ahead(pass, source + step.first);
-                let mut point = self.point(step.tail);
-                let stages =
-                    self.nest.passes.iter().filter(|pass| matches!(pass.work, Work::Stage));
-                for &value in stages.flat_map(|stage| &stage.roots) {
-                    point.give_array(value, self.nest.kept[&value], &self.outer * &self.rows.run);
-                }
-                point
-            },
-        );
-    }
-
-    fn destination(&self, run: &Run) -> Destination<'b> {
-        let ((first, end), origin, len) =
-            (self.nest.range, self.cx.size(&run.origin), self.cx.size(&run.len));
-        let stretch = if self.rows.are_contiguous() {
-            (first * len, end * len)
-        } else {
-            (origin, origin + len)
-        };
-        Destination { origin: run.origin.clone(), stretch }
     }
 }

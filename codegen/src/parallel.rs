@@ -1,0 +1,27 @@
+//! Work on all cores, with threads that end with it and so are safe to `fork` after.
+
+use std::num::NonZero;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// The results are in the order of the items.
+pub fn in_parallel<I: Sync, T: Send>(items: &[I], map: impl Fn(&I) -> T + Sync) -> Vec<T> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let claim =
+            || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < items.len());
+        std::iter::from_fn(claim).map(|index| (index, map(&items[index]))).collect::<Vec<_>>()
+    };
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(items.len());
+    let mut results = std::thread::scope(|scope| {
+        let helpers: Vec<_> = (1..threads)
+            .flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, work))
+            .collect();
+        let mut results = work();
+        for helper in helpers {
+            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+        }
+        results
+    });
+    results.sort_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
