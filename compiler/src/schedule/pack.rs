@@ -30,7 +30,7 @@ impl<'b> Matrix<'b> {
 
 impl<'b> Emitter<'b> {
     /// A matrix in scratch memory. Its rows are an odd number of vectors apart, and so fall in
-    /// different sets of the cache.
+    /// different sets of the cache. There is room for one more vector after the last.
     pub fn matrix(
         &self,
         of: Scalar,
@@ -39,7 +39,7 @@ impl<'b> Emitter<'b> {
     ) -> Matrix<'b> {
         let lanes = self.lanes as i64;
         let stride = (columns.into().ceil_div(lanes).floor_div(2) * 2 + 1) * lanes;
-        Matrix { start: self.scratch(of, rows.into() * &stride), stride: self.size(&stride) }
+        Matrix { start: self.scratch(of, rows.into() * &stride + lanes), stride: self.size(&stride) }
     }
 
     /// Zeroes `count` elements, rounded up to whole vectors.
@@ -106,26 +106,24 @@ impl Source<'_> {
         Some([line, last(&shape[split..])?])
     }
 
-    /// `to` is where the row's first column would go.
-    fn copy<'b>(&self, cx: &Emitter<'b>, to: Pointer<'b>, row: &Size, step: &Step<'b>) {
+    /// `to` is where the row's first column would go. Only the `stored` lanes are written.
+fn copy<'b>(&self, cx: &Emitter<'b>, to: Pointer<'b>, row: &Size, step: &Step<'b>, stored: Option<Val<'b>>) {
         let values =
             cx.point(step.tail).broadcast_at(self.value, &(self.index)(cx, row, &step.index));
         // Only what bf16 holds exactly is packed that narrowly.
         let is_narrowed = to.scalar() != values.scalar();
         let values =
             if is_narrowed { (values.bits(Scalar::I32) >> 16).to(Scalar::I16) } else { values };
-        to.at(step.first).store_masked(values.splat(cx.lanes), step.tail);
+        to.at(step.first).store_masked(values.splat(cx.lanes), stored);
     }
 
-    /// Copies a block to `to`, and zeroes its rows from there up to `height`.
-    pub fn pack_rows<'b>(
-        &self,
-        cx: &Emitter<'b>,
-        to: Matrix<'b>,
-        rows: Range<'b>,
-        columns: Range<'b>,
-        height: Val<'b>,
-    ) {
+    /// Copies a block to `to`, and zeroes its rows from there up to `height`. Masked stores are slow,
+/// so up to a vector after each row is overwritten too.
+pub fn pack_rows<'b>(&self, cx: &Emitter<'b>, to: Matrix<'b>, rows: Range<'b>, columns: Range<'b>, height: Val<'b>) {
+    self.copy_block(cx, to, (rows, columns), height, true);
+}
+
+fn copy_block<'b>(&self, cx: &Emitter<'b>, to: Matrix<'b>, (rows, columns): (Range<'b>, Range<'b>), height: Val<'b>, may_overrun: bool) {
         let ((sweep, _), innermost) = (self.sweep(cx), self.innermost(cx));
         // A run of less than a vector takes longer to find than to copy. Unrolled, the runs of a
         // window share their masks, and their places are found once for a line.
@@ -144,7 +142,7 @@ impl Source<'_> {
         let pack_row = |row: Val<'b>, index: Size| {
             let to = to.row(row - rows.0).at(-columns.0);
             for &(start, end) in &parts {
-                sweep.over(cx, start, end, |step| self.copy(cx, to, &index, &step));
+                sweep.over(cx, start, end, |step| self.copy(cx, to, &index, &step, step.tail.filter(|_| !may_overrun)));
             }
         };
         match &innermost {
@@ -182,7 +180,7 @@ impl Source<'_> {
                 let within = cx.uniform(entry, entries);
                 cx.b.repeat(first, end, 1, |channel| {
                     let to = to.row(channel * period + (entry - rows.0)).at(-columns.0);
-                    self.copy(cx, to, &(cx.uniform(channel, &channels) * entries + within), &step);
+                    self.copy(cx, to, &(cx.uniform(channel, &channels) * entries + within), &step, step.tail);
                 });
             });
         });
@@ -214,7 +212,7 @@ impl Source<'_> {
                 Some(entries) if self.rows.exact_div(&entries).is_some() => {
                     self.pack_windows(cx, to, rows, (first, end), &entries)
                 }
-                _ => self.pack_rows(cx, to, rows, (first, end), height),
+                _ => self.copy_block(cx, to, (rows, (first, end)), height, false),
             };
         }
         let staged = cx.matrix(self.scalar(cx), lanes, most_rows);
