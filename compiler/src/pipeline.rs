@@ -13,7 +13,7 @@ use crate::fuse::fuse;
 use crate::gemv::sum_along_rows;
 use crate::layout::choose_layouts;
 use crate::machine::Machine;
-use crate::precision::{Contractions, narrow_operands};
+use crate::precision::{Contractions, narrow_operands, narrow_weights};
 use crate::rewrite::rewrite;
 use crate::schedule::expand_unserved_attention;
 use crate::split::split_sums;
@@ -62,6 +62,9 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     }
     if options.fuse && is_rounded {
         graph = narrow_operands(&graph)?;
+    }
+    if options.fuse && !machine.is_gpu() {
+        graph = narrow_weights(&graph)?;
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));

@@ -28,7 +28,7 @@ pub(crate) fn is_decoded(graph: &Graph, value: Value) -> bool {
 }
 
 /// An f32 tensor as bf16, if that loses nothing.
-fn narrowed(tensor: &Tensor) -> Option<Tensor> {
+pub(super) fn narrowed(tensor: &Tensor) -> Option<Tensor> {
     let (elements, _) = tensor.bytes().as_chunks::<4>();
     let is_exact =
         tensor.dtype() == DType::F32 && elements.iter().all(|element| element[..2] == [0, 0]);

@@ -4,6 +4,7 @@
 mod auto;
 mod contractions;
 mod exact;
+mod lossless;
 mod plan;
 mod round;
 mod speed;
@@ -13,6 +14,7 @@ use opweld_ir::{Graph, Precision, RunError, Tensor};
 pub use auto::choose_precision;
 pub(crate) use contractions::Contractions;
 pub(crate) use exact::{fits_bf16, is_decoded, narrow_operands};
+pub(crate) use lossless::narrow_weights;
 pub use plan::{OpKind, PrecisionError, PrecisionPlan};
 pub use speed::is_faster;
 

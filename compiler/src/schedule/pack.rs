@@ -39,7 +39,10 @@ impl<'b> Emitter<'b> {
     ) -> Matrix<'b> {
         let lanes = self.lanes as i64;
         let stride = (columns.into().ceil_div(lanes).floor_div(2) * 2 + 1) * lanes;
-        Matrix { start: self.scratch(of, rows.into() * &stride + lanes), stride: self.size(&stride) }
+        Matrix {
+            start: self.scratch(of, rows.into() * &stride + lanes),
+            stride: self.size(&stride),
+        }
     }
 
     /// Zeroes `count` elements, rounded up to whole vectors.
@@ -107,7 +110,14 @@ impl Source<'_> {
     }
 
     /// `to` is where the row's first column would go. Only the `stored` lanes are written.
-fn copy<'b>(&self, cx: &Emitter<'b>, to: Pointer<'b>, row: &Size, step: &Step<'b>, stored: Option<Val<'b>>) {
+    fn copy<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Pointer<'b>,
+        row: &Size,
+        step: &Step<'b>,
+        stored: Option<Val<'b>>,
+    ) {
         let values =
             cx.point(step.tail).broadcast_at(self.value, &(self.index)(cx, row, &step.index));
         // Only what bf16 holds exactly is packed that narrowly.
@@ -118,12 +128,26 @@ fn copy<'b>(&self, cx: &Emitter<'b>, to: Pointer<'b>, row: &Size, step: &Step<'b
     }
 
     /// Copies a block to `to`, and zeroes its rows from there up to `height`. Masked stores are slow,
-/// so up to a vector after each row is overwritten too.
-pub fn pack_rows<'b>(&self, cx: &Emitter<'b>, to: Matrix<'b>, rows: Range<'b>, columns: Range<'b>, height: Val<'b>) {
-    self.copy_block(cx, to, (rows, columns), height, true);
-}
+    /// so up to a vector after each row is overwritten too.
+    pub fn pack_rows<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Matrix<'b>,
+        rows: Range<'b>,
+        columns: Range<'b>,
+        height: Val<'b>,
+    ) {
+        self.copy_block(cx, to, (rows, columns), height, true);
+    }
 
-fn copy_block<'b>(&self, cx: &Emitter<'b>, to: Matrix<'b>, (rows, columns): (Range<'b>, Range<'b>), height: Val<'b>, may_overrun: bool) {
+    fn copy_block<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Matrix<'b>,
+        (rows, columns): (Range<'b>, Range<'b>),
+        height: Val<'b>,
+        may_overrun: bool,
+    ) {
         let ((sweep, _), innermost) = (self.sweep(cx), self.innermost(cx));
         // A run of less than a vector takes longer to find than to copy. Unrolled, the runs of a
         // window share their masks, and their places are found once for a line.
@@ -142,7 +166,9 @@ fn copy_block<'b>(&self, cx: &Emitter<'b>, to: Matrix<'b>, (rows, columns): (Ran
         let pack_row = |row: Val<'b>, index: Size| {
             let to = to.row(row - rows.0).at(-columns.0);
             for &(start, end) in &parts {
-                sweep.over(cx, start, end, |step| self.copy(cx, to, &index, &step, step.tail.filter(|_| !may_overrun)));
+                sweep.over(cx, start, end, |step| {
+                    self.copy(cx, to, &index, &step, step.tail.filter(|_| !may_overrun))
+                });
             }
         };
         match &innermost {
@@ -180,7 +206,13 @@ fn copy_block<'b>(&self, cx: &Emitter<'b>, to: Matrix<'b>, (rows, columns): (Ran
                 let within = cx.uniform(entry, entries);
                 cx.b.repeat(first, end, 1, |channel| {
                     let to = to.row(channel * period + (entry - rows.0)).at(-columns.0);
-                    self.copy(cx, to, &(cx.uniform(channel, &channels) * entries + within), &step, step.tail);
+                    self.copy(
+                        cx,
+                        to,
+                        &(cx.uniform(channel, &channels) * entries + within),
+                        &step,
+                        step.tail,
+                    );
                 });
             });
         });

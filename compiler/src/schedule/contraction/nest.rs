@@ -122,7 +122,7 @@ impl<'a, 'b> Nest<'a, 'b> {
         let depth = (stop - start).ceil_div(self.product.group());
         let (row_tiles, place) = (block.height.ceil_div(tile.rows), panel - block.panels.0);
         let sharers = cx.size(&self.blocking.block_rows).floor_div(tile.rows);
-        let share = (depth * tile.columns()).ceil_div(row_tiles);
+        let next = ready.next.map(|(next, len)| (next, len.ceil_div(row_tiles)));
 
         cx.b.repeat(0, row_tiles, 1, |row_tile| {
             let (row, column) = (row_tile * tile.rows, panel * tile.columns());
@@ -140,7 +140,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 });
             };
             let ahead = Ahead {
-                panel: ready.next.map(|next| (next.at(row_tile * share), share)),
+                panel: next.map(|(next, share)| (next.at(row_tile * share), share)),
                 sharers,
                 meanwhile: Some(&meanwhile),
             };
@@ -149,7 +149,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 left,
                 rows,
                 right: ready.panel,
-                right_dtype: self.right.dtype,
+                right_dtype: self.product.wide,
                 is_paired: self.product.is_paired,
                 depth,
                 ahead: Some(ahead),

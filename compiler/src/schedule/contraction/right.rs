@@ -21,8 +21,8 @@ pub(super) struct Right<'a> {
     product: &'a Product<'a>,
     blocking: &'a Blocking,
     packing: Packing<'a>,
-    /// What the register tile reads. A pair of bf16 takes the place of an f32.
-    pub dtype: DType,
+    /// What the panels are stored in. A pair of bf16 takes the place of an f32.
+    dtype: DType,
     /// The elements in one whole panel.
     panel_len: Size,
 }
@@ -40,9 +40,9 @@ enum Packing<'a> {
 /// A stretch of a panel, ready to multiply by.
 pub(super) struct Ready<'b> {
     pub panel: Pointer<'b>,
-    /// What the register tile is to fetch meanwhile.
-    pub next: Option<Pointer<'b>>,
-    /// The codes, which a product with few rows has in place of the panel.
+    /// What the register tile is to fetch meanwhile, and how many of its elements that is as long as.
+    pub next: Option<(Pointer<'b>, Val<'b>)>,
+    /// The panel as it is stored, which a product with few rows reads instead.
     pub records: Option<Records<'b>>,
 }
 
@@ -202,15 +202,40 @@ impl<'a> Right<'a> {
         let packed = || places.map(|place| self.packed(cx, matrix, place));
         let scratch =
             || cx.scratch(self.product.held(), depth / self.product.group() * tile.columns());
-        let [panel, next] = match &self.packing {
-            Packing::Constant(_) => packed(),
+        let len = (stretch.1 - stretch.0).ceil_div(self.product.group()) * tile.columns();
+        let records = || {
+            let [start, next] = packed();
+            Records { start, next, depth: stretch.1 - stretch.0 }
+        };
+        match &self.packing {
+            Packing::Constant(_) if self.dtype == self.product.wide => Ready {
+                panel: records().start,
+                next: Some((records().next, len)),
+                records: Some(records()),
+            },
+            // Widening in the register tile would take the FMAs' slots again for each tile.
+            Packing::Constant(_) => {
+                let (records, own) = (records(), scratch());
+                cx.b.when(!self.has_few_rows(cx), || {
+                    cx.b.repeat(0, len, tile.columns(), |row| {
+                        for column in (0..tile.columns()).step_by(cx.lanes) {
+                            own.at(row + column).store(scalar::decode(
+                                records.start.at(row + column).load(cx.lanes),
+                                self.dtype,
+                            ));
+                        }
+                    })
+                });
+                let narrowing = (self.product.wide.bytes() / self.dtype.bytes()) as i64;
+                let next = (records.next.cast(self.product.held()), len.ceil_div(narrowing));
+                Ready { panel: own, next: Some(next), records: Some(records) }
+            }
             Packing::Coded(coded) => {
-                let ([start, next], own) = (packed(), scratch());
-                let records = Records { start, next, depth: stretch.1 - stretch.0 };
+                let (records, own) = (records(), scratch());
                 cx.b.when(!self.has_few_rows(cx), || {
                     coded.decode(cx, *tile, records, self.product.is_paired, own)
                 });
-                return Ready { panel: own, next: None, records: Some(records) };
+                Ready { panel: own, next: None, records: Some(records) }
             }
             Packing::Runtime { ahead } => {
                 let (own, is_ahead) = (scratch(), cx.size(ahead).ne(0));
@@ -218,10 +243,10 @@ impl<'a> Right<'a> {
                 if !self.is_packed_ahead() {
                     return Ready { panel: own, next: None, records: None };
                 }
-                packed().map(|packed| packed.or_unless(is_ahead, own))
+                let [panel, next] = packed().map(|packed| packed.or_unless(is_ahead, own));
+                Ready { panel, next: Some((next, len)), records: None }
             }
-        };
-        Ready { panel, next: Some(next), records: None }
+        }
     }
 
     fn has_few_rows<'b>(&self, cx: &Emitter<'b>) -> Val<'b> {
@@ -240,8 +265,9 @@ impl<'a> Right<'a> {
     ) {
         let (tile, Product { m, is_paired, coded, .. }) = (self.blocking.tile, self.product);
         let by_panel = || tile.multiply(cx, operands, m.as_constant(), &finish);
-        let of_few = |height: i64| match coded.as_ref().zip(records) {
-            Some((coded, records)) => {
+        let Some(records) = records else { return by_panel() };
+        let of_few = |height: i64| match coded {
+            Some(coded) => {
                 coded.multiply(cx, tile, (operands.left, height), records, *is_paired, &finish)
             }
             // The first panel of each few does the work of them all.
@@ -252,11 +278,10 @@ impl<'a> Right<'a> {
                     before.floor_mod(count),
                 );
                 cx.b.when(place.eq(0), || {
-                    let panel =
-                        |step| operands.right.at(after.min(step) * cx.size(&self.panel_len));
+                    let panel = |step| records.start.at(after.min(step) * cx.size(&self.panel_len));
                     tile.multiply_abreast(
                         cx,
-                        operands,
+                        Operands { right_dtype: self.dtype, ..operands },
                         height,
                         (0..count).map(panel).collect(),
                         sums,
@@ -271,9 +296,7 @@ impl<'a> Right<'a> {
                 }
             }
         };
-        if let Packing::Runtime { .. } = self.packing {
-            return by_panel();
-        }
+
         let few = || {
             cx.b.branch(
                 cx.size(m).le(1),

@@ -1,0 +1,55 @@
+//! Keeps f32 weights in bf16 where that loses nothing, as when a checkpoint was widened for export.
+
+use itertools::Itertools;
+use opweld_codegen::in_parallel;
+use opweld_ir::{DType, Graph, GraphError, Op, Value};
+use rustc_hash::FxHashMap;
+
+use super::exact::narrowed;
+use crate::canonical::{base, pruned};
+
+/// Smaller weights stay in the cache either way.
+const LEAST_BYTES: usize = 64 << 10;
+
+/// The graph must be canonical and folded, and stays canonical.
+pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
+    let weights = source.values().filter_map(|user| {
+        weight_position(source, user).map(|position| source.node(user).args[position])
+    });
+    let weights = weights.unique().collect_vec();
+    let narrow = in_parallel(&weights, |&weight| match &source.node(weight).op {
+        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => narrowed(tensor),
+        _ => None,
+    });
+    let narrow: FxHashMap<_, _> = weights.into_iter().zip(narrow).collect();
+    let graph = source.rebuild(|graph, value, args| {
+        let (node, mut args) = (source.node(value), args.to_vec());
+        let found = weight_position(source, value)
+            .and_then(|position| Some((position, narrow[&node.args[position]].clone()?)));
+        let Some((position, tensor)) = found else { return Ok(graph.copy(node, &args)) };
+        let widen = Op::Cast { to: DType::F32 };
+        args[position] = graph.constant(tensor);
+        if node.op != Op::Matmul {
+            let picked = graph.add(node.op.clone(), &args)?;
+            return graph.add(widen, &[picked]);
+        }
+        args[position] = graph.add(widen, &[args[position]])?;
+        Ok::<_, GraphError>(graph.copy(node, &args))
+    })?;
+    Ok(pruned(&graph))
+}
+
+/// The operand that is a table or a matrix. Filters are left for Winograd's forms.
+fn weight_position(graph: &Graph, user: Value) -> Option<usize> {
+    let node = graph.node(user);
+    let is_windows = |left| {
+        let rows = graph.node(base(graph, left));
+        matches!(rows.op, Op::Transpose { .. })
+            && matches!(graph.node(base(graph, rows.args[0])).op, Op::Window { .. })
+    };
+    match node.op {
+        Op::Gather { .. } => Some(0),
+        Op::Matmul if !is_windows(node.args[0]) => Some(1),
+        _ => None,
+    }
+}
