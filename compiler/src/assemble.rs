@@ -208,7 +208,10 @@ fn packed(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Te
         let (tensor, shape) = found.expect("it was scheduled as one");
         tensor.reshaped(&shape)
     };
-    Ok(Some(layout.pack(&positions.iter().map(tensor).collect::<Result<Vec<_>, _>>()?)?))
+    let tensors: Vec<_> = positions.iter().map(tensor).try_collect()?;
+    let panels = layout.pack(&tensors)?;
+    tensors.iter().for_each(Tensor::set_aside);
+    Ok(Some(panels))
 }
 
 struct Memory<'a> {

@@ -36,7 +36,9 @@ fn constant_value(node: &Node, operands: &[&Tensor]) -> Option<Tensor> {
         _ => {
             let count = usize::try_from(node.ty.count().as_constant()?).ok()?;
             let limit = LARGEST_GROWTH.max(operands.iter().map(|operand| operand.count()).sum());
-            (count <= limit).then(|| evaluate(node, operands, &Bindings::default()).ok())?
+            (count <= limit)
+                .then(|| evaluate(node, operands, &Bindings::default()).ok())?
+                .inspect(|_| operands.iter().for_each(|operand| operand.set_aside()))
         }
     }
 }

@@ -11,6 +11,7 @@ mod graph;
 mod interpret;
 mod json;
 pub mod kernel;
+mod mapped;
 mod op;
 mod precision;
 mod signature;
@@ -23,6 +24,7 @@ pub use error::{GraphError, RunError, suggestion};
 pub use gradient::differentiate;
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret};
+pub use mapped::map_file;
 pub use op::{
     Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,
     Unary, Update, broadcast_shapes, expand,

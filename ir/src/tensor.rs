@@ -83,7 +83,7 @@ impl Tensor {
         shape: &[usize],
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<Self, RunError> {
-        let mut buffer = Buffer::zeroed(byte_length(dtype, shape)?)?;
+        let mut buffer = Buffer::snug(byte_length(dtype, shape)?)?;
         fill(&mut buffer);
         Ok(Self { dtype, shape: shape.to_vec(), data: Data::Owned(Arc::new(buffer)) })
     }
@@ -172,6 +172,16 @@ impl Buffer {
     const HUGE_PAGE: usize = 2 << 20;
 
     pub fn zeroed(len: usize) -> Result<Self, RunError> {
+        Self::new(len, len.saturating_add(Self::HUGE_PAGE - 1))
+    }
+
+    /// A model has many tensors, so a last huge page has to be nearly full.
+    fn snug(len: usize) -> Result<Self, RunError> {
+        Self::new(len, len.saturating_add(Self::HUGE_PAGE / 8))
+    }
+
+    /// The huge pages are those that end within `reach`.
+    fn new(len: usize, reach: usize) -> Result<Self, RunError> {
         if len < Self::HUGE_PAGE / 4 {
             let heap = vec![0; len + Self::ALIGNMENT];
             let start = heap.as_ptr().align_offset(Self::ALIGNMENT);
@@ -182,11 +192,8 @@ impl Buffer {
         let start = pages.as_ptr().align_offset(Self::HUGE_PAGE);
         // Only advice: without huge pages the memory works as well, if more slowly.
         #[cfg(target_os = "linux")]
-        let _ = pages.advise_range(
-            memmap2::Advice::HugePage,
-            start,
-            len.next_multiple_of(Self::HUGE_PAGE),
-        );
+        let _ =
+            pages.advise_range(memmap2::Advice::HugePage, start, reach - reach % Self::HUGE_PAGE);
         Ok(Self { memory: Memory::Pages(pages), start, len })
     }
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_codegen::in_parallel;
-use opweld_ir::{DType, Graph, GraphError, Op, Value};
+use opweld_ir::{DType, Graph, GraphError, Op, Size, Value};
 use rustc_hash::FxHashMap;
 
 use super::exact::narrowed;
@@ -11,6 +11,9 @@ use crate::canonical::{base, pruned};
 /// Smaller weights stay in the cache either way.
 const LEAST_BYTES: usize = 64 << 10;
 
+/// A product that is known to have more rows waits for its arithmetic, which widening adds to.
+const MOST_ROWS: i64 = 48;
+
 /// The graph must be canonical and folded, and stays canonical.
 pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
     let weights = source.values().filter_map(|user| {
@@ -18,7 +21,9 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
     });
     let weights = weights.unique().collect_vec();
     let narrow = in_parallel(&weights, |&weight| match &source.node(weight).op {
-        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => narrowed(tensor),
+        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => {
+            narrowed(tensor).inspect(|_| tensor.set_aside())
+        }
         _ => None,
     });
     let narrow: FxHashMap<_, _> = weights.into_iter().zip(narrow).collect();
@@ -47,9 +52,11 @@ fn weight_position(graph: &Graph, user: Value) -> Option<usize> {
         matches!(rows.op, Op::Transpose { .. })
             && matches!(graph.node(base(graph, rows.args[0])).op, Op::Window { .. })
     };
+    let has_many_rows =
+        || Size::product(&node.ty.shape[..node.ty.rank() - 1]).as_constant() > Some(MOST_ROWS);
     match node.op {
         Op::Gather { .. } => Some(0),
-        Op::Matmul if !is_windows(node.args[0]) => Some(1),
+        Op::Matmul if !is_windows(node.args[0]) && !has_many_rows() => Some(1),
         _ => None,
     }
 }

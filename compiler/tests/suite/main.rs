@@ -27,4 +27,5 @@ mod sizes;
 mod skeletons;
 mod tuning;
 mod user_functions;
+mod weights;
 mod winograd;

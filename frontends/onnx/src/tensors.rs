@@ -7,8 +7,7 @@ use std::io;
 use std::path::{Component, Path};
 
 use bytes::Bytes;
-use memmap2::Mmap;
-use opweld_ir::{DType, Tensor};
+use opweld_ir::{DType, Tensor, map_file};
 
 use crate::proto;
 
@@ -46,7 +45,7 @@ pub(crate) fn map(path: &Path) -> io::Result<Bytes> {
         return Err(io::Error::other("not a regular file"));
     }
     // SAFETY: the mapping is read-only, and `load` asks that the file not change while it lives.
-    Ok(Bytes::from_owner(unsafe { Mmap::map(&File::open(path)?) }?))
+    unsafe { map_file(&File::open(path)?) }
 }
 
 /// Reads tensors, and maps each file of external data once.

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, anyhow};
-use bytes::Bytes;
+
 use itertools::Itertools;
 use opweld::{DType, Tensor};
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -41,7 +41,7 @@ const PREFIX: usize = size_of::<u64>();
 pub fn read(file: &File) -> Result<(Named, Notes)> {
     // SAFETY: opweld replaces files and never writes into them, and asks the same of other programs
     // while it runs.
-    let bytes = Bytes::from_owner(unsafe { memmap2::Mmap::map(file) }?);
+    let bytes = unsafe { opweld_ir::map_file(file) }?;
     let (header_len, header) =
         SafeTensors::read_metadata(&bytes).map_err(|error| malformed(&error, bytes.len()))?;
     let data = bytes.slice(PREFIX + header_len..);
