@@ -27,7 +27,13 @@ pub fn targets() -> Vec<Target> {
 /// on the best. Each comes with its name. `OPWELD_TEST_TARGET` names one to take their place.
 pub fn variants() -> Vec<(String, Options)> {
     if let Ok(name) = std::env::var("OPWELD_TEST_TARGET") {
-        return vec![(name.clone(), Options::default().target(name.parse().unwrap()))];
+        let (target, options): (Target, _) = (name.parse().unwrap(), Options::default());
+        // A CPU that is not here still has its schedules tested.
+        let is_absent = target.capability().is_none() && !target.runs_here();
+        return vec![(
+            name,
+            if is_absent { options.schedules_of(target) } else { options.target(target) },
+        )];
     }
     let of_backend = |&backend: &Backend| {
         let count = if backend == Backend::Cranelift { 1 } else { usize::MAX };
