@@ -1,7 +1,7 @@
 //! Convolutions in Winograd's forms: their values, where they are used, and where they must not be.
 
 use itertools::Itertools;
-use opweld::{Graph, Options, Precision, Target, Tensor, compile, interpret};
+use opweld::{Graph, Options, Precision, Target, Tensor, Tuning, compile, interpret};
 
 use crate::harness::{compare, inputs, module, modules, parse, targets};
 
@@ -68,6 +68,15 @@ fn small_images_take_the_small_form() {
         let graph = layer(image, [130, 100], "constant", "");
         compare(&graph, &modules(&graph), &inputs(&graph, &[]));
     }
+}
+
+#[test]
+fn every_schedule_that_the_tuner_can_choose() {
+    let graph = layer("1, 29, 26", [40, 52], "constant", "");
+    let turned = |steps| Options::default().tune(Tuning::default().blindly(steps));
+    let compiled =
+        (0..3).map(|steps| (format!("turned by {steps}"), module(&graph, turned(steps))));
+    compare(&graph, &compiled.collect_vec(), &inputs(&graph, &[]));
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use opweld::Backend;
 
@@ -120,6 +120,21 @@ fn a_folder_that_cannot_be_written_is_no_obstacle() {
         );
         assert!(sandbox.read("three.owa") == expected);
     }
+}
+
+#[test]
+fn writes_that_fail_halfway_leave_nothing_behind() {
+    let Some((sandbox, expected)) = three_kernels() else { return };
+    // As on a full disk, files can be made but hold only a little. The artifact goes down a pipe.
+    let script = "trap '' XFSZ; ulimit -f 1; exec \"$0\" compile three.ow -o /dev/stdout";
+    let output = Command::new("sh")
+        .args(["-c", script, env!("CARGO_BIN_EXE_opweld")])
+        .current_dir(sandbox.path("."))
+        .env("OPWELD_CACHE_DIR", sandbox.path("cache"))
+        .output()
+        .unwrap();
+    assert!(output.status.success() && output.stdout.starts_with(&expected));
+    assert_eq!(entries(&sandbox), [] as [PathBuf; 0]);
 }
 
 #[test]

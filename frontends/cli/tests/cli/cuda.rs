@@ -105,3 +105,16 @@ fn explain_reads_the_report_of_ptxas() {
     let kernel = explain("ptxas");
     assert_eq!((&kernel["registers"], &kernel["spilled_bytes"]), (&37.into(), &12.into()));
 }
+
+#[test]
+fn kernels_are_tuned_on_the_gpu() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "layer.ow",
+        "graph layer(x: f32[20, 70], w: f32[70, 24]) -> (y) { y = matmul(x, w) }",
+    );
+    let tuned = "check layer.ow --target cuda:sm_90 --tune --tune-seconds 1000";
+    let (status, text) = on_gpus(&sandbox, &[Model::new(90)], tuned);
+    assert_eq!(status, Some(0), "{text}");
+    assert_has(&text, &["tuning: kernel 0 of 1"]);
+}
