@@ -32,7 +32,7 @@ impl Mover<'_> {
             Twin { value: self.depthwise(x, weights, &slides)?, groups: 1 }
         } else {
             let places = [&node.ty.shape[..1], &node.ty.shape[2..]].concat();
-            let windows = self.windows(x, &slides)?;
+            let windows = self.windows_or_places(x, &slides)?;
             self.product(windows, weights, places, groups, is_in_place)?
         };
         if let Some(&bias) = args.get(2) {

@@ -5,9 +5,10 @@ use opweld_ir::Binary::{Add, Max, Mul};
 use opweld_ir::{Binary, Op, Reduction, Size, Value};
 
 use super::{Mover, Result};
+use crate::machine::Machine;
 
-/// A window of up to so many entries is spelled out as elementwise ops on slices, which keeps its
-/// terms in registers. A larger one is a reduction.
+/// A window of up to so many entries can be spelled out as elementwise ops on slices, which keeps
+/// its terms in registers. A larger one is a reduction.
 const MOST_SPELLED: i64 = 25;
 
 struct Slide {
@@ -35,11 +36,15 @@ impl Slides {
         Self(axes.zip(lens).enumerate().map(slide).collect())
     }
 
-    fn small_lens(&self) -> Option<Vec<i64>> {
+    /// The window's lengths, if it is to be spelled out. A CPU has a skeleton for those of lines and planes.
+    fn small_lens(&self, machine: &Machine) -> Option<Vec<i64>> {
+        let is_stencil = !machine.is_gpu()
+            && self.0.len() <= 2
+            && self.0.iter().map(|slide| slide.axis).eq(1..=self.0.len());
         let count = Size::product(self.0.iter().map(|slide| &slide.len)).as_constant()?;
         self.0
             .iter()
-            .map(|slide| slide.len.as_constant().filter(|_| count <= MOST_SPELLED))
+            .map(|slide| slide.len.as_constant().filter(|_| count <= MOST_SPELLED && !is_stencil))
             .collect()
     }
 }
@@ -50,6 +55,14 @@ impl Mover<'_> {
         slides.0.iter().try_fold(x, |x, &Slide { axis, ref len, stride, dilation }| {
             self.graph.add(Op::Window { axis, len: len.clone(), stride, dilation }, &[x])
         })
+    }
+
+    /// The same, but as a reshape if each window is one place, which any product can be fused across.
+    pub(super) fn windows_or_places(&mut self, x: Value, slides: &Slides) -> Result {
+        match slides.0.iter().all(|slide| slide.len == 1 && slide.stride == 1) {
+            true => self.reshape(x, [self.shape(x), vec![1.into(); slides.0.len()]].concat()),
+            false => self.windows(x, slides),
+        }
     }
 
     /// For each entry of a small window, in row-major order, its values in all the windows.
@@ -71,7 +84,7 @@ impl Mover<'_> {
     }
 
     pub(super) fn pool(&mut self, kind: Reduction, x: Value, slides: &Slides) -> Result {
-        if let Some(lens) = slides.small_lens().filter(|_| kind == Reduction::Max) {
+        if let Some(lens) = slides.small_lens(self.machine).filter(|_| kind == Reduction::Max) {
             let entries = self.entries(x, slides, &lens)?;
             return self.combine(Max, &entries);
         }
@@ -89,7 +102,7 @@ impl Mover<'_> {
         // The weights of one entry are to be a vector.
         let weights = self.reshape(filters, vec![channels.clone(), Size::product(taps)])?;
         let weights = self.transpose(weights, [1, 0])?;
-        if let Some(lens) = slides.small_lens() {
+        if let Some(lens) = slides.small_lens(self.machine) {
             let mut terms = self.entries(x, slides, &lens)?;
             for (number, term) in (0..).zip(&mut terms) {
                 let row = Op::Slice { axis: 0, start: number.into(), len: 1.into(), step: 1 };

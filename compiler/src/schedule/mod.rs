@@ -19,6 +19,7 @@ mod row;
 mod scalar;
 mod scan;
 mod scatter;
+mod stencil;
 mod sweep;
 mod tile;
 mod transpose;
@@ -42,6 +43,7 @@ pub(crate) enum Skeleton {
     Map,
     Row,
     Column,
+    Stencil,
     Scan,
     Scatter,
     Contraction,
@@ -58,6 +60,7 @@ impl Skeleton {
             Self::Map => "map",
             Self::Row => "row",
             Self::Column => "column",
+            Self::Stencil => "stencil",
             Self::Scan => "scan",
             Self::Scatter => "scatter",
             Self::Contraction => "contraction",
@@ -140,7 +143,8 @@ pub(crate) fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, Gr
         _ => None,
     });
     Ok(own_nest.unwrap_or_else(|| match frame {
-        Some(frame) => column::schedule(task, frame)
+        Some(frame) => stencil::schedule(task, frame)
+            .or_else(|| column::schedule(task, frame))
             .unwrap_or_else(|| row::schedule(task, frame, is_norm))
             .into(),
         None => map::schedule(task).into(),

@@ -197,11 +197,15 @@ impl<'e, 'b> Point<'e, 'b> {
     fn elementwise(&self, node: &Node, operands: &[Val<'b>]) -> Val<'b> {
         let body = self.cx.body;
         let (x, dtype) = (operands[0], body.ty(node.args[0]).dtype);
-        if let (Op::Binary(Binary::Pow), Op::Constant(exponent)) =
+        if let (Op::Binary(op), Op::Constant(constant)) =
             (&node.op, &body.node(node.args[node.args.len() - 1]).op)
-            && let Some(power) = scalar::small_power(x, exponent.to_f64()[0], dtype)
+            && let Some(shortcut) = match op {
+                Binary::Pow => scalar::small_power(x, constant.to_f64()[0], dtype),
+                _ if dtype.is_float() => scalar::bounded(*op, x, constant.to_f64()[0]),
+                _ => None,
+            }
         {
-            return power;
+            return shortcut;
         }
         match node.op {
             Op::Broadcast { .. } => x,

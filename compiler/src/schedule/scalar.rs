@@ -115,6 +115,18 @@ pub(super) fn binary<'b>(op: Binary, a: Val<'b>, b: Val<'b>, dtype: DType) -> Va
     }
 }
 
+/// A minimum or maximum with a constant, which needs no test for NaN.
+pub(super) fn bounded<'b>(op: Binary, x: Val<'b>, bound: f64) -> Option<Val<'b>> {
+    match op {
+        _ if bound.is_nan() => None,
+        // Of two zeros, the second is the result.
+        Binary::Max if bound == 0.0 => Some(x.le(bound).select(bound.like(x), x)),
+        Binary::Max => Some(x.max(bound)),
+        Binary::Min if bound != 0.0 => Some(x.min(bound)),
+        _ => None,
+    }
+}
+
 /// A power that a few multiplications give to within two roundings, special cases included.
 pub(super) fn small_power(x: Val<'_>, exponent: f64, dtype: DType) -> Option<Val<'_>> {
     let exact = match exponent {

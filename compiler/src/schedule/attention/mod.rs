@@ -3,6 +3,8 @@
 //! A tile of work is a block of one head's queries. Each query keeps the greatest score so far, and
 //! its sums are scaled down whenever that rises.
 
+mod single;
+
 use opweld_ir::kernel::{Pointer, Scalar, UnaryOp, Val};
 use opweld_ir::{DType, NanRows, Op, Size, Value};
 use opweld_runtime::plan::THREADS;
@@ -116,7 +118,7 @@ impl Attention<'_> {
             .ceil_div(tile.rows)
             * tile.rows;
         let blocks = self.queries.ceil_div(block_rows.maximum(1));
-        let scratch = self.scratch(cx, &block_rows);
+        let (scratch, is_single) = (self.scratch(cx, &block_rows), self.is_single(cx));
 
         let (first, end) = cx.tiles();
         b.repeat(first, end, 1, |work| {
@@ -133,12 +135,14 @@ impl Attention<'_> {
                 if self.causal { cx.size(self.keys).min(bottom) } else { cx.size(self.keys) }
             };
             b.repeat(0, visible(bottom), self.block_keys, |key| {
-                self.pack_keys_and_values(
-                    cx,
-                    &scratch,
-                    head,
-                    (key, (key + self.block_keys).min(visible(bottom))),
-                );
+                b.when(!is_single, || {
+                    self.pack_keys_and_values(
+                        cx,
+                        &scratch,
+                        head,
+                        (key, (key + self.block_keys).min(visible(bottom))),
+                    )
+                });
                 b.repeat(top, bottom, tile.rows, |query| {
                     let rows = (bottom - query).min(tile.rows);
                     let patch = Patch {
@@ -150,9 +154,18 @@ impl Attention<'_> {
                         keys: (visible(query + rows) - key).min(self.block_keys),
                     };
                     b.when(patch.keys.gt(0), || {
-                        self.score(cx, &scratch, &patch);
+                        b.branch(
+                            is_single,
+                            || self.score_single(cx, &scratch, &patch),
+                            || self.score(cx, &scratch, &patch),
+                        );
+                        self.scale_and_mask(cx, &scratch, &patch);
                         self.weigh(cx, &scratch, &patch);
-                        self.accumulate(cx, &scratch, &patch);
+                        b.branch(
+                            is_single,
+                            || self.accumulate_single(cx, &scratch, &patch),
+                            || self.accumulate(cx, &scratch, &patch),
+                        );
                     });
                 });
             });
@@ -282,7 +295,6 @@ impl Attention<'_> {
         self.tile.multiply(cx, operands, self.queries.as_constant(), finish);
     }
 
-    /// Leaves the scaled and masked scores, and each row's greatest in `shifts`.
     fn score<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, patch: &Patch<'_, 'b>) {
         let (b, columns) = (cx.b, self.tile.columns());
         b.repeat(0, patch.keys.ceil_div(columns), 1, |panel| {
@@ -294,8 +306,11 @@ impl Attention<'_> {
                 corner.at(scratch.scores.stride * row + column).store(sum)
             });
         });
+    }
 
-        let hidden = b.float(self.held(), f64::NEG_INFINITY);
+    /// Also leaves each row's greatest score in `shifts`.
+    fn scale_and_mask<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, patch: &Patch<'_, 'b>) {
+        let (b, hidden) = (cx.b, cx.b.float(self.held(), f64::NEG_INFINITY));
         let default_scale = || {
             b.float(self.held(), 1.0)
                 / cx.size(self.depth).max(1).to(self.held()).unary(UnaryOp::Sqrt)
