@@ -25,6 +25,7 @@ mod random_graphs;
 mod reductions;
 mod sizes;
 mod skeletons;
+mod stencils;
 mod tuning;
 mod user_functions;
 mod weights;
