@@ -109,7 +109,8 @@ impl Geometry {
     /// A row for each window times the filters, given an operand with its channels last.
     pub fn channels_last(&self, has_constant_filters: bool) -> f64 {
         let per_entry = match self.is_depthwise {
-            true => self.packing(self.groups, false),
+            // Each entry is one FMA, and a place is copied in and out once for all its entries.
+            true => self.vectors(self.groups) * (1.5 + 2.0 * COPY / self.taps) / self.groups,
             false => self.vectors(self.outputs).max(2.0) + self.packing(self.channels, false),
         };
         let direct = self.entries() * per_entry;

@@ -148,7 +148,8 @@ impl<'a> Stencil<'a> {
         let part = |len: &Size, count: &Size| len.ceil_div(count.maximum(1)).maximum(1);
         let strips = width.ceil_div(STRIP);
         let strip = part(width, &strips).ceil_div(ABREAST) * ABREAST;
-        let ring_bytes = cx.task.knobs.get("ring_bytes", cx.task.machine.block_bytes, [32 << 10, 512 << 10]);
+        let ring_bytes =
+            cx.task.knobs.get("ring_bytes", cx.task.machine.block_bytes, [32 << 10, 512 << 10]);
         // Whole cache lines of channels, where there are so many.
         let most = Size::from(ring_bytes)
             .floor_div(across.span(&strip).maximum(1) * down.reach() * 64)
@@ -224,7 +225,7 @@ impl<'a> Stencil<'a> {
 
     fn copy_line<'b>(&self, cx: &Emitter<'b>, tile: &Tile<'b>, line: Val<'b>) {
         let shape = &cx.body.ty(self.image).shape;
-let to = tile.ring.at(line.floor_mod(self.down.reach()) * tile.ring_pitch);
+        let to = tile.ring.at(line.floor_mod(self.down.reach()) * tile.ring_pitch);
         let line = (shape.len() == 4).then(|| cx.uniform(line, &shape[1]));
         let (first, last) =
             (tile.columns.0 * self.across.stride, (tile.columns.1 - 1) * self.across.stride);

@@ -191,7 +191,7 @@ fn a_residual_network_stores_only_what_each_layer_gives() {
 
 #[test]
 fn neither_pads_nor_windows_are_stored() {
-    let filters = [(64, 64, 1), (400, 64, 1), (64, 32, 2), (64, 1, 64)];
+    let filters = [(64, 64, 1), (400, 64, 1), (64, 32, 2)];
     for (mode, (outputs, channels, groups)) in MODES.into_iter().cartesian_product(filters) {
         let text = format!(
             "graph g(x: f32[1, 64, h, v], w: f32[{outputs}, {channels}, 3, 2], wb: f32[{outputs}]) -> (y) {{

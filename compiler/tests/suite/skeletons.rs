@@ -345,6 +345,19 @@ fn attention() {
 }
 
 #[test]
+fn attention_of_a_single_query() {
+    let sizes = [[1, 1, 1], [8, 2, 16], [19, 7, 3], [64, 771, 37]];
+    for (keys, turned) in [("t, d", "k"), ("d, t", "transpose(k, perm=[0, 2, 1])")] {
+        let text = format!(
+            "graph g(q: f32[3, 1, d], k: f32[1, {keys}], v: f32[3, t, e], m: bool[t]) -> (y) {{
+                y = attention(q, exp({turned}), v, m)
+            }}"
+        );
+        check(&text, &sizes);
+    }
+}
+
+#[test]
 fn attention_rows_that_are_masked_or_not_finite() {
     let rows = [
         [f64::NEG_INFINITY; 3],

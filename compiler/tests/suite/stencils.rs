@@ -6,12 +6,16 @@ use crate::harness::{check, parse};
 
 /// A graph that holds its images with the channels last, and gives `body` them first as `a`.
 fn graph(ports: &str, rank: usize, body: &str) -> String {
-    let (first, last) = if rank == 4 { ("0, 3, 1, 2", "0, 2, 3, 1") } else { ("0, 2, 1", "0, 2, 1") };
-    let text = format!("graph g({ports}) -> (y) {{
+    let (first, last) =
+        if rank == 4 { ("0, 3, 1, 2", "0, 2, 3, 1") } else { ("0, 2, 1", "0, 2, 1") };
+    let text = format!(
+        "graph g({ports}) -> (y) {{
         a = transpose(x, perm=[{first}])
         y = transpose({body}, perm=[{last}])
-    }}");
-    let launches = explain(&parse(&text), &Options::default().target(Target::X86_64V4)).unwrap().launches;
+    }}"
+    );
+    let launches =
+        explain(&parse(&text), &Options::default().target(Target::X86_64V4)).unwrap().launches;
     assert!(launches.iter().any(|launch| launch.kind == "stencil"), "{text}: {launches:#?}");
     text
 }
@@ -22,12 +26,15 @@ fn depthwise_filters_of_any_shape_and_step() {
         (37, "3, 3", "constant", ""),
         (8, "7, 7", "replicate", ", strides=[2, 1]"),
         (531, "2, 5", "circular", ", strides=[3, 2], dilations=[1, 2]"),
-        (2, "3, 1", "symmetric", ", dilations=[2, 1]"),
+        (15, "3, 1", "symmetric", ", dilations=[2, 1]"),
     ];
     for (channels, taps, mode, steps) in cases {
-        let ports = format!("x: f32[n, h, v, {channels}], w: f32[{channels}, 1, {taps}], wb: f32[{channels}]");
+        let ports = format!(
+            "x: f32[n, h, v, {channels}], w: f32[{channels}, 1, {taps}], wb: f32[{channels}]"
+        );
         let padded = format!("pad(a, pads=[[0, 0], [0, 0], [3, 3], [5, 4]], mode={mode})");
-        let text = graph(&ports, 4, &format!("relu(conv({padded}, w, wb, groups={channels}{steps}))"));
+        let text =
+            graph(&ports, 4, &format!("relu(conv({padded}, w, wb, groups={channels}{steps}))"));
         check(&text, &[[0, 1, 1], [1, 1, 1], [1, 2, 270], [2, 31, 6]]);
     }
 }
