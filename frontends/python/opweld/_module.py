@@ -1,5 +1,6 @@
 """Compiled graphs, and the ways to get one."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -48,6 +49,10 @@ class Module:
             known = ", ".join(self._outputs)
             raise Error(f"there is no output `{unknown[0]}`; the outputs are [{known}]")
         into = [outputs.get(name) for name in self._outputs]
+        for tensor in outputs.values():
+            if hasattr(tensor, "__torch_dispatch__"):
+                # PyTorch's autograd then refuses a tensor that it had saved before this call.
+                sys.modules["torch"].autograd.graph.increment_version(tensor)
         results = self._engine.run(self._arranged(args, named) if named else args, into)
         return results[0] if len(results) == 1 else results
 

@@ -8,6 +8,7 @@ import collections
 import fnmatch
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import opweld
@@ -21,6 +22,8 @@ from torch.utils import _pytree as pytree
 # The OpInfos that reach the Core ATen ops which opweld has.
 NAMES = Path(__file__).with_name("opinfo.txt").read_text().split()
 OPTIONS = {"fallback": False}
+# The most samples in one graph.
+TOGETHER = 24
 # The relative L2 error that a float result may have.
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -58,64 +61,79 @@ def is_right(found, expected, exact):
     return bool(ours <= max(LIMITS[expected.dtype] * exact[finite].norm(), 2 * eager))
 
 
-def evaluate(function, tensors, backward):
-    tensors = [x.detach().clone() for x in tensors]
-    variables = [x.requires_grad_() for x in tensors if backward and x.is_floating_point()]
-    results = pytree.tree_leaves(function(*tensors))
-    outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
-    if outputs:
-        seeds = [torch.arange(y.numel()).sin().view(y.shape).to(y.dtype) for y in outputs]
-        results += torch.autograd.grad(outputs, variables, seeds, materialize_grads=True)
-    return [*results, *tensors]
+class Case:
+    """A sample, as a function of its tensors."""
+
+    def __init__(self, info, sample, name):
+        self.op, self.name = info.op, name
+        arguments = sample.input, sample.args, sample.kwargs
+        self.leaves, self.structure = pytree.tree_flatten(arguments)
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
+
+    def __call__(self, tensors):
+        """It takes what it needs from an iterator."""
+        leaves = [next(tensors) if isinstance(x, torch.Tensor) else x for x in self.leaves]
+        first, args, keywords = pytree.tree_unflatten(leaves, self.structure)
+        return pytree.tree_leaves(self.op(first, *args, **keywords))
 
 
-def outcome(info, sample, backward, dynamic):
-    leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+def evaluate(cases, backward, *, wide=False, **how):
+    """Each case's results, gradients and arguments afterwards: eager's, unless `how` says."""
+
+    def own(x):
+        x = x.detach().to(torch.float64 if wide and x.is_floating_point() else x.dtype, copy=True)
+        return x.requires_grad_(backward and x.is_floating_point())
 
     def call(*tensors):
-        filled = dict(zip(places, tensors, strict=True))
-        first, args, keywords = pytree.tree_unflatten(
-            [filled.get(i, leaf) for i, leaf in enumerate(leaves)], structure
-        )
-        return info.op(first, *args, **keywords)
+        tensors = iter(tensors)
+        return [case(tensors) for case in cases]
 
+    function, groups = call, [[own(x) for x in case.tensors] for case in cases]
+    if how:
+        # Dynamo need not trace the plumbing above. AOTAutograd still traces the ops.
+        torch._dynamo.reset()
+        opaque = torch.compiler.allow_in_graph(call)
+        function = torch.compile(lambda *x: opaque(*x), fullgraph=True, **how)
+    found = function(*pytree.tree_leaves(groups))
+    for results, tensors in zip(found, groups, strict=True):
+        outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
+        if outputs:
+            seeds = [torch.arange(y.numel()).sin().view(y.shape).to(y.dtype) for y in outputs]
+            variables = [x for x in tensors if x.requires_grad]
+            results += torch.autograd.grad(outputs, variables, seeds, materialize_grads=True)
+        results += tensors
+    return found
+
+
+def outcomes(cases, backward, dynamic):
+    """The cases share a graph, since tracing one costs several times what a sample does."""
+    expected = None
     try:
-        expected = evaluate(call, tensors, backward)
-    except Exception:
-        return "refused by eager", ""
-
-    # Dynamo need not trace the plumbing above. AOTAutograd still traces the op.
-    torch._dynamo.reset()
-    opaque = torch.compiler.allow_in_graph(call)
-
-    def through(**how):
-        function = torch.compile(lambda *x: opaque(*x), fullgraph=True, dynamic=dynamic, **how)
-        return evaluate(function, tensors, backward)
-
-    try:
-        found = through(backend="opweld", options=OPTIONS)
+        expected = evaluate(cases, backward)
+        found = evaluate(cases, backward, backend="opweld", options=OPTIONS, dynamic=dynamic)
     except Exception as error:
-        return "not compiled", repr(getattr(error, "inner_exception", error))[:300]
+        if len(cases) > 1:
+            return [outcome for case in cases for outcome in outcomes([case], backward, dynamic)]
+        if expected is None:
+            return [("refused by eager", "")]
+        return [("not compiled", repr(getattr(error, "inner_exception", error))[:300])]
+    return [judge(backward, *each) for each in zip(cases, found, expected, strict=True)]
 
+
+def judge(backward, case, found, expected):
     def exact(position):
-        wide = [x.double() if x.is_floating_point() else x for x in tensors]
-        return lambda: evaluate(call, wide, backward)[position]
+        return evaluate([case], backward, wide=True)[0][position]
 
     for position, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        if not is_right(ours, theirs, exact(position)):
-            # Some ops are decomposed, not quite exactly, before any back end sees them.
-            if is_right(ours, through(backend="aot_eager")[position], exact(position)):
-                return "changed by tracing", f"result {position}"
-            return "wrong", f"result {position}: {ours!r:.200} for {theirs!r:.200}".replace(
-                "\n", ""
-            )
+        if not is_right(ours, theirs, partial(exact, position)):
+            return "wrong", f"result {position}: {ours!r:.200} for {theirs!r:.200}"
     return "right", ""
 
 
 def sweep(patterns, dtypes, most=None, backward=False, dynamic=False):
     counts = collections.Counter()
+    # Symbolic sizes would tie samples to each other, and a backward graph runs for all at once.
+    together = 1 if backward or dynamic else TOGETHER
     for info in op_db:
         name = info.full_name
         if name not in NAMES or not any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
@@ -127,11 +145,16 @@ def sweep(patterns, dtypes, most=None, backward=False, dynamic=False):
             samples = [s for s in info.sample_inputs("cpu", dtype) if not s.kwargs.get("dropout_p")]
             step = -(-len(samples) // most) if most and samples else 1
             # Each dtype takes other samples.
-            for number in range(turn % step, len(samples), step):
-                verdict, detail = outcome(info, samples[number], backward, dynamic)
-                counts[verdict] += 1
-                if detail:
-                    print(f"{verdict}: {name} {dtype} sample {number}: {detail}", flush=True)
+            numbers = range(turn % step, len(samples), step)
+            cases = [Case(info, samples[i], f"{name} {dtype} sample {i}") for i in numbers]
+            for batch in (cases[i : i + together] for i in range(0, len(cases), together)):
+                found = outcomes(batch, backward, dynamic)
+                for case, (verdict, detail) in zip(batch, found, strict=True):
+                    counts[verdict] += 1
+                    if detail:
+                        print(f"{verdict}: {case.name}:", *detail.split(), flush=True)
+        if not most:
+            print(f"{dict(counts)} up to {name}", file=sys.stderr, flush=True)
     return counts
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +35,21 @@ def test_a_module_takes_and_gives_pytorchs_tensors():
         assert_close(module(view), 2 * view, rtol=0, atol=0)
     with pytest.raises(opweld.Error, match="input `x`"):
         module(x.to("meta"))
+
+
+def test_autograd_learns_that_a_tensor_was_written_over():
+    module = opweld.compile("graph f(x: f32[n]) -> (y) { y = neg(x) }")
+    saved = torch.ones(3)
+    loss = (torch.ones(3, requires_grad=True) * saved).sum()
+    module.run_into({"y": saved}, saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_tuned_graph_serves_other_sizes():
+    ours = compiled(lambda a, b: (a @ b).relu(), dynamic=True, tune=True, tune_seconds=0.2)
+    for a, b in torch.randn(2, 24, 24), torch.randn(2, 9, 9):
+        assert_close(ours(a, b), (a @ b).relu())
 
 
 def test_one_row_through_a_linear_layer():
@@ -114,6 +130,19 @@ def test_a_missing_op_runs_in_pytorch_with_one_warning():
         compiled(lambda x: -x, frozen=True)(x)
 
 
+@pytest.mark.filterwarnings("ignore:opweld lacks")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_uint8_images_are_resized_to_the_bit(layout):
+    def f(x):
+        small = functional.interpolate(~x, (x.shape[2] - 4, 7), mode="bilinear")
+        return small, functional.interpolate(x, scale_factor=1.7, mode="bicubic") // 2
+
+    ours = compiled(f, fallback=True)
+    for side in (13, 20):
+        x = torch.randint(256, (2, 3, side, 11), dtype=torch.uint8).contiguous(memory_format=layout)
+        assert_close(ours(x), f(x), rtol=0, atol=0)
+
+
 @torch.no_grad()
 def test_parameters_are_read_at_each_call_unless_frozen():
     x, models = torch.randn(3, 8), [nn.Linear(8, 8), nn.Linear(8, 8)]
@@ -146,6 +175,29 @@ def test_random_numbers_have_their_distributions():
     uniform, normal = (y.sort().values for y in f(torch.empty(100_000)))
     ranks = torch.linspace(0, 1, 100_000)
     assert_close((uniform, torch.special.ndtr(normal)), (ranks, ranks), rtol=0, atol=0.007)
+
+
+def test_dropout_of_channels_and_random_integers():
+    def f(x, p):
+        return functional.dropout2d(x, 0.75), x.clone().bernoulli_(p), torch.randint(-2, 3, x.shape)
+
+    p = torch.tensor([0.0, 0.3, 1.0])
+    dropped, coins, integers = compiled(f)(torch.ones(200, 200, 1, 3), p)
+    assert (dropped == dropped[..., :1]).all() and dropped.unique().tolist() == [0, 4]
+    assert abs((dropped == 0).float().mean() - 0.75) < 0.01
+    assert_close(coins.mean((0, 1, 2)), p, rtol=0, atol=0.01)
+    shares = (integers + 2).flatten().bincount() / integers.numel()
+    assert_close(shares, torch.full((5,), 0.2), rtol=0, atol=0.01)
+
+
+def test_a_checkpoint_draws_the_same_dropout_again():
+    def f(x):
+        return checkpoint(lambda x: functional.dropout(x * 2), x, use_reentrant=False)
+
+    x = torch.ones(1000, requires_grad=True)
+    with pytest.warns(match="opweld lacks"):
+        y = compiled(f, fallback=True)(x)
+        assert_close(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_autocast():

@@ -13,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from .._native import Error
 from .decompositions import decompositions
 from .ops.attention import drop_unread_operands
+from .resizing import exact_resizing
 from .runner import Settings
 from .translate import is_updated, translate
 
@@ -41,13 +42,15 @@ def backend(
     def freezer(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         return _boxed(_frozen(graph, settings))
 
-    compiled: Callable[..., Any] = aot_autograd(
+    trace = aot_autograd(
         fw_compiler=compiler,
         inference_compiler=freezer if settings.freeze else compiler,
         partition_fn=_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    with exact_resizing(module):
+        compiled: Callable[..., Any] = trace(module, example_inputs)
     return compiled
 
 

@@ -24,6 +24,8 @@ class Settings:
     precision: str | Sequence[str] | None = None
     tolerance: float | None = None
     backend: str | None = None
+    tune: bool = False
+    tune_seconds: float | None = None
 
 
 @cache
@@ -66,12 +68,14 @@ class Runner:
             precision=precision,
             tolerance=settings.tolerance,
             backend=settings.backend,
+            tune=settings.tune,
+            tune_seconds=settings.tune_seconds,
         )
         self._gpu = device.index if device.type == "cuda" else None
         self.inputs = graph.input_names()
-        # `auto` measures its choices on the inputs of the first call.
-        is_auto = "--precision=auto" in map(str.lower, self._flags)
-        self._code = graph if is_auto else self._compile(graph, {})
+        # The tuner and `auto` measure their choices on the inputs of the first call.
+        measures = settings.tune or "--precision=auto" in map(str.lower, self._flags)
+        self._code = graph if measures else self._compile(graph, {})
 
     def _compile(self, graph: _native.Graph, inputs: dict[str, torch.Tensor]) -> _native.Engine:
         return _native.compile(graph, self._flags, {}, inputs, torch.get_num_threads())

@@ -89,6 +89,24 @@ def normal(g: Context, _: Value, mean: float, deviation: float, generator: None)
     return randn(g) * deviation + mean
 
 
+@lowers("randint.low")
+def randint(g: Context, low: Operand, high: Operand, *_: Any) -> Value:
+    bits, shape = g.random_bits(product(g.result.shape)), g.result.shape
+    first = g.operand(low, torch.int64)
+    count = (g.operand(high, torch.int64) - first).to(torch.uint64)
+    return ((bits - bits / count * count).to(torch.int64) + first).reshape(*shape)
+
+
+@lowers("randint")
+def randint_from_zero(g: Context, high: Operand, *_: Any) -> Value:
+    return randint(g, 0, high)
+
+
+@lowers("bernoulli.p bernoulli.Tensor")
+def bernoulli(g: Context, _: Value, p: Operand, generator: None) -> Value:
+    return _uniform(g, torch.float32) < p
+
+
 @lowers("native_dropout")
 def dropout(g: Context, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
