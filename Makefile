@@ -106,7 +106,7 @@ bless: llvm $(PEERS)
 
 # Races opweld against PyTorch, Inductor, ONNX Runtime and OpenVINO.
 race: install-python
-	cargo build --release --bin ceilings
+	cargo build --release --example ceilings
 	$(PYTHON) bench/race.py $(ARGS)
 
 # Times LayerNorm's backward pass against PyTorch's at sizes around the powers of two, and draws it.
@@ -119,7 +119,7 @@ precision: build $(PEERS)
 
 # Compares every norm and pad, forward and backward, with the machine's memory bandwidth.
 bandwidth: llvm
-	cargo run --release --bin bandwidth -- $(ARGS)
+	cargo run --release --example bandwidth -- $(ARGS)
 
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)
@@ -128,8 +128,8 @@ minilm: build $(PEERS)
 # A folder to take to a machine with a GPU, which checks the CUDA kernels and races them.
 gpu-kit: llvm
 	cargo build --release --package opweld-kit-runner
-	cargo build --workspace --bin gpu-kit
-	$(TARGET)/debug/gpu-kit $(TARGET)/release/libopweld_kit_runner.so $(TARGET)/gpu-kit
+	cargo build --workspace --example gpu-kit
+	$(TARGET)/debug/examples/gpu-kit $(TARGET)/release/libopweld_kit_runner.so $(TARGET)/gpu-kit
 
 llvm:
 	@scripts/install-llvm

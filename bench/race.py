@@ -131,7 +131,7 @@ def parse_options() -> argparse.Namespace:
     add("--startup", action="store_true", help="also report first results' times and peak memory")
     add("--plain-pytorch", action="store_true", help="leave its threads and allocator as they come")
     add("--save", type=Path, help="a JSON file for the results, which draw.py reads")
-    add("--ceilings", type=Path, default=TARGET / "release/ceilings", help="the ceilings binary")
+    add("--ceilings", type=Path, default=TARGET / "release/examples/ceilings", help="its binary")
     options = parser.parse_args()
 
     if options.precision != "fp32":

@@ -60,14 +60,15 @@ fn build_runner() -> Result<PathBuf> {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulation");
     stdout_of(
         Command::new(env!("CARGO"))
-            .args(["build", "--locked", "--package", "opweld-test-runner", "--target", TRIPLE])
+            .args(["build", "--locked", "--package", "opweld-test-runner", "--examples"])
+            .args(["--target", TRIPLE])
             .arg("--target-dir")
             .arg(&folder)
             .current_dir(env!("CARGO_MANIFEST_DIR"))
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER)
             .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"),
     )?;
-    Ok(folder.join(TRIPLE).join("debug/runner"))
+    Ok(folder.join(TRIPLE).join("debug/examples/runner"))
 }
 
 /// A failure's message has the exit status and stderr.
