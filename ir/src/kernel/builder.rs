@@ -25,7 +25,7 @@ struct Register {
     ty: Ty,
     depth: usize,
     constant: Option<u64>,
-    /// How many of the lowest bits of an index are sure to be zero.
+    /// How many of the lowest bits of an index or an address are sure to be zero.
     zeros: u32,
 }
 
@@ -75,10 +75,10 @@ impl Builder {
 
     pub fn finish(self, name: &str) -> Kernel {
         let State { registers, variables, mut blocks, gpu } = self.0.into_inner();
-        let registers = registers.into_iter().map(|register| register.ty).collect();
+        let (registers, zeros) = registers.into_iter().map(|own| (own.ty, own.zeros)).unzip();
         let mut body = blocks.remove(0).statements;
         super::sink::sink(&mut body);
-        Kernel { name: name.into(), registers, variables, body, block: gpu }
+        Kernel { name: name.into(), registers, zeros, variables, body, block: gpu }
     }
 
     /// A size, or an end of the range of tiles.
@@ -225,11 +225,20 @@ impl Builder {
     }
 
     fn zeros_of(&self, instruction: &Instruction) -> u32 {
+        use BinaryOp::{Add, And, Mul, Or, Sub, Xor};
         match *instruction {
+            Instruction::Argument(Argument::Buffer(_) | Argument::Scratch) if self.is_for_gpu() => {
+                4
+            }
             Instruction::Constant(bits) => bits.trailing_zeros(),
-            Instruction::Binary(BinaryOp::Mul, a, b) => (self.zeros(a) + self.zeros(b)).min(64),
-            Instruction::Binary(BinaryOp::Add | BinaryOp::Sub, a, b)
-            | Instruction::Select(_, a, b) => self.zeros(a).min(self.zeros(b)),
+            Instruction::Binary(Mul, a, b) => (self.zeros(a) + self.zeros(b)).min(64),
+            Instruction::Binary(And, a, b) => self.zeros(a).max(self.zeros(b)),
+            Instruction::Binary(Add | Sub | Or | Xor, a, b) | Instruction::Select(_, a, b) => {
+                self.zeros(a).min(self.zeros(b))
+            }
+            Instruction::Element { base, index, of } => {
+                self.zeros(base).min(self.zeros(index) + of.bytes().ilog2())
+            }
             _ => 0,
         }
     }

@@ -20,6 +20,8 @@ pub use value::{Operand, Pointer, Val};
 pub struct Kernel {
     pub name: String,
     pub registers: Vec<Ty>,
+    /// For each register that is an integer or an address, how many low bits are sure to be zero.
+    pub zeros: Vec<u32>,
     pub variables: Vec<Ty>,
     pub body: Vec<Statement>,
     /// Present if it is for a GPU, which calls it in its own way.

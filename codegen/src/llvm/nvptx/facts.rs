@@ -1,14 +1,9 @@
-//! What decides how an access is written on a GPU: where its address points, and how it is aligned.
+//! What decides how an access is written on a GPU: where its address points, and who writes there.
 
-use opweld_ir::kernel::{Argument, BinaryOp, Instruction, Kernel, Reg, Statement};
-
-/// The known zeros of zero itself.
-const ALL: u32 = 64;
+use opweld_ir::kernel::{Argument, Instruction, Kernel, Reg, Statement};
 
 #[derive(Clone, Copy, Default)]
 struct Fact {
-    /// How many of its low bits are sure to be zero.
-    zeros: u32,
     /// For an address, the memory that it is in.
     origin: Option<Argument>,
     /// Whether all its lanes are sure to be equal.
@@ -31,11 +26,6 @@ impl Facts {
         facts
     }
 
-    /// In bytes, and no more than an instruction can use.
-    pub fn alignment(&self, address: Reg) -> usize {
-        1 << self.zeros(address).min(4)
-    }
-
     pub fn origin(&self, address: Reg) -> Option<Argument> {
         self.registers[address.0].origin
     }
@@ -48,10 +38,6 @@ impl Facts {
         self.registers[reg.0].is_uniform
     }
 
-    fn zeros(&self, reg: Reg) -> u32 {
-        self.registers[reg.0].zeros
-    }
-
     fn learn(&mut self, kernel: &Kernel, statements: &[Statement]) {
         for statement in statements {
             match statement {
@@ -59,16 +45,14 @@ impl Facts {
                     let is_splat =
                         matches!(instruction, Instruction::Splat(_) | Instruction::Constant(_));
                     let is_uniform = is_splat || kernel.registers[reg.0].lanes == 1;
-                    self.registers[reg.0] = Fact { is_uniform, ..self.result(instruction) };
+                    self.registers[reg.0] =
+                        Fact { origin: self.origin_of(instruction), is_uniform };
                     if let Instruction::Argument(Argument::Buffer(number)) = instruction {
                         self.buffers = self.buffers.max(number + 1);
                     }
                 }
                 Statement::Store { address, .. } => self.written.push(self.origin(*address)),
-                Statement::Loop { counter, start, step, body, .. } => {
-                    self.registers[counter.0].zeros = self.zeros(*start).min(self.zeros(*step));
-                    self.learn(kernel, body);
-                }
+                Statement::Loop { body, .. } => self.learn(kernel, body),
                 Statement::If { then, otherwise, .. } => {
                     self.learn(kernel, then);
                     self.learn(kernel, otherwise);
@@ -78,24 +62,15 @@ impl Facts {
         }
     }
 
-    fn result(&self, instruction: &Instruction) -> Fact {
-        use BinaryOp::{Add, And, Mul, Or, Sub, Xor};
-        let (zeros, origin) = match *instruction {
-            Instruction::Argument(memory @ (Argument::Buffer(_) | Argument::Scratch)) => {
-                (4, Some(memory))
+    fn origin_of(&self, instruction: &Instruction) -> Option<Argument> {
+        match *instruction {
+            Instruction::Argument(
+                memory @ (Argument::Buffer(_) | Argument::Scratch | Argument::Fault),
+            ) => Some(memory),
+            Instruction::Element { base, .. } | Instruction::Select(_, base, _) => {
+                self.origin(base)
             }
-            Instruction::Argument(Argument::Fault) => (3, Some(Argument::Fault)),
-            Instruction::Constant(bits) => (bits.trailing_zeros(), None),
-            Instruction::Binary(Add | Sub | Or | Xor, a, b) | Instruction::Select(_, a, b) => {
-                (self.zeros(a).min(self.zeros(b)), self.origin(a))
-            }
-            Instruction::Binary(And, a, b) => (self.zeros(a).max(self.zeros(b)), None),
-            Instruction::Binary(Mul, a, b) => ((self.zeros(a) + self.zeros(b)).min(ALL), None),
-            Instruction::Element { base, index, of } => {
-                (self.zeros(base).min(self.zeros(index) + of.bytes().ilog2()), self.origin(base))
-            }
-            _ => (0, None),
-        };
-        Fact { zeros, origin, is_uniform: false }
+            _ => None,
+        }
     }
 }

@@ -110,7 +110,9 @@ impl Function<'_> {
         let is_whole =
             self.ty(address).lanes == 1 && mask.is_none_or(|mask| self.facts.is_uniform(mask));
         let together = if is_whole { 1 << lanes.trailing_zeros() } else { 1 };
-        let bytes = self.facts.alignment(address).clamp(scalar.bytes(), together * scalar.bytes());
+        // No instruction moves more than 16 bytes.
+        let alignment = 1_usize << self.kernel.zeros[address.0].min(4);
+        let bytes = alignment.clamp(scalar.bytes(), together * scalar.bytes());
         let word = Scalar::integer(bytes.min(4));
         Pieces { count: lanes * scalar.bytes() / bytes, words: bytes / word.bytes(), word }
     }
