@@ -1,10 +1,13 @@
 //! Scatters. A tile owns a band of the result, and goes through all the indices for those that
 //! fall in it. So no two threads meet, and each entry gets its updates in order.
 
-use opweld_ir::kernel::Scalar;
+use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{Graph, Op, Size, Update, Value};
 use opweld_runtime::plan::THREADS;
 
+use super::emitter::Emitter;
+use super::pack::Range;
+use super::point::Point;
 use super::sweep::Sweep;
 use super::{Skeleton, Stage, Task, scalar};
 
@@ -23,68 +26,110 @@ pub(crate) fn updated_operand(body: &Graph) -> Option<usize> {
     None
 }
 
+/// A scatter of `count` lines into each of `outer` matrices, which have `len` lines of `width`.
+pub(super) struct Scatter {
+    value: Value,
+    update: Update,
+    /// The shape that the updates are broadcast to.
+    gathered: Vec<Size>,
+    pub outer: Size,
+    pub len: Size,
+    pub width: Size,
+    count: Size,
+}
+
+impl Scatter {
+    pub fn of(body: &Graph, value: Value, axis: usize, update: Update) -> Self {
+        let (shape, indices) = (&body.ty(value).shape, body.ty(body.node(value).args[1]));
+        let (before, after) = (&shape[..axis], &shape[axis + 1..]);
+        Self {
+            value,
+            update,
+            gathered: [before, &indices.shape, after].concat(),
+            outer: Size::product(before),
+            len: shape[axis].clone(),
+            width: Size::product(after),
+            count: indices.count(),
+        }
+    }
+
+    /// The result before any update, as it is stored.
+    pub fn initial<'b>(&self, mut point: Point<'_, 'b>, offset: &Size) -> Val<'b> {
+        let node = point.cx.body.node(self.value);
+        scalar::encode(point.at_offset(node.args[0], offset), node.ty.dtype)
+    }
+
+    /// Goes through the indices in order, and visits each that falls in the band, with the line of
+    /// the result that it names and the offset of its line of updates.
+    pub fn each_index<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        matrix: &Size,
+        (top, bottom): Range<'b>,
+        visit: impl FnOnce(Val<'b>, Size),
+    ) {
+        cx.b.repeat(0, cx.size(&self.count), 1, |position| {
+            let (mut point, position) = (cx.point(None), cx.uniform(position, &self.count));
+            let index = point.at_offset(cx.body.node(self.value).args[1], &position).lane(0);
+            let line = point.checked(self.value, index, &self.len);
+            cx.b.when(line.ge(top) & line.lt(bottom), || {
+                visit(line, (matrix * &self.count + &position) * &self.width)
+            });
+        });
+    }
+
+    /// Applies the updates at `offset` to so many `lanes` of the result at `place`.
+    pub fn apply<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        offset: &Size,
+        place: Pointer<'b>,
+        lanes: usize,
+        tail: Option<Val<'b>>,
+    ) {
+        let (node, index) = (cx.body.node(self.value), cx.unflatten(offset, &self.gathered));
+        let (dtype, mut new) = (node.ty.dtype, cx.point(tail).broadcast_at(node.args[2], &index));
+        new = if lanes == 1 { new.lane(0) } else { new.splat(lanes) };
+        if let Some(op) = self.update.op() {
+            let old = scalar::decode(place.load_masked(lanes, tail), dtype);
+            new = scalar::binary(op, old, new, dtype);
+        }
+        place.store_masked(scalar::encode(new, dtype), tail);
+    }
+}
+
 pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) -> Stage {
-    let (body, node) = (task.body, task.body.node(value));
-    let &[x, indices, updates] = &node.args[..] else {
-        unreachable!("a scatter has three operands")
-    };
-    let (shape, dtype, count) = (&node.ty.shape, node.ty.dtype, body.ty(indices).count());
-    let (outer, len, width) =
-        (Size::product(&shape[..axis]), &shape[axis], Size::product(&shape[axis + 1..]));
-    let gathered = [&shape[..axis], &body.ty(indices).shape, &shape[axis + 1..]].concat();
+    let (body, scatter) = (task.body, Scatter::of(task.body, value, axis, update));
+    let Scatter { outer, len, width, .. } = &scatter;
     let bands = Size::symbol(THREADS).ceil_div(outer.maximum(1)).maximum(1);
 
     task.stage(Skeleton::Scatter, task.lanes(Scalar::F32), |cx| {
         let (first, end) = cx.tiles();
         cx.b.repeat(first, end, 1, |tile| {
             let (number, band) = (
-                cx.uniform(tile.floor_div(cx.size(&bands)), &outer),
+                cx.uniform(tile.floor_div(cx.size(&bands)), outer),
                 tile.floor_mod(cx.size(&bands)),
             );
             let [top, bottom] =
                 [band, band + 1].map(|band| (band * cx.size(len)).floor_div(cx.size(&bands)));
-            let (matrix, stride) = (len * &width, cx.size(&width));
+            let (matrix, stride) = (len * width, cx.size(width));
             let result = cx.result(0).at(cx.size(&(&number * &matrix)));
             let copied = match updated_operand(body) {
                 Some(operand) => cx.operand(operand).is(cx.result(0)).select(top, bottom),
                 None => bottom,
             };
             Sweep::ragged(&matrix).over(cx, top * stride, copied * stride, |step| {
-                let old = cx.point(step.tail).at_offset(x, &(&number * &matrix + &step.index));
-                result
-                    .at(step.first)
-                    .store_masked(scalar::encode(old, dtype).splat(cx.lanes), step.tail);
+                let old = scatter.initial(cx.point(step.tail), &(&number * &matrix + &step.index));
+                result.at(step.first).store_masked(old.splat(cx.lanes), step.tail);
             });
-
-            cx.b.repeat(0, cx.size(&count), 1, |position| {
-                let (mut point, position) = (cx.point(None), cx.uniform(position, &count));
-                let index = point.at_offset(indices, &position).lane(0);
-                let entry = point.checked(value, index, len);
-                let apply = |column: &Size, first, lanes, tail| {
-                    let index = cx
-                        .unflatten(&((&number * &count + &position) * &width + column), &gathered);
-                    let (place, mut new) = (
-                        result.at(entry * stride + first),
-                        cx.point(tail).broadcast_at(updates, &index),
-                    );
-                    new = if lanes == 1 { new.lane(0) } else { new.splat(lanes) };
-                    if let Some(op) = update.op() {
-                        new = scalar::binary(
-                            op,
-                            scalar::decode(place.load_masked(lanes, tail), dtype),
-                            new,
-                            dtype,
-                        );
-                    }
-                    place.store_masked(scalar::encode(new, dtype), tail);
-                };
-                cx.b.when(entry.ge(top) & entry.lt(bottom), || match width == 1 {
-                    true => apply(&0.into(), cx.b.index(0), 1, None),
-                    false => Sweep::plain(&width)
-                        .all(cx, |step| apply(&step.index, step.first, cx.lanes, step.tail)),
-                });
+            scatter.each_index(cx, &number, (top, bottom), |line, updates| match *width == 1 {
+                true => scatter.apply(cx, &updates, result.at(line), 1, None),
+                false => Sweep::plain(width).all(cx, |step| {
+                    let place = result.at(line * stride + step.first);
+                    scatter.apply(cx, &(&updates + &step.index), place, cx.lanes, step.tail)
+                }),
             });
         });
-        outer.clone() * &bands * width.minimum(1)
+        outer * &bands * width.minimum(1)
     })
 }
