@@ -15,8 +15,9 @@ use crate::cache::{Cache, Entries};
 use crate::canonical::base;
 use crate::fuse::{Frame, Fused, Group};
 use crate::machine::Machine;
+use crate::precision::Exact;
 use crate::schedule::{
-    Choice, Exact, Knob, Knobs, PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable,
+    Choice, Knob, Knobs, PanelSource, Schedule, Skeleton, Stage, Task, gathers, is_packable,
     schedule, updated_operand,
 };
 use crate::{Error, cost};

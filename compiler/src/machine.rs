@@ -31,8 +31,8 @@ pub(crate) struct Machine {
     pub dots_pairs: bool,
     /// How much faster than in f32 products are under the policies that the hardware serves.
     pub speedups: &'static [Speedup],
-    /// Whether every attention has a policy, and so may round its weights.
-    pub rounds_weights: bool,
+    /// If every attention has a policy, the significant bits that its weights may be rounded to.
+    pub weight_digits: Option<u32>,
     pub costs: CostModel,
 }
 
@@ -73,7 +73,7 @@ impl Machine {
             streaming_bytes: 24 << 20,
             dots_pairs: false,
             speedups: &[],
-            rounds_weights: false,
+            weight_digits: None,
             costs: CostModel { launch_ns: 1000.0, bytes_per_ns: 30.0, flops_per_ns: 150.0 },
         };
         if let Some(capability) = target.capability() {

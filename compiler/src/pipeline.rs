@@ -45,7 +45,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
     graph.verify()?;
     let graph = graph.without_gradient_marks()?;
     let contractions = Contractions::unless_plain(&graph, &options.precision)?;
-    machine.rounds_weights = contractions.as_ref().is_some_and(Contractions::rounds_all_attention);
+    machine.weight_digits = contractions.as_ref().and_then(Contractions::weight_digits);
     let rounded = contractions.map(|contractions| contractions.rounded()).transpose()?.flatten();
     let (is_rounded, graph) = (rounded.is_some(), rounded.unwrap_or(graph));
     let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;

@@ -29,6 +29,9 @@ const MOST_GPU_BLOCKS: i64 = 1056;
 /// The most elements that a GPU's block of threads keeps in its registers.
 const LONGEST_HELD_ROW: i64 = 1 << 14;
 
+/// The most rows that it adds up there.
+pub(crate) const LONGEST_HELD_SUM: i64 = 4096;
+
 /// A block has this many lines and elements or more, so that its results are few beside it.
 const LEAST_LINES: i64 = 128;
 const LEAST_BLOCK: i64 = 1 << 14;
@@ -180,10 +183,10 @@ fn hosted_height(rows: &Size) -> Size {
 }
 
 /// Blocks first grow in number until they fill a GPU, and then in height until their sums are few
-/// beside their rows.
+/// beside their rows. None is so tall that its sums could not be kept in f32.
 fn hosted_gpu_height(rows: &Size) -> Size {
     let to_fill = rows.ceil_div(MOST_GPU_BLOCKS / 4).minimum(32);
-    rows.ceil_div(MOST_GPU_BLOCKS).maximum(to_fill).maximum(8)
+    rows.ceil_div(MOST_GPU_BLOCKS).maximum(to_fill).maximum(16).minimum(LONGEST_HELD_SUM)
 }
 
 impl Blocks {

@@ -4,26 +4,71 @@ use opweld_ir::{Binary, DType, Graph, GraphError, Node, Op, Tensor, Unary, Value
 
 use crate::canonical::{Canonical, Known, pruned};
 
-/// Whether every element of `value` is a bf16, subnormals aside, going by how it is made.
-pub(crate) fn fits_bf16(graph: &Graph, value: Value) -> bool {
-    let node = graph.node(value);
-    let fits = |&arg: &Value| fits_bf16(graph, arg);
-    match &node.op {
-        _ if node.ty.dtype != DType::F32 => {
-            matches!(node.ty.dtype, DType::BF16 | DType::F8E4M3 | DType::F8E5M2)
+/// Which narrow formats hold every element of a value, subnormals aside, going by how it is made.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Exact {
+    pub f16: bool,
+    pub bf16: bool,
+    pub tf32: bool,
+}
+
+impl Exact {
+    const ALL: Self = Self { f16: true, bf16: true, tf32: true };
+
+    /// `inputs` has what is known of the graph's own, if anything is.
+    pub fn of(graph: &Graph, value: Value, inputs: &[Self]) -> Self {
+        let Node { op, args, ty, .. } = graph.node(value);
+        match (op, ty.dtype) {
+            (_, DType::F16) => Self { bf16: false, ..Self::ALL },
+            (_, DType::BF16) => Self { f16: false, ..Self::ALL },
+            (_, DType::F8E4M3 | DType::F8E5M2) => Self::ALL,
+            (_, dtype) if dtype != DType::F32 => Self::default(),
+            (Op::Input(position), _) => inputs.get(*position).copied().unwrap_or_default(),
+            (Op::Constant(tensor), _) => Self::of_numbers(tensor),
+            (Op::Unary(Unary::RoundTf32), _) => Self { tf32: true, ..Self::default() },
+            (Op::Dequantize { format, .. }, _) if format.is_mx() => {
+                Self { f16: false, ..Self::ALL }
+            }
+            (Op::Cast { .. }, _) => Self::of(graph, args[0], inputs),
+            _ => match moved_operands(op, args) {
+                [] => Self::default(),
+                moved => Self::of_all(graph, moved, inputs),
+            },
         }
-        Op::Dequantize { format, .. } => format.is_mx(),
-        Op::Constant(tensor) => tensor.count() == 1 && narrowed(tensor).is_some(),
-        Op::Cast { .. } => fits(&node.args[0]),
-        op => matches!(moved_operands(op, &node.args), moved @ [_, ..] if moved.iter().all(fits)),
     }
+
+    pub fn of_all(graph: &Graph, values: &[Value], inputs: &[Self]) -> Self {
+        let and = |a: Self, b: Self| Self {
+            f16: a.f16 && b.f16,
+            bf16: a.bf16 && b.bf16,
+            tf32: a.tf32 && b.tf32,
+        };
+        values.iter().map(|&value| Self::of(graph, value, inputs)).fold(Self::ALL, and)
+    }
+
+    /// Folding leaves a constant that was rounded, or widened, in f32.
+    fn of_numbers(tensor: &Tensor) -> Self {
+        let numbers = || tensor.bytes().as_chunks().0.iter().copied().map(f32::from_le_bytes);
+        let lack = |bits: u32| numbers().all(|x| x.to_bits() & bits == 0);
+        let is_in_range = |x: f32| x.abs() <= 65504.0 && (x * 2f32.powi(24)).fract() == 0.0;
+        let bf16 = lack(0xffff);
+        let tf32 = bf16 || lack(0x1fff);
+        Self { f16: tf32 && numbers().all(is_in_range), bf16, tf32 }
+    }
+}
+
+pub(crate) fn fits_bf16(graph: &Graph, value: Value) -> bool {
+    Exact::of(graph, value, &[]).bf16
 }
 
 /// Whether `value` is the elements of a `dequantize`, however they are moved and rounded.
 pub(crate) fn is_decoded(graph: &Graph, value: Value) -> bool {
     let Node { op, args, .. } = graph.node(value);
-    let passes_on = matches!(op, Op::Cast { .. } | Op::Unary(Unary::RoundTf32))
-        || !moved_operands(op, args).is_empty();
+    let passes_on = is_view(op)
+        || matches!(
+            op,
+            Op::Cast { .. } | Op::Unary(Unary::RoundTf32) | Op::Gather { .. } | Op::Pad { .. }
+        );
     matches!(op, Op::Dequantize { .. }) || passes_on && is_decoded(graph, args[0])
 }
 
@@ -54,8 +99,7 @@ pub(crate) fn narrow_operands(source: &Graph) -> Result<Graph, GraphError> {
             (source.node(value), args.to_vec(), Canonical { graph, known });
         // A product with one column has become a sum of products.
         let is_product = node.op == Op::Matmul || node.op == Binary::Mul.into();
-        // A constant is known to be narrow only once it has had its turn.
-        for side in [0, 1, 0].into_iter().filter(|_| is_product) {
+        for side in [0, 1].into_iter().filter(|_| is_product) {
             if builder.graph.ty(args[side]).dtype == DType::F32
                 && builder.graph.ty(args[side]).count() != 1
                 && fits_bf16(builder.graph, args[1 - side])
@@ -89,16 +133,22 @@ fn as_bf16(builder: &mut Canonical, value: Value) -> Result<Option<Value>, Graph
     (moved > 0).then(|| builder.add(op, &args)).transpose()
 }
 
-/// The operands that a view takes all its elements from. Other ops have none.
+/// The operands whose elements an op only moves. Other ops have none.
 fn moved_operands<'a>(op: &Op, args: &'a [Value]) -> &'a [Value] {
     match op {
-        Op::Reshape { .. }
-        | Op::Transpose { .. }
-        | Op::Broadcast { .. }
-        | Op::Slice { .. }
-        | Op::Window { .. }
-        | Op::Gather { .. } => &args[..1],
-        Op::Pad { .. } => args,
+        Op::Pad { .. } | Op::Concat { .. } => args,
+        _ if is_view(op) || matches!(op, Op::Gather { .. }) => &args[..1],
         _ => &[],
     }
+}
+
+pub(crate) fn is_view(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Reshape { .. }
+            | Op::Transpose { .. }
+            | Op::Slice { .. }
+            | Op::Window { .. }
+            | Op::Broadcast { .. }
+    )
 }

@@ -13,7 +13,7 @@ use opweld_ir::{Graph, Precision, RunError, Tensor};
 
 pub use auto::choose_precision;
 pub(crate) use contractions::Contractions;
-pub(crate) use exact::{fits_bf16, is_decoded, narrow_operands};
+pub(crate) use exact::{Exact, fits_bf16, is_decoded, is_view, narrow_operands};
 pub(crate) use lossless::narrow_weights;
 pub use plan::{OpKind, PrecisionError, PrecisionPlan};
 pub use speed::is_faster;
@@ -58,10 +58,14 @@ pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunEr
 }
 
 impl Contractions {
-    pub fn rounds_all_attention(&self) -> bool {
-        self.all
-            .iter()
-            .all(|own| own.kind != OpKind::Attention || own.precision() != Precision::Fp32)
+    /// The significant bits to which the policy of every attention lets its weights be rounded.
+    pub fn weight_digits(&self) -> Option<u32> {
+        let mut attention = self.all.iter().filter(|own| own.kind == OpKind::Attention);
+        attention.try_fold(0, |most, own| match own.precision() {
+            Precision::Fp32 => None,
+            Precision::Tf32 => Some(most.max(11)),
+            _ => Some(most.max(8)),
+        })
     }
 
     /// `None` if nothing is rounded.

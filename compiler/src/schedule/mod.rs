@@ -29,13 +29,14 @@ use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
 pub(crate) use contraction::{Panels, is_packable};
-pub(crate) use gpu::{Exact, expand_unserved_attention};
+pub(crate) use gpu::expand_unserved_attention;
 pub(crate) use knobs::{Choice, Knob, Knobs};
 pub(crate) use scatter::updated_operand;
 
 use crate::canonical::deduplicated;
 use crate::fuse::Frame;
 use crate::machine::Machine;
+use crate::precision::Exact;
 
 /// The kinds of launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -15,7 +15,7 @@ mod vectors;
 
 use opweld_ir::Op;
 
-pub(crate) use product::{Exact, expand_unserved_attention};
+pub(crate) use product::expand_unserved_attention;
 
 use super::{Schedule, Task};
 use crate::fuse::Frame;
@@ -26,7 +26,7 @@ const THREADS: i64 = 256;
 pub(super) fn schedule(task: Task, frame: Option<&Frame>) -> Schedule {
     let own_nest = task.body.values().find_map(|value| match task.body.node(value).op {
         Op::Matmul => Some(product::contraction(task, value)),
-        Op::Attention { .. } => Some(product::attention(task, value).into()),
+        Op::Attention { .. } => Some(product::attention(task, value)),
         Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse).into()),
         Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update).into()),
         _ => None,

@@ -127,22 +127,10 @@ impl<'b> Emitter<'b> {
     }
 }
 
-/// Stores these results at each point's offset, after all the loads.
-pub(super) fn store_together<'p, 'e: 'p, 'b: 'e>(
-    places: impl IntoIterator<Item = (&'p mut Point<'e, 'b>, &'p Size)>,
-    results: &[usize],
-) {
-    let mut places: Vec<_> = places.into_iter().collect();
-    for (point, offset) in &mut places {
-        results.iter().for_each(|&position| _ = point.encoded(position, offset));
-    }
-    for (point, offset) in places {
-        results.iter().for_each(|&position| point.store(position, offset));
-    }
-}
-
-/// The same for all the results.
+/// Stores all the results at each point's offset, after all the loads.
 pub(super) fn store_all(cx: &Emitter, places: &mut [(Point, Size)]) {
-    let results: Vec<_> = (0..cx.body.outputs().len()).collect();
-    store_together(places.iter_mut().map(|(point, offset)| (point, &*offset)), &results);
+    for (point, offset) in &mut *places {
+        (0..cx.body.outputs().len()).for_each(|position| _ = point.encoded(position, offset));
+    }
+    places.iter_mut().for_each(|(point, offset)| point.store_all(offset));
 }

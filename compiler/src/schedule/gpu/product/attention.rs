@@ -1,41 +1,46 @@
 //! The attention skeleton: a block takes one head's queries past its keys, a tile at a time, with the
 //! scores and sums in registers.
 //!
-//! Each query keeps the greatest score so far, and its sums are scaled down whenever that rises. The
-//! values arrive while the scores are made, and the next keys while the values are weighed.
+//! The values arrive while the scores are made, and the next keys while the values are weighed. Keys
+//! that are deeper than a tile take several turns, and wider values are shared out among blocks, each
+//! of which makes the scores.
 
 use std::f64::consts::LOG2_E;
 
-use itertools::{Itertools, izip};
-use opweld_ir::kernel::{GpuOp, Scalar, Val, Variable};
+use itertools::Itertools;
+use opweld_ir::kernel::{Scalar, UnaryOp, Val};
 use opweld_ir::{DType, Graph, GraphError, NanRows, Op, Size, Value, expand};
 
 use super::engine::{Engine, Sums, Tiling};
 use super::epilogue::{self, Finished, Waiting};
-use super::format::Format;
-use super::shared::SharedTile;
 use super::staging::{Operand, Source};
+use super::weights::{Rounding, Weights};
 use crate::schedule::emitter::Emitter;
-use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
-use crate::schedule::{Skeleton, Stage, Task};
+use crate::schedule::gpu::variants::{Aligned, Variants, at_most};
+use crate::schedule::gpu::vectors::{MOST_LANES, full_lanes, lanes_dividing};
+use crate::schedule::{Schedule, Skeleton, Stage, Task};
 
 const THREADS: i64 = 128;
 
-/// The widest head whose sums fit in registers.
+/// The widest tile whose sums fit in registers.
 const WIDEST: i64 = 128;
 
-/// The depth of the keys and the width of the values, if the skeleton serves them.
-fn head_sizes(graph: &Graph, args: &[Value]) -> Option<[i64; 2]> {
-    let last = |value| {
-        graph.ty(value).shape.last()?.as_constant().filter(|len| (1..=WIDEST).contains(len))
-    };
-    (graph.ty(args[0]).dtype.widened() == DType::F32).then_some([last(args[1])?, last(args[2])?])
+/// With a larger head, storing the scores costs less than making them for each tile of values.
+const LARGEST_HEAD: i64 = 4 * WIDEST;
+
+/// The depth of the keys and the width of the values.
+fn head_sizes<'g>(graph: &'g Graph, args: &[Value]) -> [&'g Size; 2] {
+    [1, 2].map(|position| graph.ty(args[position]).shape.last().expect("they are matrices"))
 }
 
-/// Any other attention becomes two products and a softmax.
+/// An attention that the skeleton does not serve becomes two products and a softmax.
 pub(crate) fn expand_unserved_attention(source: &Graph) -> Result<Graph, GraphError> {
+    let fits = |size: &Size| size.as_constant().is_none_or(|len| (1..=LARGEST_HEAD).contains(&len));
+    let is_served = |args: &[Value]| {
+        source.ty(args[0]).dtype != DType::F64 && head_sizes(source, args).into_iter().all(fits)
+    };
     source.rebuild(|graph, value, args| match source.node(value) {
-        node if matches!(node.op, Op::Attention { .. }) && head_sizes(graph, args).is_none() => {
+        node if matches!(node.op, Op::Attention { .. }) && !is_served(&node.args) => {
             expand(graph, &node.op, args)
         }
         node => Ok(graph.copy(node, args)),
@@ -48,23 +53,34 @@ struct Attention<'a> {
     batch_shape: &'a [Size],
     queries: &'a Size,
     keys: &'a Size,
+    depth: &'a Size,
     width: &'a Size,
-    /// What the products are multiplied by before the mask, and what their differences are after.
-    early_scale: Option<f64>,
-    late_scale: f64,
+    /// Whether the keys may be deeper than a tile, and the values wider.
+    is_deep: bool,
+    is_wide: bool,
+    /// Absent if it is the usual one, of a depth that is symbolic.
+    scale: Option<f64>,
+    /// Whether it multiplies the scores' differences, and not the products before the mask.
+    can_wait: bool,
     causal: bool,
     nan_rows: NanRows,
-    format: Format,
+    rounding: Rounding,
 }
 
-/// What a thread knows of one of its queries.
-struct Query<'b> {
-    peak: Variable<'b>,
-    /// The sum of this thread's own weights.
-    total: Variable<'b>,
+pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
+    let [depth, width] = head_sizes(task.body, &task.body.node(value).args);
+    let aligned = Aligned::of(task.body, &[(depth, MOST_LANES), (width, MOST_LANES)]);
+    let mut variants = Variants::new();
+    for bound in [WIDEST / 2, WIDEST] {
+        let fits = aligned.condition.minimum(at_most(&depth.maximum(width), bound));
+        variants.add(fits, || stage(aligned.task(task), value, Some(bound)));
+    }
+    variants.add(1.into(), || stage(task, value, None));
+    variants.into()
 }
 
-pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Stage {
+/// Neither head size exceeds `bound`, if there is one.
+fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
     let (body, node) = (task.body, task.body.node(value));
     let Op::Attention { scale, causal, nan_rows } = node.op else {
         unreachable!("the skeleton was chosen by this op")
@@ -73,33 +89,15 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Stage {
         |value| body.ty(value).shape.split_last_chunk().expect("attention is of matrices");
     let ((batch_shape, [queries, width]), (_, [keys, depth])) =
         (matrices(value), matrices(node.args[1]));
-    let sizes = head_sizes(body, &node.args).expect("any other was expanded");
-    // Tensor cores round the weights, which a result in f32 allows only under a policy.
-    let may_round = node.ty.dtype != DType::F32 || task.machine.rounds_weights;
-    let format =
-        if may_round { Format::of(task, &node.args[..3]) } else { Format::plain(DType::F32) };
-    let mask = node.args.get(3).copied();
+    let (rounding, mask) = (Rounding::of(task, value), node.args.get(3).copied());
 
     // A scale that can neither reorder the scores nor overflow them can wait for the exponential.
-    let scale = scale.map_or(1.0 / (sizes[0] as f64).sqrt(), |scale| scale.get());
-    let can_wait = (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale)
+    let usual = depth.as_constant().map(|depth| 1.0 / (depth as f64).sqrt());
+    let scale = scale.map(|scale| scale.get()).or(usual);
+    let can_wait = scale.is_none_or(|scale| (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale))
         && mask.is_none_or(|mask| body.ty(mask).dtype == DType::Bool);
-    let (early_scale, late_scale) =
-        if can_wait { (None, scale * LOG2_E) } else { (Some(scale), LOG2_E) };
-    let attention = Attention {
-        value,
-        mask,
-        batch_shape,
-        queries,
-        keys,
-        width,
-        early_scale,
-        late_scale,
-        causal,
-        nan_rows,
-        format,
-    };
 
+    let format = rounding.format;
     let operand = |position: usize, outer: &Size, depth: &Size| Operand {
         value: node.args[position],
         format,
@@ -113,22 +111,47 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Stage {
         operand(1, keys, depth).source(task),
         operand(2, width, keys).source(task),
     ];
-    let [depth, columns] = sizes.map(|len| (len as u64).next_power_of_two().max(16) as i64);
+    let are_lean = format.bytes() == 2 && sources.iter().all(|source| source.is_regular);
+    let extent = |size: &Size, most: i64| {
+        let len = size.as_constant().or(bound).unwrap_or(WIDEST);
+        ((len as u64).next_power_of_two() as i64).clamp(16, most)
+    };
+    // Depth takes shared memory, and no registers if it is copied there.
+    let tile_depth = extent(depth, if are_lean { 2 * WIDEST } else { WIDEST });
+    let (columns, is_deep) =
+        (extent(width, WIDEST), bound.is_none() && at_most(depth, tile_depth) != 1);
     // Twice the rows for each warp halve its reads of keys and values, where registers allow.
-    let is_lean =
-        format.bytes() == 2 && mask.is_none() && sources.iter().all(|source| source.is_regular);
+    let widest = if rounding.is_split { WIDEST / 2 } else { WIDEST };
+    let has_room = are_lean && mask.is_none() && bound.is_some() && columns <= widest;
     let rows =
-        if is_lean && queries.as_constant().is_none_or(|queries| queries > 64) { 128 } else { 64 };
-    let step = if rows * format.bytes() * depth.max(columns) > 16 << 10 { 32 } else { 64 };
+        if has_room && queries.as_constant().is_none_or(|queries| queries > 64) { 128 } else { 64 };
+    let is_crowded = is_deep || rows * format.bytes() * tile_depth.max(columns) > 16 << 10;
+    let step = if is_crowded { 32 } else { 64 };
+    let attention = Attention {
+        value,
+        mask,
+        batch_shape,
+        queries,
+        keys,
+        depth,
+        width,
+        is_deep,
+        is_wide: bound.is_none(),
+        scale,
+        can_wait,
+        causal,
+        nan_rows,
+        rounding,
+    };
     let tiling = Tiling { rows, columns, threads: THREADS, warp_columns: 1 };
     let lanes = lanes_dividing(width, full_lanes(body, &node.ty.count()));
     task.gpu_stage(Skeleton::Attention, THREADS, lanes, |cx| {
-        attention.emit(cx, &sources, tiling, [depth, step])
+        attention.emit(cx, &sources, tiling, [tile_depth, step])
     })
 }
 
 impl Attention<'_> {
-    /// `step` is the keys in a tile.
+    /// A tile of keys has `step` of them, to this `depth`.
     fn emit(
         &self,
         cx: &Emitter,
@@ -138,26 +161,32 @@ impl Attention<'_> {
     ) -> Size {
         let (b, heads, blocks) =
             (cx.b, Size::product(self.batch_shape), self.queries.ceil_div(tiling.rows));
-        let (head, block) = cx.split(cx.tile(), &heads, &blocks);
+        let strips = if self.is_wide { self.width.ceil_div(tiling.columns) } else { 1.into() };
+        let (block, strip) = cx.split(cx.tile(), &(&heads * &blocks), &strips);
+        let (head, block) = cx.split(block, &heads, &blocks);
         // Under a causal mask the last queries have the most to do, so they start first.
         let (head, top, zero) =
             (&cx.uniform(head, &heads), (cx.size(&blocks) - 1 - block) * tiling.rows, b.index(0));
+        let left = if strips == 1 { zero } else { strip * tiling.columns };
         let end = if self.causal {
             cx.size(self.keys).min(top + tiling.rows)
         } else {
             cx.size(self.keys)
         };
+        let whole_depth = if self.is_deep { cx.size(self.depth) } else { b.index(depth) };
+        let (always, has_depth) = (zero.eq(0), cx.size(self.depth).gt(0));
 
         let [queries, keys, values] = [
             q.tile(cx, [tiling.rows, depth], 1),
             k.tile(cx, [step, depth], 1),
             v.tile(cx, [tiling.columns, step], 1),
         ];
-        let weights = (self.format.bytes() != 2)
-            .then(|| SharedTile::new(cx, self.format.stored(), [tiling.rows, step], true, 1));
-        let scorer =
-            Engine::new(cx, self.format, Tiling { columns: step, ..tiling }, [queries, keys]);
-        let adder = Engine::new(cx, self.format, tiling, [queries, values]);
+        let format = self.rounding.format;
+        let scorer = Engine::new(cx, format, Tiling { columns: step, ..tiling }, [queries, keys]);
+        let adder = Engine::new(cx, format, tiling, [queries, values]);
+        let late_scale =
+            if self.can_wait { self.scale(cx, LOG2_E) } else { b.float(Scalar::F32, LOG2_E) };
+        let weights = Weights::new(&scorer, self.rounding, late_scale, self.nan_rows);
         let fetch = |source: &Source, tile, corner, is_wanted| {
             let pending = source.fetch(cx, THREADS, tile, head, corner, is_wanted);
             b.commit_copies();
@@ -167,45 +196,46 @@ impl Attention<'_> {
             b.await_copies(0);
             b.barrier();
         };
-        let float = |number| b.variable(b.float(Scalar::F32, number));
-        let state = scorer
-            .rows
-            .positions()
-            .map(|_| Query { peak: float(f64::NEG_INFINITY), total: float(0.0) })
-            .collect_vec();
+        let multiply = |products| scorer.multiply(products, &[queries, keys], &|| ());
 
-        fetch(q, queries, [top, zero], zero.eq(0)).store();
-        fetch(k, keys, [zero, zero], zero.lt(end)).store();
+        fetch(q, queries, [top, zero], has_depth).store();
+        fetch(k, keys, [zero, zero], zero.lt(end) & has_depth).store();
         let sums = adder.carry(adder.zeros(), (zero, end, step), |mut sums, key| {
             arrive();
-            let pending = fetch(v, values, [zero, key], zero.eq(0));
-            let products = scorer.multiply(scorer.zeros(), &[queries, keys], &|| ());
+            let pending = fetch(v, values, [left, key], always);
+            let products = multiply(scorer.zeros());
             pending.store();
+            let rest = (b.index(depth), whole_depth, depth);
+            let products = scorer.carry(products, rest, |products, start| {
+                b.barrier();
+                fetch(q, queries, [top, start], always).store();
+                fetch(k, keys, [key, start], always).store();
+                arrive();
+                multiply(products)
+            });
             arrive();
-            let pending = fetch(k, keys, [key + step, zero], (key + step).lt(end));
-            let mut scores = self.scores(cx, &scorer, products, head, [top, key]);
-            for (query, scores, sums) in izip!(&state, &mut scores, &mut sums) {
-                self.weigh(&scorer, query, scores, sums);
-            }
-            let sums = self.accumulate(cx, [&scorer, &adder], sums, scores, weights, values);
+            let has_more = (key + step).lt(end) & has_depth;
+            b.when(whole_depth.gt(depth), || fetch(q, queries, [top, zero], has_more).store());
+            let pending = fetch(k, keys, [key + step, zero], has_more);
+            let scores = self.scores(cx, &scorer, products, head, [top, key]);
+            let own = weights.of(scores, &mut sums);
+            let sums = weights.add_values(&adder, sums, own, values);
             pending.store();
             sums
         });
 
-        let sums = state.iter().zip(sums).map(|(query, sums)| {
-            let total = scorer.row_mates().combine_in_warp(query.total.get(), |a, b| a + b);
-            let is_dropped = match self.nan_rows {
-                NanRows::ZeroAll => !total.gt(0.0),
-                NanRows::Keep => cx.size(self.keys).eq(0),
-                _ => total.eq(0.0),
-            };
-            let factor = (!is_dropped).select(b.float(Scalar::F32, 1.0) / total, 0);
-            sums.into_iter().map(|sum| factor * sum).collect()
-        });
-        let tile = Finished { matrix: head, m: self.queries, n: self.width, corner: [top, zero] };
-        Waiting::new(cx, &adder, sums.collect())
+        let sums = weights.normalise(sums, cx.size(self.keys));
+        let tile = Finished { matrix: head, m: self.queries, n: self.width, corner: [top, left] };
+        Waiting::new(cx, &adder, sums)
             .each(cx, &tile, |vectors| epilogue::store(cx, self.value, vectors));
-        heads * blocks
+        heads * blocks * strips
+    }
+
+    /// The scale of the scores, times `factor`.
+    fn scale<'b>(&self, cx: &Emitter<'b>, factor: f64) -> Val<'b> {
+        let number = |number| cx.b.float(Scalar::F32, number);
+        let root = || cx.size(self.depth).max(1).to(Scalar::F32).unary(UnaryOp::Sqrt);
+        self.scale.map_or_else(|| number(factor) / root(), |scale| number(scale * factor))
     }
 
     /// Masks the products of the queries from `top` on with the keys from `key` on.
@@ -221,7 +251,7 @@ impl Attention<'_> {
         let (head, keys, step) =
             (cx.unflatten(head, self.batch_shape), cx.size(self.keys), scorer.tiling.columns);
         let masked = |query: Val<'b>, key: Val<'b>, product: Val<'b>| {
-            let score = self.early_scale.map_or(product, |scale| product * scale);
+            let score = if self.can_wait { product } else { product * self.scale(cx, 1.0) };
             let Some(mask) = self.mask else { return score };
             let index = [&head[..], &[cx.uniform(query, self.queries), cx.uniform(key, self.keys)]]
                 .concat();
@@ -254,72 +284,5 @@ impl Attention<'_> {
             }
         });
         scores.iter().map(|scores| scores.iter().map(|score| score.get()).collect()).collect()
-    }
-
-    /// Turns a query's scores into weights, and makes its earlier sums decay to match.
-    fn weigh<'b>(
-        &self,
-        scorer: &Engine<'_, 'b>,
-        query: &Query<'b>,
-        scores: &mut [Val<'b>],
-        sums: &mut [Val<'b>],
-    ) {
-        // A NaN is passed over here, and reaches the sums through its own weight.
-        let (old, greater) = (query.peak.get(), Val::greatest_number);
-        let new =
-            scorer.row_mates().combine_in_warp(scores.iter().copied().fold(old, greater), greater);
-        // While every score is -inf, every weight is to be zero, not NaN.
-        let shift = new.ne(f64::NEG_INFINITY).select(new, 0);
-        let weight =
-            |score: Val<'b>| ((score - shift) * self.late_scale).on_gpu(GpuOp::Exp2, Scalar::F32);
-        let scrubbed =
-            |x: Val<'b>| if self.nan_rows == NanRows::ZeroAll { x.eq(x).select(x, 0) } else { x };
-
-        let decay = scrubbed(weight(old));
-        query.peak.set(new);
-        query.total.set(
-            scores.iter().fold(query.total.get() * decay, |total, &score| total + weight(score)),
-        );
-        scores.iter_mut().for_each(|score| *score = scrubbed(weight(*score)));
-        sums.iter_mut().for_each(|sum| *sum = *sum * decay);
-    }
-
-    /// Adds the weighted values. Half floats' scores are already where tensor cores want them, and
-    /// any others go through `shared`.
-    fn accumulate<'b>(
-        &self,
-        cx: &Emitter<'b>,
-        [scorer, adder]: [&Engine<'_, 'b>; 2],
-        mut sums: Sums<'b>,
-        weights: Sums<'b>,
-        shared: Option<SharedTile<'b>>,
-        values: SharedTile<'b>,
-    ) -> Sums<'b> {
-        let Some(shared) = shared else {
-            let fragment = |number: i64, step: i64| {
-                let word = |(down, along): (usize, usize)| {
-                    let pair =
-                        &weights[2 * number as usize + down][4 * step as usize + 2 * along..][..2];
-                    self.format.encode(Val::vector(pair)).packed(Scalar::I32)
-                };
-                Val::vector(&[(0, 0), (1, 0), (0, 1), (1, 1)].map(word))
-            };
-            for step in 0..adder.steps(values) {
-                let lefts =
-                    (0..adder.rows.count / 2).map(|number| fragment(number, step)).collect_vec();
-                adder.add_products(&mut sums, &lefts, values, step);
-            }
-            return sums;
-        };
-        let run = scorer.columns.run as usize;
-        for (row, weights) in scorer.rows.positions().zip(weights) {
-            for (column, weights) in
-                scorer.columns.positions().step_by(run).zip(weights.chunks(run))
-            {
-                shared.at(row, column).store(self.format.encode(Val::vector(weights)));
-            }
-        }
-        cx.b.barrier();
-        adder.multiply(sums, &[shared, values], &|| ())
     }
 }

@@ -2,7 +2,7 @@
 
 use opweld_ir::{DType, Format, Graph, Op, PadMode, Value};
 
-use super::exact::is_view;
+use crate::precision::is_view;
 use crate::schedule::Task;
 
 /// An operand's codes, laid out as it is, and its tensor's scale or those of its blocks, likewise.

@@ -3,7 +3,7 @@
 use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val};
 use opweld_ir::{DType, Op, PadMode, Size, Unary, Value};
 
-use super::exact::{Exact, is_view};
+use crate::precision::{Exact, is_view};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::index::{Spread, broadcast, flatten};
 use crate::schedule::quantized::block;

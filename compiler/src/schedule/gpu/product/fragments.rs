@@ -64,7 +64,7 @@ impl<'b> Engine<'_, 'b> {
             .collect()
     }
 
-    /// Adds one step's products.
+    /// Adds one step's products. `lefts` may go on with further operands, for the same right one.
     pub fn add_products(
         &self,
         sums: &mut Sums<'b>,
@@ -73,7 +73,9 @@ impl<'b> Engine<'_, 'b> {
         step: i64,
     ) {
         self.each_patch(sums, right, step, |sums, patch, right| {
-            sums.plus_product(self.mma(), lefts[patch.left as usize], right)
+            let lefts =
+                lefts.iter().skip(patch.left as usize).step_by(self.rows.count as usize / 2);
+            lefts.fold(sums, |sums, &left| sums.plus_product(self.mma(), left, right))
         });
     }
 

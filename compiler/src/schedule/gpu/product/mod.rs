@@ -5,15 +5,14 @@ mod coded;
 mod contraction;
 mod engine;
 mod epilogue;
-mod exact;
 mod format;
 mod fragments;
 mod gemv;
 mod pipeline;
 mod shared;
 mod staging;
+mod weights;
 
 pub(crate) use attention::expand_unserved_attention;
 pub(super) use attention::schedule as attention;
 pub(super) use contraction::schedule as contraction;
-pub(crate) use exact::Exact;

@@ -86,9 +86,13 @@ impl<'b> SharedTile<'b> {
         let (near_line, near_place) = (line.0 + line.1 % lines, place.0 + place.1 % period);
         let far = (line.1 - line.1 % lines) * len + place.1 - place.1 % period;
         // Across the depth, tensor cores want two vectors of words from each of four lines, and
-        // bytes from the first or last two of every four.
+        // bytes from the first or last two of every four. Along it, words are stored a few
+        // vectors to each of a few lines, which the bits' reversal spreads evenly.
         let twist = match self.of.bytes() {
             4 if !self.is_along_depth => near_line * 2,
+            4 if vectors == BANK_VECTORS => {
+                (near_line * 4) | (near_line & 2) | ((near_line >> 2) & 1)
+            }
             1 if !self.is_along_depth => {
                 ((near_line >> 2) * 2 + (near_line & 1)).floor_div(BANK_VECTORS / vectors)
             }

@@ -1,11 +1,15 @@
 //! The row and column skeletons: a team of threads takes each row through its reductions.
 //!
-//! A row that fits is read once and held in the team's registers. Any other is read again for each
-//! pass. For rows, the members of a team are neighbours. For columns, the teams are.
+//! A row is read once, and held in the team's registers and then in shared memory. What fits in
+//! neither is read again for each pass. For rows, the members of a team are neighbours. For columns,
+//! the teams are.
 
+mod passes;
 mod plan;
 mod quantize;
+mod ragged;
 mod row;
+mod stash;
 mod sums;
 
 use itertools::Itertools;
@@ -17,10 +21,11 @@ use super::variants::{Aligned, Variants, at_most};
 use super::vectors::lanes_dividing;
 use crate::fuse::{Frame, Role};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
+use crate::split::LONGEST_HELD_SUM;
 use plan::{Plan, Shape};
 use quantize::{Quantizer, handed_bytes};
 use row::Row;
-use sums::{LONGEST_HELD_SUM, Sums};
+use sums::Sums;
 
 pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
     let shape = Shape::of(task, frame);
@@ -65,22 +70,22 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
     let sums = frame.block_sums(task.body).collect_vec();
 
     let (mut variants, mut is_streamed) = (Variants::new(), Size::default());
+    let is_short = sums.first().map_or(1.into(), |(_, sum)| at_most(&sum.height, LONGEST_HELD_SUM));
+    let mut add = |task: Task, frame: &Frame, condition: &Size, plans: Vec<(Plan, Size)>| {
+        for (plan, fits) in plans {
+            let (fits, build) = (condition.minimum(fits), || stage(task, frame, &plan));
+            match plan.turns {
+                Some(_) => _ = variants.add(fits.minimum(&is_short), build),
+                None => is_streamed = &is_streamed + variants.add(fits, build),
+            }
+        }
+    };
     // Sums over blocks are known by how their sizes are spelled, which must have survived.
     if aligned_frame.block_sums(aligned.task(task).body).count() == sums.len() {
         let (task, frame) = (aligned.task(task), &aligned_frame);
-        if let Some((plan, fits)) = shape.held(task.body, frame) {
-            let is_short =
-                sums.first().map_or(1.into(), |(_, sum)| at_most(&sum.height, LONGEST_HELD_SUM));
-            variants.add(aligned.condition.minimum(fits).minimum(is_short), || {
-                stage(task, frame, &plan)
-            });
-        }
-        is_streamed = variants.add(aligned.condition.clone(), || {
-            stage(task, frame, &shape.streamed(task.body, frame))
-        });
+        add(task, frame, &aligned.condition, shape.plans(task.body, frame));
     }
-    is_streamed = is_streamed
-        + variants.add(1.into(), || stage(task, frame, &shape.streamed(task.body, frame)));
+    add(task, frame, &1.into(), shape.unaligned_plans(task.body, frame));
 
     let totals = sums.first().filter(|_| is_streamed != 0).map(|(_, sum)| {
         PanelSource::Temporary(
@@ -97,15 +102,18 @@ fn stage(task: Task, frame: &Frame, plan: &Plan) -> Stage {
         let (team, teams) = Team::of(cx, plan.threads, bits, plan.is_interleaved);
         let rows =
             if plan.is_across { cx.vectors(&frame.rows.count()) } else { frame.rows.count() };
-        let row = |number, end| Row::new(cx, frame, plan, team, number, number.lt(end));
+        let single = &cx.with_lanes(1);
+        let row = |number, end| {
+            Row::new([cx, single], plan, team, frame.rows.clone(), (number, number.lt(end)))
+        };
         if !frame.roles.contains(&Role::Blocks) {
-            row(cx.tile() * teams.size(cx) + teams.member(cx), cx.size(&rows)).compute(None);
+            row(cx.tile() * teams.size(cx) + teams.member(cx), cx.size(&rows)).compute(frame, None);
             return (rows * power_of_two(&plan.members, plan.most_members)).ceil_div(plan.threads);
         }
         let sums = Sums::new(cx, frame, plan, team);
         let (first, end) = sums.rows;
         cx.b.repeat(first, end, teams.size(cx), |start| {
-            row(start + teams.member(cx), end).compute(Some((&sums, start)))
+            row(start + teams.member(cx), end).compute(frame, Some((&sums, start)))
         });
         sums.finish(teams)
     })

@@ -1,8 +1,11 @@
 //! How the rows are shared out among threads.
 
+use opweld_ir::kernel::WARP;
 use opweld_ir::{Graph, Size, Value};
 
 use super::quantize::Quantizer;
+use super::ragged::SECTOR_BYTES;
+use super::stash::{STASH_BYTES, reduced_operands};
 use crate::cost::estimate;
 use crate::fuse::{Frame, Role};
 use crate::rows::Rows;
@@ -33,8 +36,13 @@ pub(super) struct Plan {
     /// A team has this many threads, rounded up to a power of two, or else the most.
     pub members: Size,
     pub most_members: i64,
-    /// How many vectors each member holds, if the row is held.
-    pub held: Option<i64>,
+    /// The elements in a sector, if the rows are [ragged](super::ragged).
+    pub sector: Option<i64>,
+    /// How many vectors each member has, if there are registers for each: for itself, or its sums.
+    pub turns: Option<i64>,
+    /// How many vectors each member keeps in registers, and how many more in shared memory.
+    pub held: i64,
+    pub stashed: i64,
 }
 
 /// What all the variants of a launch have in common.
@@ -86,10 +94,26 @@ impl Shape {
         }
     }
 
+    /// The elements in a sector, if the rows are better taken as ragged than with fewer lanes.
+    fn sector(&self, body: &Graph, frame: &Frame) -> Option<i64> {
+        let rows = &frame.rows;
+        let sector = (SECTOR_BYTES / streams(body, &rows.elements()).min()?).min(WARP / 2);
+        // A sum across the rows, or a block of codes, has to stay with one thread.
+        let can_shift =
+            !frame.roles.iter().any(|role| matches!(role, Role::Blocks | Role::Quantized));
+        let pays = lanes_dividing(&rows.run, self.full_lanes) < self.full_lanes
+            && rows.run.as_constant().is_none_or(|len| len >= 4 * sector);
+        (rows.are_contiguous() && !self.is_across && can_shift && pays).then_some(sector)
+    }
+
     /// A plan with about so many vectors for each thread, and the vectors in a row.
     fn plan(&self, body: &Graph, frame: &Frame, each: i64) -> (Plan, Size) {
         let rows = &frame.rows;
-        let (lanes, is_across) = (lanes_dividing(self.axis(rows), self.full_lanes), self.is_across);
+        let (sector, is_across) = (self.sector(body, frame), self.is_across);
+        let lanes = match sector {
+            Some(_) => self.full_lanes,
+            None => lanes_dividing(self.axis(rows), self.full_lanes),
+        };
         let vectors = if is_across { rows.len() } else { rows.len().floor_div(lanes) };
         let is_interleaved =
             is_across || rows.run != 1 && rows.are_columns() && estimate(&rows.run) <= lanes as f64;
@@ -105,7 +129,10 @@ impl Shape {
             }
             false => (vectors.ceil_div(each).maximum(vectors.minimum(NEIGHBOURS)), THREADS),
         };
-        // A team has room for a whole block of whatever is quantised.
+        // A team has members for both edges of a ragged row, and stores its sums in pairs.
+        let has_sums = frame.roles.contains(&Role::Blocks);
+        let members = members.maximum(sector.map_or(2 * i64::from(has_sums), |sector| 2 * sector));
+        // It has room for a whole block of whatever is quantised.
         let along = Quantizer::all(body, frame).into_iter().filter(|own| own.band.is_none());
         let members = along.fold(members, |members, own| {
             members.maximum(
@@ -117,13 +144,47 @@ impl Shape {
         let is_small = !is_interleaved && at_most(&members, THREADS / 2) == 1;
         let threads = if is_small { THREADS / 2 } else { THREADS };
         let most_members = most_members.min(threads);
-        (
-            Plan { threads, lanes, is_across, is_interleaved, members, most_members, held: None },
-            vectors,
-        )
+        let (turns, held, stashed) = (None, 0, 0);
+        let plan = Plan {
+            threads,
+            lanes,
+            is_across,
+            is_interleaved,
+            members,
+            most_members,
+            sector,
+            turns,
+            held,
+            stashed,
+        };
+        (plan, vectors)
     }
 
-    pub fn streamed(&self, body: &Graph, frame: &Frame) -> Plan {
+    /// Each with the condition that the rows fit it, the best first. The last serves any.
+    pub fn plans(&self, body: &Graph, frame: &Frame) -> Vec<(Plan, Size)> {
+        let writes =
+            frame.roles.iter().any(|role| matches!(role, Role::Elements | Role::Quantized));
+        let passes = reduction_passes(body, |_| true).len() + usize::from(writes);
+        let keeps = passes > 1 || frame.roles.contains(&Role::Blocks);
+        let (held, long) = match keeps {
+            true => (self.held(body, frame), self.long(body, frame)),
+            false => (None, None),
+        };
+        let last = long.unwrap_or_else(|| self.streamed(body, frame));
+        held.into_iter().chain([(last, 1.into())]).collect()
+    }
+
+    /// Those that are worth their code for the sizes that the aligned variants leave.
+    pub fn unaligned_plans(&self, body: &Graph, frame: &Frame) -> Vec<(Plan, Size)> {
+        if self.sector(body, frame).is_some() {
+            return self.plans(body, frame);
+        }
+        // With sums in memory, a whole block would take each row, however short.
+        let held = self.held(body, frame).filter(|_| frame.roles.contains(&Role::Blocks));
+        held.into_iter().chain([(self.streamed(body, frame), 1.into())]).collect()
+    }
+
+    fn streamed(&self, body: &Graph, frame: &Frame) -> Plan {
         let (plan, _) = self.plan(body, frame, IN_FLIGHT);
         // Sums in memory must have one owner.
         let members =
@@ -131,38 +192,84 @@ impl Shape {
         Plan { members, ..plan }
     }
 
-    /// A plan that holds the rows, if that can pay, and the condition that they fit.
-    pub fn held(&self, body: &Graph, frame: &Frame) -> Option<(Plan, Size)> {
-        let rows = &frame.rows;
-        let sums = frame.results(body, Role::Blocks).count() as i64;
-        let stored = frame.results(body, Role::Elements).count() as i64;
-        let writes = stored > 0 || frame.roles.contains(&Role::Quantized);
-        if sums == 0 && reduction_passes(body, |_| true).len() + usize::from(writes) <= 1 {
-            return None;
-        }
+    /// A plan that holds the rows in registers, and the condition that they fit.
+    fn held(&self, body: &Graph, frame: &Frame) -> Option<(Plan, Size)> {
+        let (Load { operands, sums, words }, (Plan { lanes, sector, .. }, _)) =
+            (Load::of(body, frame), self.plan(body, frame, IN_FLIGHT));
         // Each operand and each sum is live throughout, and so is about one value between them.
-        let words = streams(body, &rows.elements()).max().unwrap_or(0).max(4) / 4;
-        let is_large = |&&input: &&Value| {
-            2.0 * estimate(&body.ty(input).count()) >= estimate(&rows.elements())
-        };
-        let live = body.inputs().iter().filter(is_large).count().max(1) as i64 + sums + 1;
-        let lanes = lanes_dividing(self.axis(rows), self.full_lanes);
+        let live = operands + sums + 1;
         let most = (HELD_REGISTERS / (live * words * lanes)).clamp(1, MOST_HELD);
+        let holding = |each, plan| Plan { turns: Some(each), held: each, ..plan };
 
         let (plan, vectors) = self.plan(body, frame, IN_FLIGHT.min(most));
         let members = power_of_two(&plan.members, plan.most_members);
         match vectors.ceil_div(members).as_constant() {
-            Some(each) => (each <= most).then(|| (Plan { held: Some(each), ..plan }, 1.into())),
+            Some(each) => (each <= most).then(|| (holding(each, plan), 1.into())),
             None if plan.is_interleaved => None,
             None => {
-                // Short rows pay for all the vectors too, so there are fewer. A loop over rows also
-                // keeps the place of each.
+                // Short rows pay for all the vectors too, so there are fewer, and fewer still for
+                // the rarer rows that are unaligned. A loop over rows also keeps the place of each.
                 let most = (HELD_REGISTERS / ((live + sums.min(1)) * words * lanes)).clamp(1, most);
-                let each = 1 << (most.min(2 * MOST_HELD / lanes)).ilog2();
+                let affordable = if sector.is_none() && lanes == self.full_lanes {
+                    2 * MOST_HELD / lanes
+                } else {
+                    IN_FLIGHT
+                };
+                let each = 1 << most.min(affordable).ilog2();
                 let (plan, vectors) = self.plan(body, frame, each);
                 let fits = at_most(&vectors, each * plan.most_members);
-                Some((Plan { held: Some(each), ..plan }, fits))
+                Some((holding(each, plan), fits))
             }
+        }
+    }
+
+    /// A plan for rows that are too long for that: a block takes each, and [stashes](super::stash) it.
+    fn long(&self, body: &Graph, frame: &Frame) -> Option<Plan> {
+        let (Load { operands, sums, words }, (plan, vectors)) =
+            (Load::of(body, frame), self.plan(body, frame, IN_FLIGHT));
+        let kept = reduced_operands(body, &frame.rows).into_iter();
+        let bytes: usize =
+            kept.map(|position| body.ty(body.inputs()[position]).dtype.bytes()).sum();
+        let room = STASH_BYTES.checked_div(bytes as i64 * plan.lanes * THREADS)?;
+        let passes = reduction_passes(body, |value| {
+            Rows::of(body, body.node(value)).as_ref() == Some(&frame.rows)
+        });
+        if plan.is_interleaved || passes.is_empty() || room == 0 {
+            return None;
+        }
+        let (threads, members, most_members) = (THREADS, THREADS.into(), THREADS);
+        let plan = Plan { threads, members, most_members, stashed: room, ..plan };
+        let Some(turns) = vectors.ceil_div(THREADS).as_constant() else { return Some(plan) };
+
+        let (rest, spare) = ((turns - room).max(0), HELD_REGISTERS / (words * plan.lanes));
+        let plan = Plan { stashed: turns - rest, ..plan };
+        // Registers and shared memory keep other blocks out, so they are taken only for a good gain.
+        if sums > 0 && turns * sums <= spare {
+            Some(Plan { turns: Some(turns), ..plan })
+        } else if sums == 0 && rest * operands <= spare {
+            Some(Plan { held: rest, ..plan })
+        } else {
+            (turns <= 4 * room).then_some(plan)
+        }
+    }
+}
+
+/// What takes registers for each element of a row: large operands and sums, of so many words each.
+struct Load {
+    operands: i64,
+    sums: i64,
+    words: i64,
+}
+
+impl Load {
+    fn of(body: &Graph, frame: &Frame) -> Self {
+        let elements = frame.rows.elements();
+        let is_large =
+            |&&input: &&Value| 2.0 * estimate(&body.ty(input).count()) >= estimate(&elements);
+        Self {
+            operands: body.inputs().iter().filter(is_large).count().max(1) as i64,
+            sums: frame.results(body, Role::Blocks).count() as i64,
+            words: streams(body, &elements).max().unwrap_or(0).max(4) / 4,
         }
     }
 }

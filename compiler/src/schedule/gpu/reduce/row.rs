@@ -1,24 +1,19 @@
-//! One thread's part in one row.
+//! The vectors that one thread has of one row, and where each pass finds them.
+
+use std::ops::Range;
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::kernel::Val;
 use opweld_ir::{Size, Value};
 
-use super::plan::{IN_FLIGHT, NEIGHBOURS, Plan};
-use super::quantize::{Quantizer, handed_over};
-use super::sums::Sums;
-use crate::fuse::{Frame, Role};
+use super::plan::{IN_FLIGHT, Plan};
+use super::ragged::Ragged;
+use super::stash::Stash;
 use crate::rows::Rows;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::gpu::team::Team;
-use crate::schedule::gpu::vectors::{lanes_dividing, store_together};
-use crate::schedule::passes::reduction_passes;
 use crate::schedule::point::Point;
-use crate::schedule::reduction::Reducer;
 use crate::schedule::scalar;
-
-/// A sum that may be longer than this is kept in f64.
-const LONG_SUM: i64 = 4096;
 
 /// The offset of the element at `[runs, run]` in the row at `[outer, inner]`.
 pub(super) fn offset(rows: &Rows, row: &[Size; 2], place: &[Size; 2]) -> Size {
@@ -29,270 +24,216 @@ pub(super) fn offset(rows: &Rows, row: &[Size; 2], place: &[Size; 2]) -> Size {
 pub(super) struct Slot<'e, 'b> {
     pub point: Point<'e, 'b>,
     pub offset: Size,
+    /// In a ragged row, the same offset in a form that shows its alignment.
+    aligned: Option<Val<'b>>,
     /// Which of the row's vectors it is, and whether there is such a one.
     pub number: Val<'b>,
     pub is_wanted: Val<'b>,
+    /// Which of this thread's vectors it is, outside a loop.
+    pub turn: usize,
 }
 
 pub(super) struct Row<'e, 'b> {
-    cx: &'e Emitter<'b>,
-    frame: &'e Frame,
-    plan: &'e Plan,
-    team: Team<'b>,
-    rows: Rows,
-    index: [Size; 2],
+    pub cx: &'e Emitter<'b>,
+    pub plan: &'e Plan,
+    pub team: Team<'b>,
+    pub rows: Rows,
+    pub index: [Size; 2],
     /// A team without a row still takes part in the block's barriers.
-    exists: Val<'b>,
-    reduced: Vec<(Value, Val<'b>)>,
-    held: Option<Vec<Slot<'e, 'b>>>,
+    pub exists: Val<'b>,
+    pub reduced: Vec<(Value, Val<'b>)>,
+    ragged: Option<Ragged<'b>>,
+    /// Those that stay in registers, how many of them are vectors, and whether there are no others.
+    held: Vec<Slot<'e, 'b>>,
+    held_vectors: i64,
+    pub is_held: bool,
+    stash: Option<Stash<'b>>,
 }
 
 impl<'e, 'b> Row<'e, 'b> {
+    /// `single` is the emitter with one lane.
     pub fn new(
-        cx: &'e Emitter<'b>,
-        frame: &'e Frame,
+        [cx, single]: [&'e Emitter<'b>; 2],
         plan: &'e Plan,
         team: Team<'b>,
-        number: Val<'b>,
-        exists: Val<'b>,
+        rows: Rows,
+        (number, exists): (Val<'b>, Val<'b>),
     ) -> Self {
-        let rows = frame.rows.clone();
         let index = match plan.is_across && rows.inner == 1 {
             true => [cx.vector(number, &rows.outer), 0.into()],
             false => matrix_index(cx, number, [&rows.outer, &rows.inner], plan.is_across),
         };
-        let mut row =
-            Self { cx, frame, plan, team, rows, index, exists, reduced: Vec::new(), held: None };
-        row.held = plan.held.map(|count| row.slots(cx.b.index(0), count));
-        row
-    }
-
-    /// `sums` comes with the first row that any team has in this round.
-    pub fn compute(mut self, sums: Option<(&Sums<'e, 'b>, Val<'b>)>) {
-        let (body, frame) = (self.cx.body, self.frame);
-        for pass in reduction_passes(body, |value| {
-            Rows::of(body, body.node(value)).as_ref() == Some(&frame.rows)
-        }) {
-            self.reduce(&pass);
-        }
-        let full = frame.results(body, Role::Elements).map(|(position, _)| position).collect_vec();
-        let along = Quantizer::all(body, frame).into_iter().filter(|own| own.band.is_none());
-        let (spanning, others): (Vec<_>, Vec<_>) =
-            along.partition(|own| own.spans(&frame.rows.run));
-        if !full.is_empty() || sums.is_some() || !spanning.is_empty() {
-            let quantize = self.quantizing(&spanning);
-            self.sweep(|slots| {
-                sums.into_iter().for_each(|(sums, row)| sums.add(row, slots));
-                store(slots, &full);
-                quantize(slots);
-            });
-        }
-        others.chunks(1).for_each(|own| self.quantize_lines(own));
-        self.hand_over();
-        self.store_statistics(frame.results(body, Role::Statistic).map(|(position, _)| position));
-
-        let own_rows = |(position, value)| Some((Rows::of(body, body.node(value))?, position));
-        for (own, results) in frame
-            .results(body, Role::Parts)
-            .filter_map(own_rows)
-            .into_group_map()
-            .into_iter()
-            .sorted()
-        {
-            self.reduce_parts(own, &results);
-        }
-        let share = |(position, value)| {
-            Some((body.ty(value).count().exact_div(frame.rows.count())?, position))
-        };
-        for (len, results) in frame
-            .results(body, Role::Resized)
-            .filter_map(share)
-            .into_group_map()
-            .into_iter()
-            .sorted()
-        {
-            let cx = &self.cx.with_lanes(lanes_dividing(&len, self.plan.lanes) as usize);
-            self.beside(cx, Rows { run: len, ..self.rows.clone() })
-                .sweep(|slots| store(slots, &results));
-        }
-    }
-
-    /// The same team and reductions, for a row of another tensor.
-    fn beside<'c>(&self, cx: &'c Emitter<'b>, rows: Rows) -> Row<'c, 'b>
-    where
-        'e: 'c,
-    {
-        let Self { frame, plan, team, exists, .. } = *self;
-        Row {
+        let len = cx.size(&rows.run);
+        let ragged = plan.sector.map(|sector| Ragged::new(sector, cx.size(&index[0]) * len, len));
+        let mut all = Self {
             cx,
-            frame,
             plan,
             team,
             rows,
-            index: self.index.clone(),
+            index,
             exists,
+            reduced: Vec::new(),
+            ragged,
+            held: Vec::new(),
+            held_vectors: plan.held,
+            is_held: plan.turns == Some(plan.held),
+            stash: None,
+        };
+        all.held = all.slots(cx.b.index(0), 0..plan.held);
+        all.held.extend(ragged.map(|ragged| {
+            let (column, is_own) = ragged.edge(team.member(cx), len);
+            let offset =
+                offset(&all.rows, &all.index, &[0.into(), cx.uniform(column, &all.rows.run)]);
+            let is_wanted = exists & is_own;
+            let point = single.point_if(is_wanted);
+            Slot { point, offset, aligned: None, number: column, is_wanted, turn: 0 }
+        }));
+        all.stash = (plan.stashed > 0).then(|| Stash::new(cx, plan, &all.rows));
+        all
+    }
+
+    /// The same team and reductions, for a row of another tensor.
+    pub fn beside<'c>(&self, cx: &'c Emitter<'b>, rows: Rows) -> Row<'c, 'b>
+    where
+        'e: 'c,
+    {
+        Row {
+            cx,
+            plan: self.plan,
+            team: self.team,
+            rows,
+            index: self.index.clone(),
+            exists: self.exists,
             reduced: self.reduced.clone(),
-            held: None,
+            ragged: None,
+            held: Vec::new(),
+            held_vectors: 0,
+            is_held: false,
+            stash: None,
         }
     }
 
-    fn point(&self, is_wanted: Val<'b>) -> Point<'e, 'b> {
+    /// Supplies the result of a reduction to all that follows.
+    pub fn give(&mut self, value: Value, result: Val<'b>) {
+        self.held.iter_mut().for_each(|slot| slot.point.give(value, result));
+        self.reduced.push((value, result));
+    }
+
+    pub fn point(&self, is_wanted: Val<'b>) -> Point<'e, 'b> {
         let mut point = self.cx.point_if(is_wanted);
         self.reduced.iter().for_each(|&(value, result)| point.give(value, result));
         point
     }
 
-    fn vectors(&self) -> Val<'b> {
-        let len = self.rows.len();
-        self.cx.size(&if self.plan.is_across { len } else { self.cx.vectors(&len) })
+    /// Visits them all, several at a time.
+    pub fn sweep(&mut self, mut visit: impl FnMut(&mut [Slot<'e, 'b>])) {
+        visit(&mut self.held);
+        if self.is_held {
+            return;
+        }
+        let (b, members) = (self.cx.b, self.team.size(self.cx));
+        let turns = self.most_vectors().ceil_div(members).as_integer();
+        let count =
+            turns.map_or(IN_FLIGHT, |turns| (turns - self.held_vectors).clamp(1, IN_FLIGHT));
+        b.repeat(members * self.held_vectors, self.vectors(), members * count, |skipped| {
+            visit(&mut self.slots(skipped, 0..count))
+        });
+        self.stash.iter_mut().for_each(|stash| stash.is_filled = true);
     }
 
-    /// This member's next `count` vectors after the first `skipped` of the row.
-    fn slots(&self, skipped: Val<'b>, count: i64) -> Vec<Slot<'e, 'b>> {
-        let (cx, rows) = (self.cx, &self.rows);
-        let slot = |slot: i64| {
-            let first = skipped + self.team.size(cx) * slot;
+    /// The same for the last pass, with no loop if each turn has sums in registers.
+    pub fn last_sweep(&mut self, mut visit: impl FnMut(&mut [Slot<'e, 'b>])) {
+        let Some(turns) = self.plan.turns else { return self.sweep(visit) };
+        visit(&mut self.held);
+        for turn in self.held_vectors..turns {
+            visit(&mut self.slots(self.cx.b.index(0), turn..turn + 1));
+        }
+    }
+
+    fn most_vectors(&self) -> Val<'b> {
+        let lanes = if self.plan.is_across { 1 } else { self.cx.lanes as i64 };
+        self.cx.size(&self.rows.len().floor_div(lanes))
+    }
+
+    fn vectors(&self) -> Val<'b> {
+        self.ragged.map_or_else(|| self.most_vectors(), |ragged| ragged.vectors(self.cx))
+    }
+
+    /// This member's vectors at these turns, counted after the first `skipped` of the row.
+    fn slots(&self, skipped: Val<'b>, turns: Range<i64>) -> Vec<Slot<'e, 'b>> {
+        let (cx, rows, members) = (self.cx, &self.rows, self.team.size(self.cx));
+        let least =
+            self.ragged.map_or(self.vectors(), |ragged| ragged.least_vectors(cx, &rows.run));
+        let slot = |turn: i64| {
+            let first = skipped + members * turn;
             let number = first + self.team.member(cx);
-            let is_surely_in =
-                (first + self.team.size(cx)).le(self.vectors()).as_integer() == Some(1);
+            let is_surely_in = (first + members).le(least).as_integer() == Some(1);
             let is_wanted =
                 if is_surely_in { self.exists } else { self.exists & number.lt(self.vectors()) };
-            let place = matrix_index(cx, number, [&rows.runs, &rows.run], !self.plan.is_across);
-            Slot {
-                point: self.point(is_wanted),
-                offset: offset(rows, &self.index, &place),
-                number,
-                is_wanted,
-            }
-        };
-        (0..count).map(slot).collect()
-    }
-
-    /// Visits all this member's vectors, several at a time.
-    fn sweep(&mut self, mut visit: impl FnMut(&mut [Slot<'e, 'b>])) {
-        if let Some(slots) = &mut self.held {
-            return visit(slots);
-        }
-        let (cx, members) = (self.cx, self.team.size(self.cx));
-        let count = self
-            .vectors()
-            .ceil_div(members)
-            .as_integer()
-            .map_or(IN_FLIGHT, |each| each.clamp(1, IN_FLIGHT));
-        cx.b.repeat(0, self.vectors(), members * count, |skipped| {
-            visit(&mut self.slots(skipped, count))
-        });
-    }
-
-    fn reduce(&mut self, reductions: &[Value]) {
-        let (cx, is_across, is_held) = (self.cx, self.plan.is_across, self.held.is_some());
-        let reducers = reductions.iter().map(|&value| Reducer::of(cx, value)).collect_vec();
-        let lanes = if is_across { cx.lanes } else { 1 };
-        let start = |reducer: &Reducer<'b>| match !is_held && reducer.is_sum_beyond(LONG_SUM) {
-            true => cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(lanes)),
-            false => cx.b.variable(reducer.identity.splat(lanes)),
-        };
-        let totals = reducers.iter().map(start).collect_vec();
-        self.sweep(|slots| {
-            for ((&value, reducer), total) in reductions.iter().zip(&reducers).zip(&totals) {
-                let combine = |a, b| reducer.combine(a, b);
-                let terms = slots.iter_mut().map(|slot| {
-                    let terms = slot
-                        .point
-                        .at_offset(cx.body.node(value).args[0], &slot.offset)
-                        .splat(cx.lanes);
-                    slot.is_wanted.select(
-                        if is_across { terms } else { terms.fold_lanes(combine) },
-                        reducer.identity,
-                    )
-                });
-                if let Some(part) = terms.tree_reduce(combine) {
-                    let earlier = total.get();
-                    total.set(combine(earlier, part.to(earlier.scalar())));
+            let (place, aligned) = match self.ragged.map(|own| own.vector(cx, number, &rows.run)) {
+                Some((columns, aligned)) => ([0.into(), columns], Some(aligned)),
+                None => {
+                    (matrix_index(cx, number, [&rows.runs, &rows.run], !self.plan.is_across), None)
                 }
-            }
-        });
-        for ((&value, reducer), total) in reductions.iter().zip(&reducers).zip(totals) {
-            let own = (total.get().to(reducer.identity.scalar()), reducer.dtype.widened());
-            let result = reducer.finish(
-                self.team.combine(cx, self.plan.threads, own, |a, b| reducer.combine(a, b)),
-            );
-            self.held.iter_mut().flatten().for_each(|slot| slot.point.give(value, result));
-            self.reduced.push((value, result));
+            };
+            let (point, offset) = (self.point(is_wanted), offset(rows, &self.index, &place));
+            Slot { point, offset, aligned, number, is_wanted, turn: turn as usize }
+        };
+        let mut slots = turns.map(slot).collect_vec();
+        if self.ragged.is_some() || self.stash.is_some() {
+            self.load(&mut slots);
         }
+        slots
     }
 
-    fn store_statistics(&self, results: impl Iterator<Item = usize>) {
-        let mut point = self.point(self.exists & self.team.member(self.cx).eq(0));
-        results.for_each(|position| {
-            point.store(position, &(&self.index[0] * &self.rows.inner + &self.index[1]))
-        });
-    }
-
-    /// What quantises vectors of this row as one line.
-    fn quantizing<'q>(
-        &self,
-        quantizers: &'q [Quantizer],
-    ) -> impl Fn(&mut [Slot<'e, 'b>]) + use<'q, 'e, 'b> {
-        let (cx, threads, exists, number, len) =
-            (self.cx, self.plan.threads, self.exists, self.index[0].clone(), self.rows.run.clone());
-        move |slots| {
-            for quantizer in quantizers {
-                slots.iter_mut().for_each(|slot| {
-                    quantizer.along(cx, threads, (cx.size(&number), &len), exists, slot)
+    /// Gives each point the operands that are as large as the rows. What it does not use is dead code.
+    fn load(&self, slots: &mut [Slot<'e, 'b>]) {
+        let (cx, mut stores) = (self.cx, Vec::new());
+        let operands = cx.body.inputs().iter().map(|&input| (input, cx.body.ty(input))).enumerate();
+        let operands = operands.filter(|(_, (_, ty))| ty.count() == self.rows.elements());
+        for slot in slots {
+            let start = slot.aligned.unwrap_or_else(|| cx.first_of(&slot.offset));
+            for (position, (input, ty)) in operands.clone() {
+                let read = |is_wanted| {
+                    cx.operand(position).at(start).load_masked(cx.lanes, Some(is_wanted))
+                };
+                let kept = self.stash.as_ref().and_then(|stash| {
+                    Some((stash.place(cx, position, slot.number)?, stash.is_filled))
                 });
+                let stored = match kept {
+                    Some(((place, has_room), true)) => has_room.select(
+                        place.load_masked(cx.lanes, Some(slot.is_wanted & has_room)),
+                        read(slot.is_wanted & !has_room),
+                    ),
+                    Some(((place, has_room), false)) => {
+                        let stored = read(slot.is_wanted);
+                        stores.push((place, stored, slot.is_wanted & has_room));
+                        stored
+                    }
+                    None => read(slot.is_wanted),
+                };
+                slot.point.give_at(input, &slot.offset, scalar::decode(stored, ty.dtype));
             }
         }
-    }
-
-    /// For quantizers that see several lines of one length in the row, each with a short last block.
-    fn quantize_lines(&self, quantizers: &[Quantizer]) {
-        let len = &quantizers[0].len;
-        let cx = &self.cx.with_lanes(lanes_dividing(len, self.plan.lanes) as usize);
-        let count = self.rows.run.exact_div(len).expect("the lines are equal");
-        cx.b.repeat(0, cx.size(&count), 1, |number| {
-            let mut line = self.beside(cx, Rows { run: len.clone(), ..self.rows.clone() });
-            line.index[0] = &self.index[0] * &count + cx.uniform(number, &count);
-            line.sweep(line.quantizing(quantizers));
-        });
-    }
-
-    /// Leaves the reductions for the launches that quantise across the rows.
-    fn hand_over(&self) {
-        let (cx, is_first) = (self.cx, self.exists & self.team.member(self.cx).eq(0));
-        for (value, place) in handed_over(cx, self.frame) {
-            if let Some(&(_, result)) = self.reduced.iter().find(|(own, _)| *own == value) {
-                place
-                    .at(cx.size(&self.index[0]))
-                    .store_masked(scalar::encode(result, cx.body.ty(value).dtype), Some(is_first));
-            }
-        }
-    }
-
-    /// Each part of the row is one of the rows `own`, and smaller teams take them in turn.
-    fn reduce_parts(&self, own: Rows, results: &[usize]) {
-        let cx = &self.cx.with_lanes(lanes_dividing(&own.run, self.plan.lanes) as usize);
-        let count = self.rows.run.exact_div(&own.run).expect("the parts are equal");
-        let vectors = cx.vectors(&own.len());
-        let wanted = vectors.ceil_div(IN_FLIGHT).maximum(vectors.minimum(NEIGHBOURS));
-        let border =
-            (self.team.low + cx.exponent(&wanted, self.plan.most_members)).min(self.team.high);
-        let (team, teams) = (Team { high: border, ..self.team }, Team { low: border, ..self.team });
-        let reductions =
-            results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
-        cx.b.repeat(0, cx.size(&count), teams.size(cx), |start| {
-            let (number, mut part) = (start + teams.member(cx), self.beside(cx, own.clone()));
-            let axis = usize::from(!own.are_contiguous());
-            part.index[axis] = &self.index[axis] * &count + cx.uniform(number, &count);
-            (part.team, part.exists) = (team, self.exists & number.lt(cx.size(&count)));
-            part.reduce(&reductions);
-            part.store_statistics(results.iter().copied());
-        });
+        stores.into_iter().for_each(|(place, stored, mask)| place.store_masked(stored, Some(mask)));
     }
 }
 
-fn store(slots: &mut [Slot], results: &[usize]) {
-    store_together(slots.iter_mut().map(|slot| (&mut slot.point, &slot.offset)), results);
+/// Stores these results, after all the loads.
+pub(super) fn store(slots: &mut [Slot], results: &[usize]) {
+    for slot in &mut *slots {
+        results.iter().for_each(|&position| _ = slot.point.encoded(position, &slot.offset));
+    }
+    for Slot { point, offset, aligned, is_wanted, .. } in slots {
+        for &position in results {
+            let Some(start) = *aligned else {
+                point.store(position, offset);
+                continue;
+            };
+            let stored = point.encoded(position, offset).splat(point.cx.lanes);
+            point.cx.result(position).at(start).store_masked(stored, Some(*is_wanted));
+        }
+    }
 }
 
 /// The index of an entry of a matrix, or of one of its vectors.

@@ -1,20 +1,18 @@
 //! Sums across rows, as a weight's gradient is: each tile is a block of rows with sums of its own.
 //!
-//! Where the rows are held, so are the sums. Otherwise they are kept in memory, in f64.
+//! They are held in registers if they fit, and otherwise kept in memory, in f64.
 
 use opweld_ir::kernel::{Pointer, Scalar, Val, Variable};
 use opweld_ir::{DType, Size};
 
 use super::plan::Plan;
+use super::ragged::SECTOR_BYTES;
 use super::row::Slot;
 use crate::fuse::{BlockSum, Frame};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::gpu::team::Team;
 use crate::schedule::pack::Range;
 use crate::schedule::scalar;
-
-/// The most rows that are added up in their own type.
-pub(super) const LONGEST_HELD_SUM: i64 = 4096;
 
 pub(super) struct Sums<'e, 'b> {
     cx: &'e Emitter<'b>,
@@ -31,7 +29,7 @@ impl<'e, 'b> Sums<'e, 'b> {
         let with_variables = |(position, sum): (usize, BlockSum)| {
             let zero =
                 cx.b.integer(scalar::held_as(cx.body.ty(sum.terms).dtype), 0).splat(cx.lanes);
-            (position, sum, (0..plan.held.unwrap_or(0)).map(|_| cx.b.variable(zero)).collect())
+            (position, sum, (0..plan.turns.unwrap_or(0)).map(|_| cx.b.variable(zero)).collect())
         };
         let sums: Vec<_> = frame.block_sums(cx.body).map(with_variables).collect();
         let start = |block| (cx.size(&sums[0].1.height) * block).min(cx.size(&frame.rows.count()));
@@ -55,9 +53,9 @@ impl<'e, 'b> Sums<'e, 'b> {
     pub fn add(&self, row: Val<'b>, slots: &mut [Slot<'_, 'b>]) {
         let cx = self.cx;
         for (number, (_, sum, held)) in self.sums.iter().enumerate() {
-            for (position, slot) in slots.iter_mut().enumerate() {
+            for slot in &mut *slots {
                 let terms = slot.point.at_offset(sum.terms, &slot.offset);
-                if let Some(total) = held.get(position) {
+                if let Some(total) = held.get(slot.turn) {
                     total.set(total.get() + slot.is_wanted.select(terms, 0));
                     continue;
                 }
@@ -81,10 +79,26 @@ impl<'e, 'b> Sums<'e, 'b> {
             for (slot, own) in (0..).zip(held) {
                 let total = teams.combine(cx, self.plan.threads, (own.get(), dtype), |a, b| a + b);
                 let vector = member + members * slot as i64;
-                place(vector)
-                    .store_masked(total, Some(vector.lt(vectors) & teams.member(cx).eq(0)));
+                let is_wanted = |vector: Val<'b>| vector.lt(vectors) & teams.member(cx).eq(0);
+                if (cx.lanes * dtype.bytes()) as i64 != SECTOR_BYTES {
+                    place(vector).store_masked(total, Some(is_wanted(vector)));
+                    continue;
+                }
+                // No instruction stores a whole sector, so two neighbours take half of each other's.
+                let (half, side) = (cx.lanes / 2, member & 1);
+                let (low, high) =
+                    (total.shuffle(total, 0..half), total.shuffle(total, half..cx.lanes));
+                let is_even = side.eq(0);
+                let other = is_even.select(high, low).shuffle_xor(1);
+                let pair = [is_even.select(low, other), is_even.select(other, high)];
+                for (which, part) in (0_i64..).zip(pair) {
+                    let vector = vector - side + which;
+                    place(vector)
+                        .at(side * half as i64)
+                        .store_masked(part, Some(is_wanted(vector)));
+                }
             }
-            if self.plan.held.is_none() {
+            if self.plan.turns.is_none() {
                 cx.b.repeat(member, vectors, members, |vector| {
                     let (total, _) = self.total(number, dtype, vector);
                     let total = total.load_masked(cx.lanes, Some(self.rows.0.lt(self.rows.1)));

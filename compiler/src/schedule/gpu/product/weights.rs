@@ -1,0 +1,172 @@
+//! Attention's online softmax. Each query keeps the greatest score so far, and its sums are scaled
+//! down whenever that rises.
+
+use itertools::{Itertools, iproduct, izip};
+use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val, Variable};
+use opweld_ir::{DType, NanRows, Value};
+
+use super::engine::{Engine, Sums};
+use super::format::Format;
+use super::shared::SharedTile;
+use crate::schedule::Task;
+
+/// Weights in f16 are scaled up by two to this power, so that small ones do not vanish.
+const F16_LIFT: f64 = 15.0;
+
+/// How the weights are given to the second product.
+#[derive(Clone, Copy)]
+pub(super) struct Rounding {
+    pub format: Format,
+    /// Whether each is the sum of two half floats, since no policy lets it be rounded to one.
+    pub is_split: bool,
+}
+
+impl Rounding {
+    pub fn of(task: Task, attention: Value) -> Self {
+        let node = task.body.node(attention);
+        let allowed = task.machine.weight_digits;
+        // Two half floats are enough only for a result that is one.
+        if allowed.is_none() && node.ty.dtype == DType::F32 {
+            return Self { format: Format::plain(DType::F32), is_split: false };
+        }
+        let format = match Format::of(task, &node.args[..3]) {
+            codes if codes.bytes() == 1 => {
+                Format { dtype: DType::BF16, mma: Some(MmaFormat::Bf16) }
+            }
+            format => format,
+        };
+        Self { format, is_split: allowed.is_none_or(|allowed| digits(format) < allowed) }
+    }
+
+    fn parts(self, weights: Val<'_>) -> Vec<Val<'_>> {
+        if !self.is_split {
+            return vec![weights];
+        }
+        // Both parts are positive, or an infinite value would give NaN.
+        let dropped = f32::MANTISSA_DIGITS - digits(self.format);
+        let below = (weights * (1.0 - 2f64.powi(-12))).bits(Scalar::I32);
+        let high = (below & (-1_i64 << dropped)).bits(Scalar::F32);
+        vec![high, weights - high]
+    }
+}
+
+/// The significant bits that a tensor core's format has at least.
+fn digits(format: Format) -> u32 {
+    if format.dtype == DType::BF16 { 8 } else { 11 }
+}
+
+/// What a thread knows of one of its queries.
+struct Query<'b> {
+    peak: Variable<'b>,
+    /// The sum of this thread's own weights.
+    total: Variable<'b>,
+}
+
+pub(super) struct Weights<'e, 'b> {
+    scorer: &'e Engine<'e, 'b>,
+    rounding: Rounding,
+    /// What makes a difference of scores a power of two.
+    scale: Val<'b>,
+    nan_rows: NanRows,
+    queries: Vec<Query<'b>>,
+    /// Half floats' scores are already where tensor cores want them, and any others go through this.
+    shared: Option<SharedTile<'b>>,
+}
+
+impl<'e, 'b> Weights<'e, 'b> {
+    pub fn new(
+        scorer: &'e Engine<'e, 'b>,
+        rounding: Rounding,
+        scale: Val<'b>,
+        nan_rows: NanRows,
+    ) -> Self {
+        let Engine { cx, format, tiling, .. } = *scorer;
+        let float = |number| cx.b.variable(cx.b.float(Scalar::F32, number));
+        let query = |_| Query { peak: float(f64::NEG_INFINITY), total: float(0.0) };
+        let queries = scorer.rows.positions().map(query).collect();
+        let shared = (format.bytes() != 2)
+            .then(|| SharedTile::new(cx, format.stored(), [tiling.rows, tiling.columns], true, 1));
+        Self { scorer, rounding, scale, nan_rows, queries, shared }
+    }
+
+    /// Turns scores into weights, and makes the earlier sums decay to match.
+    pub fn of(&self, mut scores: Sums<'b>, sums: &mut Sums<'b>) -> Sums<'b> {
+        for (query, scores, sums) in izip!(&self.queries, &mut scores, sums) {
+            // A NaN is passed over here, and reaches the sums through its own weight.
+            let (old, greater) = (query.peak.get(), Val::greatest_number);
+            let own = scores.iter().copied().fold(old, greater);
+            let new = self.scorer.row_mates().combine_in_warp(own, greater);
+            // While every score is -inf, every weight is to be zero, not NaN.
+            let shift = new.ne(f64::NEG_INFINITY).select(new, 0);
+            let power = |exponent: Val<'b>| exponent.on_gpu(GpuOp::Exp2, Scalar::F32);
+            let weight = |score: Val<'b>| match self.rounding.format.dtype {
+                DType::F16 => power((score - shift).mul_add(self.scale, F16_LIFT)),
+                _ => power((score - shift) * self.scale),
+            };
+            let scrubbed = |x: Val<'b>| match self.nan_rows {
+                NanRows::ZeroAll => x.eq(x).select(x, 0),
+                _ => x,
+            };
+
+            let decay = scrubbed(power((old - shift) * self.scale));
+            query.peak.set(new);
+            query.total.set(
+                scores.iter().fold(query.total.get() * decay, |sum, &score| sum + weight(score)),
+            );
+            scores.iter_mut().for_each(|score| *score = scrubbed(weight(*score)));
+            sums.iter_mut().for_each(|sum| *sum = *sum * decay);
+        }
+        scores
+    }
+
+    pub fn add_values(
+        &self,
+        adder: &Engine<'_, 'b>,
+        mut sums: Sums<'b>,
+        weights: Sums<'b>,
+        values: SharedTile<'b>,
+    ) -> Sums<'b> {
+        let Engine { cx, format, rows, columns, .. } = *self.scorer;
+        let Some(shared) = self.shared else {
+            let fragment = |part: usize, number: usize, step: usize| {
+                let word = |(down, along): (usize, usize)| {
+                    let pair =
+                        Val::vector(&weights[2 * number + down][4 * step + 2 * along..][..2]);
+                    format.encode(self.rounding.parts(pair)[part]).packed(Scalar::I32)
+                };
+                Val::vector(&[(0, 0), (1, 0), (0, 1), (1, 1)].map(word))
+            };
+            for step in 0..adder.steps(values) {
+                let lefts =
+                    iproduct!(0..=usize::from(self.rounding.is_split), 0..weights.len() / 2)
+                        .map(|(part, number)| fragment(part, number, step as usize));
+                adder.add_products(&mut sums, &lefts.collect_vec(), values, step);
+            }
+            return sums;
+        };
+        let run = columns.run as usize;
+        for (row, weights) in rows.positions().zip(weights) {
+            for (column, weights) in columns.positions().step_by(run).zip(weights.chunks(run)) {
+                shared.at(row, column).store(format.encode(Val::vector(weights)));
+            }
+        }
+        cx.b.barrier();
+        adder.multiply(sums, &[shared, values], &|| ())
+    }
+
+    /// Divides each query's sums by its total, once it has seen all the `keys`.
+    pub fn normalise(&self, sums: Sums<'b>, keys: Val<'b>) -> Sums<'b> {
+        let one = self.scorer.cx.b.float(Scalar::F32, 1.0);
+        let divided = |(query, sums): (&Query<'b>, Vec<Val<'b>>)| {
+            let total = self.scorer.row_mates().combine_in_warp(query.total.get(), |a, b| a + b);
+            let is_dropped = match self.nan_rows {
+                NanRows::ZeroAll => !total.gt(0.0),
+                NanRows::Keep => keys.eq(0),
+                _ => total.eq(0.0),
+            };
+            let factor = (!is_dropped).select(one / total, 0);
+            sums.into_iter().map(|sum| factor * sum).collect()
+        };
+        self.queries.iter().zip(sums).map(divided).collect()
+    }
+}
