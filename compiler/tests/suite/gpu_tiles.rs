@@ -148,7 +148,7 @@ fn products_under_each_policy() {
     }
 }
 
-/// Half a unit in the last place for the weights, and as much for the result.
+/// A unit in the last place.
 fn tolerance(dtype: DType) -> f64 {
     match dtype {
         DType::BF16 => 2f64.powi(-7),
@@ -164,6 +164,8 @@ fn attention_over_many_tiles_of_queries_and_keys() {
         (DType::F16, 128, 128, ""),
         (DType::BF16, 40, 24, ", mask"),
         (DType::F32, 33, 20, ", mask, causal=true"),
+        (DType::BF16, 264, 136, ", causal=true"),
+        (DType::F16, 192, 24, ""),
     ] {
         let graph = parse(&format!(
             "graph g(q: {dtype}[2, s, {depth}], k: {dtype}[2, t, {depth}], v: {dtype}[2, t, {width}], mask: {dtype}[s, t]) -> (y) {{
@@ -173,6 +175,102 @@ fn attention_over_many_tiles_of_queries_and_keys() {
         for sizes in [[331, 339], [139, 264]] {
             assert_wraps(&subject.check(&inputs(&subject.graph, &sizes), tolerance(dtype)), &sizes);
         }
+    }
+}
+
+#[test]
+fn attention_stores_no_scores_whatever_its_head_sizes() {
+    for dtype in [DType::F16, DType::F32] {
+        let graph = parse(&format!(
+            "graph g(q: {dtype}[2, s, d], k: {dtype}[2, t, d], v: {dtype}[2, t, e]) -> (y) {{ y = attention(q, k, v) }}"
+        ));
+        let subject = Subject::new(graph, Target::Sm80);
+        for [depth, width] in [[64, 40], [96, 128], [272, 136], [131, 7], [0, 16]] {
+            let inputs = inputs(&subject.graph, &[35, depth, 75, width]);
+            let launch = subject.check(&inputs, tolerance(dtype));
+            let stored = 2 * 35 * width * dtype.bytes();
+            assert_eq!(launch.total().stored, stored as u64, "at {depth} and {width}");
+        }
+    }
+}
+
+/// The share of the results that are not the interpreter's.
+fn misrounded(subject: &Subject, inputs: &[Tensor]) -> f64 {
+    let inputs = &Vec::from_iter(inputs);
+    let found = subject.module.run(inputs).unwrap()[0].to_f64();
+    let expected = interpret(&subject.graph, inputs).unwrap()[0].to_f64();
+    assert!(subject.gpu.take_log().launches.iter().any(|launch| launch.executions("mma") > 0));
+    found.iter().zip(&expected).filter(|(a, b)| a != b).count() as f64 / found.len() as f64
+}
+
+fn attention(dtype: DType, rest: &str) -> Subject {
+    let graph = parse(&format!(
+        "graph g(q: {dtype}[s, 32], k: {dtype}[t, 32], v: {dtype}[t, 32]) -> (y) {{ y = attention(q, k, v{rest}) }}"
+    ));
+    Subject::new(graph, Target::Sm80)
+}
+
+#[test]
+fn only_a_policy_lets_attention_round_its_weights() {
+    for (dtype, rest, shares) in [
+        (DType::BF16, "", 0.0..0.01),
+        (DType::F16, "", 0.0..0.02),
+        (DType::BF16, ", precision=tf32", 0.0..0.01),
+        (DType::BF16, ", precision=bf32", 0.1..1.0),
+    ] {
+        let subject = attention(dtype, rest);
+        let share = misrounded(&subject, &inputs(&subject.graph, &[100, 200]));
+        println!("{share:.4} of the results differ: {dtype}{rest}");
+        assert!(shares.contains(&share), "{share} for {dtype}{rest}");
+    }
+}
+
+#[test]
+fn attention_keeps_small_weights_and_infinite_values() {
+    for dtype in [DType::BF16, DType::F16] {
+        let lines = |lines: &[f64]| {
+            let entries = Vec::from_iter(lines.iter().flat_map(|&entry| [entry; 32]));
+            Tensor::from_f64(dtype, &[lines.len(), 32], &entries).unwrap()
+        };
+        // The second key has a weight of e^-18, which f16 does not reach.
+        let (subject, q, k) =
+            (attention(dtype, ", scale=0.03125"), lines(&[1.0]), lines(&[0.0, -18.0]));
+        for values in [[0.0, 32768.0], [f64::INFINITY, 1.0], [1.0, f64::NEG_INFINITY]] {
+            assert_eq!(
+                misrounded(&subject, &[q.clone(), k.clone(), lines(&values)]),
+                0.0,
+                "{dtype}"
+            );
+        }
+    }
+}
+
+#[test]
+fn rows_that_are_ragged_or_too_long_for_registers() {
+    let text = "graph g(x: T[m, n], r: T[m, n], w: T[n]) -> (y, z, most) {
+        y = layer_norm(add(x, r), w)  z = cast(softmax(x), to=f32)  most = reduce_max(r, axes=[1]) }";
+    for dtype in [DType::F32, DType::BF16] {
+        let graph = parse(&text.replace('T', &dtype.to_string()));
+        let subject = Subject::new(graph.clone(), Target::Sm120);
+        let cases = [[67, 1], [35, 15], [35, 77], [17, 1023], [3, 9001], [2, 9000], [3, 50257]];
+        for sizes in cases {
+            subject.check(&inputs(&graph, &sizes), tolerance(dtype));
+        }
+        for sizes in [[35, 77], [3, 20001], [2, 26000], [3, 50257]] {
+            let fixed = graph.with_sizes(&[("n", sizes[1])]).unwrap();
+            Subject::new(fixed, Target::Sm120).check(&inputs(&graph, &sizes), tolerance(dtype));
+        }
+    }
+}
+
+#[test]
+fn gradients_of_rows_that_are_too_long_for_registers() {
+    for (dtype, width) in [(DType::F32, 8200), (DType::BF16, 12296), (DType::F32, 16392)] {
+        let graph = parse(&format!(
+            "graph g(x: {dtype}[m, {width}], w: {dtype}[{width}], b: {dtype}[{width}]) -> (y) {{ y = layer_norm(x, w, b) }}"
+        ));
+        let subject = Subject::new(differentiate(&graph, &["x", "w", "b"]).unwrap(), Target::Sm80);
+        subject.check(&inputs(&subject.graph, &[19]), tolerance(dtype));
     }
 }
 

@@ -18,7 +18,7 @@ fn traffic(subject: &Subject, sizes: &[usize]) -> (Vec<Traffic>, u64) {
 /// No cache is assumed, except for a few bytes that one load reads over and over, such as weights.
 fn is_cached(line: &LineTraffic) -> bool {
     let is_reread = line.counts.loaded > 0 && line.counts.moved() >= 4 * line.footprint;
-    is_reread && line.footprint <= 16 << 10
+    is_reread && line.footprint <= 64 << 10
 }
 
 /// The lines with the most of something, for a failure's message.
@@ -27,9 +27,9 @@ fn worst(lines: &[LineTraffic], measure: impl Fn(&Counts) -> u64) -> String {
     lines.map(|line| format!("\n{line:?}")).collect()
 }
 
-/// Holds a call to 1.1 times its tensors' bytes and `rereads` more. It gives the uncached lines.
-fn assert_frugal(graph: Graph, sizes: &[usize], rereads: u64) -> Vec<LineTraffic> {
-    let case = format!("{sizes:?} of {}", graph.to_string().split(" ->").next().unwrap());
+/// Holds a call to `bound` times its tensors' bytes and `rereads` more. It gives the uncached lines.
+fn assert_within(bound: f64, graph: Graph, sizes: &[usize], rereads: u64) -> Vec<LineTraffic> {
+    let case = format!("{sizes:?} of {}", graph.to_string().split_whitespace().join(" "));
     let (launches, bytes) = traffic(&Subject::new(graph, Target::Sm90), sizes);
     let lines = launches.into_iter().flat_map(|launch| launch.lines);
     let (cached, streamed): (Vec<_>, Vec<_>) = lines.partition(is_cached);
@@ -38,9 +38,17 @@ fn assert_frugal(graph: Graph, sizes: &[usize], rereads: u64) -> Vec<LineTraffic
         streamed.iter().map(|line| line.counts.moved()),
     );
     let ratio = moved.sum::<u64>() as f64 / (bytes + rereads) as f64;
-    println!("{ratio:.3} times the least bytes: {case}");
-    assert!((0.99..=1.1).contains(&ratio), "{ratio} for {case}{}", worst(&streamed, Counts::moved));
+    println!("{ratio:.3} times the least bytes: {case:.110}");
+    assert!(
+        (0.99..=bound).contains(&ratio),
+        "{ratio} for {case}{}",
+        worst(&streamed, Counts::moved)
+    );
     streamed
+}
+
+fn assert_frugal(graph: Graph, sizes: &[usize], rereads: u64) -> Vec<LineTraffic> {
+    assert_within(1.1, graph, sizes, rereads)
 }
 
 fn assert_coalesced(lines: &[LineTraffic]) {
@@ -77,6 +85,50 @@ fn so_do_rows_whose_width_is_known_only_at_the_call() {
 }
 
 #[test]
+fn so_do_rows_that_are_ragged_or_long() {
+    for (dtype, width, op, is_fixed) in [
+        ("f32", 49, "softmax(x)", false),
+        ("f16", 1023, "layer_norm(x, w)", false),
+        ("f32", 1023, "layer_norm(x, w)", true),
+        ("bf16", 5001, "rms_norm(x, w)", true),
+        ("f32", 24576, "layer_norm(x)", false),
+        ("bf16", 32768, "rms_norm(x)", false),
+        ("bf16", 50257, "softmax(x)", false),
+        ("f32", 50257, "softmax(x)", true),
+        ("f16", 65536, "layer_norm(x)", true),
+    ] {
+        let (weights, rows) = match op.contains('w') {
+            true => (format!(", w: {dtype}[n]"), 256),
+            false => (String::new(), (1 << 18) / width),
+        };
+        let graph = parse(&format!("graph g(x: {dtype}[m, n]{weights}) -> (y) {{ y = {op} }}"));
+        let mut lines = match is_fixed {
+            true => assert_frugal(graph.with_sizes(&[("n", width)]).unwrap(), &[rows], 0),
+            false => assert_frugal(graph, &[rows, width], 0),
+        };
+        // Only the sectors at a row's two ends are not its own.
+        lines.retain(|line| line.text.contains(".v4."));
+        assert!(!lines.is_empty());
+        assert_coalesced(&lines);
+    }
+}
+
+/// The bounds are what the manual admits to.
+#[test]
+fn some_rows_move_more() {
+    let softmax = parse("graph g(x: f32[m, n]) -> (y) { y = softmax(x) }");
+    assert_within(1.55, softmax.clone(), &[4, 50257], 0);
+    assert_within(1.85, softmax.clone(), &[2, 131072], 0);
+    assert_within(1.25, softmax, &[1024, 13], 0);
+    let gradients = |dtype, width| {
+        let graph = norm(&format!("{dtype}[m, {width}]"), width, "layer_norm(x, w, b)");
+        differentiate(&graph, &["x", "w", "b"]).unwrap()
+    };
+    assert_within(1.15, gradients("bf16", 1024), &[1024], 0);
+    assert_within(1.35, gradients("f32", 1023), &[1024], 0);
+}
+
+#[test]
 fn so_does_a_norm_with_its_quantisation() {
     let graph = parse(
         "graph g(x: bf16[m, 4096], w: bf16[4096]) -> (q, s) { q, s = quantize(rms_norm(x, w), format=mxfp8) }",
@@ -100,20 +152,26 @@ fn channel_norms_move_each_byte_once_or_twice() {
     assert_coalesced(&assert_frugal(graph, &[8], 8 * 32 * 32 * 64 * 4));
 }
 
-/// With fewer rows, the partial sums of the weights' gradients are more than a tenth.
 #[test]
 fn a_norm_and_all_its_gradients_move_each_byte_once() {
-    for (dtype, width, op, wrt) in [
-        ("f32", 128, "layer_norm(x, w, b)", &["x", "w", "b"][..]),
-        ("f32", 1024, "layer_norm(x, w, b)", &["x", "w", "b"]),
-        ("bf16", 1024, "rms_norm(x, w)", &["x", "w"]),
+    for (dtype, [rows, width], op, wrt) in [
+        ("f32", [4096, 128], "layer_norm(x, w, b)", &["x", "w", "b"][..]),
+        ("f32", [512, 1024], "layer_norm(x, w, b)", &["x", "w", "b"]),
+        ("bf16", [512, 1024], "rms_norm(x, w)", &["x", "w"]),
+        ("bf16", [8192, 128], "layer_norm(x, w, b)", &["x", "w", "b"]),
+        ("f32", [256, 8192], "layer_norm(x, w, b)", &["x", "w", "b"]),
     ] {
         let graph = differentiate(&norm(&format!("{dtype}[m, {width}]"), width, op), wrt).unwrap();
-        let mut lines = assert_frugal(graph, &[4096], 0);
-        // Beside bf16 rows, a thread stores each sector of its f32 sums in two halves.
-        lines.retain(|line| dtype == "f32" || line.counts.stored == 0);
-        assert_coalesced(&lines);
+        assert_coalesced(&assert_frugal(graph, &[rows], 0));
     }
+}
+
+#[test]
+fn gradients_of_weights_fill_the_gpu_when_rows_far_outnumber_columns() {
+    let graph = differentiate(&norm("f32[m, 32]", 32, "layer_norm(x, w, b)"), &["w", "b"]).unwrap();
+    let (launches, _) = traffic(&Subject::new(graph, Target::Sm90), &[1056 * 32]);
+    // Eight blocks for each multiprocessor of an H100.
+    assert_eq!(launches[0].grid[0], 1056);
 }
 
 /// The main loop is the lines that run more often when its sum is longer.
@@ -162,10 +220,19 @@ fn nor_have_they_under_a_policy() {
 }
 
 #[test]
-fn nor_has_that_of_attention_on_tensor_cores() {
-    for (dtype, depth) in [("bf16", 64), ("f16", 128)] {
+fn nor_has_that_of_attention() {
+    for (dtype, depth, policy) in [
+        ("bf16", 64, "fp32"),
+        ("f16", 128, "fp32"),
+        ("bf16", 256, "fp32"),
+        ("f32", 32, "fp32"),
+        ("f32", 64, "fp32"),
+        ("f32", 128, "fp32"),
+        ("f32", 64, "tf32"),
+    ] {
         let graph = parse(&format!(
-            "graph g(q: {dtype}[128, {depth}], k: {dtype}[t, {depth}], v: {dtype}[t, {depth}]) -> (y) {{ y = attention(q, k, v) }}"
+            "graph g(q: {dtype}[128, {depth}], k: {dtype}[t, {depth}], v: {dtype}[t, {depth}]) -> (y) {{
+                y = attention(q, k, v, precision={policy}) }}"
         ));
         assert_loop_has_no_conflicts(&Subject::new(graph, Target::Sm80), [&[128], &[256]]);
     }

@@ -44,6 +44,11 @@ pub fn variants() -> Vec<(String, Options)> {
     Backend::AVAILABLE.iter().flat_map(of_backend).collect()
 }
 
+/// Whether the variants run on the emulated GPU.
+pub fn is_emulated() -> bool {
+    std::env::var("OPWELD_TEST_TARGET").is_ok_and(|name| name.starts_with("cuda"))
+}
+
 /// A CUDA target gets an emulated GPU of its own.
 pub fn module(graph: &Graph, options: Options) -> Module {
     let artifact = compile(graph, &options).unwrap_or_else(|error| panic!("{error} in\n{graph:#}"));

@@ -10,6 +10,8 @@ mod functions;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_formats;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
+mod gpu_offsets;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_tiles;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_traffic;

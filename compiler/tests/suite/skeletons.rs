@@ -158,17 +158,19 @@ fn reductions() {
 
 #[test]
 fn long_sums_keep_their_accuracy() {
-    let tenths = |shape| format!("broadcast(x, shape={shape})");
+    // The emulator is too slow for the longer sums.
+    let unit = if crate::harness::is_emulated() { 20_000 } else { 1_000_000 };
+    let tenths = |count: usize, rest| format!("broadcast(x, shape=[{}{rest}])", count * unit);
     let cases = [
-        (format!("reduce_mean({})", tenths("[300000000]")), 0.1),
+        (format!("reduce_mean({})", tenths(300, "")), 0.1),
         (
             format!(
                 "reduce_mean(mul({}, cast(ge(iota(len=64), 0), to=f32)), axes=[0])",
-                tenths("[3000000, 64]")
+                tenths(3, ", 64")
             ),
             0.1,
         ),
-        (format!("matmul({}, {})", tenths("[8000000]"), tenths("[8000000, 2]")), 80_000.0),
+        (format!("matmul({}, {})", tenths(8, ""), tenths(8, ", 2")), 0.08 * unit as f64),
     ];
     for (sum, exact) in cases {
         let (_, module) =

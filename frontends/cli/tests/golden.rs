@@ -62,7 +62,7 @@ fn main() -> Result<ExitCode> {
         .chain(rounded)
         .chain(narrow)
         .map(|(path, variant)| trial(path, variant));
-    let trials = trials.chain(emulation::loading::trials());
+    let trials = trials.chain(emulation::loading::trials()).chain(ptxas::trials());
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
 }
 

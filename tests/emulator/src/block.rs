@@ -3,7 +3,7 @@
 use std::array;
 use std::cell::Cell;
 
-use crate::device::Launch;
+use crate::device::{Launch, Model};
 use crate::fault::{Fault, Result, ensure, fault};
 use crate::kernel::{Kernel, Members, Op};
 use crate::memory::Memory;
@@ -53,15 +53,16 @@ impl<'a> Blocks<'a> {
         }
     }
 
-    pub fn run(&mut self, patience: u64) -> Result<()> {
+    pub fn run(&mut self, model: &Model) -> Result<()> {
         let mut warps = SPARE.take();
         let count = self.launch.threads().div_ceil(LANES);
         warps.resize_with(count.max(warps.len()), Warp::default);
         let [across, down, deep] = self.launch.grid;
+        let ends = model.ends.unwrap_or(across).min(across);
         for z in 0..deep {
             for y in 0..down {
-                for x in 0..across {
-                    self.patience = patience;
+                for x in (0..ends).chain((across - ends).max(ends)..across) {
+                    self.patience = model.patience;
                     let place = || format!("block ({x}, {y}, {z}) of `{}`", self.kernel.name);
                     self.block([x, y, z], &mut warps[..count])
                         .map_err(|fault| fault.at(place()))?;

@@ -25,6 +25,8 @@ pub struct Model {
     pub ptx_version: u32,
     /// How many instructions a block may run before it is taken to be stuck.
     pub patience: u64,
+    /// If present, a launch runs only so many blocks at each end of its grid's first axis.
+    pub ends: Option<u32>,
 }
 
 impl Model {
@@ -34,7 +36,7 @@ impl Model {
     pub const DEFAULT_SHARED: usize = 48 << 10;
 
     pub const fn new(capability: u32) -> Self {
-        Self { capability, memory: 16 << 30, ptx_version: 99, patience: 1 << 28 }
+        Self { capability, memory: 16 << 30, ptx_version: 99, patience: 1 << 28, ends: None }
     }
 
     /// The most shared memory that a block can ask for.
@@ -212,7 +214,7 @@ impl Device {
             .check(kernel, &self.model)
             .map_err(|fault| fault.at(format!("`{}`", kernel.name)))?;
         let mut blocks = Blocks::new(kernel, launch, Memory::new(&mut self.memory, kernel, launch));
-        let outcome = blocks.run(self.model.patience);
+        let outcome = blocks.run(&self.model);
         let buffers = blocks.memory.finish();
         outcome?;
 

@@ -25,6 +25,8 @@ const MODELS: &str = "OPWELD_STAND_IN_GPUS";
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Log {
     pub launches: Vec<Traffic>,
+    /// The stream of each of those.
+    pub streams: Vec<usize>,
     pub allocations: usize,
     /// Bytes from the host.
     pub uploaded: usize,

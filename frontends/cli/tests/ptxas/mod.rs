@@ -4,12 +4,44 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use libtest_mimic::Completion;
+use itertools::iproduct;
+use libtest_mimic::{Completion, Trial};
 use opweld::{Graph, Options, Target};
 use opweld_stand_in::Model;
 
 /// In a multiprocessor, which gives them to each thread in eights.
 const REGISTERS: u32 = 65536;
+
+/// Goldens are small, so these have the sizes that take the most registers.
+const CROWDED: [(&str, &str, &str); 8] = [
+    ("heads_64", "q: bf16[h, s, 64], k: bf16[h, t, 64], v: bf16[h, t, 64]", "attention(q, k, v)"),
+    ("heads_256", "q: bf16[s, 256], k: bf16[t, 256], v: bf16[t, 256]", "attention(q, k, v)"),
+    ("any_heads", "q: f16[s, d], k: f16[t, d], v: f16[t, d]", "attention(q, k, v, causal=true)"),
+    ("vocabulary", "x: f32[m, 50257]", "softmax(x)"),
+    ("long_rows", "x: f16[m, 65536], w: f16[65536]", "layer_norm(x, w)"),
+    ("grad_rows", "x: bf16[m, 4096], g: bf16[4096]", "rms_norm(x, g)"),
+    ("grad_long_rows", "x: bf16[m, 16384], g: f32[16384], b: f32[16384]", "layer_norm(x, g, b)"),
+    ("halves", "x: bf16[m, k], w: bf16[k, n]", "matmul(x, w)"),
+];
+
+pub fn trials() -> impl Iterator<Item = Trial> {
+    let targets = Target::CUDA.iter().filter(|_| cfg!(feature = "llvm"));
+    iproduct!(CROWDED, targets).map(|((name, inputs, result), &target)| {
+        let run = move || {
+            let mut graph: Graph =
+                format!("graph g({inputs}) -> (y) {{ y = {result} }}").parse()?;
+            if name.starts_with("grad_") {
+                let signature = graph.signature();
+                let names = Vec::from_iter(signature.inputs().iter().map(|port| &*port.name));
+                graph = opweld::differentiate(&graph, &names)?;
+            }
+            check(&graph, target)
+        };
+        Trial::ignorable_test(format!("crowded_{name}::ptxas::{target}"), move || {
+            Ok(run().map_err(|error| format!("{error:#}"))?)
+        })
+    })
+}
 
 /// No kernel may spill or use local memory, and a block of each must fit on every GPU that would run it.
 pub fn check(graph: &Graph, target: Target) -> Result<Completion> {

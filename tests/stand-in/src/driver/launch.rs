@@ -75,6 +75,7 @@ export! {
             *broken = (fault.cause != Cause::BadLaunch).then(|| Error::from(fault.clone()));
         })?;
         log.launches.push(traffic);
+        log.streams.push(stream);
         Ok(())
     }
 }
