@@ -150,8 +150,8 @@ impl Tile {
         };
         let (whole, lines_read) =
             (depth.floor_div(UNROLL) * UNROLL, UNROLL * self.columns() / line);
-        // Two tiles can fetch as fast as they read. Many need only a line each, and have no slots to spare.
-        let unrolled = |start, end| fetching((lines_read + 1) / 2, start, end);
+        // A lone tile has to fetch as fast as it reads. Many need only a line each, and have no slots to spare.
+        let unrolled = |start, end| fetching(lines_read, start, end);
         match ahead.filter(|_| self.rows == height) {
             None => unrolled(cx.b.index(0), whole),
             Some(Ahead { meanwhile, sharers, .. }) => {
@@ -169,7 +169,7 @@ impl Tile {
             }
         }
         cx.b.repeat(whole, depth, 1, |k| sums.advance(k, 1));
-        sums.finish(finish);
+        sums.each().for_each(|(row, column, sum)| finish(row, column, sum.get()));
     }
 
     /// The product of a few rows with several panels at once, side by side in `to`.
@@ -183,9 +183,21 @@ impl Tile {
         panels: Vec<Pointer<'b>>,
         to: Matrix<'b>,
     ) {
-        let sums = Sums::new(cx, self, operands, height, panels);
-        cx.b.repeat(0, operands.depth, 1, |k| sums.advance(k, 1));
-        sums.finish(&|row, column, sum| to.row(row).at(column).store(sum));
+        // Panels that do not fit the registers together take short turns.
+        let together = (self.rows / height) as usize;
+        let turn =
+            if panels.len() > together { cx.b.index(2 * UNROLL) } else { operands.depth.max(1) };
+        cx.clear(to.start, to.stride * height, to.start.scalar());
+        cx.b.repeat(0, operands.depth, turn, |start| {
+            for (before, panels) in (0..).step_by(together).zip(panels.chunks(together)) {
+                let sums = Sums::new(cx, self, operands, height, panels.to_vec());
+                let place = |row, column| to.row(row).at(before * self.columns() + column);
+                sums.each()
+                    .for_each(|(row, column, sum)| sum.set(place(row, column).load(cx.lanes)));
+                cx.b.repeat(start, (start + turn).min(operands.depth), 1, |k| sums.advance(k, 1));
+                sums.each().for_each(|(row, column, sum)| place(row, column).store(sum.get()));
+            }
+        });
     }
 }
 
@@ -232,11 +244,11 @@ impl<'a, 'b> Sums<'a, 'b> {
         }
     }
 
-    fn finish(self, visit: &dyn Fn(i64, i64, Val<'b>)) {
-        for (row, sums) in (0..).zip(&self.rows) {
-            (0..)
-                .zip(sums)
-                .for_each(|(vector, sum)| visit(row, vector * self.tile.lanes, sum.get()));
-        }
+    /// Each sum, with its row and its first column.
+    fn each(&self) -> impl Iterator<Item = (i64, i64, Variable<'b>)> {
+        let columns = || (0..).step_by(self.tile.lanes as usize);
+        (0..).zip(&self.rows).flat_map(move |(row, sums)| {
+            columns().zip(sums).map(move |(column, &sum)| (row, column, sum))
+        })
     }
 }

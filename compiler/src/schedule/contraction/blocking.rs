@@ -1,7 +1,7 @@
 //! How a product is cut up: the schedule's parameters, as plain data.
 
 use opweld_ir::Size;
-use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_runtime::plan::THREADS;
 
 use super::Product;
@@ -9,7 +9,7 @@ use crate::machine::Machine;
 use crate::schedule::Task;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::pack::Range;
-use crate::schedule::tile::Tile;
+use crate::schedule::tile::{Ahead, Tile};
 
 /// The most rows in a block.
 const ROWS: i64 = 192;
@@ -123,6 +123,25 @@ impl Blocking {
             panels,
             panel_blocks,
             waiting_panels,
+        }
+    }
+
+    /// What the register tile at `row` of a block is to fetch of the `next` panel: its rows' share.
+    pub fn ahead<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        block: &Block<'b>,
+        row: Val<'b>,
+        next: Option<(Pointer<'b>, Val<'b>)>,
+    ) -> Ahead<'b, 'b> {
+        let share = |(next, len): (Pointer<'b>, Val<'b>)| {
+            let each = len.ceil_div(block.height);
+            (next.at(each * row), each * (block.height - row).min(self.tile.rows))
+        };
+        Ahead {
+            panel: next.map(share),
+            sharers: cx.size(&self.block_rows).floor_div(self.tile.rows),
+            meanwhile: None,
         }
     }
 

@@ -121,8 +121,6 @@ impl<'a, 'b> Nest<'a, 'b> {
         let ready = self.right.panel(cx, &matrix, (panel, stretch.range), next);
         let depth = (stop - start).ceil_div(self.product.group());
         let (row_tiles, place) = (block.height.ceil_div(tile.rows), panel - block.panels.0);
-        let sharers = cx.size(&self.blocking.block_rows).floor_div(tile.rows);
-        let next = ready.next.map(|(next, len)| (next, len.ceil_div(row_tiles)));
 
         cx.b.repeat(0, row_tiles, 1, |row_tile| {
             let (row, column) = (row_tile * tile.rows, panel * tile.columns());
@@ -140,9 +138,8 @@ impl<'a, 'b> Nest<'a, 'b> {
                 });
             };
             let ahead = Ahead {
-                panel: next.map(|(next, share)| (next.at(row_tile * share), share)),
-                sharers,
                 meanwhile: Some(&meanwhile),
+                ..self.blocking.ahead(cx, block, row, ready.next)
             };
             let (left, rows) = (self.packed_rows.below(row), (block.height - row).min(tile.rows));
             let operands = Operands {

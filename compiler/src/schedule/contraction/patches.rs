@@ -14,7 +14,7 @@ use crate::canonical::base;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::pack::{Matrix, Range};
 use crate::schedule::sweep::Sweep;
-use crate::schedule::tile::{Ahead, Operands};
+use crate::schedule::tile::Operands;
 use crate::schedule::{Exact, PanelSource, Schedule, Skeleton, Task};
 use crate::winograd::{Extent, Form, TAPS};
 
@@ -153,7 +153,7 @@ impl Patches {
         inputs: Squares<'b>,
         sums: Squares<'b>,
     ) {
-        let Blocking { tile, depth, block_rows, panels, rows, .. } = &self.blocking;
+        let Blocking { tile, depth, panels, rows, .. } = &self.blocking;
         let (channels, row_tiles) =
             (cx.size(&self.extent.channels), block.height.ceil_div(tile.rows));
         let packed = |point: Val<'b>, panel: Val<'b>, start: Val<'b>| {
@@ -169,15 +169,11 @@ impl Patches {
                 (start + len).lt(channels),
                 packed(next_point, next_panel, cx.b.index(0)),
             );
-            let share = (len * tile.columns()).ceil_div(row_tiles);
+
             cx.b.repeat(0, row_tiles, 1, |row_tile| {
                 let row = row_tile * tile.rows;
                 let to = sums.of_point(row, point, (panel - block.panels.0) * tile.columns());
-                let ahead = Ahead {
-                    panel: Some((next.at(row_tile * share), share)),
-                    sharers: cx.size(block_rows).floor_div(tile.rows),
-                    meanwhile: None,
-                };
+                let ahead = self.blocking.ahead(cx, block, row, Some((next, len * tile.columns())));
                 let operands = Operands {
                     left: inputs.of_point(row, point, start),
                     rows: (block.height - row).min(tile.rows),

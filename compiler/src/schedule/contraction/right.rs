@@ -14,7 +14,7 @@ use crate::schedule::pack::{Range, Source, window_entries};
 use crate::schedule::tile::{Operands, pair};
 use crate::schedule::{PanelSource, Task, scalar};
 
-/// The most panels that a product with few rows reads at once.
+/// The panels that a product with few rows reads at once.
 const STREAMS: i64 = 4;
 
 pub(super) struct Right<'a> {
@@ -272,10 +272,9 @@ impl<'a> Right<'a> {
             }
             // The first panel of each few does the work of them all.
             None => {
-                let count = (tile.rows / height).min(STREAMS);
                 let (sums, place) = (
-                    cx.matrix(self.product.held(), height, count * tile.columns()),
-                    before.floor_mod(count),
+                    cx.matrix(self.product.held(), height, STREAMS * tile.columns()),
+                    before.floor_mod(STREAMS),
                 );
                 cx.b.when(place.eq(0), || {
                     let panel = |step| records.start.at(after.min(step) * cx.size(&self.panel_len));
@@ -283,7 +282,7 @@ impl<'a> Right<'a> {
                         cx,
                         Operands { right_dtype: self.dtype, ..operands },
                         height,
-                        (0..count).map(panel).collect(),
+                        (0..STREAMS).map(panel).collect(),
                         sums,
                     )
                 });
@@ -297,13 +296,16 @@ impl<'a> Right<'a> {
             }
         };
 
-        let few = || {
-            cx.b.branch(
-                cx.size(m).le(1),
-                || of_few(1),
-                || of_few(m.as_constant().unwrap_or(tile.few_rows())),
-            )
+        let several = || of_few(m.as_constant().unwrap_or(tile.few_rows()));
+        // Codes take much code for each height.
+        let has_more = || {
+            if coded.is_some() {
+                several()
+            } else {
+                cx.b.branch(cx.size(m).le(2), || of_few(2), several)
+            }
         };
+        let few = || cx.b.branch(cx.size(m).le(1), || of_few(1), has_more);
         cx.b.branch(self.has_few_rows(cx), few, by_panel);
     }
 }
