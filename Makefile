@@ -21,6 +21,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
+.PHONY: fuzz random-graphs scaling
 
 # The command, as target/release/opweld.
 build: llvm
@@ -98,6 +99,33 @@ test-ptxas: llvm $(CUDA_TOOLS)/installed
 # The tests past 2^31 and 2^32 elements. They take 9 GB of memory and a few minutes.
 test-large: llvm
 	cargo test --workspace --test suite large -- --ignored --test-threads 1
+
+# Each loader under libFuzzer, for FUZZ_SECONDS. The corpus and what is found stay in target/fuzz.
+FUZZ_SECONDS := 900
+FUZZ_TARGETS := text onnx artifact
+FUZZ := $(abspath $(TARGET))/fuzz
+fuzz: $(FUZZ)/bin/cargo-fuzz $(FUZZ)/corpus
+	for target in $(FUZZ_TARGETS); do \
+		$< run --fuzz-dir .ci/fuzz --target-dir $(FUZZ) --features libfuzzer-sys --sanitizer none \
+			--dev $$target $(FUZZ)/corpus/$$target -- -artifact_prefix=$(FUZZ)/$$target- \
+			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=2048 $(ARGS) || exit; \
+	done
+
+$(FUZZ)/bin/cargo-fuzz:
+	cargo install --debug --locked --root $(FUZZ) cargo-fuzz@0.13.2
+
+$(FUZZ)/corpus: | llvm $(PEERS)
+	cargo build --workspace --bin opweld
+	$(PYTHON) .ci/fuzz/seeds.py $(TARGET)/debug/opweld $@
+
+# Random graphs on every back end. Each failure is shrunk and left in target/tmp.
+SEEDS := 0..20000
+random-graphs: llvm
+	OPWELD_SEEDS=$(SEEDS) cargo test --workspace --test suite wild_graphs -- --nocapture
+
+# Compile time and memory, for long graphs and for ones ten times as long.
+scaling: build
+	python3 bench/scaling.py $(TARGET)/release/opweld $(ARGS)
 
 # Rewrites tests/golden: values from PyTorch and NumPy, fusion from the compiler.
 bless: llvm $(PEERS)

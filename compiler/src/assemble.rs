@@ -132,6 +132,14 @@ impl Scheduled {
             .zip(self.schedule_of_group.iter().map(|&index| &self.schedules[index]))
     }
 
+    /// For each launch of a call: the number of its group, and the stages that sizes choose from.
+    pub fn launches(&self) -> impl Iterator<Item = (usize, &[Stage])> {
+        self.groups().enumerate().flat_map(|(number, (_, schedule))| {
+            let launches = schedule.stages.chunk_by(|_, next| next.is_variant);
+            launches.map(move |variants| (number, variants))
+        })
+    }
+
     pub fn generate(&self, cache: Option<&Cache>) -> Result<Image, Error> {
         let entries = cache.map(Entries);
         let store = entries.as_ref().map(|entries| entries as &dyn Store);
@@ -281,20 +289,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         }
         _ => unreachable!("equal groups have the same gathers"),
     };
-    let (flops, traffic) = match stage.skeleton {
-        Skeleton::Pack => {
-            let product =
-                body.values().map(|value| body.node(value)).find(|node| node.op == Op::Matmul);
-            (
-                0.into(),
-                product.map_or(0.into(), |product| {
-                    cost::bytes(body.ty(product.args[1])) * 2 * stage.tiles.minimum(1)
-                }),
-            )
-        }
-        Skeleton::Merge => (0.into(), cost::bytes(body.ty(body.outputs()[0].1))),
-        _ => work(body),
-    };
+    let (flops, traffic) = stage_work(body, stage);
     // Empty results may have other axes of any length. A scatter still has its indices to check.
     let results = body
         .outputs()
@@ -316,6 +311,24 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),
         threads: stage.kernel.block.map(|block| block.threads as u32),
         is_variant: stage.is_variant,
+    }
+}
+
+/// The flops of a stage, and the bytes that it must move.
+pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
+    match stage.skeleton {
+        Skeleton::Pack => {
+            let product =
+                body.values().map(|value| body.node(value)).find(|node| node.op == Op::Matmul);
+            (
+                0.into(),
+                product.map_or(0.into(), |product| {
+                    cost::bytes(body.ty(product.args[1])) * 2 * stage.tiles.minimum(1)
+                }),
+            )
+        }
+        Skeleton::Merge => (0.into(), cost::bytes(body.ty(body.outputs()[0].1))),
+        _ => work(body),
     }
 }
 

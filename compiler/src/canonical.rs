@@ -7,7 +7,7 @@ use itertools::Itertools;
 use opweld_ir::{
     Binary, DType, Graph, GraphError, Node, Op, PadMode, Reduction, Size, Type, Value, expand,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::rows::Rows;
 
@@ -202,11 +202,10 @@ impl Canonical<'_> {
 pub(crate) fn separate_outputs(source: &Graph) -> Result<Graph> {
     let mut graph = Graph::new(source.name());
     source.values().for_each(|value| _ = graph.copy(source.node(value), &source.node(value).args));
-    let mut taken = Vec::new();
+    let mut taken = FxHashSet::default();
     for (name, value) in source.outputs() {
         let memory = base(source, *value);
-        let is_free = !source.node(memory).op.is_given() && !taken.contains(&memory);
-        taken.push(memory);
+        let is_free = !source.node(memory).op.is_given() && taken.insert(memory);
         graph.label(name);
         let value = if is_free {
             *value

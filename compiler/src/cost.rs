@@ -1,6 +1,8 @@
 //! The cost model, which rewriting and fusion minimise.
 
-use opweld_ir::{Binary, Op, Size, Type, Unary};
+use opweld_ir::{Binary, Bindings, Graph, Op, Size, Tensor, Type, Unary};
+
+use crate::Error;
 
 /// What a symbol is taken to be. It changes costs, never what is legal.
 pub(crate) const SIZE_HINT: i64 = 64;
@@ -23,6 +25,16 @@ impl CostModel {
 
 pub(crate) fn estimate(size: &Size) -> f64 {
     size.evaluate(&|_| Some(SIZE_HINT)).unwrap_or(i64::MAX).max(0) as f64
+}
+
+/// The sizes of a call on `inputs`, or without any, those that costs assume.
+pub(crate) fn sizes_or_hints(graph: &Graph, inputs: Option<&[Tensor]>) -> Result<Bindings, Error> {
+    if let Some(inputs) = inputs {
+        return graph.signature().bind(&Vec::from_iter(inputs)).map_err(Error::Calibration);
+    }
+    let mut sizes = Bindings::default();
+    graph.symbols().for_each(|symbol| sizes.insert(symbol, SIZE_HINT));
+    Ok(sizes)
 }
 
 pub(crate) fn bytes(ty: &Type) -> Size {

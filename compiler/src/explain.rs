@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use itertools::Itertools;
-use opweld_ir::{Binary, Graph, Node, Op, Precision};
+use opweld_ir::{Binary, Graph, Node, Op, Precision, Value};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -90,9 +90,9 @@ impl Explanation {
     pub(crate) fn of(
         source: &Graph,
         scheduled: &Scheduled,
-        contractions: &Contractions,
         plan: &PrecisionPlan,
     ) -> Result<Self, Error> {
+        let contractions = Contractions::of(&source.without_gradient_marks()?, plan)?;
         let effects = |name: &str| plan.measured.as_ref()?.effects.get(name).cloned();
         let contractions = contractions.all.iter().map(|own| ContractionReport {
             name: own.name.clone(),
@@ -110,56 +110,33 @@ impl Explanation {
                 resources: resources.get(&kernel.name).copied(),
             })
         };
-        let owners = owners(source, scheduled);
-        let mut launches = Vec::new();
-        for (number, (group, schedule)) in scheduled.groups().enumerate() {
-            let name = |&value| scheduled.fused.graph.node(value).name.to_string();
-            let owned = computed(source).filter(|node| {
-                owners.get(&*node.name).is_some_and(|owners| owners.contains(&number))
-            });
-            let is_view = |op: &&Op| {
-                matches!(
-                    op,
-                    Op::Reshape { .. }
-                        | Op::Transpose { .. }
-                        | Op::Broadcast { .. }
-                        | Op::Slice { .. }
-                        | Op::Window { .. }
-                )
-            };
-            let report = LaunchReport {
-                kind: String::new(),
+        let policies = contractions.iter().rev().map(|own| (&*own.name, own.precision)).collect();
+        let (sources, fused) = (sources(source, scheduled), &scheduled.fused);
+        let name = |&value: &Value| fused.graph.node(value).name.to_string();
+        let launch = |(number, variants): (usize, &[Stage])| {
+            let (group, skeleton) = (&fused.groups[number], variants[0].skeleton);
+            let mut report = LaunchReport {
+                kind: skeleton.name().into(),
                 results: group.results.iter().map(name).collect(),
-                ops: owned.map(|node| node.name.to_string()).unique().collect(),
-                computes: computed(&group.body)
-                    .map(|node| &node.op)
-                    .filter(|op| !is_view(op))
-                    .map(|op| op.name().into())
-                    .collect(),
-                precision: precision_of(&group.body, &contractions).to_string(),
-                gpu_kernels: Vec::new(),
-                unfused: group
-                    .refusals
-                    .iter()
-                    .map(|(value, reason)| Boundary { value: name(value), reason: reason.clone() })
-                    .collect(),
+                ops: Vec::new(),
+                computes: Vec::new(),
+                precision: precision_of(&group.body, &policies).to_string(),
+                unfused: Vec::new(),
+                gpu_kernels: variants.iter().filter_map(gpu_kernel).collect(),
             };
-            launches.extend(schedule.stages.chunk_by(|_, next| next.is_variant).map(|variants| {
-                let (skeleton, gpu_kernels) =
-                    (variants[0].skeleton, variants.iter().filter_map(gpu_kernel).collect());
-                let report =
-                    LaunchReport { kind: skeleton.name().into(), gpu_kernels, ..report.clone() };
-                match skeleton {
-                    Skeleton::Pack | Skeleton::Merge => LaunchReport {
-                        ops: Vec::new(),
-                        computes: Vec::new(),
-                        unfused: Vec::new(),
-                        ..report
-                    },
-                    _ => report,
-                }
-            }));
-        }
+            if !matches!(skeleton, Skeleton::Pack | Skeleton::Merge) {
+                let ops = computed(&group.body).map(|node| &node.op).filter(|op| !op.is_view());
+                let boundary = |(value, reason): &(Value, String)| Boundary {
+                    value: name(value),
+                    reason: reason.clone(),
+                };
+                report.ops = sources[number].clone();
+                report.computes = ops.map(|op| op.name().into()).collect();
+                report.unfused = group.refusals.iter().map(boundary).collect();
+            }
+            report
+        };
+        let launches = scheduled.launches().map(launch).collect();
         let ops = computed(source).map(|node| &node.name).unique().count();
         Ok(Self {
             graph: source.name().into(),
@@ -174,11 +151,23 @@ impl Explanation {
 }
 
 /// The policy of the kernel's contraction, which may have become a sum of products.
-fn precision_of(body: &Graph, contractions: &[ContractionReport]) -> Precision {
+fn precision_of(body: &Graph, policies: &FxHashMap<&str, Precision>) -> Precision {
     let own = computed(body).find(|node| node.op.is_contraction());
     let terms = computed(body).filter(|node| own.is_none() && node.op == Binary::Mul.into());
-    let report = |node: &Node| contractions.iter().find(|report| report.name == *node.name);
-    own.into_iter().chain(terms).find_map(report).map_or(Precision::Fp32, |report| report.precision)
+    let policy = |node: &Node| policies.get(&*node.name).copied();
+    own.into_iter().chain(terms).find_map(policy).unwrap_or(Precision::Fp32)
+}
+
+/// For each group, the names of the source's nodes that it stands for, in their order.
+fn sources(source: &Graph, scheduled: &Scheduled) -> Vec<Vec<String>> {
+    let (owners, groups) = (owners(source, scheduled), &scheduled.fused.groups);
+    let mut sources = vec![Vec::new(); groups.len()];
+    for name in computed(source).map(|node| &*node.name).unique() {
+        for &number in owners.get(name).into_iter().flatten().dedup() {
+            sources[number].push(name.to_owned());
+        }
+    }
+    sources
 }
 
 /// For each name in the source, the groups that compute it. A node that a rewrite absorbed goes

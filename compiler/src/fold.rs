@@ -1,6 +1,7 @@
 //! Computes at compile time, with the interpreter, whatever depends on no input.
 
-use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, evaluate};
+use itertools::Itertools;
+use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, Value, evaluate};
 use rustc_hash::FxHashMap;
 
 use crate::canonical::canonicalise;
@@ -8,35 +9,65 @@ use crate::canonical::canonicalise;
 /// No op is folded into more elements than this, unless its operands have as many.
 const LARGEST_GROWTH: usize = 1 << 22;
 
+/// The results that are held at any time have at most so many elements for each of the graph's own
+/// constants, and so many besides. What would take more is left to the call.
+const MOST_COPIES: usize = 8;
+const MOST_SPARE: usize = 1 << 26;
+
 /// The result is canonical.
 pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
     let source = canonicalise(source)?;
-    let mut known = FxHashMap::default();
-    let graph = source.rebuild(|graph, value, args| {
+    let known = constants(&source);
+    canonicalise(&source.rebuild(|graph, value, args| {
         let node = source.node(value);
+        Ok::<_, GraphError>(match known.get(&value).filter(|tensor| !is_free(node, tensor)) {
+            Some(tensor) => graph.constant(tensor.clone()),
+            None => graph.copy(node, args),
+        })
+    })?)
+}
+
+/// These cost a kernel less than reading them would.
+fn is_free(node: &Node, value: &Tensor) -> bool {
+    matches!(node.op, Op::Broadcast { .. } | Op::Iota { .. }) && value.count() > 1
+}
+
+/// The values that are known, less those that only led to others.
+fn constants(graph: &Graph) -> FxHashMap<Value, Tensor> {
+    let nodes = || graph.values().map(|value| graph.node(value));
+    let given = nodes().map(|node| if let Op::Constant(own) = &node.op { own.count() } else { 0 });
+    let mut room = MOST_SPARE + MOST_COPIES * given.sum::<usize>();
+    let outputs = graph.outputs().iter().map(|(_, value)| value);
+    let mut unfolded_uses = nodes().flat_map(|node| &node.args).chain(outputs).counts();
+    let mut known = FxHashMap::<Value, Tensor>::default();
+    for (value, node) in graph.values().zip(nodes()) {
         let operands: Option<Vec<&Tensor>> = node.args.iter().map(|arg| known.get(arg)).collect();
-        let Some(tensor) = operands.and_then(|operands| constant_value(node, &operands)) else {
-            return Ok::<_, GraphError>(graph.copy(node, args));
+        let Some(tensor) = operands.and_then(|operands| constant_value(node, &operands, room))
+        else {
+            continue;
         };
-        known.insert(value, tensor.clone());
-        // These cost a kernel less than reading them would.
-        let is_free =
-            matches!(node.op, Op::Broadcast { .. } | Op::Iota { .. }) && tensor.count() > 1;
-        Ok(if is_free { graph.copy(node, args) } else { graph.constant(tensor) })
-    })?;
-    canonicalise(&graph)
+        room = room.saturating_sub(tensor.count());
+        for arg in node.args.iter().filter(|_| !is_free(node, &tensor)) {
+            if *unfolded_uses.entry(arg).and_modify(|uses| *uses -= 1).or_default() == 0 {
+                room += known.remove(arg).map_or(0, |spent| spent.count());
+            }
+        }
+        known.insert(value, tensor);
+    }
+    known
 }
 
 /// An op that fails is left to fail in the call, where the error has a caller to go to.
-fn constant_value(node: &Node, operands: &[&Tensor]) -> Option<Tensor> {
+fn constant_value(node: &Node, operands: &[&Tensor], room: usize) -> Option<Tensor> {
     match &node.op {
         // Quantised weights stay so.
         Op::Input(_) | Op::Dequantize { .. } => None,
         Op::Constant(tensor) => Some(tensor.clone()),
         _ => {
             let count = usize::try_from(node.ty.count().as_constant()?).ok()?;
-            let limit = LARGEST_GROWTH.max(operands.iter().map(|operand| operand.count()).sum());
-            (count <= limit)
+            let distinct = node.args.iter().zip(operands).unique_by(|(arg, _)| *arg);
+            let limit = LARGEST_GROWTH.max(distinct.map(|(_, operand)| operand.count()).sum());
+            (count <= limit.min(room))
                 .then(|| evaluate(node, operands, &Bindings::default()).ok())?
                 .inspect(|_| operands.iter().for_each(|operand| operand.set_aside()))
         }

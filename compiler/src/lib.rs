@@ -10,7 +10,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod anatomy;
 mod assemble;
+mod audit;
 mod cache;
 mod canonical;
 mod cost;
@@ -36,6 +38,10 @@ mod split;
 mod tune;
 mod winograd;
 
+#[doc(hidden)]
+pub use anatomy::{Anatomy, KernelText, LaunchWork, anatomy};
+#[doc(hidden)]
+pub use audit::{Audit, Departure, Reference, audit};
 pub use cache::{Cache, CacheUsage};
 pub use error::Error;
 pub use explain::{Boundary, ContractionReport, Explanation, GpuKernel, LaunchReport};

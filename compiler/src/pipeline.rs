@@ -36,7 +36,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
 }
 
 /// From a graph to kernels in the kernel IR.
-fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
+pub(crate) fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, Error> {
     let mut machine = Machine::of(target).like(options.schedules_of).through(options.backend);
     if machine.is_gpu() && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
@@ -73,9 +73,7 @@ fn lower(graph: &Graph, options: &Options, target: Target) -> Result<Scheduled, 
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
 pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
-    let scheduled = lower(graph, options, options.targets()[0])?;
-    let contractions = Contractions::of(&graph.without_gradient_marks()?, &options.precision)?;
-    Explanation::of(graph, &scheduled, &contractions, &options.precision)
+    Explanation::of(graph, &lower(graph, options, options.targets()[0])?, &options.precision)
 }
 
 /// A point in the pipeline whose result can be printed.

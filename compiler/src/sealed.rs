@@ -39,7 +39,8 @@ pub(crate) fn put_back(source: &Graph, open: &Graph, sealed: &[&Node]) -> Graph 
     }
     let (mut graph, mut new) = (Graph::new(source.name()), FxHashMap::default());
     let (mut outputs, live) = (open.outputs().iter(), open.liveness());
-    let is_needed = |value: &Value| live[value.index()] || open.inputs().contains(value);
+    let is_needed =
+        |value: &Value| live[value.index()] || matches!(open.node(*value).op, Op::Input(_));
     for value in open.values().filter(is_needed).sorted_by_key(|value| stages[value.index()]) {
         let node = sealed_at(value).map_or(open.node(value), |position| sealed[position]);
         let args = match sealed_at(value) {

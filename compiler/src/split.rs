@@ -57,7 +57,7 @@ struct Blocks {
 /// The graph must be canonical, and stays so.
 pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
     let (statistics, mut known, mut means) =
-        (broadcast_statistics(source), Known::default(), Vec::new());
+        (broadcast_statistics(source), Known::default(), FxHashSet::default());
     let covaried = covaried(source);
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);
@@ -203,7 +203,12 @@ struct Squares {
 
 impl Squares {
     /// `means` has each value whose mean was split, and that mean.
-    fn of(graph: &Graph, terms: Value, rows: &Rows, means: &[(Value, Value)]) -> Option<Self> {
+    fn of(
+        graph: &Graph,
+        terms: Value,
+        rows: &Rows,
+        means: &FxHashSet<(Value, Value)>,
+    ) -> Option<Self> {
         let operands = |value: Value, op: Binary| {
             let node = graph.node(value);
             (node.op == op.into()).then(|| (node.args[0], node.args[1]))

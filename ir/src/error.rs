@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::DType;
+
 /// A graph that cannot be read or built.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
@@ -75,4 +77,19 @@ pub fn suggestion<'a>(name: &str, candidates: impl Iterator<Item = &'a str>) -> 
         .filter(|(likeness, _)| *likeness > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map_or_else(String::new, |(_, best)| format!("; did you mean `{best}`?"))
+}
+
+/// "; convert it..." for data that differs from what is wanted in the width of its numbers.
+pub(crate) fn conversion(found: DType, wanted: DType) -> String {
+    let are_alike = found.is_float() == wanted.is_float() && found != wanted;
+    let name = match wanted {
+        _ if !are_alike => return String::new(),
+        DType::BF16 => return "; convert it first, as with `.to(torch.bfloat16)`".into(),
+        DType::Bool | DType::F8E4M3 | DType::F8E5M2 => return "; convert it first".into(),
+        _ if wanted.is_float() => "float",
+        _ if wanted.is_signed_integer() => "int",
+        _ => "uint",
+    };
+    let bits = 8 * wanted.bytes();
+    format!("; convert it first, as with `.astype(np.{name}{bits})` or `.to(torch.{name}{bits})`")
 }

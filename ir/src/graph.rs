@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::error::suggestion;
+use crate::error::{conversion, suggestion};
 use crate::{DType, GraphError, Op, Precision, Size, Tensor, op};
 
 /// The dtype and symbolic shape of a value.
@@ -86,6 +87,8 @@ pub struct Graph {
     name: String,
     nodes: Vec<Node>,
     inputs: Vec<Value>,
+    /// Each is the whole size of some input's axis.
+    symbols: Vec<Size>,
     outputs: Vec<(String, Value)>,
     label: Option<Arc<str>>,
     precision: Option<Precision>,
@@ -97,6 +100,7 @@ impl Graph {
             name: name.into(),
             nodes: Vec::new(),
             inputs: Vec::new(),
+            symbols: Vec::new(),
             outputs: Vec::new(),
             label: None,
             precision: None,
@@ -104,6 +108,11 @@ impl Graph {
     }
 
     pub fn input(&mut self, name: &str, ty: Type) -> Value {
+        for size in ty.shape.iter().filter(|size| size.as_symbol().is_some()) {
+            if !self.symbols.contains(size) {
+                self.symbols.push(size.clone());
+            }
+        }
         let op = Op::Input(self.inputs.len());
         let value =
             self.push(Node { op, args: Vec::new(), ty, name: name.into(), precision: None });
@@ -172,7 +181,7 @@ impl Graph {
         &self.outputs
     }
 
-    /// Checks what single nodes cannot show: that the graph can be called.
+    /// Checks what single nodes cannot show: that the graph can be called, and is within the limits.
     pub fn verify(&self) -> Result<(), GraphError> {
         let fail = |message| Err(GraphError::Signature(message));
         if self.outputs.is_empty() {
@@ -195,6 +204,7 @@ impl Graph {
     }
 
     pub(crate) fn verify_sizes(&self, value: Value) -> Result<(), String> {
+        self.check_limits(value)?;
         let Node { op, ty, name, .. } = self.node(value);
         let mut sizes = op.sizes();
         if let Op::Input(_) = op {
@@ -227,26 +237,23 @@ impl Graph {
 
     /// The symbols that a call binds, in the order that the inputs show them.
     pub fn symbols(&self) -> impl Iterator<Item = &str> {
-        self.inputs
-            .iter()
-            .flat_map(|&input| &self.ty(input).shape)
-            .filter_map(Size::as_symbol)
-            .unique()
+        self.symbols.iter().filter_map(Size::as_symbol)
     }
 
     /// The graph with the named inputs turned into constants, which can be folded and packed.
     /// Symbols in their types take the tensors' sizes.
     pub fn with_constants(&self, constants: &[(&str, &Tensor)]) -> Result<Graph, GraphError> {
+        let names = self.inputs.iter().map(|&input| &*self.node(input).name);
+        let inputs: FxHashMap<_, _> = names.clone().zip(&self.inputs).collect();
         let mut sizes = Vec::new();
         for &(name, tensor) in constants {
-            let names = self.inputs.iter().map(|&input| &*self.node(input).name);
-            let Some(position) = names.clone().position(|input| input == name) else {
+            let Some(&&input) = inputs.get(name) else {
                 return Err(GraphError::Signature(format!(
                     "there is no input `{name}`{}",
                     suggestion(name, names)
                 )));
             };
-            let declared = self.ty(self.inputs[position]).shape.iter().zip(tensor.shape());
+            let declared = self.ty(input).shape.iter().zip(tensor.shape());
             sizes.extend(declared.filter_map(|(size, &found)| Some((size.as_symbol()?, found))));
         }
         self.specialised(&sizes, constants)
@@ -273,18 +280,19 @@ impl Graph {
             Some(Size::from(i64::try_from(*size).unwrap_or(i64::MAX)))
         };
         let fix = |size: &Size| size.substitute(&known);
+        // Of two under one name, the first stands.
+        let constants: FxHashMap<_, _> = constants.iter().rev().copied().collect();
         self.verify()?;
         let graph = self.rebuild(|graph, value, args| {
             let Node { op, ty, name, .. } = self.node(value);
             let Op::Input(_) = op else { return graph.add(op.map_sizes(fix), args) };
             let ty = Type::new(ty.dtype, ty.shape.iter().map(fix));
-            match constants.iter().find(|(constant, _)| *constant == &**name) {
+            match constants.get(&**name) {
                 None => Ok(graph.input(name, ty)),
-                Some((_, tensor)) if Type::of(tensor) == ty => {
-                    Ok(graph.constant((*tensor).clone()))
-                }
-                Some((_, tensor)) => Err(GraphError::Signature(format!(
-                    "input `{name}`: expected {ty}, but found {tensor:?}"
+                Some(&tensor) if Type::of(tensor) == ty => Ok(graph.constant(tensor.clone())),
+                Some(tensor) => Err(GraphError::Signature(format!(
+                    "input `{name}`: expected {ty}, but found {tensor:?}{}",
+                    conversion(tensor.dtype(), ty.dtype)
                 ))),
             }
         })?;

@@ -6,6 +6,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value as Json, json};
 
+use crate::error::suggestion;
 use crate::op::Attributes;
 use crate::text::unique_names;
 use crate::{Graph, GraphError, Op, Port, Size, Tensor, Type, Value};
@@ -46,7 +47,8 @@ struct Constant {
 
 impl Graph {
     pub fn from_json(text: &str) -> Result<Self, GraphError> {
-        serde_json::from_str(text).map_err(|error| GraphError::Json(error.to_string()))
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| GraphError::Json(error.to_string()))
     }
 
     pub fn to_json(&self) -> String {
@@ -112,10 +114,12 @@ fn build(document: Document) -> Result<Graph, String> {
         .into_iter()
         .map(|Port { name, ty }| (name.clone(), graph.input(&name, ty)))
         .collect();
+    graph.inputs().iter().try_for_each(|&input| graph.check_limits(input))?;
     for statement in document.nodes {
         let name = statement.name.clone();
         graph.label(&name);
         let value = add(&mut graph, &scope, statement)
+            .and_then(|value| graph.check_limits(value).map(|()| value))
             .map_err(|message| format!("node `{name}`: {message}"))?;
         if scope.insert(name.clone(), value).is_some() {
             return Err(format!("`{name}` is defined twice"));
@@ -140,7 +144,8 @@ fn add(graph: &mut Graph, scope: &Scope, statement: Statement) -> Result<Value, 
 }
 
 fn lookup(scope: &Scope, name: &str) -> Result<Value, String> {
-    scope.get(name).copied().ok_or_else(|| format!("`{name}` is not defined"))
+    let hint = || suggestion(name, scope.keys().map(String::as_str));
+    scope.get(name).copied().ok_or_else(|| format!("`{name}` is not defined{}", hint()))
 }
 
 pub(crate) fn encode_tensor(tensor: &Tensor) -> String {

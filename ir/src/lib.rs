@@ -11,6 +11,8 @@ mod graph;
 mod interpret;
 mod json;
 pub mod kernel;
+mod lfs;
+mod limits;
 mod mapped;
 mod op;
 mod precision;
@@ -23,7 +25,8 @@ pub use dtype::{DType, Element};
 pub use error::{GraphError, RunError, suggestion};
 pub use gradient::differentiate;
 pub use graph::{Graph, Node, Type, Value};
-pub use interpret::{evaluate, interpret};
+pub use interpret::{evaluate, interpret, interpret_with};
+pub use lfs::refuse_lfs_pointer;
 pub use mapped::map_file;
 pub use op::{
     Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,

@@ -1,9 +1,10 @@
 //! How a graph is called: checking inputs against its types and binding its symbols.
 
 use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use crate::error::suggestion;
+use crate::error::{conversion, suggestion};
 use crate::op::Condition;
 use crate::tensor::byte_length;
 use crate::{DType, Graph, Op, RunError, Size, Tensor, Type};
@@ -36,7 +37,7 @@ pub struct Bindings {
 impl Graph {
     pub fn signature(&self) -> Signature {
         let port = |name: &str, value| Port { name: name.into(), ty: self.ty(value).clone() };
-        let mut conditions: Vec<(String, Condition)> = Vec::new();
+        let (mut conditions, mut known) = (Vec::new(), FxHashSet::default());
         for node in self
             .values()
             .map(|value| self.node(value))
@@ -44,7 +45,7 @@ impl Graph {
         {
             for condition in self.infer(&node.op, &node.args).map_or(Vec::new(), |(_, needs)| needs)
             {
-                if conditions.iter().all(|(_, known)| known.slack != condition.slack) {
+                if known.insert(condition.slack.clone()) {
                     conditions.push((node.name.to_string(), condition));
                 }
             }
@@ -77,7 +78,8 @@ impl Signature {
             expected: format!("the inputs [{}]", expected.clone().join(", ")),
             found: format!("[{}]: {detail}", found.clone().join(", ")),
         };
-        if let Some(name) = found.clone().find(|name| !expected.clone().contains(name)) {
+        let known: FxHashSet<_> = expected.clone().collect();
+        if let Some(name) = found.clone().find(|name| !known.contains(name)) {
             return Err(mismatch(format!(
                 "there is no input `{name}`{}",
                 suggestion(name, expected.clone())
@@ -86,7 +88,8 @@ impl Signature {
         if let Some(name) = found.clone().duplicates().next() {
             return Err(mismatch(format!("`{name}` is given twice")));
         }
-        let find = |name| named.iter().find(|(given, _)| *given == name).map(|(_, tensor)| *tensor);
+        let given: FxHashMap<_, _> = named.iter().copied().collect();
+        let find = |name| given.get(name).copied();
         expected
             .clone()
             .map(|name| find(name).ok_or_else(|| mismatch(format!("`{name}` is missing"))))
@@ -123,7 +126,7 @@ impl Signature {
                 return Err(RunError::Input {
                     name: port.name.clone(),
                     expected: port.ty.to_string(),
-                    found: format!("{dtype}{shape:?}"),
+                    found: format!("{dtype}{shape:?}{}", conversion(dtype, port.ty.dtype)),
                 });
             }
         }

@@ -130,7 +130,7 @@ fn errors_point_at_their_cause() {
         ("y = constant(f32[2], [1])", "f32[2], [1]", "1 value(s) do not fill f32[2]"),
         ("x = neg(x)", "x", "`x` is already defined"),
         ("y = neg(x", "}", "expected `,` or `)`, but found `}`"),
-        ("y = neg(x) é", "é", "unexpected character 'é'"),
+        ("y = neg(x) §", "§", "unexpected character '§'"),
     ];
     for (line, culprit, expected) in cases {
         let text = format!(

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use bytes::{Buf, Bytes};
 use itertools::Itertools;
-use opweld_ir::{Signature, Tensor};
+use opweld_ir::{Signature, Tensor, refuse_lfs_pointer};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Manifest, Place, Program};
@@ -49,6 +49,7 @@ impl Artifact {
             false => unsafe { memmap2::Mmap::map(&file) },
         };
         let bytes = File::open(path).and_then(map);
+        let bytes = bytes.and_then(|bytes| refuse_lfs_pointer(&bytes).map(|()| bytes));
         Self::from_bytes(bytes.map_err(|cause| ArtifactError::File {
             action: "read",
             path: path.into(),

@@ -90,8 +90,11 @@ impl<'e> Pricing<'e> {
             self.stale.extend(&self.kernels_with[usize::from(class)]);
             self.stale.insert(self.egraph[class].nodes[0].value);
         }
-        // Settling a value affects only earlier ones.
-        while let Some(value) = self.stale.pop_last() {
+        // Settling a value affects only earlier ones. An impossible one reads nothing, so going on
+        // past it would take down every kernel before it, only for the next move to put them back.
+        while self.stale.last() >= self.impossible.last()
+            && let Some(value) = self.stale.pop_last()
+        {
             self.settle(value, selection);
         }
         if self.impossible.is_empty() { self.total_ps as f64 / 1000.0 } else { f64::INFINITY }

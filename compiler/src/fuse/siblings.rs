@@ -27,8 +27,12 @@ const SHORT_LINE: i64 = 2048;
 /// How many of the latest kernels that touch a value are tried, which keeps the search linear.
 const NEAREST: usize = 8;
 
+/// How many kernels may be put off until after a joined one, for the same reason.
+const MOST_WAITING: usize = 32;
+
 pub(super) fn join_siblings(graph: &Graph, groups: Vec<Group>) -> Vec<Group> {
-    let mut order = Order { graph, groups: Vec::new(), touching: FxHashMap::default() };
+    let (touching, writers) = Default::default();
+    let mut order = Order { graph, groups: Vec::new(), touching, writers };
     let mut pending = groups.into_iter().rev().collect_vec();
     while let Some(group) = pending.pop() {
         order.push(group, &mut pending);
@@ -49,24 +53,42 @@ struct Order<'g> {
     groups: Vec<Option<Group>>,
     /// The positions of the kernels that read or write each value.
     touching: FxHashMap<Value, Vec<usize>>,
+    writers: FxHashMap<Value, usize>,
+}
+
+/// Where a joined kernel runs.
+enum Place {
+    /// In the later one's place, and these, which depend on the earlier, after it.
+    Later(Vec<usize>),
+    Earlier,
 }
 
 impl Order<'_> {
     /// Kernels that have to wait for a joined one go back to `pending`, whose last runs first.
     fn push(&mut self, mut group: Group, pending: &mut Vec<Group>) {
-        while let Some((position, waiting, joined)) = self.find_sibling(&group) {
+        while let Some((position, place, joined)) = self.find_sibling(&group) {
+            let Place::Later(waiting) = place else { return self.put(position, joined) };
             self.groups[position] = None;
             pending.extend(waiting.into_iter().rev().flat_map(|later| self.groups[later].take()));
             group = joined;
         }
-        for value in group.touched(self.graph) {
-            self.touching.entry(value).or_default().push(self.groups.len());
-        }
-        self.groups.push(Some(group));
+        self.groups.push(None);
+        self.put(self.groups.len() - 1, group);
     }
 
-    /// A kernel's position, those of the later ones that depend on it, and it joined with `group`.
-    fn find_sibling(&self, group: &Group) -> Option<(usize, Vec<usize>, Group)> {
+    fn put(&mut self, position: usize, group: Group) {
+        for value in group.touched(self.graph) {
+            let positions = self.touching.entry(value).or_default();
+            if let Err(place) = positions.binary_search(&position) {
+                positions.insert(place, position);
+            }
+        }
+        self.writers.extend(group.results.iter().map(|&result| (result, position)));
+        self.groups[position] = Some(group);
+    }
+
+    /// A kernel's position, and it joined with `group`.
+    fn find_sibling(&self, group: &Group) -> Option<(usize, Place, Group)> {
         let touching = group.touched(self.graph).filter_map(|value| self.touching.get(&value));
         let nearest = touching.flat_map(|positions| {
             positions
@@ -80,25 +102,38 @@ impl Order<'_> {
             let sibling = self.groups[position]
                 .as_ref()
                 .filter(|sibling| gains(self.graph, sibling, group))?;
-            let joined = join(self.graph, sibling, group)?;
-            let waiting = self.dependents(position);
-            let is_between = |&later: &usize| {
-                self.groups[later].as_ref().is_some_and(|later| group.reads_from(self.graph, later))
-            };
-            (!waiting.iter().any(is_between)).then_some((position, waiting, joined))
+            Some((position, self.place(position, group)?, join(self.graph, sibling, group)?))
         })
     }
 
-    fn dependents(&self, position: usize) -> Vec<usize> {
-        let (mut found, mut pending) = (FxHashSet::default(), vec![position]);
+    /// `None` if a kernel has to run between the one at `position` and `group`, or too many after.
+    fn place(&self, position: usize, group: &Group) -> Option<Place> {
+        let operands = group.operands.iter().map(|&operand| base(self.graph, operand));
+        let mut writers = operands.filter_map(|operand| self.writers.get(&operand));
+        match self.dependents(position) {
+            Some(waiting) => {
+                writers.all(|writer| !waiting.contains(writer)).then_some(Place::Later(waiting))
+            }
+            None => writers.all(|&writer| writer <= position).then_some(Place::Earlier),
+        }
+    }
+
+    /// `None` if they are too many to wait.
+    fn dependents(&self, position: usize) -> Option<Vec<usize>> {
+        let (mut found, mut pending) = (Vec::new(), vec![position]);
         while let Some(writer) = pending.pop() {
             let results = self.groups[writer].iter().flat_map(|group| &group.results);
-            let readers = results.flat_map(|result| &self.touching[result]);
-            pending.extend(readers.filter(|&&reader| {
-                reader > writer && self.groups[reader].is_some() && found.insert(reader)
-            }));
+            for &reader in results.flat_map(|result| &self.touching[result]) {
+                if reader > writer && self.groups[reader].is_some() && !found.contains(&reader) {
+                    if found.len() == MOST_WAITING {
+                        return None;
+                    }
+                    found.push(reader);
+                    pending.push(reader);
+                }
+            }
         }
-        found.into_iter().sorted().collect()
+        Some(found.into_iter().sorted().collect())
     }
 }
 

@@ -64,7 +64,7 @@ pub(crate) fn fits_bf16(graph: &Graph, value: Value) -> bool {
 /// Whether `value` is the elements of a `dequantize`, however they are moved and rounded.
 pub(crate) fn is_decoded(graph: &Graph, value: Value) -> bool {
     let Node { op, args, .. } = graph.node(value);
-    let passes_on = is_view(op)
+    let passes_on = op.is_view()
         || matches!(
             op,
             Op::Cast { .. } | Op::Unary(Unary::RoundTf32) | Op::Gather { .. } | Op::Pad { .. }
@@ -137,18 +137,7 @@ fn as_bf16(builder: &mut Canonical, value: Value) -> Result<Option<Value>, Graph
 fn moved_operands<'a>(op: &Op, args: &'a [Value]) -> &'a [Value] {
     match op {
         Op::Pad { .. } | Op::Concat { .. } => args,
-        _ if is_view(op) || matches!(op, Op::Gather { .. }) => &args[..1],
+        _ if op.is_view() || matches!(op, Op::Gather { .. }) => &args[..1],
         _ => &[],
     }
-}
-
-pub(crate) fn is_view(op: &Op) -> bool {
-    matches!(
-        op,
-        Op::Reshape { .. }
-            | Op::Transpose { .. }
-            | Op::Slice { .. }
-            | Op::Window { .. }
-            | Op::Broadcast { .. }
-    )
 }

@@ -13,7 +13,7 @@ use opweld_ir::{Graph, Precision, RunError, Tensor};
 
 pub use auto::choose_precision;
 pub(crate) use contractions::Contractions;
-pub(crate) use exact::{Exact, fits_bf16, is_decoded, is_view, narrow_operands};
+pub(crate) use exact::{Exact, fits_bf16, is_decoded, narrow_operands};
 pub(crate) use lossless::narrow_weights;
 pub use plan::{OpKind, PrecisionError, PrecisionPlan};
 pub use speed::is_faster;

@@ -60,9 +60,8 @@ fn rebuild(
     let mut new: FxHashMap<_, _> =
         source.inputs().iter().map(|&input| (input, graph.copy(source.node(input), &[]))).collect();
     new_input.into_iter().for_each(|name| _ = graph.input(name, Type::new(DType::I64, [])));
-    for value in
-        source.values().filter(|&value| live[value.index()] && !source.inputs().contains(&value))
-    {
+    let is_input = |value| matches!(source.node(value).op, Op::Input(_));
+    for value in source.values().filter(|&value| live[value.index()] && !is_input(value)) {
         let node = source.node(value);
         let mut args: Vec<_> = node.args.iter().map(|arg| new[arg]).collect();
         graph.label(&node.name);

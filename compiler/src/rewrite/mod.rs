@@ -4,6 +4,7 @@
 //! that it would absorb, is for the extractor to find.
 
 mod language;
+mod price;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -13,9 +14,10 @@ use itertools::Itertools;
 use opweld_ir::{Graph, GraphError, Op, Value};
 use rustc_hash::FxHashMap;
 
-use crate::cost::{self, CostModel, estimate};
-use crate::search::{Move, Objective, Rule, Selection, extract, saturate};
+use crate::cost::CostModel;
+use crate::search::{Rule, Selection, extract, saturate};
 use language::{EGraph, Expr, Term, Types};
+use price::Unfused;
 
 /// The graph must be canonical.
 pub(crate) fn rewrite(graph: &Graph, costs: &CostModel) -> Result<Graph, GraphError> {
@@ -44,90 +46,24 @@ fn apply(
     let egraph = saturate(egraph, rules);
     classes.iter_mut().for_each(|class| *class = egraph.find(*class));
 
-    let outputs = graph.outputs().iter().map(|(_, value)| classes[value.index()]).collect();
-    let mut objective = Unfused::new(&egraph, outputs, costs);
-    let start = objective.most_rewritten();
-    let selection = extract(&mut objective, start);
+    let outputs = graph.outputs().iter().map(|(_, value)| classes[value.index()]);
+    let start = most_rewritten(&egraph);
+    let selection = extract(&mut Unfused::new(&egraph, outputs, &start, costs), start);
     spell(graph, &classes, &egraph, &selection)
 }
 
-/// Prices a program as one kernel for each op that is not a view.
-struct Unfused<'e> {
-    egraph: &'e EGraph,
-    outputs: Vec<Id>,
-    /// For each class, the cost of each of its nodes.
-    prices: Vec<Vec<f64>>,
-}
-
-impl<'e> Unfused<'e> {
-    fn new(egraph: &'e EGraph, outputs: Vec<Id>, costs: &CostModel) -> Self {
-        let mut prices = vec![Vec::new(); egraph.nodes().len()];
-        for class in egraph.classes() {
-            let price = |term: &Term| {
-                let (op, args) = (
-                    egraph.analysis.op(term),
-                    term.children().iter().map(|&arg| &egraph[arg].data).collect_vec(),
-                );
-                let is_folded = |&arg: &Id| {
-                    matches!(egraph.analysis.op(&egraph[arg].nodes[0]), Op::Constant(_))
-                };
-                let flops = cost::flops(op, &args, &class.data);
-                let bytes = args
-                    .into_iter()
-                    .chain([&class.data])
-                    .map(|ty| estimate(&cost::bytes(ty)))
-                    .sum();
-                if flops == 0.0 || term.children().iter().all(is_folded) {
-                    0.0
-                } else {
-                    costs.kernel_ns(bytes, flops)
-                }
-            };
-            prices[usize::from(class.id)] = class.nodes.iter().map(price).collect();
-        }
-        Self { egraph, outputs, prices }
-    }
-
-    /// Products of a shared input only pay when all of them merge, so the descent starts there.
-    fn most_rewritten(&self) -> Selection {
-        let progress = |term: &&Term| match self.egraph.analysis.op(term) {
-            Op::Attention { causal: true, .. } | Op::LayerNorm { .. } | Op::Slice { .. } => 2,
-            op => u8::from(op.is_named()),
-        };
-        let furthest = self
-            .egraph
-            .classes()
-            .map(|class| (class.id, class.nodes.iter().position_max_by_key(progress).unwrap_or(0)));
-        let mut selection = Selection::new(self.egraph);
-        selection.apply(&furthest.collect_vec());
-        selection
-    }
-}
-
-impl Objective for Unfused<'_> {
-    /// No rule equates a class with one of its own operands, so every selection is a program.
-    fn cost(&mut self, selection: &mut Selection) -> f64 {
-        let (mut pending, mut seen, mut total) =
-            (self.outputs.clone(), vec![false; self.prices.len()], 0.0);
-        while let Some(class) = pending.pop() {
-            if !std::mem::replace(&mut seen[usize::from(class)], true) {
-                total += self.prices[usize::from(class)][selection.position(class)];
-                pending.extend(selection.node(self.egraph, class).children());
-            }
-        }
-        total
-    }
-
-    fn neighbourhoods(&self) -> Vec<Vec<Move>> {
-        let open = self
-            .egraph
-            .classes()
-            .filter(|class| class.len() > 1)
-            .sorted_by_key(|class| class.id)
-            .rev();
-        open.map(|class| (0..class.len()).map(|choice| vec![(class.id, choice)]).collect())
-            .collect()
-    }
+/// Products of a shared input only pay when all of them merge, so the descent starts there.
+fn most_rewritten(egraph: &EGraph) -> Selection {
+    let progress = |term: &&Term| match egraph.analysis.op(term) {
+        Op::Attention { causal: true, .. } | Op::LayerNorm { .. } | Op::Slice { .. } => 2,
+        op => u8::from(op.is_named()),
+    };
+    let furthest = egraph
+        .classes()
+        .map(|class| (class.id, class.nodes.iter().position_max_by_key(progress).unwrap_or(0)));
+    let mut selection = Selection::new(egraph);
+    selection.apply(&furthest.collect_vec());
+    selection
 }
 
 /// The selected program, in the order of `source` and under its names.

@@ -4,13 +4,14 @@ use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, DType, Graph, Op, Size, Tensor, Type};
+use opweld_ir::{Bindings, DType, Graph, Op, Tensor, Type};
 use opweld_runtime::plan::Manifest;
 use opweld_runtime::{Artifact, Module};
 
 use super::Tuning;
 use crate::assemble::{Blobs, Scheduled, constant};
-use crate::cost::SIZE_HINT;
+use crate::audit::{binders, ports};
+use crate::cost::sizes_or_hints;
 use crate::drift::{Outputs, worst_error};
 use crate::fuse::{Fused, Group};
 use crate::schedule::Choice;
@@ -45,16 +46,7 @@ impl<'a> Bench<'a> {
         tuning: &'a Tuning,
         cache: Option<&'a Cache>,
     ) -> Result<Self, Error> {
-        let (graph, mut sizes) = (&scheduled.fused.graph, Bindings::default());
-        match &tuning.inputs {
-            Some(inputs) => {
-                sizes = graph
-                    .signature()
-                    .bind(&inputs.iter().collect_vec())
-                    .map_err(Error::Calibration)?
-            }
-            None => graph.symbols().for_each(|symbol| sizes.insert(symbol, SIZE_HINT)),
-        }
+        let sizes = sizes_or_hints(&scheduled.fused.graph, tuning.inputs.as_deref())?;
         let threads = tuning
             .threads
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
@@ -151,22 +143,10 @@ impl<'a> Bench<'a> {
         Ok(times)
     }
 
-    /// A program of one group, and a graph with its signature. Each symbol has an input to bind it,
-    /// and the other ports have the sizes that follow.
+    /// A program of one group, and a graph with its signature.
     fn alone(&self, group: &Group) -> Result<(Fused, Graph), Error> {
         let (source, body) = (&self.scheduled.fused.graph, &group.body);
-        let (mut graph, mut ports) = (Graph::new(""), Graph::new(""));
-        for symbol in source.symbols() {
-            let ty = Type::new(DType::U8, [Size::symbol(symbol), 0.into()]);
-            [&mut graph, &mut ports]
-                .into_iter()
-                .for_each(|graph| _ = graph.input(symbol, ty.clone()));
-        }
-        let fixed = |ty: &Type| {
-            self.sizes
-                .shape(ty)
-                .map(|shape| shape.into_iter().map(|size| Size::from(size as i64)).collect_vec())
-        };
+        let (mut graph, mut passed) = (binders(source), Vec::new());
         let mut values = Vec::new();
         for node in body.values().map(|value| body.node(value)) {
             let args = node.args.iter().map(|arg| values[arg.index()]).collect_vec();
@@ -180,15 +160,13 @@ impl<'a> Bench<'a> {
                 None => graph.copy(node, &args),
             });
             if weights.is_none() && matches!(node.op, Op::Input(_)) {
-                ports.input(&node.name, Type::new(node.ty.dtype, fixed(&node.ty)?));
+                passed.push(&node.ty);
             }
         }
         for (name, result) in body.outputs() {
-            let zero = ports.scalar(body.ty(*result).dtype, 0.0);
-            let port = ports.add(Op::Broadcast { shape: fixed(body.ty(*result))? }, &[zero])?;
-            ports.output(name, port);
             graph.output(name, values[result.index()]);
         }
+        let ports = ports(source, &self.sizes, passed, body)?;
         let operands = body.inputs().iter().map(|input| values[input.index()]).collect();
         let results = graph.outputs().iter().map(|(_, result)| *result).collect();
         Ok((Fused { graph, groups: vec![Group { operands, results, ..group.clone() }] }, ports))

@@ -35,6 +35,8 @@ fn an_artifact_of_the_first_release_still_runs() {
     assert!(artifact.targets().eq([Target::X86_64V3, Target::X86_64V4]));
     if Target::X86_64V3.runs_here() {
         let graph = parse(include_str!("../fixtures/version_1.ow"));
+        let stored = opweld::Graph::from_json(include_str!("../fixtures/version_1.json")).unwrap();
+        assert_eq!(stored.to_string(), graph.to_string());
         let modules = [("stored".into(), Module::new(artifact).unwrap())];
         for sizes in [[3, 1], [7, 20_000]] {
             compare(&graph, &modules, &inputs(&graph, &sizes));
@@ -80,12 +82,14 @@ fn a_saved_artifact_runs_on_the_best_target() {
 
 #[test]
 fn any_damage_is_refused() {
-    let whole = bytes();
-    for position in (0..40).chain((40..whole.len()).step_by(97)) {
+    let whole = include_bytes!("../fixtures/version_1.owa").to_vec();
+    for position in 0..whole.len() {
         let mut changed = whole.clone();
-        changed[position] ^= 0x10;
+        changed[position] ^= 1 << (position % 8);
         assert!(Artifact::from_bytes(changed).is_err(), "a change at {position}");
         assert!(Artifact::from_bytes(whole[..position].to_vec()).is_err(), "a cut at {position}");
+        let gapped = [&whole[..position], &whole[position + 1..]].concat();
+        assert!(Artifact::from_bytes(gapped).is_err(), "a gap at {position}");
     }
     let mut newer = whole;
     newer[8] = 2;

@@ -5,14 +5,18 @@ use std::cell::Cell;
 
 use opweld::{DType, Options, Tensor, interpret};
 
-use crate::harness::{inputs, module, parse};
+use crate::harness::{assert_close, inputs, module, parse};
 
 const LAYER: &str = "graph layer(x: f32[3, s, 40], w: f32[40, 700], v: f32[700, 40]) -> (y) {
     h = layer_norm(matmul(tanh(matmul(x, w)), v))
     y = attention(h, x, h, causal=true)
 }";
 
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    /// The bytes that this thread has allocated, less those that it has freed.
+    static BALANCE: Cell<isize> = const { Cell::new(0) };
+}
 
 struct Counting;
 
@@ -20,11 +24,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        BALANCE.set(BALANCE.get() + layout.size() as isize);
         // SAFETY: the caller's promises are the ones that this call needs.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        BALANCE.set(BALANCE.get() - layout.size() as isize);
         // SAFETY: as above.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -71,6 +77,38 @@ fn results_do_not_depend_on_threads_or_on_other_callers() {
             }
         });
     }
+}
+
+#[test]
+fn one_module_serves_many_threads_and_shapes_in_flat_memory() {
+    const CALLERS: usize = 8;
+    let graph =
+        parse("graph g(x: f32[m, k], w: f32[k, n]) -> (y) { y = softmax(matmul(rms_norm(x), w)) }");
+    let module = module(&graph, Options::default()).with_threads(2);
+    // The last is shared among the pool's threads.
+    let sizes = (0..200).map(|i| [i % 7, 1 + i % 11, 1 + i % 23]).chain([[70, 64, 50]]);
+    let case = |sizes: [usize; 3]| {
+        let inputs = inputs(&graph, &sizes);
+        let given = [&inputs[0], &inputs[1]];
+        let output = module.run(&given).unwrap();
+        assert_close(&output[0], &interpret(&graph, &given).unwrap()[0], &|| format!("{sizes:?}"));
+        (inputs, output)
+    };
+    let cases: Vec<_> = sizes.map(case).collect();
+    let caller = |seed: usize| {
+        let (mut rng, before) = (fastrand::Rng::with_seed(seed as u64), BALANCE.get());
+        for _ in 0..100_000 / CALLERS {
+            let (inputs, expected) = &cases[rng.usize(..cases.len())];
+            assert!(module.run(&[&inputs[0], &inputs[1]]).unwrap() == *expected, "{inputs:?}");
+        }
+        BALANCE.get() - before
+    };
+    let kept: isize = std::thread::scope(|scope| {
+        let callers: Vec<_> = (0..CALLERS).map(|seed| scope.spawn(move || caller(seed))).collect();
+        callers.into_iter().map(|caller| caller.join().unwrap()).sum()
+    });
+    // A workspace for each caller, and nothing for each call or shape.
+    assert!(kept < CALLERS as isize * 200_000, "{kept} bytes");
 }
 
 #[test]

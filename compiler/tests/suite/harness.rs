@@ -2,9 +2,10 @@
 
 use std::io::Write;
 
-use memmap2::MmapMut;
 use opweld::{Backend, DType, Device, Graph, Module, Options, Target, Tensor, compile, interpret};
 use opweld_stand_in::Gpu;
+
+use crate::fences::call_fenced;
 
 pub fn parse(text: &str) -> Graph {
     text.parse().unwrap_or_else(|error| panic!("{error} in\n{text}"))
@@ -67,40 +68,6 @@ pub fn random(rng: &mut fastrand::Rng, dtype: DType, shape: &[usize]) -> Tensor 
         .unwrap()
 }
 
-/// Memory between two pages that may not be touched, pushed up against one of them.
-struct Fenced {
-    pages: MmapMut,
-    data: std::ops::Range<usize>,
-}
-
-impl AsRef<[u8]> for Fenced {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the range lies in the mapping, between the two closed pages.
-        unsafe {
-            std::slice::from_raw_parts(self.pages.as_ptr().add(self.data.start), self.data.len())
-        }
-    }
-}
-
-/// A copy that makes a kernel crash if it reads past the end, or else before the start.
-fn fenced(tensor: &Tensor, at_end: bool) -> Tensor {
-    const PAGE: usize = 64 << 10;
-    let (len, room) = (tensor.bytes().len(), tensor.bytes().len().next_multiple_of(PAGE));
-    let (mut pages, start) = (
-        MmapMut::map_anon(room + 2 * PAGE).unwrap(),
-        if at_end { PAGE + room - len } else { PAGE },
-    );
-    pages[start..][..len].copy_from_slice(tensor.bytes());
-    for fence in [0, PAGE + room] {
-        // SAFETY: the pages belong to this mapping, and nothing reads them again.
-        let status =
-            unsafe { libc::mprotect(pages.as_mut_ptr().add(fence).cast(), PAGE, libc::PROT_NONE) };
-        assert_eq!(status, 0);
-    }
-    Tensor::from_bytes(tensor.dtype(), tensor.shape(), Fenced { pages, data: start..start + len })
-        .unwrap()
-}
-
 /// Non-finite values and integers must be equal. Half floats may differ by rare roundings.
 pub fn assert_close(found: &Tensor, expected: &Tensor, context: &dyn Fn() -> String) {
     assert_eq!(
@@ -158,18 +125,7 @@ pub fn compare(graph: &Graph, modules: &[(String, Module)], inputs: &[Tensor]) {
         .flat_map(|module| [(module, true), (module, false)])
         .filter(|((_, module), at_end)| *at_end || module.device() == Device::Cpu)
     {
-        let inputs: Vec<_> = inputs.iter().map(|input| fenced(input, at_end)).collect();
-        // Outputs start as rubbish, so that one which is not written shows.
-        let rubbish = |like: &Tensor| {
-            Tensor::filled(like.dtype(), like.shape(), |bytes| bytes.fill(0x55)).unwrap()
-        };
-        let mut found = expected.iter().map(rubbish).collect();
-        let given: Vec<_> = inputs.iter().collect();
-        let outcome = match module.device() {
-            Device::Cpu => module.run_into(&given, &mut found).map_err(Into::into),
-            _ => opweld_stand_in::call(module, &given).map(|outputs| found = outputs),
-        };
-        outcome
+        let found = call_fenced(module, inputs, at_end)
             .unwrap_or_else(|error| panic!("{error}: on {variant} for {inputs:?} of\n{graph:#}"));
         for ((found, expected), (name, _)) in found.iter().zip(&expected).zip(graph.outputs()) {
             assert_close(found, expected, &|| {

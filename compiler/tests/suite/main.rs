@@ -6,6 +6,7 @@ mod calls;
 mod convolution;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod devices;
+mod fences;
 mod functions;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_formats;
@@ -19,12 +20,14 @@ mod gradients;
 mod harness;
 mod instructions;
 mod large;
+mod limits;
 mod op_table;
 mod policies;
 mod quantization;
 mod random_bits;
 mod random_graphs;
 mod reductions;
+mod references;
 mod sizes;
 mod skeletons;
 mod stencils;

@@ -91,6 +91,9 @@ pub struct Check {
     /// Instead, show what the precision policies do to each output
     #[arg(long, value_name = "BASELINE", ignore_case = true, conflicts_with = "bless")]
     pub against: Option<Baseline>,
+    /// Check each kernel by itself too, as is done after a failure and for graphs that round below f32
+    #[arg(long, conflicts_with = "against")]
+    pub kernels: bool,
     /// Check the gradients of these inputs too
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub wrt: Vec<String>,
@@ -105,6 +108,9 @@ pub struct Explain {
     /// Print a JSON object instead of a report
     #[arg(long)]
     pub json: bool,
+    /// Write a web page instead of a report, with each kernel's code and place on the roofline
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     #[command(flatten)]
     pub build: Build,
 }
@@ -242,6 +248,9 @@ impl Command {
                 (build, build.needs_code().or(build.needs_one_target()))
             }
             Self::Compile(Compile { build, .. }) => (build, build.needs_code()),
+            Self::Check(Check { kernels: true, call, .. }) if call.build.is_interpreted() => {
+                (&call.build, Some("--backend interp has no kernels; leave out --kernels".into()))
+            }
             Self::Run(Run { call, .. })
             | Self::Bench(Bench { call, .. })
             | Self::Check(Check { call, .. }) => (&call.build, call.needless_for_interpreter()),

@@ -44,10 +44,7 @@ impl Expected {
         graph.signature().bind(inputs)?;
         let rounded = opweld::rounded(graph, plan)?;
         let nodes = || rounded.values().map(|value| rounded.node(value));
-        let is_narrow = nodes().any(|node| {
-            node.ty.dtype != node.ty.dtype.widened()
-                || matches!(node.op, Op::Quantize { .. } | Op::Unary(Unary::RoundTf32))
-        });
+        let is_narrow = is_narrow(&rounded);
         let has_f32 = is_narrow || nodes().any(|node| node.ty.dtype == DType::F32);
         let least = if has_f32 { F32_TOLERANCE } else { F64_TOLERANCE };
         let outputs = interpret(&rounded, inputs)?;
@@ -139,6 +136,14 @@ impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:<4}  {}", if self.passed { "ok" } else { "FAIL" }, self.detail)
     }
+}
+
+/// Whether anything in the graph is rounded to less than an f32.
+pub(crate) fn is_narrow(graph: &Graph) -> bool {
+    graph.values().map(|value| graph.node(value)).any(|node| {
+        node.ty.dtype != node.ty.dtype.widened()
+            || matches!(node.op, Op::Quantize { .. } | Op::Unary(Unary::RoundTf32))
+    })
 }
 
 /// Whether elements are compared one by one, and the ones that differ are counted.

@@ -39,22 +39,15 @@ pub fn build(
     }
     let fixed = Fixed { sizes: call.build.sizes.clone(), weights, wrt: Vec::new() };
     let Source { graph, .. } = Source::read(origin, fixed, inputs)?;
-    let samples = || {
-        let (signature, given) = (graph.signature(), borrowed(inputs));
-        if given.is_empty() {
-            return Inputs::new(&signature, None, &[]);
-        }
-        let tensors = signature.arrange(&given)?.into_iter().cloned().collect();
-        Ok(Inputs { tensors, notice: None })
-    };
-    let options = call.build.options();
-    let plan = call.build.policies.plan(&graph, &options, samples)?;
-    let given = (call.build.tune && !inputs.is_empty()).then(samples).transpose()?;
+    let is_measured = call.build.tune || call.build.policies.is_auto();
+    let samples = (is_measured && !inputs.is_empty()).then(|| {
+        let tensors = graph.signature().arrange(&borrowed(inputs))?.into_iter().cloned().collect();
+        anyhow::Ok(Inputs { tensors, notice: None })
+    });
+    let (plan, options) =
+        call.build.settled(&graph, samples.transpose()?.as_ref(), call.threads)?;
     Ok(match call.build.is_interpreted() {
         true => Built::Interpreted(opweld::rounded(&graph, &plan)?),
-        false => Built::Compiled(opweld::compile(
-            &graph,
-            &call.build.tuned(options.precision(plan), given.as_ref(), call.threads),
-        )?),
+        false => Built::Compiled(opweld::compile(&graph, &options)?),
     })
 }

@@ -28,13 +28,10 @@ impl Engine {
         if extension(path) != "owa" {
             let (Source { graph, .. }, tensors) = Source::from_args(path, build)?;
             let inputs = Inputs::new(&graph.signature(), file.zip(tensors), &[])?;
-            let plan = build.policies.plan(&graph, &build.options(), || Ok(inputs.clone()))?;
+            let (plan, options) = build.settled(&graph, Some(&inputs), *threads)?;
             let engine = match build.is_interpreted() {
                 true => Self::Interpreted(opweld::rounded(&graph, &plan)?),
-                false => Self::compile(
-                    &graph,
-                    &build.tuned(build.options().precision(plan), Some(&inputs), *threads),
-                )?,
+                false => Self::compile(&graph, &options)?,
             };
             return Ok((engine.with_threads(*threads), inputs));
         }

@@ -1,7 +1,6 @@
 //! Goldens: a graph's expected outputs and fusion, in files beside it. See `docs/goldens.md`.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -14,7 +13,7 @@ use crate::compare::{Expected, Verdict};
 use crate::engine::Engine;
 use crate::source::Fixed;
 use crate::tensors::safetensors::{self, Notes};
-use crate::tensors::{Named, borrowed, read_with, write_with};
+use crate::tensors::{Named, borrowed, read_text, read_with, write_with};
 
 const VERSION: u32 = 1;
 /// The header is one entry of the metadata, because several would be written in no fixed order.
@@ -212,7 +211,7 @@ impl Fusion {
     }
 
     pub fn read(graph: &Path) -> Result<Self> {
-        let text = read_with(&Self::path(graph), |file| Ok(io::read_to_string(file)?))?;
+        let text = read_text(&Self::path(graph))?;
         Ok(Self(text.lines().map(|line| format!("{line}\n")).collect()))
     }
 

@@ -9,12 +9,13 @@ pub mod embed;
 pub mod engine;
 pub mod golden;
 mod inputs;
+mod page;
 mod policies;
 mod progress;
 mod report;
+mod settle;
 pub mod source;
 pub mod tensors;
-mod tuning;
 
 use std::ffi::OsString;
 use std::process::ExitCode;

@@ -1,7 +1,6 @@
 //! The options that choose precision policies, and the plan that they come to.
 
-use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -10,7 +9,7 @@ use opweld::{Graph, OpKind, Options, Precision, PrecisionPlan};
 
 use crate::inputs::Inputs;
 use crate::progress::Progress;
-use crate::tensors::{read_with, write_with};
+use crate::tensors::{read_text, write_with};
 
 #[derive(Args, Default)]
 pub struct Policies {
@@ -98,15 +97,16 @@ impl Policies {
         Some(message.into())
     }
 
-    /// `inputs` are called for only if there is something to measure.
+    /// Without `inputs`, a search measures on random ones.
     pub fn plan(
         &self,
         graph: &Graph,
         options: &Options,
-        inputs: impl FnOnce() -> Result<Inputs>,
+        inputs: Option<&Inputs>,
     ) -> Result<PrecisionPlan> {
-        let read = |path| {
-            read_with(path, |file| Ok(PrecisionPlan::from_json(&io::read_to_string(file)?)?))
+        let read = |path: &Path| {
+            PrecisionPlan::from_json(&read_text(path)?)
+                .with_context(|| format!("cannot read {}", path.display()))
         };
         let start = self.plan.as_deref().map(read).transpose()?.unwrap_or_default();
         let is_broad = |setting: &Setting| !matches!(setting, Setting::Op(..));
@@ -122,7 +122,9 @@ impl Policies {
             Setting::Op(name, precision) => plan.for_op(name, *precision),
         });
         if let Some(tolerance) = self.tolerance.filter(|_| self.is_auto()) {
-            plan = search(graph, &options.clone().precision(plan), &inputs()?, tolerance)?;
+            let random = || Inputs::new(&graph.signature(), None, &[]);
+            let inputs = inputs.cloned().map_or_else(random, Ok)?;
+            plan = search(graph, &options.clone().precision(plan), &inputs, tolerance)?;
         }
         if let Some(path) = &self.save_plan {
             // A plan that does not fit the graph is not to be left behind.
@@ -146,16 +148,15 @@ fn search(
     let mut progress = |done, needed| bar.show(done, needed);
     let plan = opweld::choose_precision(graph, options, &inputs.refs(), tolerance, &mut progress);
     let plan = plan.context("cannot choose the precision")?;
-    let counts = plan.ops().map(|(_, precision)| precision).counts();
-    let chosen = counts
-        .iter()
-        .sorted()
-        .map(|(precision, count)| format!("{count} in {precision}"))
-        .join(", ");
+    let chosen = tally(plan.ops().map(|(_, precision)| precision));
     let error = plan.measured_error().unwrap_or_default();
-    eprintln!(
-        "contractions: {}; error {error:.1e}, within {tolerance:.1e}",
-        if chosen.is_empty() { "none" } else { &chosen }
-    );
+    eprintln!("contractions: {chosen}; error {error:.1e}, within {tolerance:.1e}");
     Ok(plan)
+}
+
+/// How many contractions are under each policy, as in "3 in fp32, 9 in bf32".
+pub fn tally(policies: impl Iterator<Item = Precision>) -> String {
+    let counts = policies.counts().into_iter().sorted();
+    let text = counts.map(|(precision, count)| format!("{count} in {precision}")).join(", ");
+    if text.is_empty() { "none".into() } else { text }
 }

@@ -92,6 +92,13 @@ pub fn bytes(count: u64) -> String {
     }
 }
 
+pub fn flops(count: f64) -> String {
+    match count {
+        ..1000.0 => format!("{count} FLOP"),
+        _ => scaled(count / 1e3, &["kFLOP", "MFLOP", "GFLOP", "TFLOP"]),
+    }
+}
+
 /// Three digits, in the first of `units` that has room for them. Each is 1000 of the one before.
 fn scaled(value: f64, units: &[&str]) -> String {
     match value {

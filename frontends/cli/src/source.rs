@@ -1,6 +1,5 @@
 //! From a file to a graph, with its sizes fixed and its weights bound.
 
-use std::io;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -11,7 +10,7 @@ use opweld::{Graph, GraphError};
 
 use crate::args::Build;
 use crate::report::SourceError;
-use crate::tensors::{self, Named, borrowed, extension};
+use crate::tensors::{self, Named, borrowed, extension, read_text};
 
 /// What is settled about a graph before it is compiled.
 #[derive(Debug, Clone, Default)]
@@ -87,7 +86,11 @@ impl Source {
                 }
                 _ => bail!("expected a graph (.ow, .json or .onnx), but found {}", name()),
             },
-            Origin::Text(text) if text.trim_start().starts_with('{') => json(text)?,
+            Origin::Text(text)
+                if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') =>
+            {
+                json(text)?
+            }
             Origin::Text(text) => sized(&parse(text.to_string(), name())?)?,
             Origin::Onnx(model) => {
                 import(|with| opweld_onnx::from_bytes(model.clone(), with), name(), &sizes, offers)?
@@ -111,10 +114,6 @@ impl Source {
         }
         Ok(self)
     }
-}
-
-fn read_text(path: &Path) -> Result<String> {
-    tensors::read_with(path, |file| Ok(io::read_to_string(file)?))
 }
 
 fn parse(text: String, name: String) -> Result<Graph> {

@@ -116,6 +116,10 @@ impl<'m> Model<'m> {
             g.graph.label(name);
             scope.define(name, Ok(g.graph.constant(tensor.clone())))?;
         }
+        for value in g.graph.values() {
+            let name = &g.graph.node(value).name;
+            g.graph.check_limits(value).map_err(|message| unusable(name, message))?;
+        }
         for &(node, translation) in &self.nodes {
             let label = label(node);
             g.graph.label(&label);
@@ -168,6 +172,7 @@ impl<'m> Model<'m> {
         if let Some(size) = sizes.find(|size| is_unwieldy(size)) {
             return Err(Fault::needs_sizes([size]));
         }
+        results.iter().try_for_each(|&result| g.graph.check_limits(result))?;
         match uses_a_shape {
             true => results.into_iter().map(|result| g.simplified(result)).collect(),
             false => Ok(results),

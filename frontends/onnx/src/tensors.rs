@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Component, Path};
 
 use bytes::Bytes;
-use opweld_ir::{DType, Tensor, map_file};
+use opweld_ir::{DType, Tensor, map_file, refuse_lfs_pointer};
 
 use crate::proto;
 
@@ -45,7 +45,8 @@ pub(crate) fn map(path: &Path) -> io::Result<Bytes> {
         return Err(io::Error::other("not a regular file"));
     }
     // SAFETY: the mapping is read-only, and `load` asks that the file not change while it lives.
-    unsafe { map_file(&File::open(path)?) }
+    let bytes = unsafe { map_file(&File::open(path)?) }?;
+    refuse_lfs_pointer(&bytes).map(|()| bytes)
 }
 
 /// Reads tensors, and maps each file of external data once.

@@ -53,7 +53,8 @@ fn variables(graph: &Graph, wrt: &[&str]) -> Result<Vec<Value>> {
     if let Some(name) = wrt.iter().duplicates().next() {
         return Err(fail(format!("the gradient of `{name}` is asked for twice; name it once")));
     }
-    let find = |&name: &&str| match graph.inputs().iter().find(|input| name_of(input) == name) {
+    let inputs: FxHashMap<_, _> = graph.inputs().iter().map(|own| (name_of(own), *own)).collect();
+    let find = |&name: &&str| match inputs.get(name) {
         Some(&input) if graph.ty(input).dtype.is_float() => Ok(input),
         Some(&input) => Err(fail(format!(
             "input `{name}` is {}, and only floats have gradients; {choices}",

@@ -19,13 +19,23 @@ use crate::{
 pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
     let bindings = graph.signature().bind(inputs)?;
     let graph = &graph.without_gradient_marks().expect("zeros can take any value's type");
-    let outputs = run(graph, inputs, &bindings)?.into_iter().zip(graph.outputs());
+    let outputs =
+        interpret_with(graph, inputs, &bindings, &mut evaluate)?.into_iter().zip(graph.outputs());
     outputs
         .map(|(tensor, (_, value))| tensor.reshaped(&bindings.outer_shape(graph.ty(*value))?))
         .collect()
 }
 
-fn run(graph: &Graph, inputs: &[&Tensor], bindings: &Bindings) -> Result<Vec<Tensor>, RunError> {
+/// What computes a primitive, as [`evaluate`] does.
+type Evaluator<'a> = dyn FnMut(&Node, &[&Tensor], &Bindings) -> Result<Tensor, RunError> + 'a;
+
+/// Runs a graph at these sizes, with each of its primitives, and of its named ops', left to `primitive`.
+pub fn interpret_with(
+    graph: &Graph,
+    inputs: &[&Tensor],
+    bindings: &Bindings,
+    primitive: &mut Evaluator,
+) -> Result<Vec<Tensor>, RunError> {
     let live = graph.liveness();
     let needed = || graph.values().filter(|value| live[value.index()]);
     let mut uses = vec![0usize; live.len()];
@@ -41,7 +51,8 @@ fn run(graph: &Graph, inputs: &[&Tensor], bindings: &Bindings) -> Result<Vec<Ten
         let args: Vec<_> = node.args.iter().flat_map(|arg| &tensors[arg.index()]).collect();
         tensors[value.index()] = Some(match node.op {
             Op::Input(position) => inputs[position].reshaped(&bindings.shape(&node.ty)?)?,
-            _ => evaluate(node, &args, bindings)?,
+            _ if node.op.is_named() => evaluate_expansion(node, &args, bindings, primitive)?,
+            _ => primitive(node, &args, bindings)?,
         });
         for arg in &node.args {
             uses[arg.index()] -= 1;
@@ -109,7 +120,7 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
                 &movement::broadcast(args[2], places.shape())?,
             )
         }
-        op if op.is_named() => evaluate_expansion(node, args, bindings),
+        op if op.is_named() => evaluate_expansion(node, args, bindings, &mut evaluate),
         op @ &Op::Quantize { part, .. } => {
             let blocks = Blocks::of(op).expect("what has no blocks is expanded");
             quantization::quantize(blocks, part, args, node.ty.dtype, shape)
@@ -182,7 +193,9 @@ fn evaluate_expansion(
     node: &Node,
     args: &[&Tensor],
     bindings: &Bindings,
+    primitive: &mut Evaluator,
 ) -> Result<Tensor, RunError> {
+    check_memory(node, args, &bindings.shape(&node.ty)?)?;
     let op =
         node.op.map_sizes(|size| size.substitute(&|symbol| bindings.get(symbol).map(Size::from)));
     let mut graph = Graph::new(&node.name);
@@ -190,5 +203,5 @@ fn evaluate_expansion(
     let result =
         expand(&mut graph, &op, &inputs).expect("what a named op accepts, its expansion accepts");
     graph.output("", result);
-    Ok(run(&graph, args, &Bindings::default())?.remove(0))
+    Ok(interpret_with(&graph, args, &Bindings::default(), primitive)?.remove(0))
 }

@@ -86,8 +86,16 @@ impl Op {
             .map_err(|message| format!("{name}: {message}"))?;
         }
         serde_json::from_value(json!({ variant: attributes }))
-            .map_err(|error| format!("{name}: {}", error.to_string().replace("field", "attribute")))
+            .map_err(|error| format!("{name}: {}", advised(&error.to_string())))
     }
+}
+
+/// Of an unknown attribute or choice, serde quotes what it found and then all that it expected.
+fn advised(error: &str) -> String {
+    let mut quoted = error.split('`').skip(1).step_by(2);
+    let found = quoted.next().filter(|_| error.starts_with("unknown"));
+    let hint = found.map_or_else(String::new, |found| suggestion(found, quoted));
+    error.replace("field", "attribute") + &hint
 }
 
 impl Node {

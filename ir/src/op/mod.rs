@@ -331,6 +331,19 @@ impl Op {
             || *self == Self::RandomBits
     }
 
+    /// Whether each element of the result is one of the operand's, found from the sizes alone.
+    #[doc(hidden)]
+    pub fn is_view(&self) -> bool {
+        matches!(
+            self,
+            Self::Reshape { .. }
+                | Self::Transpose { .. }
+                | Self::Broadcast { .. }
+                | Self::Slice { .. }
+                | Self::Window { .. }
+        )
+    }
+
     /// Whether the value is there from the start, as an input or a constant, and not computed.
     #[doc(hidden)]
     pub fn is_given(&self) -> bool {

@@ -7,6 +7,7 @@ use super::scope::{Meaning, Scope};
 use super::syntax::{Attribute, Form, Name, TypeSyntax};
 use super::tokens::Span;
 use crate::error::suggestion;
+use crate::limits::{check_size, checked_product};
 use crate::{DType, GraphError, Size, Type};
 
 type Result<T> = std::result::Result<T, GraphError>;
@@ -46,26 +47,33 @@ impl Builder<'_> {
             Form::Negated(size) => Ok(-&self.size(scope, size)?),
             Form::Chain(first, rest) => {
                 rest.iter().try_fold(self.size(scope, first)?, |left, (operator, operand)| {
-                    match (*operator, self.size(scope, operand)?) {
+                    let result = match (*operator, self.size(scope, operand)?) {
                         ("+", right) => Ok(left + right),
                         ("-", right) => Ok(left - right),
-                        ("*", right) => Ok(left * right),
+                        ("*", right) => checked_product(&left, &right),
                         (_, right) if right.as_constant().is_some_and(|divisor| divisor < 1) => {
-                            let message = format!("expected a positive divisor, but found {right}");
-                            Err(self.error(&operand.span, message))
+                            Err(format!("expected a positive divisor, but found {right}"))
                         }
                         (_, right) => Ok(left.floor_div(right)),
-                    }
+                    };
+                    self.within_limits(result, &operand.span)
                 })
             }
             Form::Query(name, args) if ["min", "max"].contains(&&**name) => {
                 let pick = |a: Size, b| if name == "min" { a.minimum(b) } else { a.maximum(b) };
-                let size = self.sizes(scope, args)?.into_iter().reduce(pick);
-                size.ok_or_else(|| self.error(span, format!("`{name}` needs operands")))
+                let mut sizes = self.sizes(scope, args)?.into_iter();
+                let missing = || self.error(span, format!("`{name}` needs operands"));
+                let first = sizes.next().ok_or_else(missing)?;
+                sizes.try_fold(first, |a, b| self.within_limits(Ok(pick(a, b)), span))
             }
             _ => serde_json::from_value(self.attribute(scope, attribute)?)
                 .map_err(|error| self.error(span, error)),
         }
+    }
+
+    fn within_limits(&self, size: std::result::Result<Size, String>, span: &Span) -> Result<Size> {
+        size.and_then(|size| check_size(&size).map(|()| size))
+            .map_err(|message| self.error(span, message))
     }
 
     fn query(&self, scope: &Scope, name: &str, args: &[Attribute], span: &Span) -> Result<Json> {

@@ -23,10 +23,10 @@ use crate::{Graph, GraphError, Size};
 /// Words that would be read as values.
 const RESERVED: [&str; 4] = ["true", "false", "inf", "nan"];
 
-/// `name` as the text form spells it: quoted unless it is a plain word.
+/// `name` as the text form spells it: quoted unless it is a word of ASCII, which every release reads.
 pub(crate) fn identifier(name: &str) -> Cow<'_, str> {
     let is_word = name.starts_with(tokens::starts_word) && name.chars().all(tokens::continues_word);
-    match is_word && !RESERVED.contains(&name) {
+    match is_word && name.is_ascii() && !RESERVED.contains(&name) {
         true => name.into(),
         false => serde_json::Value::from(name).to_string().into(),
     }

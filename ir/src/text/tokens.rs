@@ -19,11 +19,11 @@ const MARKS: [&str; 15] =
     ["...", "->", "(", ")", "[", "]", "{", "}", ",", ":", "=", "+", "-", "*", "/"];
 
 pub(super) fn starts_word(c: char) -> bool {
-    c.is_ascii_alphabetic() || c == '_'
+    unicode_ident::is_xid_start(c) || c == '_'
 }
 
 pub(super) fn continues_word(c: char) -> bool {
-    c.is_ascii_alphanumeric() || c == '_' || c == '.'
+    unicode_ident::is_xid_continue(c) || c == '.'
 }
 
 pub(super) fn error_at(text: &str, span: Span, message: impl ToString) -> GraphError {
@@ -51,7 +51,8 @@ pub(super) fn tokenize(text: &str) -> Result<Vec<(Token<'_>, Span)>, GraphError>
             let continues = |(at, c): (usize, char)| {
                 continues_word(c) || "+-".contains(c) && rest[..at].ends_with(['e', 'E'])
             };
-            let number = until(rest.char_indices().position(|next| !continues(next)));
+            let number =
+                until(rest.char_indices().find(|&next| !continues(next)).map(|(at, _)| at));
             (Some(Token::Number(number)), number.len())
         } else if first == '"' {
             let mut strings = serde_json::Deserializer::from_str(rest).into_iter();

@@ -9,6 +9,7 @@ use opweld::{Graph, Precision, PrecisionPlan, Tensor};
 use crate::args::Call;
 use crate::compare::relative_error;
 use crate::engine::Engine;
+use crate::policies::tally;
 use crate::report::say;
 
 /// Gives the number of outputs that have NaNs or infinities of their own, or are outside the tolerance.
@@ -21,16 +22,8 @@ pub(super) fn against_fp32(
     // Policies round alike on every target, so this machine can stand in for any.
     let options = |plan: &PrecisionPlan| call.build.options_but_targets().precision(plan.clone());
     let contractions = opweld::explain(graph, &options(plan))?.contractions;
-    let counts = contractions.iter().map(|contraction| contraction.precision).counts();
-    let policies = counts
-        .iter()
-        .sorted()
-        .map(|(precision, count)| format!("{count} in {precision}"))
-        .join(", ");
-    say(format!(
-        "against fp32; contractions: {}",
-        if policies.is_empty() { "none" } else { &policies }
-    ))?;
+    let policies = tally(contractions.iter().map(|contraction| contraction.precision));
+    say(format!("against fp32; contractions: {policies}"))?;
 
     let plain = contractions
         .iter()

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use opweld::{Graph, PrecisionPlan, Target};
+use opweld::{Audit, Departure, Graph, Options, PrecisionPlan, Target};
 
 use super::against::against_fp32;
 use super::say_if_random;
 use crate::args::{Build, Call, Check};
+use crate::compare::is_narrow;
 use crate::engine::Engine;
 use crate::golden::{Case, Fusion, Golden};
 use crate::inputs::Inputs;
@@ -16,7 +17,7 @@ use crate::report::{counted, say};
 use crate::source::Source;
 use crate::tensors::{Named, borrowed, named};
 
-pub fn check(Check { graph: path, bless, against, wrt, call }: &Check) -> Result<()> {
+pub fn check(Check { graph: path, bless, against, kernels, wrt, call }: &Check) -> Result<()> {
     let build = &call.build;
     // A golden's outputs belong to its own inputs, weights, sizes and gradients.
     let has_own_values = build.inputs.is_some()
@@ -37,7 +38,7 @@ pub fn check(Check { graph: path, bless, against, wrt, call }: &Check) -> Result
         calls.iter().max_by_key(|inputs| inputs.iter().map(|input| input.count()).sum::<usize>());
     let calibration =
         Inputs { tensors: largest.into_iter().flatten().copied().cloned().collect(), notice: None };
-    let plan = build.policies.plan(&graph, &build.options(), || Ok(calibration.clone()))?;
+    let plan = build.policies.plan(&graph, &build.options(), Some(&calibration))?;
     if against.is_some() {
         return conclude(path, against_fp32(&graph, &plan, &calls, call)?);
     }
@@ -62,8 +63,16 @@ pub fn check(Check { graph: path, bless, against, wrt, call }: &Check) -> Result
     }
 
     let mut failures = 0;
-    for engine in engines(&graph, &plan, &calibration, call)? {
-        failures += check_values(&engine, &golden)?;
+    if build.is_interpreted() {
+        failures += check_values(&Engine::Interpreted(graph.clone()), &golden, None)?;
+    } else {
+        // Against the interpreter, a graph that rounds has only a loose bound as a whole.
+        let is_always = *kernels || !is_golden && is_narrow(&opweld::rounded(&graph, &plan)?);
+        for options in options_by_target(&plan, &calibration, call) {
+            let engine = Engine::compile(&graph, &options)?.with_threads(call.threads);
+            let kernels = Kernels { graph: &graph, options: &options, is_always };
+            failures += check_values(&engine, &golden, Some(kernels))?;
+        }
     }
     if is_golden && !build.no_fuse && !build.is_interpreted() && Fusion::path(path).exists() {
         failures += check_fusion(path, &graph, &golden)?;
@@ -112,36 +121,72 @@ fn blessed(path: &Path, graph: &Graph, golden: &Golden) -> Result<Golden> {
 }
 
 /// One for each target, since an artifact for several would run only the fastest.
-fn engines(
-    graph: &Graph,
+fn options_by_target(
     plan: &PrecisionPlan,
     inputs: &Inputs,
     Call { threads, build }: &Call,
-) -> Result<Vec<Engine>> {
-    if build.is_interpreted() {
-        return Ok(vec![Engine::Interpreted(graph.clone())]);
-    }
+) -> Vec<Options> {
     let host = build.targets.is_empty().then(Target::host);
-    let engine = |target| {
+    let options = |target| {
         let options = build.options_but_targets().target(target).precision(plan.clone());
-        Ok(Engine::compile(graph, &build.tuned(options, Some(inputs), *threads))?
-            .with_threads(*threads))
+        build.tuned(options, Some(inputs), *threads)
     };
-    build.targets.iter().copied().unique().chain(host).map(engine).collect()
+    build.targets.iter().copied().unique().chain(host).map(options).collect()
 }
 
-fn check_values(engine: &Engine, golden: &Golden) -> Result<usize> {
+fn check_values(engine: &Engine, golden: &Golden, kernels: Option<Kernels>) -> Result<usize> {
     let mut failures = 0;
     for (number, case) in golden.cases.iter().enumerate() {
         let title = match golden.cases.len() {
             1 => engine.to_string(),
             _ => format!("{engine}, case {number}"),
         };
-        let verdicts = case.judge(engine).with_context(|| format!("the check on {title}"))?;
+        let context = || format!("the check on {title}");
+        let verdicts = case.judge(engine).with_context(context)?;
         say(format!("{title}\n  {}", verdicts.iter().format("\n  ")))?;
-        failures += verdicts.iter().filter(|verdict| !verdict.passed).count();
+        let failed = verdicts.iter().filter(|verdict| !verdict.passed).count();
+        failures += match kernels.filter(|kernels| kernels.is_always || failed > 0) {
+            Some(kernels) => failed.max(kernels.check(case, failed > 0).with_context(context)?),
+            None => failed,
+        };
     }
     Ok(failures)
+}
+
+/// The check of each kernel by itself.
+#[derive(Clone, Copy)]
+struct Kernels<'a> {
+    graph: &'a Graph,
+    options: &'a Options,
+    /// Whether it is made even if the outputs are right.
+    is_always: bool,
+}
+
+impl Kernels<'_> {
+    /// Gives the number of failures.
+    fn check(self, case: &Case, are_outputs_wrong: bool) -> Result<usize> {
+        let inputs = self.graph.signature().arrange(&borrowed(&case.inputs))?;
+        let departure = match opweld::audit(self.graph, self.options, &inputs)? {
+            Audit::Departs(departure) => *departure,
+            Audit::Agrees(count) => {
+                let kernels = counted(count, "kernel", "kernels");
+                say(format!("  ok    {kernels}, each alone on the interpreter's values"))?;
+                if are_outputs_wrong {
+                    say("        so the reference is out of date, the graph magnifies rounding \
+                         errors, or a rewrite is at fault (try --no-fuse)")?;
+                }
+                return Ok(0);
+            }
+        };
+        let Departure { number, launch, kernel, difference } = departure;
+        say(format!(
+            "  FAIL  launch {number} ({kernel}) is the first to depart from the interpreter\n        \
+             computes: {}\n        fuses: {}\n        {difference}",
+            launch.computes.join(", "),
+            launch.ops.join(", "),
+        ))?;
+        Ok(1)
+    }
 }
 
 fn check_fusion(path: &Path, graph: &Graph, golden: &Golden) -> Result<usize> {

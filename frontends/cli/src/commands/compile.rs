@@ -25,7 +25,7 @@ pub fn compile(args: &Compile) -> Result<()> {
 }
 
 fn emit(args: &Compile, stage: Emit) -> Result<String> {
-    let (graph, options) = load_uncalled(&args.graph, &args.build)?;
+    let (graph, options, _) = load_uncalled(&args.graph, &args.build)?;
     let stage = match stage {
         Emit::Ir => return Ok(graph.to_string()),
         Emit::Json => return Ok(graph.to_json()),
@@ -48,7 +48,7 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
         path.display()
     );
     let started = Instant::now();
-    let (graph, options) = load_uncalled(&args.graph, &args.build)?;
+    let (graph, options, _) = load_uncalled(&args.graph, &args.build)?;
     let artifact = opweld::compile(&graph, &options)?;
     let time = started.elapsed();
     artifact.save(path)?;

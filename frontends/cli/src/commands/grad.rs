@@ -22,7 +22,7 @@ pub fn grad(args: &Grad) -> Result<()> {
         "{} is the graph itself; write its gradient to another file",
         path.display()
     );
-    let (forward, _) = load_uncalled(&args.graph, &args.build())?;
+    let (forward, ..) = load_uncalled(&args.graph, &args.build())?;
     let graph = opweld::differentiate(&forward, &args.wrt.iter().map(String::as_str).collect_vec())
         .with_context(|| format!("cannot differentiate {}", args.graph.display()))?;
     let text = if extension(path) == "json" { graph.to_json() } else { graph.to_string() };

@@ -29,15 +29,14 @@ use crate::inputs::Inputs;
 use crate::report::say;
 use crate::source::Source;
 
-/// Loads a graph that will not be called, and the options to compile it with. Inputs that decided no
-/// shape must still fit it.
-fn load_uncalled(path: &Path, build: &Build) -> Result<(Graph, Options)> {
+/// Loads a graph that will not be called, the options to compile it with, and any inputs that decided
+/// no shape, which must still fit it.
+fn load_uncalled(path: &Path, build: &Build) -> Result<(Graph, Options, Option<Inputs>)> {
     let (Source { graph, .. }, unused) = Source::from_args(path, build)?;
     let file = build.inputs.as_deref().zip(unused.filter(|tensors| !tensors.is_empty()));
     let given = file.map(|file| Inputs::new(&graph.signature(), Some(file), &[])).transpose()?;
-    let inputs = || given.clone().map_or_else(|| Inputs::new(&graph.signature(), None, &[]), Ok);
-    let plan = build.policies.plan(&graph, &build.options(), inputs)?;
-    Ok((graph, build.tuned(build.options().precision(plan), given.as_ref(), None)))
+    let (_, options) = build.settled(&graph, given.as_ref(), None)?;
+    Ok((graph, options, given))
 }
 
 fn say_if_random(inputs: &Inputs) -> Result<()> {

@@ -126,3 +126,36 @@ fn results_are_judged_by_their_dtype() {
         assert_eq!(verdict.passed, passes, "{verdict}");
     }
 }
+
+#[test]
+fn a_failure_names_the_first_kernel_that_departs() {
+    let sandbox = Sandbox::new();
+    // The interpreter adds in f64, where these partial sums do not overflow.
+    sandbox.write(
+        "huge.ow",
+        "graph f(x: f32[2, 3], w: f32[3, 2]) -> (y) {
+            ones = mul(softmax(x), 3)
+            sums = matmul(ones, w)
+            y = reduce_max(sums, axes=[1])
+        }",
+    );
+    let w = floats(&[3, 2], &[3e38, 1.0, 3e38, 1.0, -3e38, 1.0]);
+    sandbox.save("huge.npz", &[("x", floats(&[2, 3], &[0.0; 6])), ("w", w)]);
+    let report = sandbox.fails(1, "check huge.ow --inputs huge.npz", &["1 check failed"]);
+    let departure = ["(contraction_1) is the first to depart", "fuses: sums", "but found inf"];
+    assert_has(&report, &departure);
+}
+
+#[test]
+fn kernels_are_checked_alone_if_the_graph_rounds_or_that_is_asked() {
+    let (sandbox, line) = (Sandbox::new(), "each alone on the interpreter's values");
+    assert!(!sandbox.succeeds("check linear.ow", &[]).contains(line));
+    for options in ["--kernels", "--precision bf32", "--precision mxfp8 --no-fuse"] {
+        sandbox.succeeds(&format!("check linear.ow {options}"), &[line]);
+    }
+    sandbox.fails(2, "check linear.ow --kernels --backend interp", &["leave out --kernels"]);
+
+    sandbox.succeeds("check scale.ow --bless", &[]);
+    sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (y) { y = mul(x, 3) }");
+    assert_has(&sandbox.fails(1, "check scale.ow", &[]), &[line, "the reference is out of date"]);
+}

@@ -108,3 +108,24 @@ fn external_data_must_lie_within_its_folder_and_its_file() {
         "tensor `w`: its data is in `data`; load the model from its path"
     );
 }
+
+#[test]
+fn a_model_in_a_hub_cache_opens_through_its_links() {
+    let cache = tempfile::tempdir().unwrap();
+    let [blobs, snapshot] = ["blobs", "snapshots/0a1b/onnx"].map(|name| cache.path().join(name));
+    [&blobs, &snapshot].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    for (name, blob, bytes) in [
+        ("model.onnx", "c2d3", external("location=model.data")),
+        ("model.data", "e4f5", vec![7, 8]),
+    ] {
+        fs::write(blobs.join(blob), bytes).unwrap();
+        std::os::unix::fs::symlink(format!("../../../blobs/{blob}"), snapshot.join(name)).unwrap();
+    }
+    let open = || load(snapshot.join("model.onnx"), &Options::default());
+    assert_gives(&open().unwrap(), &[], "u8[2] 7 8", "links");
+
+    // It is long enough to pass for the data.
+    fs::write(blobs.join("e4f5"), "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    let error = open().unwrap_err().to_string();
+    assert!(error.contains("model.data") && error.contains("Git LFS pointer"), "{error}");
+}

@@ -10,6 +10,7 @@ use itertools::{EitherOrBoth, Itertools};
 use serde::{Deserialize, Serialize};
 
 use super::{Binary, Op, PadMode, Part, Reduction, Unary};
+use crate::limits::checked_count;
 use crate::{DType, Size, Type};
 
 type Result<T> = std::result::Result<T, String>;
@@ -33,9 +34,12 @@ pub(crate) fn infer(op: &Op, args: &[&Type]) -> Result<(Type, Vec<Condition>)> {
         };
         return Err(format!("expected {expected} operand(s), but found {}", args.len()));
     }
+    if let Op::Reshape { shape } = op {
+        checked_count(shape)?;
+    }
     let mut rules = Rules { args, conditions: Vec::new() };
     let ty = rules.result(op)?;
-    if op.sizes().iter().chain([&ty.count()]).any(Size::overflowed) {
+    if op.sizes().iter().chain([&checked_count(&ty.shape)?]).any(Size::overflowed) {
         return Err("a size is too large for 64 bits".into());
     }
     Ok((ty, rules.conditions))

@@ -2,7 +2,6 @@
 
 use opweld_ir::{DType, Format, Graph, Op, PadMode, Value};
 
-use crate::precision::is_view;
 use crate::schedule::Task;
 
 /// An operand's codes, laid out as it is, and its tensor's scale or those of its blocks, likewise.
@@ -45,7 +44,7 @@ impl Coded {
                     if inner.format.is_mx() { turned(inner.scales)? } else { inner.scales };
                 Some(Self { codes: turned(inner.codes)?, scales, ..inner })
             }
-            op if is_view(op) || matches!(op, Op::Pad { mode: PadMode::Constant, .. }) => {
+            op if op.is_view() || matches!(op, Op::Pad { mode: PadMode::Constant, .. }) => {
                 let &[operand] = &node.args[..] else { return None };
                 let inner = Self::of(body, operand, 0).filter(|inner| !inner.format.is_mx())?;
                 Some(Self { codes: body.add(op.clone(), &[inner.codes]).ok()?, ..inner })

@@ -3,7 +3,7 @@
 use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val};
 use opweld_ir::{DType, Op, PadMode, Size, Unary, Value};
 
-use crate::precision::{Exact, is_view};
+use crate::precision::Exact;
 use crate::schedule::emitter::Emitter;
 use crate::schedule::index::{Spread, broadcast, flatten};
 use crate::schedule::quantized::block;
@@ -102,7 +102,7 @@ impl Format {
                 Some(Stored { bounds: [bounds, stored.bounds].concat(), ..stored })
             }
             Op::Broadcast { .. } => inner(&index),
-            ref op if is_view(op) => inner(&cx.through_view(node, index)),
+            ref op if op.is_view() => inner(&cx.through_view(node, index)),
             _ => None,
         }
     }

@@ -1,14 +1,26 @@
-//! `--tune`
+//! From the flags to the options that a graph is compiled with: its precision plan, and its tuning.
 
 use std::num::NonZero;
 
-use opweld::{Options, Tuning};
+use anyhow::Result;
+use opweld::{Graph, Options, PrecisionPlan, Tuning};
 
 use crate::args::Build;
 use crate::inputs::Inputs;
 use crate::progress::Progress;
 
 impl Build {
+    /// A search for the plan and the tuner measure on `inputs`, or without any, on random ones.
+    pub fn settled(
+        &self,
+        graph: &Graph,
+        inputs: Option<&Inputs>,
+        threads: Option<NonZero<usize>>,
+    ) -> Result<(PrecisionPlan, Options)> {
+        let plan = self.policies.plan(graph, &self.options(), inputs)?;
+        Ok((plan.clone(), self.tuned(self.options().precision(plan), inputs, threads)))
+    }
+
     /// `options`, tuned for these inputs and threads if that is asked for.
     pub fn tuned(
         &self,

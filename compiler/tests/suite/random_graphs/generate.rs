@@ -1,35 +1,44 @@
-//! Seeded random graphs, which find the fusions that nobody thought to write down.
+//! Makes a valid graph from a seed. Its sizes are numbers, or the symbols `a` and `b`.
 
 use fastrand::Rng;
 use opweld::{Binary, DType, Graph, NanRows, Op, PadMode, Reduction, Size, Type, Unary, Value};
 
-use crate::harness::{compare, inputs, modules, random};
+use super::patterns;
+use crate::harness::random;
 
 struct Generator {
     rng: Rng,
     graph: Graph,
+    dtype: DType,
     values: Vec<Value>,
+    is_wild: bool,
 }
 
 impl Generator {
+    fn new(seed: u64, dtype: DType, is_wild: bool) -> Self {
+        let graph = Graph::new(&format!("seed{seed}"));
+        Self { rng: Rng::with_seed(seed), graph, dtype, values: Vec::new(), is_wild }
+    }
+
     fn pick<T: Clone>(&mut self, items: &[T]) -> T {
         items[self.rng.usize(..items.len())].clone()
     }
 
     fn size(&mut self) -> Size {
         let size = self.pick(&["1", "2", "3", "8", "16", "20", "a", "b", "a", "b"]);
-        size.parse().unwrap()
+        let is_prime = self.is_wild && self.rng.u8(..4) == 0;
+        if is_prime { self.pick(&["5", "7", "17", "37"]) } else { size }.parse().unwrap()
     }
 
     /// An earlier value of this shape, or a new input or constant.
     fn operand(&mut self, shape: Vec<Size>) -> Value {
-        let ty = Type::new(DType::F32, shape);
+        let ty = Type::new(self.dtype, shape);
         let earlier: Vec<_> =
             self.values.iter().copied().filter(|&value| *self.graph.ty(value) == ty).collect();
         match ty.static_shape() {
             _ if !earlier.is_empty() && self.rng.u8(..4) > 0 => self.pick(&earlier),
             Some(shape) if self.rng.bool() => {
-                self.graph.constant(random(&mut self.rng, DType::F32, &shape))
+                self.graph.constant(random(&mut self.rng, self.dtype, &shape))
             }
             _ => self.graph.input(&format!("x{}", self.graph.inputs().len()), ty),
         }
@@ -158,53 +167,68 @@ impl Generator {
             }
         }
     }
-}
 
-fn graph(seed: u64) -> Graph {
-    let mut g = Generator {
-        rng: Rng::with_seed(seed),
-        graph: Graph::new(&format!("seed{seed}")),
-        values: Vec::new(),
-    };
-    let first = g.graph.input("x", Type::new(DType::F32, ["a", "b"].map(Size::symbol)));
-    let shape = (0..g.rng.usize(2..4)).map(|_| g.size()).collect();
-    let second = g.operand(shape);
-    g.values = vec![first, second];
-    for _ in 0..g.rng.usize(4..20) {
-        let x = if g.rng.u8(..4) > 0 {
-            g.values[g.values.len() - 1]
-        } else {
-            g.pick(&g.values.clone())
-        };
-        let added = g.op(x).and_then(|(op, args)| g.graph.add(op, &args).ok());
-        let is_small = |value: &Value| {
-            g.graph.ty(*value).count().evaluate(&|_| Some(20)).is_some_and(|count| count < 50_000)
-        };
-        g.values.extend(added.filter(is_small));
-    }
-    let other = g.pick(&g.values.clone());
-    g.graph.output("y", g.values[g.values.len() - 1]);
-    g.graph.output("z", other);
-    let third = g.pick(&g.values.clone());
-    g.graph.output("s", third);
-    g.graph
-}
-
-/// `OPWELD_SEEDS=100..5000` searches further.
-#[test]
-fn random_graphs_agree_with_the_interpreter() {
-    let seeds = std::env::var("OPWELD_SEEDS").unwrap_or("0..60".into());
-    let (first, end) = seeds.split_once("..").expect("OPWELD_SEEDS is a range such as 0..100");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let graph = graph(seed);
-        let reread: Graph = graph.to_string().parse().unwrap();
-        assert_eq!(
-            opweld::Graph::from_json(&reread.to_json()).unwrap().to_string(),
-            reread.to_string()
-        );
-        let compiled = modules(&graph);
-        for sizes in [[1, 1], [3, 19], [17, 2]] {
-            compare(&reread, &compiled, &inputs(&graph, &sizes));
+    /// The result of a pattern on `x`. Its steps may be used again too, which a rule must notice.
+    fn pattern(&mut self, x: Value) -> Option<Value> {
+        let pattern = patterns::draw(&mut self.rng, self.graph.ty(x))?;
+        let (live, mut new) = (pattern.liveness(), std::collections::HashMap::new());
+        for value in pattern.values().filter(|value| live[value.index()]) {
+            let node = pattern.node(value);
+            let args: Vec<_> = node.args.iter().map(|arg| new[arg]).collect();
+            let copy = match (&node.op, node.ty.static_shape()) {
+                (Op::Input(_), _) if &*node.name == "x" => x,
+                (Op::Input(_), Some(shape)) if patterns::WEIGHTS.contains(&&*node.name) => {
+                    self.graph.constant(random(&mut self.rng, self.dtype, &shape))
+                }
+                (Op::Input(_), _) => self.operand(node.ty.shape.clone()),
+                _ => self.graph.copy(node, &args),
+            };
+            new.insert(value, copy);
+            if node.ty.dtype == self.dtype && !args.is_empty() && self.rng.u8(..12) == 0 {
+                self.values.insert(0, copy);
+            }
         }
+        Some(new[&pattern.outputs()[0].1])
     }
+
+    fn finish(mut self, steps: std::ops::Range<usize>) -> Graph {
+        let first = self.graph.input("x", Type::new(self.dtype, ["a", "b"].map(Size::symbol)));
+        let shape = (0..self.rng.usize(2..4)).map(|_| self.size()).collect();
+        let second = self.operand(shape);
+        self.values = vec![first, second];
+        for _ in 0..self.rng.usize(steps) {
+            let x = if self.rng.u8(..4) > 0 {
+                self.values[self.values.len() - 1]
+            } else {
+                self.pick(&self.values.clone())
+            };
+            let added = match self.is_wild && self.rng.bool() {
+                true => self.pattern(x),
+                false => self.op(x).and_then(|(op, args)| self.graph.add(op, &args).ok()),
+            };
+            let is_small = |value: &Value| {
+                let count = self.graph.ty(*value).count().evaluate(&|_| Some(20));
+                count.is_some_and(|count| count < 50_000)
+            };
+            self.values.extend(added.filter(is_small));
+        }
+        let other = self.pick(&self.values.clone());
+        self.graph.output("y", self.values[self.values.len() - 1]);
+        self.graph.output("z", other);
+        let third = self.pick(&self.values.clone());
+        self.graph.output("s", third);
+        self.graph
+    }
+}
+
+/// In f32, and well conditioned.
+pub fn tame(seed: u64) -> Graph {
+    Generator::new(seed, DType::F32, false).finish(4..20)
+}
+
+/// In any float type, and half made of patterns, which may round, cancel and branch.
+pub fn wild(seed: u64) -> Graph {
+    use DType::{BF16, F16, F32, F64};
+    let dtypes = [F32, F32, BF16, F32, F64, F32, F16];
+    Generator::new(seed, dtypes[seed as usize % dtypes.len()], true).finish(2..9)
 }

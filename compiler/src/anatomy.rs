@@ -1,0 +1,95 @@
+//! What a page about a compilation shows besides its [`Explanation`]: how data flows between the
+//! launches, how much work each is, and the code.
+
+use itertools::Itertools;
+use opweld_ir::{Bindings, Graph, Size, Tensor};
+use rustc_hash::FxHashMap;
+
+use crate::assemble::{Scheduled, stage_work};
+use crate::canonical::base;
+use crate::cost::sizes_or_hints;
+use crate::pipeline::lower;
+use crate::{Error, Explanation, Options};
+
+pub struct Anatomy {
+    pub explanation: Explanation,
+    /// One for each of the explanation's launches.
+    pub launches: Vec<LaunchWork>,
+    pub kernels: Vec<KernelText>,
+    /// What the symbols are taken to be.
+    pub sizes: Vec<(String, i64)>,
+    /// The roofs of the cost model.
+    pub flops_per_ns: f64,
+    pub bytes_per_ns: f64,
+}
+
+pub struct LaunchWork {
+    /// The positions of the kernels that it may run.
+    pub kernels: Vec<usize>,
+    /// The earlier launches whose results it reads.
+    pub follows: Vec<usize>,
+    /// The ops of its kernel, in the text form.
+    pub body: String,
+    pub flops: f64,
+    pub bytes: f64,
+    /// By the cost model.
+    pub nanoseconds: f64,
+}
+
+pub struct KernelText {
+    pub name: String,
+    pub kernel_ir: String,
+    /// Or PTX.
+    pub assembly: String,
+}
+
+/// For the first target. The work is that of a call on `inputs`, or else what the cost model assumes.
+pub fn anatomy(
+    graph: &Graph,
+    options: &Options,
+    inputs: Option<&[Tensor]>,
+) -> Result<Anatomy, Error> {
+    let scheduled = lower(graph, options, options.targets()[0])?;
+    let (machine, sizes) = (&scheduled.machine, sizes_or_hints(graph, inputs)?);
+    let kernels = scheduled.kernels().into_iter().map(|kernel| {
+        let assembly = opweld_codegen::assembly(kernel, machine.backend, machine.processor)?;
+        Ok(KernelText { name: kernel.name.clone(), kernel_ir: kernel.to_string(), assembly })
+    });
+    let size = |symbol: &str| Some((symbol.into(), sizes.get(symbol)?));
+    Ok(Anatomy {
+        explanation: Explanation::of(graph, &scheduled, &options.precision)?,
+        kernels: kernels.try_collect().map_err(Error::codegen)?,
+        sizes: graph.symbols().filter_map(size).collect(),
+        launches: launches(&scheduled, &sizes),
+        flops_per_ns: machine.costs.flops_per_ns,
+        bytes_per_ns: machine.costs.bytes_per_ns,
+    })
+}
+
+fn launches(scheduled: &Scheduled, sizes: &Bindings) -> Vec<LaunchWork> {
+    let (fused, kernels) = (&scheduled.fused, scheduled.kernels());
+    let positions: FxHashMap<_, _> = kernels.iter().map(|kernel| &kernel.name).zip(0..).collect();
+    // The only symbol without a size is the number of threads.
+    let amount = |work: Size| {
+        work.evaluate(&|symbol| sizes.get(symbol).or(Some(1))).unwrap_or(i64::MAX) as f64
+    };
+    let (mut launches, mut writers) = (Vec::new(), FxHashMap::default());
+    for (number, variants) in scheduled.launches() {
+        let group = &fused.groups[number];
+        let (flops, bytes) = stage_work(&group.body, &variants[0]);
+        let (flops, bytes) = (amount(flops), amount(bytes));
+        // A group's later launches follow its earlier ones, which count as writing its results.
+        let touched = group.operands.iter().chain(&group.results);
+        let follows = touched.filter_map(|&value| writers.get(&base(&fused.graph, value)));
+        launches.push(LaunchWork {
+            kernels: variants.iter().map(|stage| positions[&stage.kernel.name]).collect(),
+            follows: follows.copied().sorted().dedup().collect(),
+            body: format!("{:#}", group.body),
+            flops,
+            bytes,
+            nanoseconds: scheduled.machine.costs.kernel_ns(bytes, flops),
+        });
+        writers.extend(group.results.iter().map(|&result| (result, launches.len() - 1)));
+    }
+    launches
+}
