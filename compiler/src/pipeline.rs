@@ -46,6 +46,7 @@ pub(crate) fn lower(graph: &Graph, options: &Options, target: Target) -> Result<
     let graph = graph.without_gradient_marks()?;
     let contractions = Contractions::unless_plain(&graph, &options.precision)?;
     machine.weight_digits = contractions.as_ref().and_then(Contractions::weight_digits);
+    machine.shifts_rows = options.fuse;
     let rounded = contractions.map(|contractions| contractions.rounded()).transpose()?.flatten();
     let (is_rounded, graph) = (rounded.is_some(), rounded.unwrap_or(graph));
     let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;

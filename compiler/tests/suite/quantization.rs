@@ -223,10 +223,7 @@ fn a_norm_and_its_quantisation_are_one_kernel_with_the_bits_of_several() {
         for (variant, options) in variants() {
             let [fused, unfused] =
                 [true, false].map(|fuse| module(&graph, options.clone().fuse(fuse)));
-            // On a GPU, a row that is no multiple of a vector is summed in another order when it
-            // is also quantised.
-            let width = if crate::harness::is_emulated() { 104 } else { 100 };
-            for sizes in [[1, 0, 5], [1, 1, 1], [2, 37, width], [1, 33, 5000]] {
+            for sizes in [[1, 0, 5], [1, 1, 1], [2, 37, 100], [1, 33, 5000]] {
                 let inputs = inputs(&graph, &sizes);
                 assert!(
                     run(&fused, &inputs) == run(&unfused, &inputs),

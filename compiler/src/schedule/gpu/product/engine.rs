@@ -1,7 +1,7 @@
 //! Multiplies tiles in shared memory: on tensor cores, or with a register tile of FMAs.
 
 use itertools::{Itertools, iproduct};
-use opweld_ir::kernel::{Val, WARP};
+use opweld_ir::kernel::{Scalar, Val, WARP};
 
 use super::format::Format;
 use super::shared::{Position, SharedTile};
@@ -114,7 +114,11 @@ impl<'e, 'b> Engine<'e, 'b> {
         if self.format.mma.is_none() || self.format.bytes() == 1 {
             meanwhile();
             return if self.format.mma.is_none() {
-                self.with_fma(sums, left, right)
+                // A long chain of f32 sums would drift, so each tile's is made apart.
+                match self.format.wide() {
+                    Scalar::F32 => added(sums, self.with_fma(self.zeros(), left, right)),
+                    _ => self.with_fma(sums, left, right),
+                }
             } else {
                 self.of_codes(sums, tiles)
             };
@@ -149,9 +153,7 @@ impl<'e, 'b> Engine<'e, 'b> {
             return add(sums);
         }
         // Some GPUs keep few bits of a sum of FP8 products, so each tile's is added apart.
-        let rows = sums.into_iter().zip(add(self.zeros()));
-        rows.map(|(sums, own)| sums.into_iter().zip(own).map(|(sum, own)| sum + own).collect())
-            .collect()
+        added(sums, add(self.zeros()))
     }
 
     fn with_fma(&self, sums: Sums<'b>, left: SharedTile<'b>, right: SharedTile<'b>) -> Sums<'b> {
@@ -198,6 +200,12 @@ impl<'e, 'b> Engine<'e, 'b> {
         });
         read()
     }
+}
+
+fn added<'b>(earlier: Sums<'b>, own: Sums<'b>) -> Sums<'b> {
+    let rows = earlier.into_iter().zip(own);
+    rows.map(|(sums, own)| sums.into_iter().zip(own).map(|(sum, own)| sum + own).collect())
+        .collect()
 }
 
 /// For each entry of a share, a vector's worth of elements from `start` on.

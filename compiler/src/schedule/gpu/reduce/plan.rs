@@ -49,6 +49,7 @@ pub(super) struct Plan {
 pub(super) struct Shape {
     pub full_lanes: i64,
     is_across: bool,
+    shifts_rows: bool,
 }
 
 impl Shape {
@@ -82,7 +83,11 @@ impl Shape {
         let is_summary = frame.roles.iter().all(|&role| role == Role::Statistic);
         let may_turn = is_summary && (is_column || rows.are_contiguous());
         let is_turned = may_turn && scattering(!is_column) < scattering(is_column);
-        Self { full_lanes: full_lanes(body, &rows.elements()), is_across: is_column != is_turned }
+        Self {
+            full_lanes: full_lanes(body, &rows.elements()),
+            is_across: is_column != is_turned,
+            shifts_rows: task.machine.shifts_rows,
+        }
     }
 
     /// The axis that the lanes lie along.
@@ -99,8 +104,8 @@ impl Shape {
         let rows = &frame.rows;
         let sector = (SECTOR_BYTES / streams(body, &rows.elements()).min()?).min(WARP / 2);
         // A sum across the rows, or a block of codes, has to stay with one thread.
-        let can_shift =
-            !frame.roles.iter().any(|role| matches!(role, Role::Blocks | Role::Quantized));
+        let can_shift = self.shifts_rows
+            && !frame.roles.iter().any(|role| matches!(role, Role::Blocks | Role::Quantized));
         let pays = lanes_dividing(&rows.run, self.full_lanes) < self.full_lanes
             && rows.run.as_constant().is_none_or(|len| len >= 4 * sector);
         (rows.are_contiguous() && !self.is_across && can_shift && pays).then_some(sector)
