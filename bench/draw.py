@@ -5,6 +5,7 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+from PIL import Image
 
 from peers import PEERS
 from results import Race, Result
@@ -17,6 +18,9 @@ def save(figure: Figure, path: Path) -> None:
     """As SVG or PNG, by the name. The same results give the same file."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opweld"}):
         figure.savefig(path, dpi=90, metadata={"Date": None, "Creator": None})
+    if path.suffix == ".png":
+        # With a palette it takes a third of the bytes.
+        Image.open(path).convert("RGB").quantize().save(path, optimize=True)
 
 
 def bars(race: Race) -> Figure:

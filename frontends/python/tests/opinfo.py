@@ -22,8 +22,8 @@ from torch.utils import _pytree as pytree
 # The OpInfos that reach the Core ATen ops which opweld has.
 NAMES = Path(__file__).with_name("opinfo.txt").read_text().split()
 OPTIONS = {"fallback": False}
-# The most samples in one graph.
-TOGETHER = 24
+# The most samples in one graph, and the ops of which one sample is hundreds of nodes.
+TOGETHER, ALONE = 24, {"grid_sampler_2d"}
 # The relative L2 error that a float result may have.
 LIMITS = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -132,12 +132,12 @@ def judge(backward, case, found, expected):
 
 def sweep(patterns, dtypes, most=None, backward=False, dynamic=False):
     counts = collections.Counter()
-    # Symbolic sizes would tie samples to each other, and a backward graph runs for all at once.
-    together = 1 if backward or dynamic else TOGETHER
     for info in op_db:
         name = info.full_name
         if name not in NAMES or not any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
             continue
+        # Symbolic sizes would tie samples together, and a backward graph runs for all at once.
+        together = 1 if backward or dynamic or name in ALONE else TOGETHER
         supported = info.supported_backward_dtypes if backward else info.supported_dtypes
         for turn, dtype in enumerate(dtype for dtype in dtypes if dtype in supported("cpu")):
             torch.manual_seed(0)
