@@ -1,7 +1,7 @@
 //! The whole compiler, stage by stage.
 
 use itertools::Itertools;
-use opweld_ir::Graph;
+use opweld_ir::{Graph, GraphError};
 use opweld_runtime::plan::{Manifest, Program};
 use opweld_runtime::{Artifact, Target};
 
@@ -41,7 +41,6 @@ pub(crate) fn lower(graph: &Graph, options: &Options, target: Target) -> Result<
     if machine.is_gpu() && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
     }
-    let costs = machine.costs;
     graph.verify()?;
     let graph = graph.without_gradient_marks()?;
     let contractions = Contractions::unless_plain(&graph, &options.precision)?;
@@ -49,27 +48,35 @@ pub(crate) fn lower(graph: &Graph, options: &Options, target: Target) -> Result<
     machine.shifts_rows = options.fuse;
     let rounded = contractions.map(|contractions| contractions.rounded()).transpose()?.flatten();
     let (is_rounded, graph) = (rounded.is_some(), rounded.unwrap_or(graph));
-    let mut graph = fold(&if options.fuse { choose_layouts(&graph, &machine)? } else { graph })?;
-    if options.fuse {
-        graph = fold(&rewrite(&graph, &costs)?)?;
-    }
+    let mut graph = match options.fuse {
+        true => fold(&rewrite(&fold(&choose_layouts(&graph, &machine)?)?, &machine.costs)?)?,
+        false => fold(&graph)?,
+    };
     if machine.is_gpu() {
         graph = fold(&expand_unserved_attention(&graph)?)?;
-    } else if options.fuse {
-        graph = sum_along_rows(&graph)?;
     }
     if options.fuse {
-        graph = split_sums(&graph, &machine)?;
-    }
-    if options.fuse && is_rounded {
-        graph = narrow_operands(&graph)?;
-    }
-    if options.fuse && !machine.is_gpu() {
-        graph = narrow_weights(&graph)?;
+        graph = shape_for_schedules(graph, &machine, is_rounded)?;
     }
     let graph = separate_outputs(&graph)?;
     debug_assert_eq!(graph.verify(), Ok(()));
-    tune(Scheduled::new(fuse(graph, &costs, options.fuse), target, machine, &[])?, options)
+    tune(Scheduled::new(fuse(graph, &machine.costs, options.fuse), target, machine, &[])?, options)
+}
+
+/// Chooses how sums are cut, and how narrowly the operands of products are stored.
+fn shape_for_schedules(
+    mut graph: Graph,
+    machine: &Machine,
+    is_rounded: bool,
+) -> Result<Graph, GraphError> {
+    if !machine.is_gpu() {
+        graph = sum_along_rows(&graph)?;
+    }
+    graph = split_sums(&graph, machine)?;
+    if is_rounded {
+        graph = narrow_operands(&graph)?;
+    }
+    if machine.is_gpu() { Ok(graph) } else { narrow_weights(&graph) }
 }
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
