@@ -6,9 +6,9 @@ use indexmap::IndexSet;
 use itertools::Itertools;
 use opweld_codegen::{Image, Store, in_parallel};
 use opweld_ir::kernel::Kernel;
-use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, Type, Value};
+use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, Type, Value, set_aside};
 use opweld_runtime::Target;
-use opweld_runtime::plan::{Launch, Place, Program, THREADS};
+use opweld_runtime::plan::{Launch, Place, Program, THREADS, UNALIGNED};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::cache::{Cache, Entries};
@@ -56,7 +56,13 @@ impl Scheduled {
         machine: Machine,
         choices: &[Choice],
     ) -> Result<Self, Error> {
-        let symbols = fused.graph.symbols().chain([THREADS]).map(String::from).collect_vec();
+        let symbols = fused
+            .graph
+            .symbols()
+            .chain([THREADS])
+            .chain((!machine.is_gpu()).then_some(UNALIGNED))
+            .map(String::from)
+            .collect_vec();
         let (mut likenesses, mut schedules) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
         let (mut schedule_of_group, mut asked) = (Vec::new(), Vec::new());
         for Group { body, operands, frame, .. } in &fused.groups {
@@ -219,7 +225,7 @@ fn packed(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Te
     };
     let tensors: Vec<_> = positions.iter().map(tensor).try_collect()?;
     let panels = layout.pack(&tensors)?;
-    tensors.iter().for_each(Tensor::set_aside);
+    tensors.iter().for_each(|tensor| set_aside(tensor.bytes()));
     Ok(Some(panels))
 }
 

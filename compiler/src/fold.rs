@@ -1,7 +1,7 @@
 //! Computes at compile time, with the interpreter, whatever depends on no input.
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, Value, evaluate};
+use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, Value, evaluate, set_aside};
 use rustc_hash::FxHashMap;
 
 use crate::canonical::canonicalise;
@@ -69,7 +69,7 @@ fn constant_value(node: &Node, operands: &[&Tensor], room: usize) -> Option<Tens
             let limit = LARGEST_GROWTH.max(distinct.map(|(_, operand)| operand.count()).sum());
             (count <= limit.min(room))
                 .then(|| evaluate(node, operands, &Bindings::default()).ok())?
-                .inspect(|_| operands.iter().for_each(|operand| operand.set_aside()))
+                .inspect(|_| operands.iter().for_each(|operand| set_aside(operand.bytes())))
         }
     }
 }

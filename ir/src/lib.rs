@@ -27,7 +27,7 @@ pub use gradient::differentiate;
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret, interpret_with};
 pub use lfs::refuse_lfs_pointer;
-pub use mapped::map_file;
+pub use mapped::{map_file, set_aside};
 pub use op::{
     Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,
     Unary, Update, broadcast_shapes, expand,

@@ -1,4 +1,4 @@
-//! Mapped files of weights, which leave the process's memory once the compiler has copied them.
+//! Mapped files of weights, which leave the process's memory once they have been copied or checked.
 
 use std::fs::File;
 use std::io;
@@ -6,8 +6,6 @@ use std::sync::{Arc, RwLock, Weak};
 
 use bytes::Bytes;
 use memmap2::Mmap;
-
-use crate::Tensor;
 
 /// It is never waited for, since after a fork its holder may no longer exist.
 static FILES: RwLock<Vec<Weak<Mmap>>> = RwLock::new(Vec::new());
@@ -34,19 +32,17 @@ pub unsafe fn map_file(file: &File) -> io::Result<Bytes> {
     Ok(Bytes::from_owner(Mapping(pages)))
 }
 
-impl Tensor {
-    /// Says that the data will not be read soon. It stays readable.
-    #[doc(hidden)]
-    pub fn set_aside(&self) {
-        let (bytes, Ok(files)) = (self.bytes(), FILES.try_read()) else { return };
-        let holds = |file: &Arc<Mmap>| file.as_ptr_range().contains(&bytes.as_ptr());
-        if let Some(file) = files.iter().filter_map(Weak::upgrade).find(holds) {
-            let start = bytes.as_ptr().addr() - file.as_ptr().addr();
-            // SAFETY: the pages of a read-only mapping come back from the file as they were.
-            #[cfg(unix)]
-            let _ = unsafe {
-                file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes.len())
-            };
-        }
+/// Says that these bytes will not be read soon. They stay readable.
+#[doc(hidden)]
+pub fn set_aside(bytes: &[u8]) {
+    let Ok(files) = FILES.try_read() else { return };
+    let holds = |file: &Arc<Mmap>| file.as_ptr_range().contains(&bytes.as_ptr());
+    if let Some(file) = files.iter().filter_map(Weak::upgrade).find(holds) {
+        let start = bytes.as_ptr().addr() - file.as_ptr().addr();
+        // SAFETY: the pages of a read-only mapping come back from the file as they were.
+        #[cfg(unix)]
+        let _ = unsafe {
+            file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes.len())
+        };
     }
 }

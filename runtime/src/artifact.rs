@@ -6,7 +6,7 @@ use std::path::Path;
 
 use bytes::{Buf, Bytes};
 use itertools::Itertools;
-use opweld_ir::{Signature, Tensor, refuse_lfs_pointer};
+use opweld_ir::{Signature, Tensor, map_file, refuse_lfs_pointer, set_aside};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Manifest, Place, Program};
@@ -46,7 +46,7 @@ impl Artifact {
         let map = |file: File| match file.metadata()?.is_dir() {
             true => Err(io::ErrorKind::IsADirectory.into()),
             // SAFETY: the caller leaves the file as it is, as with any library that is loaded.
-            false => unsafe { memmap2::Mmap::map(&file) },
+            false => unsafe { map_file(&file) },
         };
         let bytes = File::open(path).and_then(map);
         let bytes = bytes.and_then(|bytes| refuse_lfs_pointer(&bytes).map(|()| bytes));
@@ -197,7 +197,13 @@ fn check_header(file: &[u8]) -> Result<usize, ArtifactError> {
     if file_len != file.len() as u64 {
         return Err(damaged(format!("expected {file_len} bytes, but found {}", file.len())));
     }
-    match crc32fast::hash(summed) {
+    // Much of a table is never read again, and need not stay in memory.
+    let mut hasher = crc32fast::Hasher::new();
+    for part in summed.chunks(4 << 20) {
+        hasher.update(part);
+        set_aside(part);
+    }
+    match hasher.finalize() {
         checksum if checksum == expected_checksum => Ok(contents_len as usize),
         checksum => Err(damaged(format!(
             "expected the checksum {expected_checksum:08x}, but found {checksum:08x}"

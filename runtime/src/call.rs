@@ -10,7 +10,7 @@ use itertools::Itertools;
 use opweld_ir::{Buffer, RunError, Signature};
 
 use crate::Module;
-use crate::plan::{Place, Program};
+use crate::plan::{Place, Program, UNALIGNED};
 use crate::pool::Pool;
 use crate::workspace::Workspace;
 
@@ -29,10 +29,12 @@ pub struct Destination {
     pub is_fresh: bool,
 }
 
-/// When a program uses its inputs and outputs, by the positions of launches.
+/// How a program uses its inputs and outputs. Times are the positions of launches.
 pub(crate) struct Uses {
     last_read: Vec<Option<usize>>,
     first_write: Vec<Option<usize>>,
+    /// The position of [`UNALIGNED`] among the sizes.
+    unaligned: Option<usize>,
 }
 
 impl Uses {
@@ -48,7 +50,11 @@ impl Uses {
                 }
             }
         }
-        Self { last_read, first_write }
+        Self {
+            last_read,
+            first_write,
+            unaligned: program.symbols.iter().position(|symbol| symbol == UNALIGNED),
+        }
     }
 }
 
@@ -93,6 +99,9 @@ impl Call<'_> {
             Some(Some(buffer)) => buffer.as_mut_ptr(),
             _ => outputs[index].start,
         };
+        self.set_unaligned(
+            outputs.iter().any(|to| !to.start.addr().is_multiple_of(Buffer::ALIGNMENT)),
+        );
         let (pool, mut result) = (self.pool.clone(), Ok(()));
         let mut launch = || {
             // SAFETY: the caller vouches for the sizes, and `is_direct` for alignment and overlap.
@@ -102,6 +111,7 @@ impl Call<'_> {
             Some(pool) => pool.host(&mut launch),
             None => launch(),
         }
+        self.set_unaligned(false);
         result?;
         for (buffer, output) in staged.iter().zip(outputs) {
             if let Some(buffer) = buffer {
@@ -110,6 +120,12 @@ impl Call<'_> {
             }
         }
         Ok(())
+    }
+
+    fn set_unaligned(&mut self, is_unaligned: bool) {
+        if let Some(position) = self.module.uses.unaligned {
+            self.workspace.sizes[position] = is_unaligned.into();
+        }
     }
 
     fn check_apart(&self, index: usize, outputs: &[Destination]) -> Result<(), RunError> {
@@ -138,8 +154,9 @@ impl Call<'_> {
         });
         let launch = &self.module.program().launches[written];
         match (rivals.at_most_one(), launch.in_place) {
-            // Large results are streamed, which takes aligned vectors.
-            (Ok(None), _) => own.start.is_multiple_of(Buffer::ALIGNMENT),
+            (Ok(None), _) => {
+                uses.unaligned.is_some() || own.start.is_multiple_of(Buffer::ALIGNMENT)
+            }
             (Ok(Some(input)), Some([operand, result])) => {
                 input_span(input) == own
                     && uses.last_read[input] == Some(written)

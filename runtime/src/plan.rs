@@ -9,6 +9,10 @@ use crate::Target;
 /// The symbol for the number of threads, which may decide how work is cut but never its result.
 pub const THREADS: &str = "opweld.threads";
 
+/// The symbol that is 1 in a call whose outputs are not all aligned, and otherwise 0. A program
+/// that lacks it must have them aligned, because it streams large results in whole vectors.
+pub const UNALIGNED: &str = "opweld.unaligned";
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Manifest {
     pub name: String,

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_codegen::in_parallel;
-use opweld_ir::{DType, Graph, GraphError, Op, Size, Value};
+use opweld_ir::{DType, Graph, GraphError, Op, Size, Value, set_aside};
 use rustc_hash::FxHashMap;
 
 use super::exact::narrowed;
@@ -22,7 +22,7 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
     let weights = weights.unique().collect_vec();
     let narrow = in_parallel(&weights, |&weight| match &source.node(weight).op {
         Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => {
-            narrowed(tensor).inspect(|_| tensor.set_aside())
+            narrowed(tensor).inspect(|_| set_aside(tensor.bytes()))
         }
         _ => None,
     });

@@ -6,6 +6,7 @@
 use itertools::{Itertools, chain};
 use opweld_ir::Size;
 use opweld_ir::kernel::{Pointer, Val, Variable};
+use opweld_runtime::plan::UNALIGNED;
 
 use super::emitter::Emitter;
 use super::pack::Range;
@@ -21,7 +22,7 @@ pub(super) struct Writer<'e, 'b> {
     cx: &'e Emitter<'b>,
     /// The position of each result, and the vector of it that is being put together.
     results: Vec<(usize, Variable<'b>)>,
-    is_large: Val<'b>,
+    may_stream: Val<'b>,
 }
 
 /// Where a sweep's elements go.
@@ -48,12 +49,16 @@ impl<'e, 'b> Writer<'e, 'b> {
             let zero = cx.b.integer(scalar::stored_as(types[position].dtype), 0);
             (position, cx.b.variable(zero.splat(cx.lanes)))
         };
-        let is_large = cx.size(&bytes).ge(cx.task.knobs.get(
+        let may_stream = cx.size(&bytes).ge(cx.task.knobs.get(
             "streaming_bytes",
             cx.task.machine.streaming_bytes,
             [1 << 20, i64::MAX],
         ));
-        Self { cx, results: results.into_iter().map(pending).collect(), is_large }
+        let may_stream = match may_stream.as_integer() {
+            Some(0) => may_stream,
+            _ => may_stream & cx.size(&Size::symbol(UNALIGNED)).eq(0),
+        };
+        Self { cx, results: results.into_iter().map(pending).collect(), may_stream }
     }
 
     /// `point` gives the place to compute each step at.
@@ -67,10 +72,10 @@ impl<'e, 'b> Writer<'e, 'b> {
         let (cx, lanes, origin) = (self.cx, self.cx.lanes as i64, self.cx.size(&to.origin));
         let is_aligned = sweep.is_whole(cx) && to.origin.exact_div(lanes).is_some();
         let streaming = match is_aligned {
-            true => self.is_large,
+            true => self.may_stream,
             false => {
                 let (start, end) = to.stretch;
-                self.is_large
+                self.may_stream
                     & ((end - start).ge(SHORTEST_STRETCH) | ((start | end) & (lanes - 1)).eq(0))
             }
         };
@@ -120,7 +125,7 @@ impl<'e, 'b> Writer<'e, 'b> {
     }
 
     pub fn finish(self) {
-        self.cx.b.when(self.is_large, || self.cx.b.fence());
+        self.cx.b.when(self.may_stream, || self.cx.b.fence());
     }
 }
 

@@ -47,8 +47,29 @@ fn an_input_that_is_still_needed_is_replaced_last() {
 }
 
 #[test]
-fn an_input_that_is_not_needed_is_written_over_if_it_is_aligned() {
+fn an_input_that_is_not_needed_is_written_over() {
     let body = "y = broadcast(reduce_sum(u, axes=[0]), shape=[n, n]) z = neg(u)";
     check(body, 0, true);
-    check(body, 4, false);
+    check(body, 4, true);
+}
+
+#[test]
+fn a_result_that_would_be_streamed_may_start_anywhere() {
+    let graph = parse("graph f(x: f32[n]) -> (y) { y = neg(x) }");
+    let x = &inputs(&graph, &[5 << 20])[0];
+    let expected = interpret(&graph, &[x]).unwrap();
+    for (name, module) in modules(&graph) {
+        for shift in [4, 0, 16] {
+            let mut call = module.prepare([(x.dtype(), x.shape())].into_iter()).unwrap();
+            let mut y = Buffer::zeroed(shift + x.bytes().len()).unwrap();
+            let (to, from) = (
+                Destination { start: y[shift..].as_mut_ptr(), is_fresh: true },
+                [x.bytes().as_ptr()],
+            );
+            assert!(call.is_direct(0, to, &from));
+            // SAFETY: the buffers have the prepared sizes.
+            unsafe { call.run(&from, &[to]) }.unwrap();
+            assert!(y[shift..] == *expected[0].bytes(), "{name}, shifted by {shift}");
+        }
+    }
 }
