@@ -68,9 +68,17 @@ def opweld_module(entry: Entry, *, exact: bool = False) -> Call:
         symbols = ("batch_size", "sequence_length")
         sizes = dict(zip(symbols, inputs["input_ids"].shape, strict=True)) if exact else {}
         module = opweld.compile(entry.model, precision=precision(), dim=sizes, threads=THREADS)
-    for array in outputs.values():
-        array.fill(np.nan)
-    return partial(module.run_into, outputs, *(inputs[name] for name in module.inputs))
+    arguments = [inputs[name] for name in module.inputs]
+    kept: dict[str, Array] = {}
+
+    # Later calls write to the first one's arrays, which are aligned, as OpenVINO's own are.
+    def call() -> Any:
+        results = module.run_into(kept, *arguments)
+        if not kept:
+            kept.update(zip(outputs, arrays(results), strict=True))
+        return results
+
+    return call
 
 
 def pytorch(entry: Entry, *, compiled: bool) -> Call:

@@ -273,9 +273,12 @@ fn aligned_array<'py>(
                 Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked::<PyUntypedArray>(),
             )
         };
-        let base = new(DType::U8, &[bytes + Buffer::ALIGNMENT], null_mut())?;
+        // Large arrays start 16 bytes into a page. A result that is streamed just ahead of that, page
+        // for page, stalls each load of its operands: six times slower on AMD's Zen 3.
+        let alignment = if bytes < 1 << 20 { Buffer::ALIGNMENT } else { 4096 };
+        let base = new(DType::U8, &[bytes + alignment], null_mut())?;
         let start = (*base.as_array_ptr()).fields.data.cast::<u8>();
-        let start = start.add(start.align_offset(Buffer::ALIGNMENT));
+        let start = start.add(start.align_offset(alignment));
         let view = new(dtype, shape, start)?;
         match PY_ARRAY_API.PyArray_SetBaseObject(py, view.as_array_ptr(), base.into_ptr()) {
             0 => Ok((view.into_any(), start)),
