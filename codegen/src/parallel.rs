@@ -3,18 +3,23 @@
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use opweld_ir::{Cancellation, checkpoint};
+
 /// The results are in the order of the items.
 pub fn in_parallel<I: Sync, T: Send>(items: &[I], map: impl Fn(&I) -> T + Sync) -> Vec<T> {
     let next = AtomicUsize::new(0);
-    let work = || {
-        let claim =
-            || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < items.len());
-        std::iter::from_fn(claim).map(|index| (index, map(&items[index]))).collect::<Vec<_>>()
+    let claim = || {
+        checkpoint();
+        Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < items.len())
     };
+    let work =
+        || std::iter::from_fn(claim).map(|index| (index, map(&items[index]))).collect::<Vec<_>>();
+    let cancellation = Cancellation::current();
+    let help = || cancellation.watch(work).unwrap_or_default();
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(items.len());
     let mut results = std::thread::scope(|scope| {
         let helpers: Vec<_> = (1..threads)
-            .flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, work))
+            .flat_map(|_| std::thread::Builder::new().spawn_scoped(scope, help))
             .collect();
         let mut results = work();
         for helper in helpers {
@@ -22,6 +27,8 @@ pub fn in_parallel<I: Sync, T: Send>(items: &[I], map: impl Fn(&I) -> T + Sync) 
         }
         results
     });
+    // A helper that was cancelled has dropped its results.
+    checkpoint();
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
 }

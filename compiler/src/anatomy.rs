@@ -10,6 +10,7 @@ use crate::canonical::base;
 use crate::cost::sizes_or_hints;
 use crate::pipeline::lower;
 use crate::schedule::Scheduled;
+use crate::usual::as_called;
 use crate::{Error, Explanation, Options};
 
 pub struct Anatomy {
@@ -50,8 +51,11 @@ pub fn anatomy(
     options: &Options,
     inputs: Option<&[Tensor]>,
 ) -> Result<Anatomy, Error> {
+    graph.verify()?;
+    let sizes = sizes_or_hints(graph, inputs)?;
+    let graph = &as_called(graph, inputs.and(Some(&sizes)));
     let (scheduled, policies) = lower(graph, options)?;
-    let (machine, sizes) = (&scheduled.machine, sizes_or_hints(graph, inputs)?);
+    let machine = &scheduled.machine;
     let kernels = scheduled.kernels().into_iter().map(|kernel| {
         let assembly = opweld_codegen::assembly(kernel, machine.backend, machine.processor)?;
         Ok(KernelText { name: kernel.name.clone(), kernel_ir: kernel.to_string(), assembly })

@@ -51,6 +51,7 @@ pub(crate) fn instructions(op: &Op) -> f64 {
         | Op::RandomBits
         | Op::Softplus => 40.0,
         Op::Unary(Unary::Exp | Unary::Tanh) | Op::Sigmoid | Op::Silu | Op::Softmax { .. } => 25.0,
+        Op::Binary(Binary::Rem) => 25.0,
         Op::Unary(Unary::Sqrt)
         | Op::Binary(Binary::Div)
         | Op::LayerNorm { .. }

@@ -36,6 +36,7 @@ mod sealed;
 mod search;
 mod split;
 mod tune;
+mod usual;
 mod windows;
 mod winograd;
 

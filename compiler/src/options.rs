@@ -8,7 +8,7 @@ use crate::{Cache, PrecisionPlan, Tuning};
 /// By default, fused code for this machine.
 #[derive(Debug, Clone)]
 pub struct Options {
-    targets: Vec<Target>,
+    pub(crate) targets: Vec<Target>,
     pub(crate) backend: Backend,
     pub(crate) fuse: bool,
     pub(crate) precision: PrecisionPlan,

@@ -2,11 +2,12 @@
 
 use itertools::Itertools;
 use opweld_ir::{Graph, GraphError};
-use opweld_runtime::plan::{Manifest, Program};
+use opweld_runtime::plan::{Fallback, Manifest, Program};
 use opweld_runtime::{Artifact, Target};
 
 use crate::assemble::Blobs;
 use crate::canonical::separate_outputs;
+use crate::cost::sizes_or_hints;
 use crate::explain::Explanation;
 use crate::fold::fold;
 use crate::fuse::fuse;
@@ -18,25 +19,59 @@ use crate::rewrite::rewrite;
 use crate::schedule::{Leeway, Scheduled, expand_unserved_attention};
 use crate::split::split_sums;
 use crate::tune::tune;
-use crate::{Backend, Error, Options};
+use crate::usual::{Usual, as_called};
+use crate::{Backend, Error, Options, Tuning};
 
 /// Compiles a graph, for every size of its symbols. Untuned, the same graph and options give the
 /// same bytes.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Artifact, Error> {
-    let (rounded, policies) = resolve(graph, &options.precision)?;
-    let (targets, mut blobs) = (options.targets(), Blobs::default());
-    // The last target takes the graph itself, so that no weights are kept that it has replaced.
-    let graphs = std::iter::repeat_n(rounded, targets.len());
-    let program = |(graph, target)| {
-        lower_for(target, graph, &policies, options)?.assemble(&mut blobs, options.cache.as_ref())
+    graph.verify()?;
+    let mut blobs = Blobs::default();
+    let programs = match Usual::of(graph) {
+        None => programs(graph, options, &mut blobs)?,
+        Some(usual) => programs_with_fallbacks(graph, usual, options, &mut blobs)?,
     };
-    let programs: Vec<Program> = graphs.zip(targets).map(program).try_collect()?;
     // Code that has no use for an extension is that of the plain target.
     let programs = programs.into_iter().unique_by(|program| program.target).collect();
     Ok(Artifact::new(
         Manifest { name: graph.name().into(), signature: graph.signature(), programs },
         blobs,
     ))
+}
+
+/// One for each target.
+fn programs(graph: &Graph, options: &Options, blobs: &mut Blobs) -> Result<Vec<Program>, Error> {
+    let (rounded, policies) = resolve(graph, &options.precision)?;
+    let targets = options.targets();
+    // The last target takes the graph itself, so that no weights are kept that it has replaced.
+    let graphs = std::iter::repeat_n(rounded, targets.len());
+    let program = |(graph, target)| {
+        lower_for(target, graph, &policies, options)?.assemble(blobs, options.cache.as_ref())
+    };
+    graphs.zip(targets).map(program).collect()
+}
+
+/// The programs for the usual call, each with one behind it for calls in which a size stretches.
+fn programs_with_fallbacks(
+    graph: &Graph,
+    usual: Usual,
+    options: &Options,
+    blobs: &mut Blobs,
+) -> Result<Vec<Program>, Error> {
+    // Only the program that the tuner's inputs reach is tuned.
+    let untuned = &Options { tuning: None, ..options.clone() };
+    let inputs = options.tuning.as_ref().and_then(Tuning::inputs);
+    let tunes_usual = inputs.is_none() || usual.serves(&sizes_or_hints(graph, inputs)?);
+    let mut all = programs(&usual.graph, if tunes_usual { options } else { untuned }, blobs)?;
+    let fallbacks = programs(graph, if tunes_usual { untuned } else { options }, blobs)?;
+    for (first, program) in all.iter_mut().zip(fallbacks) {
+        if program.target == Target::X86_64V4Bf16 {
+            first.target = program.target;
+        }
+        first.fallback =
+            Some(Box::new(Fallback { unless_zero: usual.assumptions.clone(), program }));
+    }
+    Ok(all)
 }
 
 /// From a graph to kernels in the kernel IR, for the first target.
@@ -81,6 +116,8 @@ fn lower_for(
 
 /// Says what [`compile`] would fuse for the first target, what it would not, and why.
 pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
+    graph.verify()?;
+    let graph = &as_called(graph, None);
     let (scheduled, policies) = lower(graph, options)?;
     Explanation::of(graph, &scheduled, policies, &options.precision)
 }
@@ -110,7 +147,8 @@ pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Er
         Stage::Clif => Backend::Cranelift,
         _ => options.backend,
     };
-    let (scheduled, _) = lower(graph, &options.clone().backend(backend))?;
+    graph.verify()?;
+    let (scheduled, _) = lower(&as_called(graph, None), &options.clone().backend(backend))?;
     let (kernels, processor) = (scheduled.kernels().into_iter(), scheduled.machine.processor);
     let parts: Result<Vec<_>, _> = match stage {
         Stage::Fused => Ok(scheduled.groups().map(|(group, _)| group.body.to_string()).collect()),
@@ -132,6 +170,6 @@ pub fn code_generator(
     graph: &Graph,
     options: &Options,
 ) -> Result<impl Fn() -> Result<usize, Error> + use<>, Error> {
-    let (scheduled, _) = lower(graph, options)?;
+    let (scheduled, _) = lower(&as_called(graph, None), options)?;
     Ok(move || Ok(scheduled.generate(None)?.bytes.len()))
 }

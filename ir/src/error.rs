@@ -42,11 +42,20 @@ pub enum RunError {
     #[error("`{node}` needs {needs}, but the inputs give {found}")]
     #[non_exhaustive]
     Sizes { node: String, needs: String, found: String },
+    /// A gather or a scatter met an index outside `least..len`. The code in an artifact of version 1
+    /// does not say which.
     #[error(
-        "gather or scatter `{node}`: an index is out of range; the axis has {len} entries, so an index must be at least -{len} and below {len}"
+        "`{node}`: {} is out of range; the axis has {len} entries, so an index must be at least {least} and below {len}",
+        index.map_or("an index".into(), |index| format!("the index {index}"))
     )]
     #[non_exhaustive]
-    Index { node: String, len: i64 },
+    Index { node: String, index: Option<i64>, least: i64, len: i64 },
+    #[error("`{node}`: integer division by zero; give it divisors other than 0")]
+    #[non_exhaustive]
+    Division { node: String },
+    /// The caller asked for the call to stop.
+    #[error("the call was interrupted")]
+    Interrupted,
     /// The data given for a tensor does not fill its shape.
     #[error("a tensor of type {ty} takes {expected} bytes, but found {found}")]
     #[non_exhaustive]
@@ -65,8 +74,13 @@ impl RunError {
     }
 
     #[doc(hidden)]
-    pub fn index(node: &str, len: i64) -> Self {
-        Self::Index { node: node.into(), len }
+    pub fn index(node: &str, index: Option<i64>, valid: Range<i64>) -> Self {
+        Self::Index { node: node.into(), index, least: valid.start, len: valid.end }
+    }
+
+    /// The error of an integer division by zero in the op of this name.
+    pub fn division(node: &str) -> Self {
+        Self::Division { node: node.into() }
     }
 }
 

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{conversion, suggestion};
-use crate::{DType, GraphError, Op, Precision, Size, Tensor, op};
+use crate::{Binary, DType, GraphError, Op, Precision, Size, Tensor, checkpoint, op};
 
 /// The dtype and symbolic shape of a value.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,6 +71,18 @@ pub struct Node {
     pub name: Arc<str>,
     /// The policy that a contraction asks for itself.
     pub precision: Option<Precision>,
+}
+
+impl Node {
+    /// The operand that an integer division or remainder divides by, where a zero fails the call.
+    pub fn integer_divisor(&self) -> Option<Value> {
+        match self.op {
+            Op::Binary(Binary::Div | Binary::Rem) if self.ty.dtype.is_integer() => {
+                Some(self.args[1])
+            }
+            _ => None,
+        }
+    }
 }
 
 /// A pure function of tensors. Every node is checked as it is added.
@@ -144,12 +156,27 @@ impl Graph {
         self.constant(Tensor::scalar(dtype, value))
     }
 
-    /// Adds a node, or leaves the graph as it was if the op does not accept such operands.
+    /// Adds a node, or leaves the graph as it was if the op does not accept such operands. An operand
+    /// that the op broadcasts along a symbolic axis gets a `stretch` first.
     pub fn add(&mut self, op: impl Into<Op>, args: &[Value]) -> Result<Value, GraphError> {
         let op = op.into();
-        let (ty, _) = self.infer(&op, args)?;
+        let len = self.nodes.len();
+        match self.infer(&op, args) {
+            Ok((ty, _)) => Ok(self.add_typed(op, args, ty)),
+            Err(error) if args.iter().any(|arg| arg.index() >= len) => Err(error),
+            Err(_) => self.add_stretched(op, args).inspect_err(|_| self.nodes.truncate(len)),
+        }
+    }
+
+    fn add_stretched(&mut self, op: Op, args: &[Value]) -> Result<Value, GraphError> {
+        let args = self.stretched_operands(&op, args)?;
+        let (ty, _) = self.infer(&op, &args)?;
+        Ok(self.add_typed(op, &args, ty))
+    }
+
+    fn add_typed(&mut self, op: Op, args: &[Value], ty: Type) -> Value {
         let precision = self.precision.filter(|_| op.is_contraction());
-        Ok(self.push(Node { name: self.name_for(&op), op, args: args.to_vec(), ty, precision }))
+        self.push(Node { name: self.name_for(&op), op, args: args.to_vec(), ty, precision })
     }
 
     /// Makes a value the next output.
@@ -290,7 +317,8 @@ impl Graph {
         // Of two under one name, the first stands.
         let constants: FxHashMap<_, _> = constants.iter().rev().copied().collect();
         self.verify()?;
-        let graph = self.rebuild(|graph, value, args| {
+        let kept = self.live_or_checked(self.values());
+        let graph = self.rebuild_those(&kept, |graph, value, args| {
             let Node { op, ty, name, .. } = self.node(value);
             let Op::Input(_) = op else { return graph.add(op.map_sizes(fix), args) };
             let ty = Type::new(ty.dtype, ty.shape.iter().map(fix));
@@ -311,10 +339,18 @@ impl Graph {
     #[doc(hidden)]
     pub fn rebuild<E>(
         &self,
+        visit: impl FnMut(&mut Graph, Value, &[Value]) -> Result<Value, E>,
+    ) -> Result<Graph, E> {
+        self.rebuild_those(&self.liveness(), visit)
+    }
+
+    pub(crate) fn rebuild_those<E>(
+        &self,
+        live: &[bool],
         mut visit: impl FnMut(&mut Graph, Value, &[Value]) -> Result<Value, E>,
     ) -> Result<Graph, E> {
         let mut graph = Graph::new(&self.name);
-        let (live, mut new) = (self.liveness(), vec![Value(0); self.nodes.len()]);
+        let mut new = vec![Value(0); self.nodes.len()];
         for (value, node) in self.values().zip(&self.nodes) {
             if live[value.index()] || matches!(node.op, Op::Input(_)) {
                 let args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
@@ -340,8 +376,13 @@ impl Graph {
     /// For each value, whether an output depends on it.
     #[doc(hidden)]
     pub fn liveness(&self) -> Vec<bool> {
+        self.needed_for(self.outputs.iter().map(|(_, value)| *value))
+    }
+
+    /// For each value, whether it is one of `roots` or one of them depends on it.
+    pub(crate) fn needed_for(&self, roots: impl Iterator<Item = Value>) -> Vec<bool> {
         let mut live = vec![false; self.nodes.len()];
-        self.outputs.iter().for_each(|(_, value)| live[value.index()] = true);
+        roots.for_each(|root| live[root.index()] = true);
         for (index, node) in self.nodes.iter().enumerate().rev() {
             if live[index] {
                 node.args.iter().for_each(|arg| live[arg.index()] = true);
@@ -368,6 +409,7 @@ impl Graph {
     }
 
     fn push(&mut self, node: Node) -> Value {
+        checkpoint();
         self.nodes.push(node);
         Value(self.nodes.len() as u32 - 1)
     }

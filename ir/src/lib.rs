@@ -4,6 +4,9 @@
 //! Programs should use these types through the crates `opweld` and `opweld-runtime`. What only this
 //! crate exports is shared between opweld's own crates and may change in any release.
 
+mod broadcast;
+mod cancel;
+mod conditions;
 mod dtype;
 mod error;
 mod gradient;
@@ -21,6 +24,8 @@ mod size;
 mod tensor;
 mod text;
 
+pub use broadcast::broadcast_shape;
+pub use cancel::{Cancellation, checkpoint};
 pub use dtype::{DType, Element};
 pub use error::{GraphError, RunError, suggestion};
 pub use gradient::differentiate;

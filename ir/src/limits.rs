@@ -62,7 +62,7 @@ fn parts(size: &Size, depth: usize) -> Result<usize> {
     for atom in size.terms().iter().flat_map(|term| &term.factors) {
         total += match atom {
             Atom::Symbol(_) => 1,
-            Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
+            Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) | Atom::Broadcast(a, b) => {
                 parts(a, depth + 1)? + parts(b, depth + 1)?
             }
         };

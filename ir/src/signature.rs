@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{conversion, suggestion};
 use crate::op::Condition;
 use crate::tensor::byte_length;
-use crate::{DType, Graph, Node, RunError, Size, Tensor, Type};
+use crate::{DType, Graph, RunError, Size, Tensor, Type};
 
 /// A named input or output.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub struct Signature {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     conditions: Vec<(String, Condition)>,
+    /// The positions of the inputs that integer divisors are computed from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    divisors: Vec<usize>,
 }
 
 /// The sizes that one call gives to the symbols.
@@ -37,17 +40,20 @@ pub struct Bindings {
 impl Graph {
     /// What a call of a verified graph must give, and what it gets.
     pub fn signature(&self) -> Signature {
-        let (mut conditions, mut known) = (Vec::new(), FxHashSet::default());
-        for Node { op, args, name, .. } in self.values().map(|value| self.node(value)) {
-            // An input has no type rule.
-            let Ok((_, needs)) = self.infer(op, args) else { continue };
-            let new = needs.into_iter().filter(|condition| known.insert(condition.slack.clone()));
-            conditions.extend(new.map(|condition| (name.to_string(), condition)));
-        }
+        let conditions = self.conditions(self.values()).into_iter();
+        let conditions =
+            conditions.map(|(value, own)| (self.node(value).name.to_string(), own)).collect();
         let port = |name: &str, value| Port { name: name.into(), ty: self.ty(value).clone() };
         let inputs = self.inputs().iter().map(|&input| port(&self.node(input).name, input));
         let outputs = self.outputs().iter().map(|(name, value)| port(name, *value));
-        Signature { inputs: inputs.collect(), outputs: outputs.collect(), conditions }
+        let divisors = self.inputs_of_divisors();
+        Signature { inputs: inputs.collect(), outputs: outputs.collect(), conditions, divisors }
+    }
+
+    fn inputs_of_divisors(&self) -> Vec<usize> {
+        let divisors = self.values().filter_map(|value| self.node(value).integer_divisor());
+        let is_needed = self.needed_for(divisors);
+        self.inputs().iter().positions(|input| is_needed[input.index()]).collect()
     }
 }
 
@@ -58,6 +64,12 @@ impl Signature {
 
     pub fn outputs(&self) -> &[Port] {
         &self.outputs
+    }
+
+    /// Whether an integer divisor is computed from the input at `position`, so that made-up values
+    /// for it should not be zeros.
+    pub fn is_divisor(&self, position: usize) -> bool {
+        self.divisors.contains(&position)
     }
 
     /// Puts tensors that come by name in the order of the inputs.
@@ -155,6 +167,10 @@ impl Bindings {
     pub fn value(&self, size: &Size) -> Result<i64, RunError> {
         size.evaluate(&|symbol| self.get(symbol))
             .ok_or_else(|| RunError::Memory(format!("{size} elements")))
+    }
+
+    pub fn are_zero(&self, sizes: &[Size]) -> bool {
+        sizes.iter().all(|size| self.value(size) == Ok(0))
     }
 
     pub fn len(&self, size: &Size) -> Result<usize, RunError> {

@@ -30,6 +30,8 @@ pub enum Atom {
     Div(Size, Size),
     Min(Size, Size),
     Max(Size, Size),
+    /// The first, or the second if that is 1.
+    Broadcast(Size, Size),
 }
 
 impl Size {
@@ -187,7 +189,7 @@ impl Size {
         atoms
             .flat_map(|atom| match atom {
                 Atom::Symbol(name) => vec![&**name],
-                Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => {
+                Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) | Atom::Broadcast(a, b) => {
                     [a.symbols(), b.symbols()].concat()
                 }
             })
@@ -196,18 +198,23 @@ impl Size {
 
     /// Replaces each symbol that `value` knows.
     pub fn substitute(&self, value: &dyn Fn(&str) -> Option<Size>) -> Size {
-        let atom = |atom: &Atom| match atom {
+        self.map_atoms(|atom| match atom {
             Atom::Symbol(name) => value(name).unwrap_or_else(|| atom.clone().into()),
             Atom::Div(a, b) => a.substitute(value).floor_div(b.substitute(value)),
             Atom::Min(a, b) => a.substitute(value).minimum(b.substitute(value)),
             Atom::Max(a, b) => a.substitute(value).maximum(b.substitute(value)),
-        };
-        self.0.iter().fold(Size::default(), |sum, term| {
-            sum + term
-                .factors
-                .iter()
-                .fold(Size::from(term.coefficient), |product, factor| product * atom(factor))
+            Atom::Broadcast(a, b) => a.substitute(value).broadcast(b.substitute(value)),
         })
+    }
+
+    /// The same polynomial, of what `change` makes of each factor.
+    pub fn map_atoms(&self, mut change: impl FnMut(&Atom) -> Size) -> Size {
+        let mut sum = Size::default();
+        for Term { factors, coefficient } in &*self.0 {
+            let factors = factors.iter().map(&mut change);
+            sum = sum + factors.fold(Size::from(*coefficient), |product, factor| product * factor);
+        }
+        sum
     }
 
     /// `None` on overflow or for an unknown symbol.
@@ -217,6 +224,10 @@ impl Size {
             Atom::Div(a, b) => Some(a.evaluate(value)?.div_euclid(b.evaluate(value)?.max(1))),
             Atom::Min(a, b) => Some(a.evaluate(value)?.min(b.evaluate(value)?)),
             Atom::Max(a, b) => Some(a.evaluate(value)?.max(b.evaluate(value)?)),
+            Atom::Broadcast(a, b) => match a.evaluate(value)? {
+                1 => b.evaluate(value),
+                size => Some(size),
+            },
         };
         self.0.iter().try_fold(0i64, |sum, term| {
             let mut factors = term.factors.iter();
@@ -241,11 +252,13 @@ impl Term {
 }
 
 impl Atom {
-    fn is_never_negative(&self) -> bool {
+    pub(crate) fn is_never_negative(&self) -> bool {
         match self {
             Self::Symbol(_) => true,
             Self::Div(a, _) => a.is_never_negative(),
-            Self::Min(a, b) => a.is_never_negative() && b.is_never_negative(),
+            Self::Min(a, b) | Self::Broadcast(a, b) => {
+                a.is_never_negative() && b.is_never_negative()
+            }
             Self::Max(a, b) => a.is_never_negative() || b.is_never_negative(),
         }
     }
@@ -350,6 +363,7 @@ impl fmt::Display for Atom {
             Self::Div(a, b) => write!(f, "({} / {})", operand(a), operand(b)),
             Self::Min(a, b) => write!(f, "min({a}, {b})"),
             Self::Max(a, b) => write!(f, "max({a}, {b})"),
+            Self::Broadcast(a, b) => write!(f, "broadcast({a}, {b})"),
         }
     }
 }

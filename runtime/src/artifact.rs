@@ -13,7 +13,7 @@ use crate::plan::{Manifest, Place, Program};
 use crate::{ArtifactError, Target};
 
 const MAGIC: &[u8; 8] = b"OPWELD\r\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The magic, the version, the checksum, and the lengths of the contents and of the file.
 const HEADER: usize = 32;
 const ALIGNMENT: usize = 64;
@@ -86,12 +86,13 @@ impl Artifact {
             Place::Blob(index) => index < self.blobs.len(),
             Place::Temporary(index) => index < program.temporaries.len(),
         };
-        self.blobs.get(program.code).is_some_and(|code| {
-            program
-                .launches
-                .iter()
-                .all(|launch| launch.entry < code.len() && launch.buffers.iter().all(exists))
-        })
+        program.fallback.iter().all(|fallback| self.has_all_parts_of(&fallback.program))
+            && self.blobs.get(program.code).is_some_and(|code| {
+                program
+                    .launches
+                    .iter()
+                    .all(|launch| launch.entry < code.len() && launch.buffers.iter().all(exists))
+            })
     }
 
     /// Writes a new file and renames it to `path`, so that a failure leaves nothing half-written.
@@ -191,7 +192,7 @@ fn check_header(file: &[u8]) -> Result<usize, ArtifactError> {
         return Err(damaged(format!("expected at least {HEADER} bytes, but found {}", file.len())));
     }
     let (version, expected_checksum) = (rest.get_u32_le(), rest.get_u32_le());
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(ArtifactError::Version { newest: VERSION, found: version });
     }
     let summed = rest;

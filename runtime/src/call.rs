@@ -10,6 +10,7 @@ use itertools::Itertools;
 use opweld_ir::{Buffer, RunError, Signature};
 
 use crate::Module;
+use crate::executable::{Executable, Interrupt, Watch};
 use crate::plan::{Place, Program, UNALIGNED};
 use crate::pool::Pool;
 use crate::workspace::{Region, Workspace};
@@ -89,6 +90,21 @@ impl Call<'_> {
         inputs: &[*const u8],
         outputs: &[Destination],
     ) -> Result<(), RunError> {
+        // SAFETY: the caller's.
+        unsafe { self.run_until(None, inputs, outputs) }
+    }
+
+    /// Like [`Call::run`], but on a CPU it stops with an error once `is_interrupted` says so.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Call::run`].
+    pub unsafe fn run_until(
+        &mut self,
+        is_interrupted: Option<Interrupt>,
+        inputs: &[*const u8],
+        outputs: &[Destination],
+    ) -> Result<(), RunError> {
         let mut staged = Vec::new();
         for index in 0..outputs.len() {
             self.check_apart(index, outputs)?;
@@ -103,10 +119,11 @@ impl Call<'_> {
         };
         let Self { module, workspace, pool } = self;
         let (pool, mut result) = (pool.as_deref().filter(|_| workspace.is_parallel()), Ok(()));
+        let executable = module.executable(workspace);
         let mut launch = || {
+            let watch = Watch { profile: None, is_interrupted };
             // SAFETY: the caller vouches for the sizes, and `is_direct` for alignment and overlap.
-            result =
-                unsafe { module.launch_all(workspace, pool, |i| inputs[i], &mut output, None) };
+            result = unsafe { executable.run(workspace, pool, |i| inputs[i], &mut output, watch) };
         };
         match pool {
             Some(pool) => pool.host(&mut launch),
@@ -157,7 +174,8 @@ impl Call<'_> {
 
     /// Whether the kernels can write an output straight to its destination.
     pub fn is_direct(&self, index: usize, to: Destination, inputs: &[*const u8]) -> bool {
-        let (uses, own) = (&self.module.uses, span(to.start, self.output_bytes()[index]));
+        let Executable { program, uses, .. } = self.module.executable(&self.workspace);
+        let own = span(to.start, self.output_bytes()[index]);
         let Some(written) = uses.first_write[index].filter(|_| !own.is_empty()) else {
             return true;
         };
@@ -165,11 +183,10 @@ impl Call<'_> {
         let rivals = (0..if to.is_fresh { 0 } else { inputs.len() }).filter(|&input| {
             uses.last_read[input] >= Some(written) && overlap(&input_span(input), &own)
         });
-        let launch = &self.module.program().launches[written];
+        let launch = &program.launches[written];
         match (rivals.at_most_one(), launch.in_place) {
-            (Ok(None), _) => {
-                uses.unaligned.is_some() || own.start.is_multiple_of(Buffer::ALIGNMENT)
-            }
+            // A GPU's results are copied to the host, and a CPU's kernels are told of any misalignment.
+            (Ok(None), _) => true,
             (Ok(Some(input)), Some([operand, result])) => {
                 input_span(input) == own
                     && uses.last_read[input] == Some(written)

@@ -55,10 +55,14 @@ impl Module {
         stream: usize,
     ) -> Result<(), RunError> {
         let (signature, device) = (self.signature(), self.device());
-        let Some(gpu) = &self.gpu else {
-            let message = "the module runs on cpu, which has no streams; load it on a GPU";
-            return Err(RunError::Device(message.into()));
+        let on_cpu = || {
+            RunError::Device(
+                "the module runs on cpu, which has no streams; load it on a GPU".into(),
+            )
         };
+        if device == Device::Cpu {
+            return Err(on_cpu());
+        }
         let named =
             signature.inputs().iter().zip(inputs).chain(signature.outputs().iter().zip(outputs));
         if named.clone().any(|(_, tensor)| tensor.device != device) {
@@ -71,6 +75,7 @@ impl Module {
         }
         let call = self.prepare(inputs.iter().map(|tensor| (tensor.dtype, tensor.shape)))?;
         check_outputs(signature.outputs(), call.output_shapes(), outputs)?;
+        let gpu = self.executable(&call.workspace).gpu.as_ref().ok_or_else(on_cpu)?;
         // SAFETY: the caller's, and the types have been checked.
         unsafe { gpu.enqueue(&call.workspace, inputs, outputs, stream) }
     }

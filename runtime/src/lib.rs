@@ -19,6 +19,7 @@ mod cores;
 mod cuda;
 mod device;
 mod error;
+mod executable;
 mod module;
 #[doc(hidden)]
 pub mod plan;
@@ -31,6 +32,7 @@ pub use artifact::Artifact;
 pub use call::{Call, Destination};
 pub use device::{Device, DeviceTensor};
 pub use error::{ArtifactError, GpuError};
+pub use executable::Interrupt;
 pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
 #[doc(hidden)]

@@ -1,34 +1,25 @@
 //! An artifact made ready to run on this machine.
 
-use std::ops::Range;
 use std::path::Path;
-use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use itertools::Itertools;
-use memmap2::Mmap;
-use opweld_ir::{Buffer, DType, RunError, Signature, Tensor};
+use opweld_ir::{DType, RunError, Signature, Tensor};
 
-use crate::call::{Call, Uses};
-use crate::cuda::{self, Gpu};
-use crate::plan::{Place, Program};
+use crate::call::Call;
+use crate::executable::{Executable, Watch};
 use crate::pool::{Lender, Pool};
-use crate::workspace::{Address, Region, Workspace};
-use crate::{Artifact, ArtifactError, Device, GpuError, Target, code, cores};
-
-/// See [`opweld_ir::kernel::Kernel`].
-type Kernel = unsafe extern "C" fn(*const Address, *const i64, *mut u8, i64, i64, *mut i64);
+use crate::workspace::Workspace;
+use crate::{Artifact, ArtifactError, Device, GpuError, Target, cores, cuda};
 
 /// A compiled graph that can be called, from any number of threads at once.
 pub struct Module {
     artifact: Artifact,
-    program: usize,
-    /// Empty if it runs on a GPU.
-    code: Mmap,
-    pub(crate) gpu: Option<Gpu>,
+    usual: Executable,
+    /// It is loaded by the first call that needs it.
+    fallback: OnceLock<Executable>,
     threads: usize,
-    pub(crate) uses: Uses,
     /// One for each call that has ever run at the same time as another.
     idle: Mutex<Vec<(Workspace, Option<Arc<Pool>>)>>,
 }
@@ -65,24 +56,16 @@ impl Module {
 
     /// Takes the fastest of the artifact's targets that `device` has. A GPU gets the weights now.
     pub fn on(artifact: Artifact, device: Device) -> Result<Self, ArtifactError> {
-        let (program, gpu) = match device {
-            Device::Cpu => (cpu_program(&artifact)?, None),
-            Device::Cuda(ordinal) => {
-                let program = gpu_program(&artifact, ordinal)?;
-                let gpu = Gpu::load(&artifact, program, ordinal).map_err(ArtifactError::Gpu)?;
-                (program, Some(gpu))
-            }
+        let (program, threads) = match device {
+            Device::Cpu => (cpu_program(&artifact)?, cores::count()),
+            Device::Cuda(ordinal) => (gpu_program(&artifact, ordinal)?, 1),
         };
-        let plan = &artifact.programs()[program];
-        let (image, threads) =
-            if gpu.is_some() { (&[][..], 1) } else { (artifact.blob(plan.code), cores::count()) };
-        let code = code::executable(image).map_err(ArtifactError::Executable)?;
-        let uses = Uses::of(artifact.signature(), plan);
-        Ok(Self { artifact, program, code, gpu, threads, uses, idle: Mutex::default() })
+        let usual = Executable::load(&artifact, &artifact.programs()[program], device)?;
+        Ok(Self { artifact, usual, fallback: OnceLock::new(), threads, idle: Mutex::default() })
     }
 
     pub fn device(&self) -> Device {
-        self.gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))
+        self.usual.gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))
     }
 
     /// Uses this many threads, the caller's included. The results are the same for any number.
@@ -96,7 +79,7 @@ impl Module {
 
     /// Which of the artifact's targets was taken.
     pub fn target(&self) -> Target {
-        self.program().target
+        self.usual.program.target
     }
 
     pub fn artifact(&self) -> &Artifact {
@@ -125,12 +108,13 @@ impl Module {
         inputs: &[&Tensor],
         outputs: &mut Vec<Tensor>,
     ) -> Result<Vec<LaunchProfile>, RunError> {
-        let mut profile = Vec::with_capacity(self.program().launches.len());
+        let mut profile = Vec::with_capacity(self.usual.program.launches.len());
         self.call(inputs, outputs, Some(&mut profile)).map(|()| profile)
     }
 
-    pub(crate) fn program(&self) -> &Program {
-        &self.artifact.programs()[self.program]
+    /// The program that `workspace` has been prepared for.
+    pub(crate) fn executable(&self, workspace: &Workspace) -> &Executable {
+        self.fallback.get().filter(|_| workspace.falls_back).unwrap_or(&self.usual)
     }
 
     fn call(
@@ -147,8 +131,10 @@ impl Module {
             };
             let (input, pool) =
                 (|index: usize| inputs[index].bytes().as_ptr(), call.pool.as_deref());
+            let executable = self.executable(&call.workspace);
+            let watch = Watch { profile, is_interrupted: None };
             // SAFETY: the tensors have the prepared types, and each output is a buffer of its own.
-            unsafe { self.launch_all(&mut call.workspace, pool, input, output, profile) }
+            unsafe { executable.run(&mut call.workspace, pool, input, output, watch) }
         });
         result.inspect_err(|_| outputs.clear())
     }
@@ -171,12 +157,37 @@ impl Module {
     ) -> Result<Call<'_>, RunError> {
         let (workspace, pool) = self.idle().pop().unwrap_or_default();
         let mut call = Call { module: self, workspace, pool };
-        call.workspace.prepare(&self.artifact, self.program(), self.threads, inputs)?;
-        let is_parallel = self.threads > 1 && self.gpu.is_none() && call.workspace.is_parallel();
+        if !call.workspace.is_prepared_for(inputs.clone()) {
+            self.lay_out(&mut call.workspace, inputs)?;
+        }
+        let is_parallel =
+            self.threads > 1 && self.device() == Device::Cpu && call.workspace.is_parallel();
         if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.serves(lender)) {
             call.pool = Some(Pool::shared(self.threads, lender));
         }
         Ok(call)
+    }
+
+    /// Checks the inputs, and prepares `workspace` for the program that serves their sizes.
+    fn lay_out<'s>(
+        &self,
+        workspace: &mut Workspace,
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<(), RunError> {
+        workspace.expire();
+        workspace.bindings = self.signature().bind_types(inputs.clone())?;
+        let fallback = self.usual.program.fallback.as_deref();
+        let fallback = fallback.filter(|own| !workspace.bindings.are_zero(&own.unless_zero));
+        if let Some(fallback) = fallback
+            && self.fallback.get().is_none()
+        {
+            let loaded = Executable::load(&self.artifact, &fallback.program, self.device());
+            let loaded = loaded.map_err(|error| RunError::Device(error.to_string()))?;
+            self.fallback.get_or_init(|| loaded);
+        }
+        workspace.falls_back = fallback.is_some();
+        let program = &self.executable(workspace).program;
+        workspace.prepare(&self.artifact, program, self.threads, inputs)
     }
 
     pub(crate) fn idle(&self) -> MutexGuard<'_, Vec<(Workspace, Option<Arc<Pool>>)>> {
@@ -203,80 +214,6 @@ impl Module {
             }
         }
         Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// `input` and `output` must give memory of the prepared sizes. An output must be aligned as a
-    /// [`Buffer`] is and overlap nothing, except as [`Call::run`] finds that the plan allows.
-    pub(crate) unsafe fn launch_all(
-        &self,
-        workspace: &mut Workspace,
-        pool: Option<&Pool>,
-        input: impl Fn(usize) -> *const u8,
-        mut output: impl FnMut(usize) -> *mut u8,
-        mut profile: Option<&mut Vec<LaunchProfile>>,
-    ) -> Result<(), RunError> {
-        if let Some(gpu) = &self.gpu {
-            // SAFETY: the caller's.
-            return unsafe { gpu.run(workspace, input, output, profile) };
-        }
-        if let Some(position) = self.uses.unaligned {
-            let mut starts = (0..workspace.output_bytes.len()).map(&mut output);
-            let is_unaligned = starts.any(|start| !start.addr().is_multiple_of(Buffer::ALIGNMENT));
-            workspace.sizes[position] = is_unaligned.into();
-        }
-        for (index, launch) in self.program().launches.iter().enumerate() {
-            let started = profile.is_some().then(Instant::now);
-            let region = |place: &Place| match *place {
-                Place::Input(index) => Region::new(input(index), workspace.input_bytes[index]),
-                Place::Output(index) => Region::new(output(index), workspace.output_bytes[index]),
-                Place::Blob(index) => workspace.blobs[index],
-                Place::Temporary(index) => workspace.temporaries[index],
-            };
-            workspace.addresses.clear();
-            workspace.addresses.extend(launch.buffers.iter().map(region).map(Region::address));
-            // SAFETY: the caller vouches for the tensors, and the rest was laid out for them.
-            unsafe { self.launch(index, workspace, pool) }?;
-            if let (Some(profile), Some(started)) = (&mut profile, started) {
-                profile.push(workspace.profile(launch, started.elapsed()));
-            }
-        }
-        Ok(())
-    }
-
-    /// # Safety
-    ///
-    /// The workspace must be prepared, and hold the addresses of this launch's buffers.
-    unsafe fn launch(
-        &self,
-        index: usize,
-        workspace: &Workspace,
-        pool: Option<&Pool>,
-    ) -> Result<(), RunError> {
-        let launch = &self.program().launches[index];
-        let Workspace { addresses, sizes, steps, scratches, bindings, .. } = workspace;
-        // SAFETY: the compiler put a kernel at this entry, and loading checked that it is in the code.
-        let kernel =
-            unsafe { std::mem::transmute::<*const u8, Kernel>(self.code[launch.entry..].as_ptr()) };
-        let first_fault = AtomicI64::new(i64::MAX);
-        let run = |thread: usize, tiles: Range<usize>| {
-            let (scratch, mut fault) = (scratches[thread].start.0, 0);
-            let (first, end) = (tiles.start as i64, tiles.end as i64);
-            code::refetch();
-            // SAFETY: the signature was checked, every buffer has the size that the plan gives it at
-            // these sizes, and no other thread has this part of the scratch memory or these tiles.
-            unsafe { kernel(addresses.as_ptr(), sizes.as_ptr(), scratch, first, end, &mut fault) };
-            if fault != 0 {
-                first_fault.fetch_min(fault, Ordering::Relaxed);
-            }
-        };
-        match (pool, &steps[index]) {
-            (_, step) if step.tiles == 0 => {}
-            (Some(pool), step) if step.parallel => pool.run(step.tiles, &run),
-            (_, step) => run(0, 0..step.tiles),
-        }
-        launch.check(first_fault.into_inner() as usize, bindings)
     }
 }
 

@@ -9,8 +9,8 @@ use crate::Target;
 /// The symbol for the number of threads, which may decide how work is cut but never its result.
 pub const THREADS: &str = "opweld.threads";
 
-/// The symbol that is 1 in a call whose outputs are not all aligned, and otherwise 0. A program
-/// that lacks it must have them aligned, because it streams large results in whole vectors.
+/// The symbol that is 1 in a call whose outputs are not all aligned, and otherwise 0. A CPU's
+/// kernels stream large results in whole vectors only if they are.
 pub const UNALIGNED: &str = "opweld.unaligned";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -31,6 +31,16 @@ pub struct Program {
     /// The size of each intermediate, in bytes.
     pub temporaries: Vec<Size>,
     pub launches: Vec<Launch>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Box<Fallback>>,
+}
+
+/// The plan for the calls that break what a program assumes: that no symbolic size stretches.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Fallback {
+    /// A call takes it unless all of these are zero.
+    pub unless_zero: Vec<Size>,
+    pub program: Program,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,8 +57,8 @@ pub struct Launch {
     pub flops: Size,
     /// The bytes of the operands and results.
     pub traffic: Size,
-    /// For each fault that the kernel can report: the gather's name and the length of its axis.
-    pub checks: Vec<(String, Size)>,
+    /// The faults that the kernel can report, which it numbers from one.
+    pub checks: Vec<Check>,
     /// An operand and a result, by their positions in `buffers`, that may be the same memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub in_place: Option<[usize; 2]>,
@@ -60,13 +70,45 @@ pub struct Launch {
     pub is_variant: bool,
 }
 
+/// An op that can fail a call, by the name of its node.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    /// A gather or a scatter, on an axis of `len`. A signed index may count from its end.
+    Index { node: String, len: Size, is_signed: bool },
+    /// An integer division or remainder.
+    Divisor { node: String },
+    /// A gather or a scatter in version 1, whose kernels do not report the index.
+    #[serde(untagged)]
+    UnreportedIndex(String, Size),
+}
+
 impl Launch {
-    /// The error that a kernel's fault word stands for. It counts the checks from one.
-    pub(crate) fn check(&self, fault: usize, bindings: &Bindings) -> Result<(), RunError> {
-        match self.checks.get(fault.wrapping_sub(1)) {
-            Some((node, len)) => Err(RunError::index(node, bindings.value(len)?)),
-            None => Ok(()),
+    /// How many fault words the kernel writes: the number of a check, and an index for each.
+    pub(crate) fn fault_words(&self) -> usize {
+        if self.checks.is_empty() { 0 } else { 1 + self.checks.len() }
+    }
+
+    /// The error that the kernel's fault words stand for, if any.
+    pub(crate) fn check(
+        &self,
+        word: impl Fn(usize) -> u64,
+        bindings: &Bindings,
+    ) -> Result<(), RunError> {
+        if self.checks.is_empty() {
+            return Ok(());
         }
+        let number = word(0) as usize;
+        let (node, index, len, is_signed) = match self.checks.get(number.wrapping_sub(1)) {
+            None => return Ok(()),
+            Some(Check::Divisor { node }) => return Err(RunError::division(node)),
+            Some(Check::Index { node, len, is_signed }) => {
+                (node, Some(word(number) as i64), len, *is_signed)
+            }
+            Some(Check::UnreportedIndex(node, len)) => (node, None, len, true),
+        };
+        let len = bindings.value(len)?;
+        Err(RunError::index(node, index, if is_signed { -len..len } else { 0..len }))
     }
 }
 

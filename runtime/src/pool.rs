@@ -58,6 +58,8 @@ struct Line<T>(T);
 struct Job<'w> {
     work: Work<'w>,
     tiles: usize,
+    /// How many are claimed at a time.
+    piece: usize,
     callers_cpu: usize,
 }
 
@@ -115,11 +117,13 @@ impl Pool {
         lend(shared.claimed.len(), &mut call, &|thread| shared.serve(thread));
     }
 
-    /// Calls `work(thread, range)` with ranges that cover `0..tiles` once. It must not panic.
-    pub fn run(&self, tiles: usize, work: Work<'_>) {
-        let Ok(_exclusive) = self.busy.try_lock() else { return work(0, 0..tiles) };
+    /// Calls `work(thread, range)` with ranges, none longer than `longest`, that cover `0..tiles`
+    /// once. The caller is thread 0, and `work` must not panic.
+    pub fn run(&self, tiles: usize, longest: usize, work: Work<'_>) {
+        let Ok(_exclusive) = self.busy.try_lock() else { return in_pieces(tiles, longest, work) };
         let (shared, state) = (&*self.shared, &self.shared.state.0);
-        let job = Job { work, tiles, callers_cpu: placement::current_cpu() };
+        let piece = tiles.div_ceil(shared.claimed.len() * PIECES).min(longest);
+        let job = Job { work, tiles, piece, callers_cpu: placement::current_cpu() };
         shared.claimed.iter().for_each(|claimed| claimed.0.store(0, Relaxed));
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         state.fetch_add(JOB | OPEN, SeqCst);
@@ -182,7 +186,7 @@ impl Shared {
         let threads = self.claimed.len();
         let boundary =
             |share: usize| job.tiles / threads * share + (job.tiles % threads).min(share);
-        let piece = job.tiles.div_ceil(threads * PIECES);
+        let piece = job.piece;
         for share in (thread..threads).chain(0..thread) {
             let (start, end) = (boundary(share), boundary(share + 1));
             let claim = || {
@@ -192,6 +196,13 @@ impl Shared {
             std::iter::from_fn(claim)
                 .for_each(|first| (job.work)(thread, first..end.min(first + piece)));
         }
+    }
+}
+
+/// What [`Pool::run`] does, on the calling thread alone.
+pub(crate) fn in_pieces(tiles: usize, longest: usize, work: Work<'_>) {
+    for first in (0..tiles).step_by(longest) {
+        work(0, first..tiles.min(first + longest));
     }
 }
 
@@ -245,7 +256,7 @@ mod tests {
         let call = || {
             for tiles in (0..200).chain([10_000]) {
                 let visits: Vec<_> = (0..tiles).map(|_| AtomicUsize::new(0)).collect();
-                pool.run(tiles, &|_, range| {
+                pool.run(tiles, 100, &|_, range| {
                     visits[range].iter().for_each(|count| _ = count.fetch_add(1, Relaxed))
                 });
                 assert!(visits.iter().all(|count| count.load(Relaxed) == 1), "{tiles} tiles");

@@ -1,6 +1,7 @@
 //! What one call needs besides its tensors, kept for the next call with the same shapes.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -13,6 +14,10 @@ use crate::{Artifact, LaunchProfile};
 const PARALLEL_FLOPS: i64 = 400_000;
 const PARALLEL_BYTES: i64 = 160_000;
 
+/// The most flops or bytes in a piece of a launch: a millisecond of a product, and under a second of
+/// the slowest elementary function.
+const PIECE_WORK: i64 = 1 << 26;
+
 /// Where buffers start in a GPU's memory, so that a warp's accesses take whole lines.
 pub(crate) const GPU_ALIGNMENT: usize = 256;
 
@@ -21,6 +26,8 @@ pub(crate) struct Workspace {
     /// The inputs' types, if the rest has been prepared for them.
     prepared_for: Option<Vec<(DType, Vec<usize>)>>,
     pub bindings: Bindings,
+    /// Whether they break what the usual program assumes.
+    pub falls_back: bool,
     pub sizes: Vec<i64>,
     pub output_shapes: Vec<Vec<usize>>,
     /// The size of each input and each output.
@@ -38,12 +45,43 @@ pub(crate) struct Workspace {
     pub scratches: Vec<Region>,
     /// The buffers of the launch that is running.
     pub addresses: Vec<Address>,
+    pub faults: Faults,
+}
+
+/// Each thread's fault words, which are zero unless the launch that is running has failed.
+#[derive(Default)]
+pub(crate) struct Faults {
+    words: Vec<AtomicU64>,
+    per_thread: usize,
+}
+
+impl Faults {
+    fn new(program: &Program, threads: usize) -> Self {
+        let per_thread = program.launches.iter().map(Launch::fault_words).fold(1, usize::max);
+        Self { words: (0..threads * per_thread).map(|_| AtomicU64::new(0)).collect(), per_thread }
+    }
+
+    pub fn of_thread(&self, thread: usize) -> *mut u64 {
+        self.words[thread * self.per_thread..].as_ptr().cast_mut().cast()
+    }
+
+    /// The word at `position`, as if all threads had shared it.
+    pub fn word(&self, position: usize) -> u64 {
+        let copies = self.words[position..].iter().step_by(self.per_thread);
+        copies.map(|word| word.load(Ordering::Relaxed)).fold(0, u64::max)
+    }
+
+    pub fn clear(&self) {
+        self.words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+    }
 }
 
 /// A launch at the sizes of this call.
 pub(crate) struct Step {
     pub tiles: usize,
     pub parallel: bool,
+    /// The most tiles that run without a chance to interrupt them.
+    pub longest_piece: usize,
 }
 
 /// A buffer that the threads of a launch share.
@@ -81,7 +119,16 @@ impl Region {
 }
 
 impl Workspace {
-    /// Checks the inputs, and lays memory out for them unless they are shaped like the last ones.
+    pub fn is_prepared_for<'s>(
+        &self,
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])>,
+    ) -> bool {
+        self.prepared_for.as_ref().is_some_and(|last| {
+            last.len() == inputs.len() && last.iter().zip(inputs).all(|(a, b)| (a.0, &a.1[..]) == b)
+        })
+    }
+
+    /// Lays memory out for inputs that have given it its bindings.
     pub fn prepare<'s>(
         &mut self,
         artifact: &Artifact,
@@ -89,14 +136,6 @@ impl Workspace {
         threads: usize,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<(), RunError> {
-        if let Some(last) = &self.prepared_for
-            && last.len() == inputs.len()
-            && last.iter().zip(inputs.clone()).all(|(a, b)| (a.0, &a.1[..]) == b)
-        {
-            return Ok(());
-        }
-        self.prepared_for = None;
-        self.bindings = artifact.signature().bind_types(inputs.clone())?;
         self.bindings.insert(THREADS, threads as i64);
         let (bindings, outputs) = (&self.bindings, artifact.signature().outputs().iter());
 
@@ -141,6 +180,7 @@ impl Workspace {
         self.temporaries = Region::within(&mut self.arena, places);
         let places = (0..threads).map(|thread| (thread * stride, scratch));
         self.scratches = Region::within(&mut self.scratch, places);
+        self.faults = Faults::new(program, threads);
         Ok(())
     }
 
@@ -162,11 +202,13 @@ impl Workspace {
 }
 
 fn step(launch: &Launch, bindings: &Bindings) -> Result<Step, RunError> {
-    let exceeds = |work, limit| !bindings.value(work).is_ok_and(|work| work <= limit);
     let tiles = bindings.len(&launch.tiles)?;
-    let is_large =
-        exceeds(&launch.flops, PARALLEL_FLOPS) || exceeds(&launch.traffic, PARALLEL_BYTES);
-    Ok(Step { tiles, parallel: tiles > 1 && is_large })
+    let flops = bindings.value(&launch.flops).unwrap_or(i64::MAX);
+    let bytes = bindings.value(&launch.traffic).unwrap_or(i64::MAX);
+    let is_large = flops > PARALLEL_FLOPS || bytes > PARALLEL_BYTES;
+    let pieces = flops.max(bytes).max(0) / PIECE_WORK + 1;
+    let longest_piece = tiles.div_ceil(pieces as usize).max(1);
+    Ok(Step { tiles, parallel: tiles > 1 && is_large, longest_piece })
 }
 
 fn reserve(buffer: &mut Buffer, len: usize) -> Result<(), RunError> {

@@ -6,7 +6,7 @@ mod work;
 use indexmap::IndexSet;
 use itertools::Itertools;
 use opweld_codegen::{Image, Store, in_parallel};
-use opweld_ir::{DType, Graph, Node, Op, Size, Tensor, set_aside};
+use opweld_ir::{DType, Graph, Size, Tensor, set_aside};
 use opweld_runtime::plan::{Launch, Place, Program};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -17,9 +17,7 @@ use crate::cache::{Cache, Entries};
 use crate::canonical::constant;
 use crate::fuse::Group;
 use crate::machine::Machine;
-use crate::schedule::{
-    PanelSource, Schedule, Scheduled, Skeleton, Stage, gathers, updated_operand,
-};
+use crate::schedule::{PanelSource, Schedule, Scheduled, Skeleton, Stage, checks, updated_operand};
 use memory::Memory;
 
 /// The data of an artifact. Targets share what is equal.
@@ -61,6 +59,7 @@ impl Scheduled {
             symbols: self.symbols.clone(),
             temporaries: memory.temporaries,
             launches,
+            fallback: None,
         })
     }
 }
@@ -82,13 +81,6 @@ fn packed(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Te
 
 fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> Launch {
     let body = &group.body;
-    let check = |&ordinal: &usize| match gathers(body).nth(ordinal).map(|gather| body.node(gather))
-    {
-        Some(Node { op: Op::Gather { axis } | Op::Scatter { axis, .. }, args, name, .. }) => {
-            (name.to_string(), body.ty(args[0]).shape[*axis].clone())
-        }
-        _ => unreachable!("equal groups have the same gathers"),
-    };
     let (flops, traffic) = stage_work(body, stage);
     // Empty results may have other axes of any length. A scatter still has its indices to check.
     let results = body
@@ -97,7 +89,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         .fold(Size::default(), |count, (_, value)| count + body.ty(*value).count());
     let has_work = if stage.skeleton == Skeleton::Scatter { 1.into() } else { results.minimum(1) };
     let (name, kind) = (body.name().into(), stage.skeleton.name().into());
-    let checks = stage.checks.iter().map(check).collect();
+    let checks = if stage.has_checks { checks(body) } else { Vec::new() };
     Launch {
         name,
         kind,

@@ -65,7 +65,8 @@ impl<'a> Parts<'a> {
         launches.iter_mut().for_each(|launch| launch.buffers.clone_from(&buffers));
 
         let (target, symbols) = (self.program.target, self.program.symbols.clone());
-        let programs = vec![Program { target, code: 0, symbols, temporaries, launches }];
+        let programs =
+            vec![Program { target, code: 0, symbols, temporaries, launches, fallback: None }];
         let signature = ports(source, sizes, passed, body)?.signature();
         let artifact = Artifact::new(Manifest { name: String::new(), signature, programs }, blobs);
         Ok(Module::new(artifact)?.run(&inputs.iter().collect_vec())?)

@@ -16,6 +16,7 @@ pub use reference::Reference;
 use crate::canonical::base;
 use crate::pipeline::lower;
 use crate::schedule::{Scheduled, Skeleton};
+use crate::usual::as_called;
 use crate::{Error, Explanation, LaunchReport, Options};
 use isolate::Parts;
 
@@ -38,6 +39,7 @@ pub struct Departure {
 /// Runs the kernels that [`compile`](crate::compile) gives for the first target, one at a time.
 pub fn audit(graph: &Graph, options: &Options, inputs: &[&Tensor]) -> Result<Audit, Error> {
     let sizes = graph.signature().bind(inputs)?;
+    let graph = &as_called(graph, Some(&sizes));
     let (scheduled, policies) = lower(graph, options)?;
     let (fused, parts) = (&scheduled.fused, Parts::of(&scheduled, options.cache.as_ref())?);
     let reads = |number: usize| {

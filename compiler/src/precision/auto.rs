@@ -15,6 +15,7 @@ use super::speed::{CANDIDATES, Speeds};
 use super::{Contraction, Contractions, PrecisionError, PrecisionPlan, round};
 use crate::drift::{Outputs, worst_error};
 use crate::machine::Machine;
+use crate::usual::as_called;
 use crate::{Error, Options, compile};
 
 /// The least that a failed attempt takes from the squared error of the next.
@@ -37,6 +38,7 @@ pub fn choose_precision(
     }
     graph.verify()?;
     let sizes = graph.signature().bind(inputs).map_err(Error::Calibration)?;
+    let graph = &*as_called(graph, Some(&sizes));
     let target = options.targets()[0];
     let machine = Machine::of(target).through(options.backend);
     let pins = options.precision.clone().for_all(Precision::Fp32);

@@ -18,6 +18,7 @@ pub use plan::{OpKind, PrecisionError, PrecisionPlan};
 pub use speed::is_faster;
 
 use crate::Error;
+use crate::usual::as_called;
 use contractions::{Contraction, Contractions};
 
 /// The graph that `plan` makes of `graph`, in which every rounding is an op. It is what every back
@@ -44,9 +45,9 @@ pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunEr
         return opweld_ir::interpret(graph, inputs);
     }
     // Folding may drop an op, but not what that asks of the inputs.
-    graph.signature().bind(inputs)?;
-    let rounded =
-        rounded(graph, &PrecisionPlan::default()).expect("a verified graph can be rounded");
+    let sizes = graph.signature().bind(inputs)?;
+    let rounded = rounded(&as_called(graph, Some(&sizes)), &PrecisionPlan::default())
+        .expect("a verified graph can be rounded");
     opweld_ir::interpret(&rounded, inputs)
 }
 

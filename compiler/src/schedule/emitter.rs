@@ -7,7 +7,7 @@ use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
 use opweld_ir::{Buffer, Graph, Size, Value};
 
 use super::index::Variable;
-use super::{Skeleton, Stage, Task, gathers, scalar};
+use super::{Skeleton, Stage, Task, scalar};
 use crate::cost::estimate;
 
 #[derive(Clone)]
@@ -20,7 +20,8 @@ pub(super) struct Emitter<'b> {
     /// A measure of the accesses so far that are not plain vector loads.
     pub penalty: Rc<Cell<u32>>,
     scratch: Rc<RefCell<Size>>,
-    checks: Rc<RefCell<Vec<usize>>>,
+    /// Whether the kernel can fail the call.
+    pub has_checks: Rc<Cell<bool>>,
 }
 
 impl Task<'_> {
@@ -48,13 +49,14 @@ impl Task<'_> {
     ) -> Stage {
         let emitter = Emitter::new(&builder, self, lanes);
         let tiles = emit(&emitter);
-        let (scratch, checks) = (emitter.scratch.take(), emitter.checks.take());
+        let scratch = emitter.scratch.take();
+        let has_checks = emitter.has_checks.get();
         Stage {
             skeleton,
             kernel: builder.finish(skeleton.name()),
             tiles,
             scratch,
-            checks,
+            has_checks,
             is_variant: false,
         }
     }
@@ -62,8 +64,8 @@ impl Task<'_> {
 
 impl<'b> Emitter<'b> {
     fn new(b: &'b Builder, task: Task<'b>, lanes: usize) -> Self {
-        let (variables, penalty, scratch, checks) = Default::default();
-        Self { b, task, body: task.body, lanes, variables, penalty, scratch, checks }
+        let (variables, penalty, scratch, has_checks) = Default::default();
+        Self { b, task, body: task.body, lanes, variables, penalty, scratch, has_checks }
     }
 
     /// The same kernel, for a part whose vectors have another length.
@@ -128,16 +130,5 @@ impl<'b> Emitter<'b> {
     pub fn reused_scratch(&self, of: Scalar, len: i64) -> Pointer<'b> {
         self.scratch.replace_with(|used| used.maximum(len * of.bytes() as i64));
         self.b.memory(Argument::Scratch, of)
-    }
-
-    /// Reports that `gather` met an index out of range.
-    pub fn fault(&self, gather: Value) {
-        let ordinal = gathers(self.body).take_while(|&earlier| earlier != gather).count();
-        let mut checks = self.checks.borrow_mut();
-        if !checks.contains(&ordinal) {
-            checks.push(ordinal);
-        }
-        let number = 1 + checks.iter().take_while(|&&check| check != ordinal).count();
-        self.b.memory(Argument::Fault, Scalar::I64).store(self.b.index(number as i64));
     }
 }

@@ -253,6 +253,9 @@ impl<'b> Emitter<'b> {
             }
             Atom::Min(a, b) => self.combine(self.spread(a), self.spread(b), Val::min),
             Atom::Max(a, b) => self.combine(self.spread(a), self.spread(b), Val::max),
+            Atom::Broadcast(a, b) => {
+                self.combine(self.spread(a), self.spread(b), |a, b| a.eq(1).select(b, a))
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 
 mod attention;
 mod border;
+mod checks;
 mod column;
 mod contraction;
 mod emitter;
@@ -29,6 +30,7 @@ mod writer;
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
+pub(crate) use checks::checks;
 pub(crate) use contraction::Panels;
 pub(crate) use gpu::expand_unserved_attention;
 pub(crate) use groups::Scheduled;
@@ -124,9 +126,8 @@ pub(crate) struct Stage {
     pub kernel: Kernel,
     pub tiles: Size,
     pub scratch: Size,
-    /// The gathers that the kernel checks, in the order of their fault numbers, by their position
-    /// among the body's gathers.
-    pub checks: Vec<usize>,
+    /// Whether the kernel can fail the call, by one of the body's [`checks`].
+    pub has_checks: bool,
     /// Whether it does the work of the stage before it, for other sizes.
     pub is_variant: bool,
 }
@@ -142,7 +143,8 @@ fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
         .body
         .values()
         .any(|value| matches!(task.body.node(value).op, Op::LayerNorm { .. } | Op::RmsNorm { .. }));
-    let body = &task.body.rebuild(|graph, value, args| match task.body.node(value) {
+    let source = checks::numbered(task.body);
+    let body = &source.rebuild(|graph, value, args| match source.node(value) {
         node if node.op.is_named() && !matches!(node.op, Op::Attention { .. }) => {
             expand(graph, &node.op, args)
         }
@@ -176,10 +178,4 @@ fn batch_rank(body: &Graph, product: Value) -> usize {
     let (node, right) = (body.node(product), body.ty(body.node(product).args[1]));
     let last_varying = right.shape[..right.rank() - 2].iter().rposition(|size| *size != 1);
     last_varying.map_or(0, |last| node.ty.rank() - right.rank() + last + 1)
-}
-
-/// The body's gathers and scatters, in order.
-pub(crate) fn gathers(body: &Graph) -> impl Iterator<Item = Value> {
-    body.values()
-        .filter(|&value| matches!(body.node(value).op, Op::Gather { .. } | Op::Scatter { .. }))
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::emitter::Emitter;
 use super::index::{Spread, broadcast, flatten};
 use super::passes::Ahead;
-use super::scalar;
+use super::{checks, scalar};
 use crate::cost::estimate;
 
 /// One place in a loop body. What it has evaluated once, it reuses.
@@ -189,6 +189,9 @@ impl<'e, 'b> Point<'e, 'b> {
             }
             _ => {
                 let operands = args.iter().map(|&arg| self.broadcast_at(arg, &index)).collect_vec();
+                if checks::may_divide_by_zero(body, node) {
+                    self.fail_where(operands[1].eq(0), value, None);
+                }
                 self.elementwise(node, &operands)
             }
         }
@@ -200,7 +203,7 @@ impl<'e, 'b> Point<'e, 'b> {
         if let (Op::Binary(op), Op::Constant(constant)) =
             (&node.op, &body.node(node.args[node.args.len() - 1]).op)
             && let Some(shortcut) = match op {
-                Binary::Pow => scalar::small_power(x, constant.to_f64()[0], dtype),
+                Binary::Pow => scalar::constant_power(x, constant),
                 _ if dtype.is_float() => scalar::bounded(*op, x, constant.to_f64()[0]),
                 _ => None,
             }
@@ -332,14 +335,20 @@ impl<'e, 'b> Point<'e, 'b> {
     /// reported, and gives -1.
     pub fn checked(&self, user: Value, index: Val<'b>, size: &Size) -> Val<'b> {
         let (cx, dtype) = (self.cx, self.cx.body.ty(self.cx.body.node(user).args[1]).dtype);
-        let mut entry = scalar::cast(index, dtype, DType::I64);
+        let index = scalar::cast(index, dtype, DType::I64);
+        let mut entry = index;
         if dtype.is_signed_integer() {
             entry = entry.lt(0).select(entry + cx.size(size), entry);
         }
         let valid = entry.compare(Comparison::LtUnsigned, cx.size(size));
-        if !self.prefetching {
-            cx.b.when(self.mask.map_or(!valid, |mask| mask & !valid).any(), || cx.fault(user));
-        }
+        self.fail_where(!valid, user, Some(index));
         valid.select(entry, -1)
+    }
+
+    /// Fails the call in the name of `op`, if `is_bad` holds in a lane that is wanted.
+    fn fail_where(&self, is_bad: Val<'b>, op: Value, index: Option<Val<'b>>) {
+        if !self.prefetching {
+            self.cx.report(self.mask.map_or(is_bad, |mask| mask & is_bad), op, index);
+        }
     }
 }

@@ -99,7 +99,10 @@ pub(super) fn binary<'b>(op: Binary, a: Val<'b>, b: Val<'b>, dtype: DType) -> Va
         Binary::Mul => round(a * b, dtype),
         Binary::Div if dtype.is_float() => round(a / b, dtype),
         Binary::Div => quotient(a, b, dtype),
-        Binary::Pow => round(a.pow(b), dtype),
+        Binary::Rem if dtype.is_float() => a.remainder(b),
+        Binary::Rem => a - quotient(a, b, dtype) * b,
+        Binary::Pow if dtype.is_float() => round(a.pow(b), dtype),
+        Binary::Pow => integer_power(a, b, dtype),
         Binary::Min => or_nan(less(a, b, dtype)).select(a, b),
         Binary::Max => or_nan(less(b, a, dtype)).select(a, b),
         Binary::And => a & b,
@@ -127,15 +130,30 @@ pub(super) fn bounded<'b>(op: Binary, x: Val<'b>, bound: f64) -> Option<Val<'b>>
     }
 }
 
-/// A power that a few multiplications give to within two roundings, special cases included.
-pub(super) fn small_power(x: Val<'_>, exponent: f64, dtype: DType) -> Option<Val<'_>> {
-    let exact = match exponent {
+/// A power that a few multiplications give: exactly for integers, and for floats to within two
+/// roundings, special cases included.
+pub(super) fn constant_power<'b>(x: Val<'b>, exponent: &Tensor) -> Option<Val<'b>> {
+    let dtype = exponent.dtype();
+    if dtype.is_integer() {
+        return Some(x.wrapping_pow_by(exponent.to_i128()[0].try_into().ok()?));
+    }
+    let exact = match exponent.to_f64()[0] {
         1.0 => x,
         2.0 => x * x,
         3.0 => x * x * x,
         _ => return None,
     };
     Some(round(exact, dtype))
+}
+
+fn integer_power<'b>(base: Val<'b>, exponent: Val<'b>, dtype: DType) -> Val<'b> {
+    let power = base.wrapping_pow(exponent);
+    if !dtype.is_signed_integer() {
+        return power;
+    }
+    // Only 1 and -1 have a whole reciprocal, and their powers depend on the lowest bit alone.
+    let is_fraction = exponent.lt(0) & base.ne(1) & base.ne(-1);
+    is_fraction.select(0.like(power), power)
 }
 
 fn less<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
@@ -149,12 +167,13 @@ fn less<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
     )
 }
 
-/// The processor traps on a divisor of zero, and of -1 under the least integer.
+/// The processor traps on a divisor of zero, and of -1 under the least integer. The first fails the
+/// call, so any result will do.
 fn quotient<'b>(a: Val<'b>, b: Val<'b>, dtype: DType) -> Val<'b> {
-    let (zero, one) = (0.like(b), 1.like(b));
-    let quotient = match dtype.is_signed_integer() {
-        true => b.eq(-1).select(-a, a / (b.eq(0) | b.eq(-1)).select(one, b)),
-        false => a.binary(BinaryOp::DivUnsigned, b.eq(0).select(one, b)),
-    };
-    b.eq(0).select(zero, quotient)
+    let one = 1.like(b);
+    if dtype.is_signed_integer() {
+        b.eq(-1).select(-a, a / (b.eq(0) | b.eq(-1)).select(one, b))
+    } else {
+        a.binary(BinaryOp::DivUnsigned, b.eq(0).select(one, b))
+    }
 }

@@ -5,6 +5,7 @@
 //! and a descent changes the selection while that gets cheaper.
 
 use egg::{Analysis, EGraph, Id, Language};
+use opweld_ir::checkpoint;
 
 /// Bounds the descent by work. It normally ends by itself in the third sweep.
 const SWEEPS: usize = 8;
@@ -72,6 +73,7 @@ pub(crate) fn extract(objective: &mut impl Objective, mut selection: Selection) 
     for _ in 0..SWEEPS {
         let before = cost;
         for moves in &neighbourhoods {
+            checkpoint();
             let mut best = None;
             for candidate in moves {
                 let undo = selection.apply(candidate);

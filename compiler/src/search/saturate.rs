@@ -6,6 +6,7 @@ use egg::{
     Analysis, Applier, EGraph, Id, Language, PatternAst, Rewrite, Runner, SearchMatches, Searcher,
     SimpleScheduler, Subst, Symbol, Var,
 };
+use opweld_ir::checkpoint;
 
 /// Saturation is bounded by work, never by the clock, so that artifacts are reproducible.
 const ITERATIONS: usize = 32;
@@ -49,6 +50,7 @@ impl<L: Language, N: Analysis<L>, P> Searcher<L, N> for Function<L, N, P> {
         eclass: Id,
         _: usize,
     ) -> Option<SearchMatches<'_, L>> {
+        checkpoint();
         (!self.0(egraph, eclass).is_empty()).then(|| SearchMatches {
             eclass,
             substs: vec![Subst::default()],

@@ -93,7 +93,8 @@ impl<'a> Bench<'a> {
 
     fn samples(&self, graph: &Graph) -> Result<Vec<Tensor>, Error> {
         let mut rng = fastrand::Rng::with_seed(0);
-        let sample = |&input| {
+        let signature = graph.signature();
+        let sample = |(position, &input)| {
             let ty: &Type = graph.ty(input);
             let shape = self.sizes.shape(ty).map_err(Error::Calibration)?;
             // Zero is a valid index, and 127 an MX scale of one.
@@ -101,6 +102,7 @@ impl<'a> Bench<'a> {
                 DType::Bool => 1.0,
                 DType::U8 => 127.0,
                 dtype if dtype.is_float() => rng.f64() * 2.0 - 1.0,
+                _ if signature.is_divisor(position) => 1.0,
                 _ => 0.0,
             };
             Ok(Tensor::from_f64(
@@ -109,7 +111,7 @@ impl<'a> Bench<'a> {
                 &(0..shape.iter().product()).map(draw).collect_vec(),
             )?)
         };
-        graph.inputs().iter().map(sample).collect()
+        graph.inputs().iter().enumerate().map(sample).collect()
     }
 
     pub fn whole(&self, choices: &[Choice]) -> Result<Runner, Error> {

@@ -69,6 +69,10 @@ impl Tuning {
         Self { inputs: Some(inputs), ..self }
     }
 
+    pub(crate) fn inputs(&self) -> Option<&[Tensor]> {
+        self.inputs.as_deref()
+    }
+
     /// Tunes for so many threads, and not for all the cores.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }

@@ -1,6 +1,8 @@
 //! Artifacts as files.
 
-use opweld::{Artifact, ArtifactError, Backend, Module, Options, Stage, Target, compile, emit};
+use opweld::{
+    Artifact, ArtifactError, Backend, Device, Module, Options, Stage, Target, Tensor, compile, emit,
+};
 
 use crate::harness::{artifact_bytes, compare, inputs, parse, random};
 
@@ -27,19 +29,37 @@ fn compiling_again_gives_the_same_bytes() {
     }
 }
 
-#[test]
-fn an_artifact_of_the_first_release_still_runs() {
-    let artifact = Artifact::from_bytes(include_bytes!("../fixtures/version_1.owa")).unwrap();
-    assert!(artifact.targets().eq([Target::X86_64V3, Target::X86_64V4]));
-    if Target::X86_64V3.runs_here() {
-        let graph = parse(include_str!("../fixtures/version_1.ow"));
-        let stored = opweld::Graph::from_json(include_str!("../fixtures/version_1.json")).unwrap();
-        assert_eq!(stored.to_string(), graph.to_string());
-        let modules = [("stored".into(), Module::new(artifact).unwrap())];
-        for sizes in [[3, 1], [7, 20_000]] {
-            compare(&graph, &modules, &inputs(&graph, &sizes));
-        }
+const VERSION_1: &[u8] = include_bytes!("../fixtures/version_1.owa");
+
+fn check_version_1(device: Device) {
+    let graph = parse(include_str!("../fixtures/version_1.ow"));
+    let module = Module::on(Artifact::from_bytes(VERSION_1).unwrap(), device).unwrap();
+    let modules = [("stored".into(), module)];
+    for sizes in [[3, 1], [7, 20_000]] {
+        compare(&graph, &modules, &inputs(&graph, &sizes));
     }
+    let [table, rows] = [inputs(&graph, &[3, 1]).remove(0), Tensor::new(&[1], &[3i64]).unwrap()];
+    assert_eq!(
+        modules[0].1.run(&[&table, &rows]).unwrap_err().to_string(),
+        "`y`: an index is out of range; the axis has 3 entries, so an index must be at least -3 and below 3"
+    );
+}
+
+#[test]
+fn an_artifact_of_version_1_still_runs() {
+    check_version_1(Device::Cpu);
+}
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "this build serves no GPU")]
+fn an_artifact_of_version_1_still_runs_on_a_gpu() {
+    check_version_1(Device::Cuda(opweld_stand_in::Gpu::new(80).ordinal()));
+}
+
+#[test]
+fn a_json_graph_of_version_1_still_opens() {
+    let stored = opweld::Graph::from_json(include_str!("../fixtures/version_1.json")).unwrap();
+    assert_eq!(stored.to_string(), parse(include_str!("../fixtures/version_1.ow")).to_string());
 }
 
 #[test]
@@ -80,7 +100,8 @@ fn a_saved_artifact_runs_on_the_best_target() {
 
 #[test]
 fn any_damage_is_refused() {
-    let whole = include_bytes!("../fixtures/version_1.owa").to_vec();
+    let graph = parse("graph g(x: f32[n]) -> (y) { y = neg(x) }");
+    let whole = artifact_bytes(&graph, &Options::default());
     for position in 0..whole.len() {
         let mut changed = whole.clone();
         changed[position] ^= 1 << (position % 8);
@@ -90,10 +111,10 @@ fn any_damage_is_refused() {
         assert!(Artifact::from_bytes(gapped).is_err(), "a gap at {position}");
     }
     let mut newer = whole;
-    newer[8] = 2;
+    newer[8] = 3;
     assert!(matches!(
         Artifact::from_bytes(newer),
-        Err(ArtifactError::Version { newest: 1, found: 2, .. })
+        Err(ArtifactError::Version { newest: 2, found: 3, .. })
     ));
 }
 

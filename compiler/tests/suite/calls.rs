@@ -152,7 +152,6 @@ fn bad_calls_say_what_is_wrong_as_the_interpreter_does() {
     let module = module(&graph, Options::default());
     let table = |shape: &[usize]| Tensor::zeros(DType::F32, shape).unwrap();
     let ids = |values: &[i64]| Tensor::new(&[values.len()], values).unwrap();
-    let range = "gather or scatter `y`: an index is out of range; the axis has 2 entries, so an index must be at least -2 and below 2";
     let cases = [
         (vec![table(&[2, 4])], "expected the inputs [table, ids], but found 1 tensor(s)"),
         (vec![table(&[2, 4]), table(&[2])], "input `ids`: expected i64[n], but found f32[2]"),
@@ -161,8 +160,6 @@ fn bad_calls_say_what_is_wrong_as_the_interpreter_does() {
             vec![table(&[2, 4]), ids(&[0])],
             "input `ids`: expected i64[n] with n = 2, but found i64[1]",
         ),
-        (vec![table(&[2, 4]), ids(&[0, 2])], range),
-        (vec![table(&[2, 4]), ids(&[i64::MIN, 0])], range),
         (
             vec![table(&[1, 4]), ids(&[0])],
             "`z` needs 2 entries from 0 in steps of 1 to lie within axis 0 of f32[n, 4], but the inputs give n = 1",

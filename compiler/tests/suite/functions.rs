@@ -169,3 +169,39 @@ fn powers() {
         }
     }
 }
+
+#[test]
+fn powers_in_double_precision() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let mut pairs = Vec::new();
+    for _ in 0..20_000 {
+        let x = if rng.bool() { f64::from_bits(rng.u64(..) >> 1) } else { rng.f64() * 2.0 };
+        pairs.push((x, (rng.f64() - 0.5) * 1500.0 / x.ln()));
+    }
+    let edges = [0.0, 5e-324, 0.5, 1.0, 2.0, 3.0, 1e300, f64::INFINITY, f64::NAN];
+    let edges = edges.iter().flat_map(|&x| [x, -x]);
+    pairs.extend(itertools::iproduct!(edges.clone(), edges));
+    // Whole powers and whole roots, which a cast to an integer would show the least error in.
+    let mut exact = Vec::new();
+    for (base, power) in itertools::iproduct!(2..200u64, 1..54u32) {
+        if let Some(result) = base.checked_pow(power).filter(|&result| result < 1 << 53) {
+            exact.push(((base as f64, f64::from(power)), result as f64));
+            exact.extend((power == 2).then_some(((result as f64, 0.5), base as f64)));
+        }
+    }
+    pairs.extend(exact.iter().map(|(pair, _)| pair));
+
+    let (xs, ys): (Vec<f64>, Vec<f64>) = pairs.iter().copied().unzip();
+    let [x, y] = [xs, ys].map(|values| Tensor::new(&[values.len()], &values).unwrap());
+    let graph = parse("graph g(x: f64[n], e: f64[n]) -> (y) { y = pow(x, e) }");
+    for (variant, options) in variants() {
+        let found = module(&graph, options).run(&[&x, &y]).unwrap()[0].to_f64();
+        for (&(x, y), &found) in pairs.iter().zip(&found) {
+            let error = ulps(found, libm::pow(x, y), DType::F64);
+            assert!(error <= 1.0, "pow({x:e}, {y:e}) is not {found:e}, as {variant} has it");
+        }
+        for ((pair, result), found) in exact.iter().zip(&found[pairs.len() - exact.len()..]) {
+            assert_eq!(found, result, "pow{pair:?} on {variant}");
+        }
+    }
+}

@@ -2,7 +2,6 @@
 //! of each launch, and only the ends of the tensors are written, so an offset that wrapped would meet
 //! memory that is not there or not initialised.
 
-use std::io::Write;
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
@@ -28,17 +27,12 @@ struct Remote {
 }
 
 impl Sampler {
-    /// `None` if this machine will not lend the addresses, of which few are ever touched.
-    fn new(graph: &Graph, ends: u32) -> Option<Self> {
-        if Vec::<u8>::new().try_reserve(9 << 30).is_err() {
-            _ = writeln!(std::io::stderr(), "not run: this machine cannot reserve 9 GB");
-            return None;
-        }
+    fn new(graph: &Graph, ends: u32) -> Self {
         let gpu = Gpu::with(Model { memory: 80 << 30, ends: Some(ends), ..Model::new(90) });
         let artifact = compile(graph, &Options::default().target(Target::Sm90)).unwrap();
         let module = Module::on(artifact, Device::Cuda(gpu.ordinal())).unwrap();
         let stream = CudaContext::new(gpu.ordinal()).unwrap().default_stream();
-        Some(Self { gpu, module, stream })
+        Self { gpu, module, stream }
     }
 
     fn allocate(&self, dtype: DType, shape: Vec<usize>) -> Remote {
@@ -80,7 +74,7 @@ const WRITTEN: usize = 400;
 /// Each slice along the first axis, `m`, must be computed apart from the others.
 fn check_last_slice(text: &str) {
     let graph = parse(&format!("graph g{text}"));
-    let Some(sampler) = Sampler::new(&graph, 3) else { return };
+    let sampler = Sampler::new(&graph, 3);
     let small = inputs(&graph, &[WRITTEN]);
     let expected = interpret(&graph, &small.iter().collect_vec()).unwrap();
     let is_sliced = |tensor: &&Tensor| tensor.shape().first() == Some(&WRITTEN);
@@ -135,7 +129,7 @@ fn more_blocks_than_a_grid_has_take_several_launches() {
         "graph g(like: u8[m, 0], w: u8[8192]) -> (y) {
             y = reduce_min(add(reshape(cast(iota(len=m), to=u8), shape=[m, 1]), w), axes=[1]) }",
     );
-    let Some(sampler) = Sampler::new(&graph, 2) else { return };
+    let sampler = Sampler::new(&graph, 2);
     let (rows, most) = ((1 << 32) + 5, Model::GRID_LIMIT[0] as usize);
     let mut w = sampler.allocate(DType::U8, vec![8192]);
     sampler.write(&mut w, 0, &[3; 8192]);

@@ -2,10 +2,12 @@
 
 mod artifacts;
 mod borrowed;
+mod broadcasts;
 mod calls;
 mod convolution;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod devices;
+mod faults;
 mod fences;
 mod functions;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
@@ -19,6 +21,8 @@ mod gpu_traffic;
 mod gradients;
 mod harness;
 mod instructions;
+mod integers;
+mod interrupts;
 mod large;
 mod limits;
 mod op_table;

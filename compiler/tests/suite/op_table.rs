@@ -36,6 +36,10 @@ fn n_at_least<const LEAST: usize>(symbol: &str, size: usize) -> bool {
     symbol != "n" || size >= LEAST
 }
 
+fn a_stretches_to_two(symbol: &str, size: usize) -> bool {
+    symbol != "a" || size == 1 || size == 2
+}
+
 impl Case {
     const fn taking(self, takes: fn(&str, usize) -> bool) -> Self {
         Self { takes, ..self }
@@ -58,6 +62,7 @@ pub const ELEMENTWISE: &[Case] = &[
     case(ONE, "add(tanh(x), mul(erf(x), erfc(x)))"),
     case(TWO, "mul(add(x, z), sub(x, mul(z, 3)))"),
     case("x: f32[a, 1], p: f32[n]", "div(x, p)"),
+    case("p: f32[a, n], p2: f32[n]", "rem(add(p, 22), add(p2, 8))"),
     case("p: f32[a, n], z: f32[n]", "add(pow(p, z), pow(z, 2))"),
     case(TWO, "add(min(x, z), mul(max(x, z), 2))"),
     case(TWO, "select(and(or(lt(x, z), eq(x, z)), not(xor(gt(x, 1), le(z, 0)))), x, z)"),
@@ -93,6 +98,8 @@ pub const REDUCTIONS: &[Case] = &[
 pub const MOVEMENTS: &[Case] = &[
     case(THREE_AXES, "reshape(transpose(x, perm=[2, 0, 1]), shape=[b * a, n])"),
     case("x: f32[n, 1], z: f32[b]", "broadcast(x, shape=[2, n, b])"),
+    case(ONE, "stretch(x, axis=0, size=2)").taking(a_stretches_to_two),
+    case("x: f32[2, n], z: f32[a]", "unstretch(x, axis=0, size=a)").taking(a_stretches_to_two),
     case(ONE, "slice(x, axis=1, start=1, len=n - 2)").taking(n_at_least::<2>),
     case(ONE, "slice(x, axis=1, start=1, len=n / 2, step=2)"),
     case("x: f32[n, a]", "slice(x, axis=0, start=n - 1, len=(n + 2) / 3, step=-3)"),

@@ -223,10 +223,8 @@ fn constants_are_folded_before_they_are_rounded() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM emits them")]
 fn bf16_dot_products_are_used_where_they_are_exact_and_required_only_then() {
-    if !Backend::AVAILABLE.contains(&Backend::Llvm) {
-        return eprintln!("not run: this build has no LLVM");
-    }
     let conv = parse(
         "graph g(x: f32[1, 64, 14, 14], w: f32[64, 64, 3, 3]) -> (y) { y = conv(pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]]), w) }",
     );

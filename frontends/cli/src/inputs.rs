@@ -73,16 +73,16 @@ impl Inputs {
         }
 
         let mut generator = fastrand::Rng::with_seed(SEED);
-        let input = |Port { name, ty, .. }: &Port| {
+        let input = |(position, Port { name, ty, .. }): (usize, &Port)| {
             let length = |size: &Size| {
                 let length = size.evaluate(&|symbol| size_of(symbol).try_into().ok());
                 length.and_then(|length| usize::try_from(length).ok())
             };
             let shape: Option<Vec<_>> = ty.shape.iter().map(length).collect();
             let shape = shape.with_context(|| format!("input `{name}` cannot be {ty}"))?;
-            random_tensor(ty.dtype, &shape, &mut generator)
+            random_tensor(ty.dtype, &shape, signature.is_divisor(position), &mut generator)
         };
-        let tensors = signature.inputs().iter().map(input).try_collect();
+        let tensors = signature.inputs().iter().enumerate().map(input).try_collect();
         let fitting = tensors.and_then(|tensors: Vec<_>| {
             signature.bind(&tensors.iter().collect_vec())?;
             Ok(tensors)
@@ -93,12 +93,19 @@ impl Inputs {
     }
 }
 
-/// Floats lie in [-1, 1). Integers are 0 or 1, which are valid as tokens, indices and masks.
-fn random_tensor(dtype: DType, shape: &[usize], generator: &mut fastrand::Rng) -> Result<Tensor> {
+/// Floats lie in [-1, 1). Integers are 0 or 1, which are valid as tokens, indices and masks. What an
+/// integer divisor is computed from is 1.
+fn random_tensor(
+    dtype: DType,
+    shape: &[usize],
+    is_divisor: bool,
+    generator: &mut fastrand::Rng,
+) -> Result<Tensor> {
     const CHUNK: usize = 4096;
-    let mut draw = || match dtype.is_float() {
-        true => 2.0 * generator.f64() - 1.0,
-        false => f64::from(generator.bool()),
+    let mut draw = || match dtype {
+        _ if is_divisor => 1.0,
+        _ if dtype.is_float() => 2.0 * generator.f64() - 1.0,
+        _ => f64::from(generator.bool()),
     };
     Ok(Tensor::filled(dtype, shape, |data| {
         for chunk in data.chunks_mut(CHUNK * dtype.bytes()) {

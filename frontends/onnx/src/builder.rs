@@ -15,6 +15,8 @@ pub(crate) struct Builder {
     pub graph: Graph,
     knowledge: Knowledge,
     from_shapes: HashSet<Value>,
+    /// Values that a call must be able to compute, even if no output needs them.
+    checked: Vec<Value>,
 }
 
 /// A value, or a number that takes the dtype of the operand beside it.
@@ -42,23 +44,13 @@ impl Builder {
             graph: Graph::new(name),
             knowledge: Knowledge::default(),
             from_shapes: HashSet::new(),
+            checked: Vec::new(),
         }
     }
 
     /// The graph without what no output needs, which is most of its shape arithmetic.
     pub fn finish(self) -> Graph {
-        let (live, mut graph) = (self.graph.liveness(), Graph::new(self.graph.name()));
-        let mut copies: Vec<Option<Value>> = Vec::new();
-        for value in self.graph.values() {
-            let node = self.graph.node(value);
-            let args = node.args.iter().flat_map(|arg| copies[arg.index()]).collect_vec();
-            let keep = live[value.index()] || matches!(node.op, Op::Input(_));
-            copies.push(keep.then(|| graph.copy(node, &args)));
-        }
-        for (name, value) in self.graph.outputs() {
-            graph.output(name, copies[value.index()].expect("outputs are live"));
-        }
-        graph
+        self.graph.pruned(self.checked.into_iter())
     }
 
     pub fn ty(&self, x: Value) -> &Type {
@@ -104,8 +96,7 @@ impl Builder {
         a: impl Into<Operand>,
         b: impl Into<Operand>,
     ) -> Result<Value> {
-        let mut args = self.pair(a.into(), b.into());
-        self.broadcast_together(&mut args, 0)?;
+        let args = self.pair(a.into(), b.into());
         self.add(op, &args)
     }
 
@@ -116,9 +107,7 @@ impl Builder {
         no: impl Into<Operand>,
     ) -> Result<Value> {
         let [yes, no] = self.pair(yes.into(), no.into());
-        let mut args = [condition, yes, no];
-        self.broadcast_together(&mut args, 0)?;
-        self.add(Op::Select, &args)
+        self.add(Op::Select, &[condition, yes, no])
     }
 
     fn pair(&mut self, a: Operand, b: Operand) -> [Value; 2] {
@@ -172,7 +161,6 @@ impl Builder {
         if self.rank(b) > 0 {
             self.equate(&mut args, &inner)?;
         }
-        self.broadcast_together(&mut args, 2)?;
         self.add(Op::Matmul, &args)
     }
 }
@@ -244,14 +232,12 @@ impl Builder {
     }
 
     /// Prepares `x` to be broadcast to `shape`.
-    pub fn fit(&mut self, mut x: Value, shape: &[Size]) -> Result<Value> {
-        if self.rank(x) > shape.len() {
+    pub fn fit(&mut self, x: Value, shape: &[Size]) -> Result<Value> {
+        let x = self.graph.stretched(x, shape)?;
+        let fits = |(size, target): (&Size, &Size)| size == target || *size == 1;
+        let mut pairs = self.ty(x).shape.iter().rev().zip(shape.iter().rev());
+        if self.rank(x) > shape.len() || !pairs.all(fits) {
             refuse!("{} does not broadcast to {shape:?}", self.ty(x));
-        }
-        let targets = &shape[shape.len() - self.rank(x)..];
-        for (axis, (size, target)) in self.shape(x).iter().zip(targets).enumerate() {
-            let stretches = size != target && is_at_most_one(size);
-            x = self.resize(x, axis, &if stretches { 1.into() } else { target.clone() })?;
         }
         Ok(x)
     }
@@ -260,7 +246,7 @@ impl Builder {
     pub fn equate(&mut self, args: &mut [Value], axes: &[Option<usize>]) -> Result<()> {
         let size = |(&arg, &axis): (&Value, &Option<usize>)| Some(&self.ty(arg).shape[axis?]);
         let sizes = args.iter().zip(axes).filter_map(size);
-        let simplest = sizes.min_by_key(|size| (size.symbols().len(), size.terms().len(), *size));
+        let simplest = sizes.min_by_key(|size| size.complexity());
         let Some(simplest) = simplest.cloned() else { return Ok(()) };
         for (arg, axis) in args.iter_mut().zip(axes) {
             // Constants that differ are left for the op's own error, which shows every operand.
@@ -272,34 +258,6 @@ impl Builder {
         }
         Ok(())
     }
-
-    /// Makes operands broadcast against each other, leaving out the last `skip` axes of each.
-    pub fn broadcast_together(&mut self, args: &mut [Value], skip: usize) -> Result<()> {
-        let rank = args.iter().map(|&arg| self.rank(arg)).max().unwrap_or(0);
-        for back in skip + 1..=rank {
-            let rigid = |g: &Self, arg| {
-                let axis = g.rank(arg).checked_sub(back)?;
-                Some((axis, g.ty(arg).shape[axis].clone())).filter(|(_, size)| *size != 1)
-            };
-            if args.iter().filter_map(|&arg| rigid(self, arg)).map(|(_, size)| size).all_equal() {
-                continue;
-            }
-            for arg in &mut *args {
-                if let Some((axis, _)) = rigid(self, *arg).filter(|(_, size)| is_at_most_one(size))
-                {
-                    *arg = self.resize(*arg, axis, &1.into())?;
-                }
-            }
-            let axes = args.iter().map(|&arg| Some(rigid(self, arg)?.0)).collect_vec();
-            self.equate(args, &axes)?;
-        }
-        Ok(())
-    }
-}
-
-/// Whether a size is 1 unless its tensor is empty, as `min(1, n)` is after `x[-1:]`.
-fn is_at_most_one(size: &Size) -> bool {
-    *size != 0 && (-size + 1).is_never_negative()
 }
 
 /// Values that decide shapes, and shapes that become values.
@@ -350,6 +308,29 @@ impl Builder {
         self.knowledge.record(value, known);
         self.from_shapes.insert(value);
         Ok(value)
+    }
+
+    /// The shape of `x`, for use as a value. It means nothing in a call that cannot compute `x`.
+    pub fn measure(&mut self, x: Value) -> Vec<Size> {
+        self.checked.push(x);
+        self.shape(x)
+    }
+
+    /// Makes a call fail unless a shape that no operand has, `own`, broadcasts to `shape`.
+    pub fn check_broadcast(&mut self, own: Vec<Size>, shape: &[Size]) -> Result<()> {
+        let scalar = self.graph.scalar(DType::Bool, 0.0);
+        let stand_in = self.broadcast(scalar, own)?;
+        let stretched = self.fit(stand_in, shape)?;
+        self.checked.push(stretched);
+        Ok(())
+    }
+
+    /// Makes a call fail if `divisor` is zero, although the division is done at import.
+    pub fn check_divisor(&mut self, divisor: &Size) -> Result<()> {
+        let divisor = self.size(divisor)?;
+        let quotient = self.binary(Binary::Div, 1.0, divisor)?;
+        self.checked.push(quotient);
+        Ok(())
     }
 
     pub fn is_from_a_shape(&self, x: Value) -> bool {

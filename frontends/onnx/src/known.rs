@@ -199,6 +199,8 @@ fn elementwise(op: &Op, dtype: DType, operands: &[&Size]) -> Option<Size> {
             Binary::Sub => a - b,
             Binary::Mul => a * b,
             Binary::Div => truncated_quotient(a, b)?,
+            Binary::Rem => a - truncated_quotient(a, b)? * b,
+            Binary::Pow => small_power(a, b.as_constant()?)?,
             Binary::Min => a.minimum(b),
             Binary::Max => a.maximum(b),
             Binary::And if is_bool => a.minimum(b),
@@ -239,4 +241,10 @@ fn truncated_quotient(a: &Size, b: &Size) -> Option<Size> {
         None if (-b).is_never_negative() => Some(-&by_positive(&-b)),
         None => None,
     }
+}
+
+/// Squares and cubes, as of a grid's side. Higher powers of a sum have too many terms.
+fn small_power(base: &Size, exponent: i64) -> Option<Size> {
+    let exponent = usize::try_from(exponent).ok().filter(|&exponent| exponent <= 3)?;
+    Some(Size::product(std::iter::repeat_n(base, exponent)))
 }

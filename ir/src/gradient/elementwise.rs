@@ -36,11 +36,13 @@ impl<'t> Step<'t> {
         let (own, other) = if self.operand == 0 { (a, b) } else { (b, a) };
         let tie_halved = || a.equals(b).select(dy * 0.5, dy);
         match (op, self.operand) {
-            (Binary::Add, _) | (Binary::Sub, 0) => dy,
+            (Binary::Add, _) | (Binary::Sub | Binary::Rem, 0) => dy,
             (Binary::Sub, _) => -dy.sum_to(&b.shape()),
             (Binary::Mul, _) => dy * other,
             (Binary::Div, 0) => dy / b,
             (Binary::Div, _) => -dy * (a / b / b),
+            // The remainder is exact, and so tells the quotient better than `a / b` would.
+            (Binary::Rem, _) => -dy * ((a - self.y.wide()) / b).map(Unary::Round),
             (Pow, 0) if self.args[1].is_scalar(2.0) => dy * (a * 2.0),
             (Pow, 0) => (dy * (b * a.binary(Pow, b - 1.0))).only_if(b.binary(Ne, 0.0)),
             (Pow, _) => {

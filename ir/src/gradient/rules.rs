@@ -41,6 +41,10 @@ impl<'t> Step<'t> {
                 let len = shape[shape.len() - 1].clone();
                 dy.map(Op::Window { axis, len, stride, dilation }).reshape(shape)
             }
+            Op::Stretch { axis, .. } => {
+                dy.wide().map(Op::Unstretch { axis, size: shape[axis].clone() })
+            }
+            Op::Unstretch { axis, .. } => dy.map(Op::Stretch { axis, size: shape[axis].clone() }),
             Op::Concat { axis } => self.concat(axis),
             Op::Gather { axis } => self.gather(axis),
             Op::Scatter { axis, update } => self.scatter(axis, update),

@@ -1,7 +1,7 @@
 //! The ops that compute: in f64 or i128, rounded to the result's dtype at the end.
 
 use super::movement::{broadcast, transpose};
-use crate::{Binary, DType, Reduction, RunError, Tensor, Unary};
+use crate::{Binary, DType, Reduction, RunError, Tensor, Unary, checkpoint};
 
 type Result = std::result::Result<Tensor, RunError>;
 
@@ -79,6 +79,7 @@ impl Wide for f64 {
             Binary::Sub => self - other,
             Binary::Mul => self * other,
             Binary::Div => self / other,
+            Binary::Rem => libm::fmod(self, other),
             Binary::Pow => libm::pow(self, other),
             _ => unreachable!("the type rules refuse {op:?} of floats"),
         }
@@ -117,13 +118,26 @@ impl Wide for i128 {
             Binary::Add => self.wrapping_add(other),
             Binary::Sub => self.wrapping_sub(other),
             Binary::Mul => self.wrapping_mul(other),
-            Binary::Div => self.checked_div(other).unwrap_or(0),
+            Binary::Div => self / other,
+            Binary::Rem => self % other,
+            Binary::Pow => integer_power(self, other),
             Binary::And => self & other,
             Binary::Or => self | other,
             Binary::Xor => self ^ other,
             _ => unreachable!("the type rules refuse {op:?} of integers"),
         }
     }
+}
+
+/// Right in its low bits, which are all that any dtype keeps.
+fn integer_power(base: i128, exponent: i128) -> i128 {
+    if exponent < 0 && base.abs() != 1 {
+        return 0;
+    }
+    let exponent = exponent.unsigned_abs();
+    let high =
+        base.wrapping_pow(1 << 16).wrapping_pow(1 << 16).wrapping_pow((exponent >> 32) as u32);
+    high.wrapping_mul(base.wrapping_pow(exponent as u32))
 }
 
 pub(super) fn unary<W: Wide>(op: Unary, x: &Tensor) -> Result {
@@ -182,6 +196,7 @@ pub(super) fn matmul<W: Wide>(a: &Tensor, b: &Tensor, shape: &[usize]) -> Result
 
     let mut sums = vec![W::from(false); shape.iter().product()];
     for (row, sums) in sums.chunks_exact_mut(n.max(1)).enumerate() {
+        checkpoint();
         for inner in 0..k {
             let factor = left[row * k + inner];
             for (sum, &value) in sums.iter_mut().zip(&right[(row / m * k + inner) * n..]) {

@@ -12,7 +12,8 @@ use arithmetic::Wide;
 
 use crate::tensor::byte_length;
 use crate::{
-    Bindings, Blocks, Buffer, DType, Graph, Node, Op, PadMode, RunError, Size, Tensor, Type, expand,
+    Bindings, Blocks, Buffer, DType, Graph, Node, Op, PadMode, RunError, Size, Tensor, Type,
+    checkpoint, expand,
 };
 
 /// Runs a verified graph on inputs in the order of its signature.
@@ -64,8 +65,12 @@ pub fn interpret_with(
 
 /// The value of any node but an input, given those of its operands.
 pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Tensor, RunError> {
+    checkpoint();
     let shape = &bindings.shape(&node.ty)?;
     check_memory(node, args, shape)?;
+    if node.integer_divisor().is_some() && !shape.contains(&0) && args[1].to_i128().contains(&0) {
+        return Err(RunError::division(&node.name));
+    }
     match &node.op {
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Size { of } => Tensor::new(&[], &[bindings.value(of)?]),
@@ -170,9 +175,13 @@ fn gather(node: &Node, x: &Tensor, indices: &Tensor, axis: usize) -> Result<Tens
     if shape.contains(&0) {
         return Tensor::zeros(x.dtype(), &shape);
     }
-    let (len, indices) = (x.shape()[axis] as i128, indices.to_i128());
-    if !indices.iter().all(|index| (-len..len).contains(index)) {
-        return Err(RunError::index(&node.name, len as i64));
+    let len = x.shape()[axis] as i128;
+    let least = if indices.dtype().is_signed_integer() { -len } else { 0 };
+    let indices = indices.to_i128();
+    // Of several, kernels report the one whose bits are greatest, whichever thread meets it.
+    let stray = indices.iter().filter(|index| !(least..len).contains(index));
+    if let Some(index) = stray.map(|&index| index as u64).max() {
+        return Err(RunError::index(&node.name, Some(index as i64), least as i64..len as i64));
     }
     movement::take(x, axis, indices.iter().map(|index| index.rem_euclid(len) as usize))?
         .reshaped(&shape)

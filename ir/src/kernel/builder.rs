@@ -8,6 +8,7 @@ use super::gpu::BUFFER_ALIGNMENT;
 use super::{
     Argument, BinaryOp, Instruction, Kernel, Operand, Pointer, Reg, Scalar, Statement, Ty, Val, Var,
 };
+use crate::checkpoint;
 
 /// Each pure instruction is emitted once, in the outermost block that has its operands, so no back
 /// end needs to find common subexpressions or loop invariants. It follows that a pure instruction
@@ -184,6 +185,7 @@ impl Builder {
     }
 
     fn register(&self, ty: Ty, depth: usize, constant: Option<u64>) -> Val<'_> {
+        checkpoint();
         let registers = &mut self.0.borrow_mut().registers;
         registers.push(Register { ty, depth, constant, zeros: 0 });
         Val { builder: self, reg: Reg(registers.len() - 1), ty }

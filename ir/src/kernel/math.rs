@@ -7,6 +7,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2
 
 use super::{Conversion, GpuOp, Operand, Scalar, UnaryOp, Val};
 
+/// What the f64 nearest to ln 2 leaves over.
+pub(super) const LN_2_REST: f64 = 2.3190468138462996e-17;
+
 /// (exp(r) - 1 - r) / r² for |r| <= ln(2) / 2.
 const EXP: [f64; 5] = [0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602];
 
@@ -45,12 +48,12 @@ struct Format {
     ln_2: (f64, f64),
 }
 
-fn factorial(n: u32) -> f64 {
+pub(super) fn factorial(n: u32) -> f64 {
     (1..=n).map(f64::from).product()
 }
 
 impl<'b> Val<'b> {
-    fn is_single(self) -> bool {
+    pub(super) fn is_single(self) -> bool {
         self.scalar() == Scalar::F32
     }
 
@@ -63,17 +66,14 @@ impl<'b> Val<'b> {
                 bias: 127,
                 ln_2: (SHORT, LN_2 - SHORT),
             },
-            false => Format {
-                integer: Scalar::I64,
-                mantissa: 52,
-                bias: 1023,
-                ln_2: (LN_2, 2.3190468138462996e-17),
-            },
+            false => {
+                Format { integer: Scalar::I64, mantissa: 52, bias: 1023, ln_2: (LN_2, LN_2_REST) }
+            }
         }
     }
 
     /// Coefficients from the constant term up.
-    fn polynomial(
+    pub(super) fn polynomial(
         self,
         coefficients: impl IntoIterator<Item = f64, IntoIter: DoubleEndedIterator>,
     ) -> Self {
@@ -82,7 +82,7 @@ impl<'b> Val<'b> {
     }
 
     /// `self`, negated where `source` has its sign bit set.
-    fn flipped_by(self, source: Self) -> Self {
+    pub(super) fn flipped_by(self, source: Self) -> Self {
         let integer = self.format().integer;
         let sign = source.bits(integer) & (-0.0).like(source).bits(integer);
         (self.bits(integer) ^ sign).bits(self.scalar())
@@ -103,7 +103,7 @@ impl<'b> Val<'b> {
     }
 
     /// The integer nearest to `self * factor`: as a float, and plus `offset` in the low bits of an integer.
-    fn nearest_product(self, factor: impl Operand<'b>, offset: i64) -> (Self, Self) {
+    pub(super) fn nearest_product(self, factor: impl Operand<'b>, offset: i64) -> (Self, Self) {
         let Format { integer, mantissa, .. } = self.format();
         // Adding this leaves no room for a fraction in the mantissa.
         let rounder = ((3i64 << (mantissa - 1)) + offset).like(self);
@@ -121,7 +121,7 @@ impl<'b> Val<'b> {
     }
 
     /// 2^n for the n in the low bits of `n`, if that is a normal number of the type of `self`.
-    fn power_of_two(self, n: Self) -> Self {
+    pub(super) fn power_of_two(self, n: Self) -> Self {
         let Format { mantissa, bias, .. } = self.format();
         ((n + bias) << mantissa).bits(self.scalar())
     }
@@ -160,14 +160,19 @@ impl<'b> Val<'b> {
         (grown / (grown + 2.0)).flipped_by(self)
     }
 
-    pub fn log(self) -> Self {
-        let Format { integer, mantissa, bias, ln_2 } = self.format();
+    /// `(n, f)` such that a positive `self` is 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+    pub(super) fn binade(self) -> (Self, Self) {
+        let Format { integer, mantissa, bias, .. } = self.format();
         let subnormal = self.lt(2f64.powi(1 - bias as i32));
         let bits = subnormal.select(self * (1i64 << mantissa), self).bits(integer);
-        // self = 2^n (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
         let n = (bits - FRAC_1_SQRT_2.like(self).bits(integer)) >> mantissa;
         let f = (bits - (n << mantissa)).bits(self.scalar()) - 1.0;
-        let n = subnormal.select(n - mantissa, n).to(Scalar::I32).to(self.scalar());
+        (subnormal.select(n - mantissa, n).to(Scalar::I32).to(self.scalar()), f)
+    }
+
+    pub fn log(self) -> Self {
+        let (n, f) = self.binade();
+        let ln_2 = self.format().ln_2;
         // log(1 + f) = 2 atanh(s) = f - s (f - tail)
         let s = f / (f + 2.0);
         let terms = 1..if self.is_single() { 5 } else { 11 };
@@ -184,17 +189,6 @@ impl<'b> Val<'b> {
         let lost = (self - (sum - 1.0)) / sum;
         let log = (sum.gt(0.0) & sum.lt(f64::INFINITY)).select(sum.log() + lost, sum.log());
         sum.eq(1.0).select(self, log)
-    }
-
-    /// With C's special cases. Computed in f64.
-    pub fn pow(self, exponent: Self) -> Self {
-        let (x, y) = (self.to(Scalar::F64), exponent.to(Scalar::F64));
-        let magnitude = (y * x.abs().log()).exp();
-        let is_whole = |y: Self| y.unary(UnaryOp::Floor).eq(y);
-        let signed = (is_whole(y) & !is_whole(y * 0.5)).select(magnitude.flipped_by(x), magnitude);
-        let complex = x.lt(0.0) & x.gt(f64::NEG_INFINITY) & !is_whole(y);
-        let is_one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.abs().eq(f64::INFINITY));
-        is_one.select(1.like(x), complex.select(f64::NAN.like(x), signed)).to(self.scalar())
     }
 
     pub fn sin(self) -> Self {

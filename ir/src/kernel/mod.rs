@@ -7,7 +7,9 @@ mod builder;
 mod gpu;
 mod math;
 mod pointer;
+mod power;
 mod print;
+mod remainder;
 mod sink;
 mod value;
 
@@ -166,7 +168,8 @@ pub enum Argument {
     Scratch,
     FirstTile,
     EndTile,
-    /// Where to write the number of a check that failed, counted from one.
+    /// Words that start at zero and only grow: the number of a check that failed, counted from one,
+    /// and at that position the index that it found.
     Fault,
 }
 

@@ -53,6 +53,8 @@ impl Op {
             self,
             Self::Argmax { .. }
                 | Self::Argmin { .. }
+                | Self::Stretch { .. }
+                | Self::Unstretch { .. }
                 | Self::GroupNorm { .. }
                 | Self::InstanceNorm { .. }
                 | Self::BatchNorm { .. }

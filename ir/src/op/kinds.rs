@@ -57,8 +57,9 @@ pub enum Binary {
     Add,
     Sub,
     Mul,
-    /// Integers round toward zero, and give zero when divided by zero.
+    /// Integers round toward zero, and fail the call when divided by zero.
     Div,
+    /// Of integers it is exact but for wrapping, and a negative exponent truncates it.
     Pow,
     Min,
     Max,
@@ -71,6 +72,8 @@ pub enum Binary {
     Le,
     Gt,
     Ge,
+    /// What a quotient rounded toward zero leaves over, exactly. Integers fail as in `Div`.
+    Rem,
 }
 
 /// How `Op::Reduce` combines elements. A NaN among them makes `Min` and `Max` NaN.

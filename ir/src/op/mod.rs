@@ -203,6 +203,17 @@ pub enum Op {
         last: bool,
     },
 
+    /// The operand with `size` entries along `axis`, where it must have that many or one to repeat.
+    Stretch {
+        axis: usize,
+        size: Size,
+    },
+    /// The adjoint of `Stretch`: the operand, summed along `axis` if `size` is 1.
+    Unstretch {
+        axis: usize,
+        size: Size,
+    },
+
     /// `(x)`, `(x, weight)` or `(x, weight, bias)`, normalised over each group of each sample's
     /// channels. Here and in the norms that follow, `axis` is that of the channels.
     GroupNorm {
@@ -332,6 +343,8 @@ impl Op {
             | Self::Iota { len: size }
             | Self::Window { len: size, .. }
             | Self::Dequantize { len: Some(size), .. }
+            | Self::Stretch { size, .. }
+            | Self::Unstretch { size, .. }
             | Self::Unwindow { size, .. } => {
                 vec![size]
             }

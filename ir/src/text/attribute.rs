@@ -12,7 +12,18 @@ use crate::{DType, GraphError, Size, Type};
 
 type Result<T> = std::result::Result<T, GraphError>;
 
-const QUERIES: [&str; 7] = ["min", "max", "dtype", "wide_dtype", "rank", "shape", "size"];
+const QUERIES: [&str; 8] =
+    ["min", "max", "broadcast", "dtype", "wide_dtype", "rank", "shape", "size"];
+
+/// The queries that are arithmetic on sizes.
+fn combination(name: &str) -> Option<fn(&Size, Size) -> Size> {
+    match name {
+        "min" => Some(Size::minimum),
+        "max" => Some(Size::maximum),
+        "broadcast" => Some(Size::broadcast),
+        _ => None,
+    }
+}
 
 impl Builder<'_> {
     pub fn ty(&self, scope: &Scope, ty: &TypeSyntax) -> Result<Type> {
@@ -27,7 +38,7 @@ impl Builder<'_> {
                 Some(Meaning::Attribute(value)) => Ok(value.clone()),
                 _ => Ok(json!(Size::symbol(word))),
             },
-            Form::Query(name, args) if !["min", "max"].contains(&&**name) => {
+            Form::Query(name, args) if combination(name).is_none() => {
                 self.query(scope, name, args, &attribute.span)
             }
             _ => self.size(scope, attribute).map(|size| json!(size)),
@@ -59,12 +70,11 @@ impl Builder<'_> {
                     self.within_limits(result, &operand.span)
                 })
             }
-            Form::Query(name, args) if ["min", "max"].contains(&&**name) => {
-                let pick = |a: Size, b| if name == "min" { a.minimum(b) } else { a.maximum(b) };
+            Form::Query(name, args) if let Some(combine) = combination(name) => {
                 let mut sizes = self.sizes(scope, args)?.into_iter();
                 let missing = || self.error(span, format!("`{name}` needs operands"));
                 let first = sizes.next().ok_or_else(missing)?;
-                sizes.try_fold(first, |a, b| self.within_limits(Ok(pick(a, b)), span))
+                sizes.try_fold(first, |a, b| self.within_limits(Ok(combine(&a, b)), span))
             }
             _ => serde_json::from_value(self.attribute(scope, attribute)?)
                 .map_err(|error| self.error(span, error)),

@@ -2,6 +2,7 @@
 
 use opweld_ir::RunError;
 
+use crate::plan::Program;
 use crate::workspace::Workspace;
 use crate::{Artifact, DeviceTensor, GpuError, LaunchProfile};
 
@@ -12,7 +13,7 @@ pub(crate) fn capability(_: usize) -> Result<u32, GpuError> {
 }
 
 impl Gpu {
-    pub fn load(_: &Artifact, _: usize, _: usize) -> Result<Self, GpuError> {
+    pub fn load(_: &Artifact, _: &Program, _: usize) -> Result<Self, GpuError> {
         Err(GpuError::NotBuilt)
     }
 

@@ -20,8 +20,7 @@ const VECTOR_BYTES: u64 = 16;
 
 /// A program with its code and weights on a GPU.
 pub(crate) struct Gpu {
-    artifact: Artifact,
-    program: usize,
+    program: Program,
     context: Arc<Context>,
     _code: Code,
     /// One for each launch.
@@ -35,7 +34,7 @@ pub(crate) struct Gpu {
 
 /// What calls share on the GPU.
 struct Queue {
-    /// The temporaries, a fault word for each launch, and copies of tensors that are elsewhere.
+    /// The temporaries, the launches' fault words, and copies of tensors that are elsewhere.
     arena: Option<Memory>,
     /// The end of the last call that used the arena.
     finished: Event,
@@ -46,8 +45,8 @@ struct Queue {
 }
 
 impl Gpu {
-    pub fn load(artifact: &Artifact, number: usize, ordinal: usize) -> Result<Self, GpuError> {
-        let (program, context) = (&artifact.programs()[number], Context::new(ordinal)?);
+    pub fn load(artifact: &Artifact, program: &Program, ordinal: usize) -> Result<Self, GpuError> {
+        let context = Context::new(ordinal)?;
         let (stream, ptx) = (context.default_stream()?, artifact.blob(program.code));
         let text = |bytes: &[u8]| CString::new(bytes).unwrap_or_default();
         let code = stream.compile(&text(ptx))?;
@@ -62,10 +61,9 @@ impl Gpu {
 
         let (arena, addresses, parameters, pointers) = Default::default();
         let queue = Queue { arena, finished: stream.event()?, addresses, parameters, pointers };
-        let (artifact, context, queue) = (artifact.clone(), context.clone(), Mutex::new(queue));
+        let (context, queue) = (context.clone(), Mutex::new(queue));
         Ok(Self {
-            artifact,
-            program: number,
+            program: program.clone(),
             context,
             _code: code,
             functions,
@@ -144,19 +142,13 @@ impl Gpu {
         result
     }
 
-    fn program(&self) -> &Program {
-        &self.artifact.programs()[self.program]
-    }
-
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Zero unless some launch can report a fault.
     fn fault_bytes(&self) -> usize {
-        let launches = &self.program().launches;
-        let has_checks = launches.iter().any(|launch| !launch.checks.is_empty());
-        if has_checks { launches.len() * size_of::<u64>() } else { 0 }
+        self.program.launches.iter().map(Launch::fault_words).sum::<usize>() * size_of::<u64>()
     }
 
     /// Finds room in the arena for each tensor that is not used in place. True if the call uses the arena.
@@ -201,7 +193,7 @@ impl Gpu {
         profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
         let (launches, faults) =
-            (&self.program().launches, queue.arena() + workspace.arena_len as u64);
+            (&self.program.launches, queue.arena() + workspace.arena_len as u64);
         // SAFETY: the fault words were given room after the temporaries.
         unsafe { stream.clear(faults, self.fault_bytes()) }?;
         let mut marks = Vec::new();
@@ -214,10 +206,11 @@ impl Gpu {
             Ok::<_, GpuError>(())
         };
         mark()?;
-        for index in 0..launches.len() {
-            let fault = faults + (index * size_of::<u64>()) as u64;
+        let mut fault = faults;
+        for (index, launch) in launches.iter().enumerate() {
             // SAFETY: the caller's.
             unsafe { self.launch(stream, queue, workspace, index, fault) }?;
+            fault += (launch.fault_words() * size_of::<u64>()) as u64;
             mark()?;
         }
         if let Some(profile) = profile {
@@ -233,8 +226,11 @@ impl Gpu {
             // SAFETY: as for clearing them, and `words` lives until the stream is synchronised.
             unsafe { stream.download(words.as_mut_ptr(), faults, words.len()) }?;
             stream.synchronize()?;
-            for (launch, word) in launches.iter().zip(words.as_chunks().0) {
-                launch.check(usize::from_le_bytes(*word), &workspace.bindings)?;
+            let mut words = words.as_chunks().0;
+            for launch in launches {
+                launch
+                    .check(|position| u64::from_le_bytes(words[position]), &workspace.bindings)?;
+                words = &words[launch.fault_words()..];
             }
         }
         Ok(())
@@ -250,11 +246,11 @@ impl Gpu {
         index: usize,
         fault: u64,
     ) -> Result<(), GpuError> {
-        let (arena, inputs) = (queue.arena(), self.artifact.signature().inputs().len());
+        let (arena, inputs) = (queue.arena(), workspace.input_bytes.len());
         let Queue { addresses, parameters, pointers, .. } = queue;
         let tiles = workspace.steps[index].tiles;
         for first in (0..tiles).step_by(MOST_BLOCKS) {
-            let buffers = self.program().launches[index].buffers.iter().map(|place| match *place {
+            let buffers = self.program.launches[index].buffers.iter().map(|place| match *place {
                 Place::Input(index) => addresses[index],
                 Place::Output(index) => addresses[inputs + index],
                 Place::Blob(index) => self.weights.address + self.offsets[index] as u64,

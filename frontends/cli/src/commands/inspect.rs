@@ -17,7 +17,14 @@ pub fn inspect(args: &Inspect) -> Result<()> {
     for (role, ports) in [("input ", signature.inputs()), ("output", signature.outputs())] {
         ports.iter().try_for_each(|port| say(format!("  {role} {}: {}", port.name, port.ty)))?;
     }
-    artifact.programs().iter().try_for_each(|program| say(describe(&artifact, program)))
+    for program in artifact.programs() {
+        say(describe(&artifact, program))?;
+        if let Some(fallback) = &program.fallback {
+            say("\nand for calls in which a size of 1 is broadcast:")?;
+            say(describe(&artifact, &fallback.program))?;
+        }
+    }
+    Ok(())
 }
 
 fn describe(artifact: &Artifact, program: &Program) -> String {

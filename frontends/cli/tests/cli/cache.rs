@@ -4,18 +4,12 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use opweld::Backend;
-
 use crate::sandbox::Sandbox;
 
 const COMPILE: &str = "compile three.ow -o three.owa";
 
-/// A graph of three kernels, and its artifact. `None` in a build that has nothing to cache.
-fn three_kernels() -> Option<(Sandbox, Vec<u8>)> {
-    if Backend::default() != Backend::Llvm {
-        eprintln!("not run: this build has no LLVM");
-        return None;
-    }
+/// A graph of three kernels, and its artifact.
+fn three_kernels() -> (Sandbox, Vec<u8>) {
     let sandbox = Sandbox::new();
     sandbox.write(
         "three.ow",
@@ -24,7 +18,7 @@ fn three_kernels() -> Option<(Sandbox, Vec<u8>)> {
     sandbox.succeeds(&format!("{COMPILE} --no-cache"), &["3 kernels"]);
     sandbox.succeeds("cache info", &["0 entries"]);
     let expected = sandbox.read("three.owa");
-    Some((sandbox, expected))
+    (sandbox, expected)
 }
 
 fn entries(sandbox: &Sandbox) -> Vec<PathBuf> {
@@ -34,8 +28,9 @@ fn entries(sandbox: &Sandbox) -> Vec<PathBuf> {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn damage_costs_a_recompilation_and_is_repaired() {
-    let Some((sandbox, expected)) = three_kernels() else { return };
+    let (sandbox, expected) = three_kernels();
     let damages: [fn(&[PathBuf]); 7] = [
         |_| (),
         |_| (),
@@ -68,7 +63,7 @@ fn damage_costs_a_recompilation_and_is_repaired() {
 fn a_hit_writes_nothing_and_another_target_misses() {
     use std::os::unix::fs::MetadataExt;
 
-    let Some((sandbox, _)) = three_kernels() else { return };
+    let (sandbox, _) = three_kernels();
     let files = |options: &str| {
         sandbox.succeeds(&format!("{COMPILE} --target {options}"), &[]);
         let mut inodes: Vec<_> =
@@ -81,8 +76,9 @@ fn a_hit_writes_nothing_and_another_target_misses() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn eight_processes_share_it_while_others_are_killed_and_it_is_cleared() {
-    let Some((sandbox, expected)) = three_kernels() else { return };
+    let (sandbox, expected) = three_kernels();
     let start = |name: String| {
         sandbox
             .command(&format!("compile three.ow -o {name}.owa"))
@@ -105,8 +101,9 @@ fn eight_processes_share_it_while_others_are_killed_and_it_is_cleared() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn a_folder_that_cannot_be_written_is_no_obstacle() {
-    let Some((sandbox, expected)) = three_kernels() else { return };
+    let (sandbox, expected) = three_kernels();
     // Permissions would not stop root.
     for folder in [sandbox.path("three.ow"), "/proc/opweld".into()] {
         assert!(
@@ -123,8 +120,9 @@ fn a_folder_that_cannot_be_written_is_no_obstacle() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn writes_that_fail_halfway_leave_nothing_behind() {
-    let Some((sandbox, expected)) = three_kernels() else { return };
+    let (sandbox, expected) = three_kernels();
     // As on a full disk, files can be made but hold only a little. The artifact goes down a pipe.
     let script = "trap '' XFSZ; ulimit -f 1; exec \"$0\" compile three.ow -o /dev/stdout";
     let output = Command::new("sh")
@@ -138,8 +136,9 @@ fn writes_that_fail_halfway_leave_nothing_behind() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn eviction_and_clearing_take_only_the_caches_own_files() {
-    let Some((sandbox, _)) = three_kernels() else { return };
+    let (sandbox, _) = three_kernels();
     sandbox.succeeds(COMPILE, &[]);
     let shards: Vec<_> =
         entries(&sandbox).iter().map(|path| path.parent().unwrap().to_owned()).collect();

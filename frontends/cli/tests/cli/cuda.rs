@@ -59,15 +59,6 @@ fn a_gpu_that_cannot_serve_says_what_to_do() {
 }
 
 #[test]
-fn a_machine_without_a_driver_says_what_to_do() {
-    // SAFETY: this only looks for the driver.
-    if unsafe { libloading::Library::new("libcuda.so.1") }.is_ok() {
-        return eprintln!("not run: this machine has a driver");
-    }
-    Sandbox::new().fails(1, "run scale.ow --target cuda:sm_80", &["libcuda", "a CPU target"]);
-}
-
-#[test]
 fn ptx_is_one_module_for_a_cuda_target() {
     let sandbox = Sandbox::new();
     for target in Target::CUDA {

@@ -81,12 +81,20 @@ fn readers_folder() -> Sandbox {
 
 #[test]
 fn every_command_runs() {
+    let runs = run_commands(|page| !page.starts_with("# CUDA"));
+    assert!(runs >= 20, "{runs}");
+}
+
+#[test]
+#[cfg_attr(not(all(feature = "llvm", feature = "cuda")), ignore = "this build serves no GPU")]
+fn every_command_for_a_gpu_runs() {
+    assert!(run_commands(|page| page.starts_with("# CUDA")) > 0);
+}
+
+/// Gives how many the chosen pages have.
+fn run_commands(is_chosen: fn(&str) -> bool) -> usize {
     let mut runs = 0;
-    for page in pages().into_iter().map(read) {
-        if page.starts_with("# CUDA") && !cfg!(all(feature = "llvm", feature = "cuda")) {
-            eprintln!("not run: the commands for a GPU, which this build cannot serve");
-            continue;
-        }
+    for page in pages().into_iter().map(read).filter(|page| is_chosen(page)) {
         let (sandbox, script) =
             (readers_folder(), blocks(&page, "sh").concat().replace("\\\n", ""));
         for line in script.lines().filter_map(|line| line.strip_prefix("opweld ")) {
@@ -98,7 +106,7 @@ fn every_command_runs() {
             runs += 1;
         }
     }
-    assert!(runs >= 20, "{runs}");
+    runs
 }
 
 #[test]

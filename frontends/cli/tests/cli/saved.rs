@@ -142,3 +142,13 @@ fn a_name_stays_text() {
     assert_has(&page, &["../&lt;script&gt;'&quot;;"]);
     assert!(!page.contains("<script"));
 }
+
+#[test]
+fn a_golden_of_version_1_still_checks() {
+    let sandbox = Sandbox::new();
+    for name in ["version_1.ow", "version_1.golden.safetensors", "version_1.fusion"] {
+        let stored = format!("{}/../../compiler/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+        sandbox.write(name, std::fs::read(stored).unwrap());
+    }
+    sandbox.succeeds("check version_1.ow", &["against version_1.golden.safetensors", "ok    y"]);
+}

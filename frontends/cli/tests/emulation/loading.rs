@@ -1,4 +1,4 @@
-//! Which of an artifact's targets each kind of CPU takes, and how it refuses the others.
+//! Which of an artifact's targets each kind of CPU takes, and how it refuses the others and a GPU's.
 
 use std::process::Command;
 
@@ -37,7 +37,10 @@ const CASES: [(Cpu, &[Target], Refusal); 6] = [
 ];
 
 pub fn trials() -> impl Iterator<Item = Trial> {
-    CASES.into_iter().map(|(cpu, targets, refusal)| {
+    let no_driver = Trial::ignorable_test("loading::no_driver", || {
+        Ok(check_without_a_driver().map_err(|error| format!("{error:#}"))?)
+    });
+    let cpus = CASES.into_iter().map(|(cpu, targets, refusal)| {
         let verb = if refusal.is_some() { "refuses" } else { "runs" };
         Trial::ignorable_test(format!("loading::{cpu:?}::{verb}::{targets:?}"), move || {
             if let Some(reason) = cpu.obstacle() {
@@ -46,7 +49,30 @@ pub fn trials() -> impl Iterator<Item = Trial> {
             check(cpu, targets, refusal).map_err(|error| format!("{error:#}"))?;
             Ok(Completion::Completed)
         })
-    })
+    });
+    cpus.chain([no_driver])
+}
+
+fn check_without_a_driver() -> Result<Completion> {
+    if !crate::HAS_GPUS {
+        return Ok(Completion::ignored_with("this build serves no GPU"));
+    }
+    // SAFETY: this only looks for the driver.
+    if unsafe { libloading::Library::new("libcuda.so.1") }.is_ok() {
+        return Ok(Completion::ignored_with("this machine has a driver"));
+    }
+    let graph: Graph = "graph g(x: f32[n]) -> (y) { y = neg(x) }".parse()?;
+    let artifact = opweld::compile(&graph, &Options::default().target(Target::Sm80))?;
+    let folder = tempfile::tempdir()?;
+    artifact.save(folder.path().join("g.owa"))?;
+    // This process has the stand-in for a driver, so the command is asked.
+    let mut command = Command::new(env!("CARGO_BIN_EXE_opweld"));
+    let Err(error) = stdout_of(command.args(["run", "g.owa"]).current_dir(&folder)) else {
+        bail!("it was not refused");
+    };
+    let message = error.to_string();
+    ensure!(message.contains("libcuda") && message.contains("CPU target"), message);
+    Ok(Completion::Completed)
 }
 
 fn check(cpu: Cpu, targets: &[Target], refusal: Refusal) -> Result<()> {

@@ -79,9 +79,9 @@ fn contract(g: &mut Builder, a: Labelled, b: Labelled, needed: &[Label]) -> Resu
     let (batch, inner): (Vec<_>, Vec<_>) = shared.iter().partition(|l| needed.contains(l));
     let columns = b.labels.iter().copied().filter(|label| !shared.contains(label)).collect_vec();
     for (left, right) in a.axes(&inner).into_iter().zip(b.axes(&inner)) {
-        b.stretch(g, right, &g.shape(a.value)[left])?;
-        a.stretch(g, left, &g.shape(b.value)[right])?;
-        b.value = g.resize(b.value, right, &g.shape(a.value)[left])?;
+        let size = g.shape(a.value)[left].broadcast(&g.shape(b.value)[right]);
+        a.stretch(g, left, &size)?;
+        b.stretch(g, right, &size)?;
     }
     let left = a.matrices(g, &batch, &rows, &inner)?;
     let right = b.matrices(g, &batch, &inner, &columns)?;
@@ -100,13 +100,12 @@ impl Labelled {
         self.axes(labels).into_iter().map(|axis| g.ty(self.value).shape[axis].clone()).collect()
     }
 
-    /// Broadcasts an axis to `size` if it is 1.
+    /// Broadcasts an axis to `size`.
     fn stretch(&mut self, g: &mut Builder, axis: usize, size: &Size) -> Result<()> {
         let mut shape = g.shape(self.value);
-        if shape[axis] == 1 {
-            shape[axis] = size.clone();
-        }
-        g.broadcast(self.value, shape).map(|value| self.value = value)
+        shape[axis] = size.clone();
+        self.value = g.broadcast(self.value, shape)?;
+        Ok(())
     }
 
     /// The entries at which repeated labels agree.

@@ -24,7 +24,6 @@ pub(super) const OPS: Table = &[
     ("Ceil", One(|g, n| unary(g, n, Ceil))),
     ("Clip", One(clip)),
     ("Cos", One(|g, n| unary(g, n, Cos))),
-    ("Div", One(|g, n| binary(g, n, Div))),
     ("Dropout", Many(dropout)),
     ("Equal", One(|g, n| binary(g, n, Eq))),
     ("Erf", One(|g, n| unary(g, n, Erf))),
@@ -45,7 +44,6 @@ pub(super) const OPS: Table = &[
     ("Neg", One(|g, n| unary(g, n, Neg))),
     ("Not", One(|g, n| unary(g, n, Not))),
     ("Or", One(|g, n| binary(g, n, Or))),
-    ("Pow", One(pow)),
     ("Reciprocal", One(|g, n| g.binary(Div, 1.0, n.input(0)?))),
     ("Round", One(|g, n| unary(g, n, Round))),
     ("Sign", One(sign)),
@@ -146,22 +144,4 @@ fn sign(g: &mut Builder, n: &Node) -> Result<Value> {
     let rest = g.select(is_zero, 0.0, x)?;
     let bounded = g.select(negative, -1.0, rest)?;
     g.select(positive, 1.0, bounded)
-}
-
-/// ONNX lets the base and the exponent differ in type, and either be an integer.
-fn pow(g: &mut Builder, n: &Node) -> Result<Value> {
-    let [base, exponent] = n.inputs()?;
-    let (dtype, exponent_dtype) = (g.dtype(base), g.dtype(exponent));
-    let common = match dtype {
-        _ if dtype.is_integer() || exponent_dtype == DType::F64 => DType::F64,
-        _ if dtype == exponent_dtype => dtype,
-        _ => dtype.widened(),
-    };
-    let (base, exponent) = (g.cast(base, common)?, g.cast(exponent, common)?);
-    let mut power = g.binary(Pow, base, exponent)?;
-    if dtype.is_integer() && exponent_dtype.is_integer() {
-        // The cast truncates, so an error in the last place would cost a whole unit.
-        power = g.add(Round, &[power])?;
-    }
-    g.cast(power, dtype)
 }

@@ -1,7 +1,7 @@
 //! Ops that give the same elements another shape or order.
 
 use itertools::{Itertools, interleave};
-use opweld_ir::{Size, Value};
+use opweld_ir::{Size, Value, broadcast_shape};
 
 use super::Table;
 use super::Translation::One;
@@ -94,11 +94,9 @@ fn transpose(g: &mut Builder, n: &Node) -> Result<Value> {
 /// Broadcasts both ways: a 1 in the requested shape keeps the operand's size.
 fn expand(g: &mut Builder, n: &Node) -> Result<Value> {
     let (x, requested) = (n.input(0)?, g.sizes(n.input(1)?)?);
-    let own = g.shape(x);
-    let sizes = own.into_iter().rev().zip_longest(requested.into_iter().rev());
-    let shape = sizes.map(|pair| pair.reduce(|own, new| if new == 1 { own } else { new }));
-    let shape = shape.rev().collect_vec();
+    let shape = broadcast_shape(&g.shape(x), &requested);
     let x = g.fit(x, &shape)?;
+    g.check_broadcast(requested, &shape)?;
     g.broadcast(x, shape)
 }
 

@@ -1,7 +1,7 @@
 //! Gathers and scatters. Whatever their indices address becomes one offset into flattened data.
 
 use itertools::Itertools;
-use opweld_ir::Binary::{Add, Div, Lt, Mul, Sub};
+use opweld_ir::Binary::{Add, Div, Lt, Mul, Rem, Sub};
 use opweld_ir::{DType, Op, Size, Update, Value};
 
 use super::Table;
@@ -104,21 +104,16 @@ fn scatter_mean(g: &mut Builder, [x, offsets, updates]: [Value; 3]) -> Result<Va
     let shares = [g.binary(Div, terms[0], counts[0])?, g.binary(Div, terms[1], counts[1])?];
     let mut mean = g.add(add.clone(), &[shares[0], offsets, shares[1]])?;
     if dtype.is_integer() {
-        let own_rest = rest(g, terms[0], shares[0], counts[0])?;
-        let other_rests = rest(g, terms[1], shares[1], counts[1])?;
+        let own_rest = g.binary(Rem, terms[0], counts[0])?;
+        let other_rests = g.binary(Rem, terms[1], counts[1])?;
         let total = g.add(add, &[own_rest, offsets, other_rests])?;
         let carry = g.binary(Div, total, counts[0])?;
-        let left = rest(g, total, carry, counts[0])?;
+        let left = g.binary(Rem, total, counts[0])?;
         let was_rounded_up = g.binary(Lt, left, 0.0)?;
         let (truncated, excess) = (g.binary(Add, mean, carry)?, g.cast(was_rounded_up, wide)?);
         mean = g.binary(Sub, truncated, excess)?;
     }
     g.cast(mean, dtype)
-}
-
-fn rest(g: &mut Builder, dividend: Value, quotient: Value, divisor: Value) -> Result<Value> {
-    let multiple = g.binary(Mul, quotient, divisor)?;
-    g.binary(Sub, dividend, multiple)
 }
 
 /// An index for one axis, and its own position for the others.

@@ -3,12 +3,12 @@
 mod activation;
 mod attention;
 mod contraction;
+mod division;
 mod einsum;
 mod elementwise;
 mod indexing;
 mod layout;
 mod lookup;
-mod modulo;
 mod norm;
 mod quantization;
 mod reduction;
@@ -41,7 +41,7 @@ const FAMILIES: &[Table] = &[
     indexing::OPS,
     layout::OPS,
     lookup::OPS,
-    modulo::OPS,
+    division::OPS,
     norm::OPS,
     quantization::OPS,
     reduction::OPS,

@@ -89,7 +89,7 @@ fn mean(g: &mut Builder, x: Value, over: &Over) -> Result<Value> {
     let count = Size::product(over.axes.iter().map(|&axis| &g.ty(x).shape[axis]));
     // The total and the count may not fit the dtype, although their quotient does.
     let wide = if dtype == DType::U64 { dtype } else { DType::I64 };
-    let (x, count) = (g.cast(x, wide)?, g.size(&count)?);
+    let (x, count) = (g.cast(x, wide)?, g.size(&count.maximum(1))?);
     let (total, count) = (over.reduce(g, Sum, x)?, g.cast(count, wide)?);
     let mean = g.binary(Div, total, count)?;
     g.cast(mean, dtype)

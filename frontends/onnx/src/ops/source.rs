@@ -14,7 +14,7 @@ pub(super) const OPS: Table = &[
     ("ConstantOfShape", One(constant_of_shape)),
     ("Range", One(range)),
     ("Shape", One(shape)),
-    ("Size", One(|g, n| g.materialise(Type::new(DType::I64, []), vec![g.ty(n.input(0)?).count()]))),
+    ("Size", One(size)),
 ];
 
 fn constant(g: &mut Builder, n: &Node) -> Result<Value> {
@@ -41,12 +41,17 @@ fn constant_of_shape(g: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 fn shape(g: &mut Builder, n: &Node) -> Result<Value> {
-    let shape = g.shape(n.input(0)?);
+    let shape = g.measure(n.input(0)?);
     let rank = shape.len() as i64;
     let position = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
     let (start, end) = (n.int("start")?.unwrap_or(0), n.int("end")?.unwrap_or(rank));
     let sizes = shape.get(position(start)..position(end)).unwrap_or_default();
     g.materialise(Type::new(DType::I64, [Size::from(sizes.len() as i64)]), sizes.to_vec())
+}
+
+fn size(g: &mut Builder, n: &Node) -> Result<Value> {
+    let count = Size::product(&g.measure(n.input(0)?));
+    g.materialise(Type::new(DType::I64, []), vec![count])
 }
 
 fn range(g: &mut Builder, n: &Node) -> Result<Value> {

@@ -71,11 +71,6 @@ fn messages_name_the_node_and_the_problem() {
         ),
         (
             18,
-            "d = Cast x to=11; y = Mod d d fmod=1",
-            "Mod node `Mod_y`: opweld has no exact remainder of f64; cast the operands to f32",
-        ),
-        (
-            18,
             "i: i64[2,3]; u: f32[2,2]; y = ScatterElements x i u",
             "ScatterElements node `ScatterElements_y`: expected size 3 on axis 1, but found f32[2, 2]",
         ),

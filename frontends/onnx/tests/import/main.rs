@@ -1,5 +1,6 @@
 //! Imports models that are built here, and runs them on the reference interpreter.
 
+mod arithmetic;
 mod errors;
 mod notation;
 mod ops;

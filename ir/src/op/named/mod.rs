@@ -5,6 +5,7 @@ mod attention;
 mod norm;
 mod quantization;
 mod random;
+mod stretch;
 mod window;
 
 pub(crate) use activation::{GELU_CUBIC, gelu_slope};
@@ -26,6 +27,9 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
     let (Type { dtype, shape }, _) = graph.infer(op, args)?;
     if let Op::Quantize { .. } | Op::Dequantize { .. } = op {
         return Expansion { graph, dtype: DType::F32 }.quantization(op, args, shape);
+    }
+    if let Op::Stretch { axis, .. } = *op {
+        return Expansion { graph, dtype: DType::I64 }.stretch(args[0], axis, shape);
     }
     let wide = graph.ty(args[0]).dtype.widened();
     let mut e = Expansion { graph, dtype: wide };
@@ -54,6 +58,7 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         }
         Op::Argmax { axis, keep, last } => e.position_of(Reduction::Max, x, axis, keep, last),
         Op::Argmin { axis, keep, last } => e.position_of(Reduction::Min, x, axis, keep, last),
+        Op::Unstretch { axis, .. } => e.unstretch(x, axis, shape),
         Op::Conv { ref strides, ref dilations, groups } => {
             e.conv(&args, (strides, dilations), groups, shape)
         }

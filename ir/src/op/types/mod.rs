@@ -75,7 +75,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
     }
 }
 
-/// NumPy's rule. Only a literal 1 stretches: a symbol that happens to be 1 does not.
+/// NumPy's rule, for operands whose symbolic axes have been stretched already.
 pub(crate) fn broadcast_shapes(a: &[Size], b: &[Size]) -> Option<Vec<Size>> {
     let backwards = a.iter().rev().zip_longest(b.iter().rev()).map(|pair| match pair {
         EitherOrBoth::Both(a, b) if *a == 1 => Some(b.clone()),
@@ -116,8 +116,8 @@ impl Rules<'_> {
             }
             Op::Binary(op) => {
                 let dtype = match op {
-                    Binary::Add | Binary::Sub | Binary::Mul | Binary::Div => numbers(args)?,
-                    Binary::Pow => floats(args)?,
+                    Binary::Add | Binary::Sub | Binary::Mul => numbers(args)?,
+                    Binary::Div | Binary::Rem | Binary::Pow => numbers(args)?,
                     Binary::And | Binary::Or | Binary::Xor => bits(args)?,
                     _ => alike(args)?,
                 };
@@ -162,6 +162,13 @@ impl Rules<'_> {
             }
             Op::Window { axis, len, stride, dilation } => {
                 self.window(args[0], *axis, len, *stride, *dilation)
+            }
+            Op::Stretch { axis, size } => {
+                self.stretch(*axis, indexable(args[0], *axis)?, size, size)
+            }
+            Op::Unstretch { axis, size } => {
+                numbers(args)?;
+                self.stretch(*axis, size, indexable(args[0], *axis)?, size)
             }
             Op::Concat { axis } => self.concat(*axis),
             Op::Gather { axis } => self.gather(*axis),

@@ -97,6 +97,25 @@ impl Rules<'_> {
         Ok(ty)
     }
 
+    /// Of `stretch` and its adjoint, which give `result` entries along `axis`.
+    pub(super) fn stretch(
+        &mut self,
+        axis: usize,
+        short: &Size,
+        long: &Size,
+        result: &Size,
+    ) -> Result<Type> {
+        let x = self.args[0];
+        // Zero if the two are equal, and otherwise negative.
+        let likeness = |a: &Size, b: &Size| (a - b).minimum(b - a);
+        self.require(likeness(short, long).maximum(likeness(short, &1.into())), || {
+            format!("{short} to be 1 or {long}, for axis {axis} of {x} to broadcast")
+        })?;
+        let mut shape = x.shape.clone();
+        shape[axis] = result.clone();
+        self.shaped(x.dtype, shape)
+    }
+
     pub(super) fn concat(&self, axis: usize) -> Result<Type> {
         alike(self.args)?;
         let mut ty = self.args[0].clone();

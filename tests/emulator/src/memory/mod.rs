@@ -125,7 +125,7 @@ impl<'a> Memory<'a> {
         self.clock.start_block();
         self.copies.fill(Copies::default());
         for region in self.shared.0.iter_mut().chain(&mut self.local.0) {
-            region.written.fill(false);
+            region.written.fill(0);
             region.history.forget();
         }
     }
@@ -218,7 +218,7 @@ impl<'a> Memory<'a> {
         };
         let (region, span) = self.touch(request, request.actor(), access)?;
         region.bytes[span.clone()].copy_from_slice(bytes);
-        region.written[span].copy_from_slice(defined);
+        region.written[span].copy_from_slice(bytemuck::cast_slice(defined));
         Ok(())
     }
 

@@ -1,6 +1,8 @@
 //! The bytes of allocations and variables, and which of them have been written.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
+
+use memmap2::{MmapMut, MmapOptions};
 
 use super::order::History;
 use crate::fault::{Result, ensure, fault};
@@ -12,15 +14,16 @@ pub struct Region {
     pub start: u64,
     pub size: usize,
     /// A local variable has a copy for each thread, one after another.
-    pub bytes: Vec<u8>,
-    pub written: Vec<bool>,
+    pub bytes: Zeros,
+    /// 1 for each byte that has been written.
+    pub written: Zeros,
     pub history: History,
     pub counts: Counts,
 }
 
 impl Region {
     pub fn new(name: String, start: u64, size: usize, copies: usize) -> Self {
-        let (bytes, written) = (vec![0; size * copies], vec![false; size * copies]);
+        let (bytes, written) = (Zeros::new(size * copies), Zeros::new(size * copies));
         Self {
             name,
             start,
@@ -34,7 +37,7 @@ impl Region {
 
     #[inline]
     pub fn is_written(&self, span: Range<usize>) -> bool {
-        self.written[span].iter().fold(true, |all, &written| all & written)
+        self.written[span].iter().fold(1, |all, &written| all & written) == 1
     }
 
     #[inline]
@@ -42,7 +45,7 @@ impl Region {
         if self.is_written(span.clone()) {
             return Ok(&self.bytes[span]);
         }
-        let first = span.into_iter().find(|&byte| !self.written[byte]).unwrap_or(0) % self.size;
+        let first = span.into_iter().find(|&byte| self.written[byte] == 0).unwrap_or(0) % self.size;
         Err(fault!(
             Uninitialised,
             "byte {first} of {} ({} bytes) was never written",
@@ -54,7 +57,30 @@ impl Region {
     #[inline]
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
-        self.written[offset..][..bytes.len()].fill(true);
+        self.written[offset..][..bytes.len()].fill(1);
+    }
+}
+
+/// Zeroed pages that cost nothing until they are touched, so that any machine has room for a tensor
+/// of gigabytes whose ends alone are used.
+pub struct Zeros(MmapMut);
+
+impl Zeros {
+    fn new(len: usize) -> Self {
+        Self(MmapOptions::new().len(len).no_reserve_swap().map_anon().expect("there are addresses"))
+    }
+}
+
+impl Deref for Zeros {
+    type Target = [u8];
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Zeros {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
     }
 }
 
