@@ -24,6 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 .PHONY: fuzz random-graphs scaling peers cuda-tools
+.PHONY: test-oldest-torch
 
 # The command, as target/release/opweld.
 build: llvm
@@ -81,6 +82,11 @@ install-python: llvm $(PEERS)
 
 test-python: stage-python
 	$(STAGED) -m pytest --quiet $(ARGS)
+
+# The same tests under the oldest PyTorch that is supported, which is another 6 GB to install.
+test-oldest-torch:
+	@scripts/install-python-packages frontends/python/tests/oldest-torch.txt $(TARGET)/oldest-torch
+	$(MAKE) test-python PYTHON=$(TARGET)/oldest-torch/bin/python
 
 # PyTorch's OpInfo samples, and published models, through torch.compile. Both take many minutes.
 opinfo models: stage-python

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import runpy
 import warnings
 
 import opweld
 import pytest
 import torch
+from opweld.torch import version
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -298,3 +300,238 @@ def test_functions_that_are_built_from_others_hold_over_the_whole_range(dtype):
     expected = {name: y.to(dtype) for name, y in f(x.double()).items()}
     limits = torch.finfo(dtype)
     assert_close(compiled(f)(x), expected, rtol=6 * limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+def test_python_integers_have_no_width():
+    def f(x, n):
+        values = n * n // 10**9, -(n**3) % 1000003, min(n**4, 7), n * n // -(n + 1), n**5 / n**4
+        sizes = 2 + n * n % 5, 2 + n * 10**30 % 7
+        return [x + value for value in values], [torch.arange(size) for size in sizes]
+
+    ours, x = compiled(f, dynamic=True), torch.zeros(2, dtype=torch.int64)
+    for n in (6, 5 * 10**9 + 1, -7 * 10**10 - 2):
+        assert_close(ours(x, n), f(x, n), rtol=0, atol=0)
+
+
+def test_arithmetic_on_sizes_has_no_width():
+    def f(x):
+        rows = x.shape[0]
+        return x[:2] + rows**5 // 10**20, x[: 2 + rows**5 % 7] * 2
+
+    ours = compiled(f, dynamic=True)
+    for rows in (11, 100_003):
+        x = torch.arange(rows)
+        assert_close(ours(x), f(x))
+
+
+def test_bounds_beyond_any_size():
+    def f(x, n):
+        return x[:n] * 2, x[-n:] * 2
+
+    ours, x = compiled(f, dynamic=True), torch.arange(6)
+    for n in (7, 2**62):
+        assert_close(ours(x, n), f(x, n))
+
+
+def test_a_python_integer_meets_a_tensor_as_in_eager():
+    def arithmetic(x, n):
+        return x + n, x.float() * n, x.to(torch.int8) + n
+
+    def fill(x, n):
+        return torch.full_like(x, n, dtype=torch.int8)
+
+    ours, x = compiled(arithmetic, dynamic=True), torch.tensor([1, -1])
+    for n in (1000, 2**63 + 5, -(2**63)):
+        assert_close(ours(x, n), arithmetic(x, n))
+    with pytest.raises(RuntimeError, match=r"(?i)overflow"):
+        fill(x, 1000)
+    ours = compiled(fill, dynamic=True)
+    assert_close(ours(x, 100), fill(x, 100))
+    with pytest.raises(RuntimeError, match=r"(?i)overflow"):
+        ours(x, 1000)
+
+
+def test_a_derived_size_of_one_broadcasts():
+    def f(x):
+        pooled, half = functional.avg_pool1d(x, 4), x[..., ::5]
+        convolved = functional.conv1d(x, torch.ones(3, 3, 3), stride=3)
+        chosen = torch.where(half > 0, x, pooled)
+        return x * pooled, convolved + x, chosen, half.expand_as(x).sin(), x.clone().copy_(pooled)
+
+    ours = compiled(f, dynamic=True)
+    for length in (4, 5):
+        x, dy = torch.randn(2, 3, length, requires_grad=True), torch.randn(2, 3, length)
+        results = ours(x), f(x)
+        assert_close(*((ys, torch.autograd.grad(ys, x, [dy] * 5)) for ys in results))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dynamic"), [((2, 4, 1, 3), True), ((1, 4, 3, 5), False), ((2, 4, 1, 1), False)]
+)
+def test_axes_of_one_have_eagers_strides(shape, dynamic):
+    def f(x):
+        return x.relu(), x.sin() + 1, x + 1, x.clone(), functional.max_pool2d(x, 1), x.double()
+
+    x = torch.empty(shape, memory_format=torch.channels_last).normal_()
+    assert_close(compiled(f, dynamic)(x), f(x), check_stride=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_as_strided_sees_eagers_storage(dynamic):
+    def f(x):
+        rows, columns = x.shape
+        gapped = torch.empty_strided((rows, columns), (columns + 1, 1)).copy_(x)
+        transposed = x.T.cos()
+        return (
+            gapped,
+            gapped.as_strided((rows,), (columns + 1,), 1) * 2,
+            transposed.as_strided((3,), (1,), 2),
+            transposed[1:].as_strided((2,), (2,)) + 1,
+            x.as_strided((2, 2), (1, 1)) * 2,
+        )
+
+    ours = compiled(f, dynamic)
+    for x in (torch.randn(2, 3), torch.randn(5, 4)[1:]):
+        assert_close(ours(x), f(x), check_stride=True)
+
+
+def test_as_strided_sees_around_an_input_that_is_updated():
+    def f(x):
+        return x.add_(1).as_strided((3,), (2,), 1) * 2
+
+    ours = compiled(f)
+    for part in (slice(None), slice(2, 8), slice(4, 10), slice(None, None, 2)):
+        own, other = torch.arange(12.0), torch.arange(12.0)
+        assert_close((ours(own[part]), own), (f(other[part]), other))
+
+
+def test_a_tensor_keeps_its_gaps_when_it_is_updated():
+    def f(x):
+        y = torch.empty_strided((2, 3), (5, 1)).zero_().add_(x)
+        return y, y.as_strided((2,), (5,), 1)
+
+    x = torch.randn(2, 3)
+    with pytest.warns(match="opweld lacks a graph that updates a tensor with gaps"):
+        assert_close(compiled(f, fallback=True)(x), f(x), check_stride=True)
+
+
+def test_updates_of_inputs_with_an_axis_of_one():
+    def f(*tensors):
+        return [x.add_(1) * 2 for x in tensors]
+
+    def tensors():
+        image = torch.arange(24.0).view(2, 4, 1, 3).contiguous(memory_format=torch.channels_last)
+        return torch.arange(5.0).view(1, 5).T, image, torch.arange(12.0).view(3, 4)[:, 1:2]
+
+    ours, theirs = tensors(), tensors()
+    assert_close((compiled(f)(*ours), ours), (f(*theirs), theirs))
+
+
+PAIRS = {
+    "separate": lambda t: (t[:, :3].clone(), t[:, 3:].clone()),
+    "shifted": lambda t: (t.view(-1)[:12].view(4, 3), t.view(-1)[2:14].view(4, 3)),
+    "shifted back": lambda t: (t.view(-1)[5:17].view(4, 3), t.view(-1)[:12].view(4, 3)),
+    "two storages": lambda t: tuple(
+        torch.from_numpy(t.numpy().ravel()[start:][:12].reshape(4, 3)) for start in (0, 1)
+    ),
+    "adjacent": lambda t: tuple(t.view(2, 4, 3)),
+    "interleaved": lambda t: (t[:, :3], t[:, 3:]),
+    "a column in common": lambda t: (t[:, :3], t[:, 2:5]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("first", ["separate", "shifted"])
+def test_inputs_may_overlap_at_any_call(first, dynamic):
+    def f(a, b):
+        return a.mul_(3) - b
+
+    ours = compiled(f, dynamic)
+    for name in (first, *PAIRS):
+        own, other = (torch.arange(24.0).view(4, 6) for _ in range(2))
+        assert_close((ours(*PAIRS[name](own)), own), (f(*PAIRS[name](other)), other))
+        with torch.autograd.profiler.profile() as profile:
+            ours(*PAIRS[name](own))
+        ran_in_eager = any(event.name == "aten::mul_" for event in profile.function_events)
+        assert ran_in_eager == (name not in ("separate", "adjacent", "interleaved")), name
+
+
+def test_gradients_pass_through_inputs_that_overlap():
+    def f(a, b):
+        return a.mul_(3) - b
+
+    ours, x = compiled(f), torch.randn(12, requires_grad=True)
+    for start in (2, 6, 3):
+        results = []
+        for function in (ours, f):
+            t = x * 2
+            y = function(t[:6], t[start : start + 6])
+            results.append((y, t, torch.autograd.grad((y.square().sum(), t.sum()), x)))
+        assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore:opweld lacks")
+def test_a_policy_for_one_op_serves_its_gradient_and_no_other_op():
+    def f(x, a, b):
+        # The fallback cuts each pass in two.
+        return x @ a, x.sort().values @ b
+
+    def rounded(x):
+        return x.bfloat16().float()
+
+    x, dy = torch.randn(2, 8, 8)
+    a, b = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    ys = compiled(f, fallback=True, precision=["bf32", "op:mm_1=fp32"])(x, a, b)
+    ordered = x.sort().values
+    assert_close(ys, (rounded(x) @ rounded(a), ordered @ b))
+    gradients = torch.autograd.grad(ys, (a, b), (dy, dy))
+    assert_close(gradients, (rounded(x).T @ rounded(dy), ordered.T @ dy))
+
+
+def test_a_policy_for_one_convolution_serves_both_its_gradients():
+    tensors = [torch.randn(2, 2, size, size, requires_grad=True) for size in (5, 3)]
+    rounded, dy = [x.bfloat16().float() for x in tensors], torch.randn(2, 2, 3, 3)
+    ours = compiled(lambda x, w: functional.conv2d(x, w), precision="op:convolution=bf32")
+    found = ours(*tensors)
+    expected = functional.conv2d(*rounded)
+    assert_close(found, expected)
+    gradients = torch.autograd.grad(expected, rounded, dy.bfloat16().float())
+    assert_close(torch.autograd.grad(found, tensors, dy), gradients)
+
+
+def test_a_policy_for_an_op_that_a_graph_lacks():
+    def f(x):
+        y = x @ x
+        torch._dynamo.graph_break()
+        return y, torch.bmm(x[None], x[None])[0]
+
+    x = torch.randn(8, 8)
+    with pytest.warns(match=r"`op:bmm` names nothing in this graph, whose products are \[mm\]"):
+        found = compiled(f, precision="op:bmm=bf32")(x)
+    assert_close(found, (x @ x, x.bfloat16().float() @ x.bfloat16().float()))
+    with pytest.raises(Exception, match="`op:admm=bf32` names no product"):
+        compiled(lambda x: x @ x, precision="op:admm=bf32")(x)
+
+
+@pytest.mark.filterwarnings("ignore:opweld lacks")
+def test_draws_of_one_shape_are_independent_in_training():
+    def uniform(x):
+        return x.detach().clone().uniform_()
+
+    def integers(x):
+        return torch.randint_like(x, 1 << 20)
+
+    def f(x):
+        draws = torch.randn_like, uniform, integers
+        return [x * (draw(x) - draw(x)) for draw in draws]
+
+    x = torch.ones(1000, requires_grad=True)
+    for y in compiled(f, fallback=True)(x):
+        assert (y != 0).float().mean() > 0.99
+        assert_close(torch.autograd.grad(y.sum(), x, retain_graph=True)[0], y)
+
+
+def test_an_older_pytorch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    with pytest.raises(opweld.Error, match=r"needs PyTorch 2\.11 or later, but found 2\.9\.1"):
+        runpy.run_path(version.__file__, run_name=version.__name__)

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._native import Error
+from . import fallback, overlap, policies, storage
 from .decompositions import decompositions
+from .ops import operands
 from .ops.attention import drop_unread_operands
 from .resizing import exact_resizing
 from .runner import Settings
@@ -34,24 +38,69 @@ def backend(
     if unknown := [option for option in options or {} if option not in known]:
         raise Error(f"there is no option `{unknown[0]}`; opweld's are [{', '.join(known)}]")
     settings = Settings(**(options or {}))
+    general, by_name = policies.split(settings.precision)
+    settings = dataclasses.replace(settings, precision=general)
+    if storage.updates_a_tensor_with_gaps(module.graph):
+        fallback.report(settings, "a graph that updates a tensor with gaps between its elements")
+        eager: Callable[..., Any] = module.forward
+        return eager
 
-    def compiler(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+    input_count = len(example_inputs)
+    updated: set[int] = set()
+
+    def compile_pass(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         run = translate(graph, settings, {})
         return _boxed(lambda args: run(*args))
 
-    def freezer(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
-        return _boxed(_frozen(graph, settings))
+    def compile_forward(graph: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+        updated.update(overlap.updated_inputs(input_count))
+        return compile_pass(graph, examples)
+
+    def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+        updated.update(overlap.updated_inputs(input_count))
+        policies.mark(graph.graph, by_name)
+        if settings.freeze:
+            return _boxed(_frozen(graph, settings))
+        return compile_pass(graph, examples)
+
+    def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
+        policies.mark(joint.graph, by_name)
+        drop_unread_operands(joint.graph)
+        with config.patch(cse=config.cse and not any(map(_is_unlisted_draw, joint.graph.nodes))):
+            return min_cut_rematerialization_partition(joint, *args, **keywords)
 
     trace = aot_autograd(
-        fw_compiler=compiler,
-        inference_compiler=freezer if settings.freeze else compiler,
-        partition_fn=_partition,
+        fw_compiler=compile_forward,
+        bw_compiler=compile_pass,
+        inference_compiler=compile_inference,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     with exact_resizing(module):
-        compiled: Callable[..., Any] = trace(module, example_inputs)
-    return compiled
+        compiled = trace(module, overlap.held_apart(example_inputs))
+    return _guarded(compiled, module, example_inputs, updated)
+
+
+def _guarded(
+    compiled: Callable[..., Any], module: fx.GraphModule, examples: Sequence[Any], updated: set[int]
+) -> Callable[..., Any]:
+    """Sends to eager the calls whose inputs share memory in ways that the graph cannot see."""
+    tensors = [position for position, x in enumerate(examples) if overlap.has_memory(x)]
+    may_overlap = bool(updated) and len(tensors) > 1
+    read_around = storage.inputs_read_around(module.graph, updated) & set(tensors)
+    if not may_overlap and not read_around:
+        return compiled
+
+    def run(*args: Any) -> Any:
+        if may_overlap and overlap.any_overlap(args, tensors, updated):
+            return module.forward(*args)
+        for position in read_around:
+            if not storage.fills_storage(args[position]):
+                return module.forward(*args)
+        return compiled(*args)
+
+    return run
 
 
 def _boxed(function: Boxed) -> Boxed:
@@ -59,9 +108,14 @@ def _boxed(function: Boxed) -> Boxed:
     return function
 
 
-def _partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
-    drop_unread_operands(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **keywords)
+def _is_unlisted_draw(node: fx.Node) -> bool:
+    """Whether it draws random numbers, but is missing from the partitioner's list of such ops.
+
+    PyTorch 2.11 takes two of those with the same arguments for a common subexpression.
+    """
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    return node.target.overloadpacket not in rand_ops and operands(node).get("dropout_p") != 0
 
 
 def _frozen(module: fx.GraphModule, settings: Settings) -> Boxed:

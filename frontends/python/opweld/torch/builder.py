@@ -169,7 +169,10 @@ class Value:
         return self.reshape(*sizes)
 
     def broadcast(self, shape: Sequence[Dim]) -> Value:
-        x = self.matching(shape)
+        # A size may be spelled as a formula here, and be known to be 1 there.
+        ends = zip(reversed(self.shape), reversed(shape), strict=False)
+        sizes = [1 if own == 1 else wanted for own, wanted in ends]
+        x = self.reshape(*reversed(sizes))
         return x if x.shape == tuple(shape) else x.op("broadcast", shape=list(shape))
 
 
@@ -179,8 +182,6 @@ Operand: TypeAlias = Value | float | Size
 class Builder:
     def __init__(self, name: str) -> None:
         self.graph = Graph(name)
-        # The sizes whose values are also inputs.
-        self.numbers: dict[Size, Value] = {}
 
     def input(self, name: str, ty: Type) -> Value:
         value = Value(self, self.graph.input(name, DTYPES[ty.dtype], ty.shape))
@@ -197,7 +198,7 @@ class Builder:
         if isinstance(x, Value):
             return x.to(dtype)
         if isinstance(x, Size):
-            return (self.numbers[x] if x in self.numbers else self.add("size", of=x)).to(dtype)
+            return self.add("size", of=x).to(dtype)
         return Value(self, self.graph.scalar(DTYPES[dtype], x))
 
     def elementwise(self, op: str, *args: Value) -> Value:

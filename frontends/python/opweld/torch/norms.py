@@ -65,6 +65,12 @@ class _Norm(torch.autograd.Function):
         return None, *(next(found) if arg.requires_grad else None for arg in args)
 
 
+@cache
+def _autocast_widens(op: str) -> bool:
+    """Whether CUDA's autocast runs the op in float32. PyTorch 2.11's leaves `rms_norm` alone."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA"))
+
+
 def _normalise(
     op: str, shape: tuple[int, ...], eps: float, *tensors: torch.Tensor | None
 ) -> torch.Tensor | None:
@@ -89,7 +95,7 @@ def _normalise(
     lacks_weight = tensors[1] is None and len(args) > 1
     if not is_plain or is_transformed or lacks_weight or x.shape[-len(shape) :] != shape:
         return None
-    if x.is_cuda and torch.is_autocast_enabled("cuda"):
+    if x.is_cuda and torch.is_autocast_enabled("cuda") and _autocast_widens(op):
         args[0] = x.to(wide(x.dtype))
     form = _Form(op, shape, float(eps), tuple(arg.dtype for arg in args), x.device)
     if torch.is_grad_enabled() and any(arg.requires_grad for arg in args):

@@ -61,7 +61,14 @@ def permitted_precision(device: torch.device) -> list[str]:
 
 
 class Runner:
-    def __init__(self, graph: _native.Graph, device: torch.device, settings: Settings) -> None:
+    def __init__(
+        self,
+        graph: _native.Graph,
+        device: torch.device,
+        settings: Settings,
+        op_policies: Sequence[str] = (),
+    ) -> None:
+        """`op_policies` are `op:NAME=POLICY`, with the graph's own names."""
         precision = settings.precision or permitted_precision(device)
         self._flags = to_flags(
             target=None if settings.backend == "interp" else _target(device),
@@ -71,6 +78,7 @@ class Runner:
             tune=settings.tune,
             tune_seconds=settings.tune_seconds,
         )
+        self._flags += to_flags(precision=op_policies)
         self._gpu = device.index if device.type == "cuda" else None
         self.inputs = graph.input_names()
         # The tuner and `auto` measure their choices on the inputs of the first call.

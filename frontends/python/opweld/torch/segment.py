@@ -9,9 +9,10 @@ from torch import fx
 
 from .._native import Size
 from .builder import Type, UnsupportedError, Value, inverse, product
-from .ops import LOWERINGS, VIEWS, Context, operands
+from .layout import memory_order
+from .ops import LOWERINGS, VIEWS, Context, Scalar, operands
 from .runner import serves
-from .symbols import SYMBOLIC, Symbols, memory_order
+from .symbols import SYMBOLIC, Symbols
 
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -33,7 +34,7 @@ class Segment:
         self._values: dict[fx.Node, Any] = {}
         # The nodes that it computes, views aside.
         self.computed: dict[fx.Node, None] = {}
-        # The nodes that it reads, by the name of the input.
+        # The tensors that it reads, by the name of the input.
         self.inputs: dict[str, fx.Node] = {}
         # The new values of the tensors that it updates.
         self.updates: dict[fx.Node, Value] = {}
@@ -95,15 +96,12 @@ class Segment:
         example = node.meta.get("val", tensor)
         if isinstance(example, torch.SymInt):
             size = self._symbols.size(example)
-            if node.op == "placeholder" and isinstance(size, Size):
-                # As a value, an argument may be larger than any size can be.
-                self.inputs[node.name] = node
-                self.g.numbers[size] = self.g.input(node.name, Type(torch.int64, ()))
+            if isinstance(size, Size) and not self._symbols.fits(example.node.expr):
+                self.g.numbers.setdefault(size, node)
             return size
         if isinstance(example, SYMBOLIC):
-            self.inputs[node.name] = node
             dtype = torch.float64 if isinstance(example, torch.SymFloat) else torch.bool
-            number = self.g.input(node.name, Type(dtype, ()))
+            number = self.g.scalar_input(Scalar(node, dtype))
             number.is_number = True
             return number
         if not isinstance(example, torch.Tensor):

@@ -8,6 +8,8 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -17,9 +19,25 @@ from .builder import Dim, UnsupportedError, product
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+# No axis is longer: 2^40 entries are a terabyte at the least.
+_LONGEST_AXIS = 2**40
+# opweld computes sizes in 64 bits, with a sign.
+_LIMIT = 2.0**62
+_POLYNOMIAL = (sympy.Add, sympy.Mul, sympy.Pow)
+
+
 class Symbols:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, old: fx.Graph, graph: fx.Graph) -> None:
+        """`old` is PyTorch's graph, and `graph` the new one that is made from it."""
         self._graph = graph
+        # The sizes of the tensors' axes. Any other symbol is a Python number, which has no bound.
+        self._axes = {
+            size.node.expr
+            for example in pytree.tree_leaves([node.meta.get("val") for node in old.nodes])
+            if isinstance(example, torch.Tensor) and not example.is_nested
+            for size in example.shape
+            if isinstance(size, torch.SymInt)
+        }
         self._sources: dict[sympy.Symbol, Callable[[], fx.Node]] = {}
         self._sizes: dict[sympy.Expr, Dim] = {}
         # What each of opweld's symbols stands for.
@@ -37,6 +55,8 @@ class Symbols:
             for query, numbers in (("size", example.shape), ("stride", example.stride())):
                 for axis, number in enumerate(numbers):
                     note(number, partial(self._graph.call_method, query, (node, axis)))
+            offset = partial(self._graph.call_method, "storage_offset", (node,))
+            note(example.storage_offset(), offset)
 
     def knows(self, expression: sympy.Expr) -> bool:
         return all(symbol in self._sources for symbol in expression.free_symbols)
@@ -51,9 +71,49 @@ class Symbols:
         function.__name__ = "compute"
         return self._graph.call_function(function, tuple(map(self.compute, symbols)))
 
+    def evaluate(self, number: int | torch.SymInt) -> int | fx.Node:
+        return number if isinstance(number, int) else self.compute(number.node.expr)
+
+    def fits(self, expression: sympy.Expr) -> bool:
+        """Whether it stays within 64 bits at every call."""
+        return self._magnitude(expression) < _LIMIT
+
+    def _magnitude(self, expression: sympy.Expr) -> float:
+        """A bound on its absolute value."""
+        if expression.is_Integer:
+            return float(min(abs(int(expression)), _LIMIT))
+        if expression in self._axes:
+            return float(_LONGEST_AXIS)
+        parts = [self._magnitude(part) for part in expression.args]
+        match expression:
+            case sympy.Add():
+                return sum(parts)
+            case sympy.Mul():
+                return math.prod(parts)
+            case functions.FloorDiv() | functions.Mod() | functions.PythonMod():
+                return max(parts)
+            case functions.Min() | functions.Max() | sympy.Min() | sympy.Max():
+                return max(parts)
+        return math.inf
+
+    def _may_overflow(self, expression: sympy.Expr) -> bool:
+        """Whether its operands may pass 64 bits though it does not, as in `n * n // 10**9`."""
+        if isinstance(expression, _POLYNOMIAL):
+            return not all(map(self._is_count, expression.args))
+        return not all(map(self.fits, expression.args))
+
+    def _is_count(self, expression: sympy.Expr) -> bool:
+        """Whether it is a polynomial in sizes, such as `(h - 2) * (w - 2)`. A call checks those."""
+        if self.fits(expression):
+            return True
+        return isinstance(expression, _POLYNOMIAL) and all(map(self._is_count, expression.args))
+
     def size(self, number: int | torch.SymInt) -> Dim:
         if isinstance(number, int):
             return number
+        # Only a literal 1 broadcasts. Where PyTorch has broadcast a size, a guard says it is 1.
+        if number.node.hint == 1 and statically_known_true(number == 1):
+            return 1
         expression = number.node.expr
         if expression not in self._sizes:
             if not self.knows(expression):
@@ -72,6 +132,8 @@ class Symbols:
         match expression:
             case sympy.Integer():
                 return int(expression)
+            case _ if self._may_overflow(expression):
+                pass
             case sympy.Add() if all(part.is_integer for part in args):
                 return sum(parts())
             case sympy.Mul() if all(part.is_integer for part in args):
@@ -88,6 +150,7 @@ class Symbols:
                 return reduce(Size.min, parts())
             case functions.Max() | sympy.Max():
                 return reduce(Size.max, parts())
+        # Python computes the rest, and opweld sees a symbol.
         if is_at_least(0, expression):
             return self._symbol(expression)
         # opweld's symbols are never negative.
@@ -95,25 +158,9 @@ class Symbols:
         return self._symbol(above) - self._symbol(below)
 
     def _symbol(self, expression: sympy.Expr) -> Size:
-        self.meanings[str(expression)] = expression
-        return Size(str(expression))
-
-
-def memory_order(example: torch.Tensor) -> list[int]:
-    """The axes from the outermost in memory. It adds no guard, and those of size 1 stay put."""
-
-    def typical(number: int | torch.SymInt) -> int:
-        if isinstance(number, int):
-            return number
-        expression = number.node.expr
-        hint = number.node.hint
-        return int(
-            expression.subs(dict.fromkeys(expression.free_symbols, 8)) if hint is None else hint
-        )
-
-    strides = [typical(stride) for stride in example.stride()]
-    moving = [
-        axis for axis, size in enumerate(example.shape) if typical(size) > 1 and strides[axis]
-    ]
-    moved = iter(sorted(moving, key=lambda axis: -strides[axis]))
-    return [next(moved) if axis in moving else axis for axis in range(example.dim())]
+        name = str(expression)
+        # It is then no axis's size but a bound, as in `x[-sys.maxsize :]`, and past any axis's end.
+        if not self.fits(expression):
+            expression = functions.Min(expression, sympy.Integer(_LONGEST_AXIS), evaluate=False)
+        self.meanings[name] = expression
+        return Size(name)

@@ -5,8 +5,8 @@ copied and every result aliases what it does in PyTorch.
 """
 
 import operator
-import warnings
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,10 +15,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Error
+from . import fallback, layout, policies
 from .builder import UnsupportedError, inverse
+from .layout import memory_order
+from .ops import LOWERINGS
 from .runner import Runner, Settings, serves
 from .segment import Segment, is_view
-from .symbols import SYMBOLIC, Symbols, memory_order
+from .symbols import SYMBOLIC, Symbols
 
 aten = torch.ops.aten
 
@@ -40,7 +43,6 @@ _CHORES = {
     aten.sym_constrain_range_for_size.default,
     *_SIZE_QUERIES,
 }
-_warned: set[str] = set()
 
 
 def translate(
@@ -60,6 +62,17 @@ def _writes(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def _shows_layout(tensor: fx.Node) -> bool:
+    """Whether the caller or one of PyTorch's ops gets the tensor, and so may see its strides."""
+
+    def sees(user: fx.Node) -> bool:
+        if is_view(user):
+            return _shows_layout(user)
+        return user.target is not aten.copy_.default and user.target not in LOWERINGS
+
+    return any(map(sees, tensor.users))
+
+
 def _is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
 
@@ -77,10 +90,14 @@ class _Translator:
     ) -> None:
         self.module, self.settings, self.frozen = module, settings, frozen
         self.graph = fx.Graph()
-        self.symbols = Symbols(self.graph)
+        self.symbols = Symbols(module.graph, self.graph)
         # What each old node is in the new graph.
         self.new: dict[fx.Node, Any] = {}
         self.segment = Segment("torch", self.symbols, self.constant)
+
+    @cached_property
+    def made_row_major(self) -> set[fx.Node]:
+        return layout.made_row_major(self.module.graph)
 
     def run(self) -> fx.GraphModule:
         for node in self.module.graph.nodes:
@@ -131,7 +148,7 @@ class _Translator:
             segment.add(node)
         # A symbolic number where opweld needs a fixed one is a `TypeError`.
         except (UnsupportedError, Error, TypeError) as error:
-            self.report(f"{target} ({error})" if str(error) else str(target), str(target))
+            fallback.report(self.settings, str(target), str(error))
             return False
         return True
 
@@ -139,18 +156,16 @@ class _Translator:
         tensor, source = node.args[:2]
         example = tensor.meta["val"]
         shared = any(user.op != "output" for user in node.users)
-        if tensor.op != "placeholder" or shared or not serves(example) or not _is_dense(example):
+        if (
+            tensor.op != "placeholder"
+            or shared
+            or not serves(example)
+            or not layout.is_dense(example)
+        ):
             return False
         self.segment.update(tensor, source)
         self.new[node] = self.new[tensor]
         return True
-
-    def report(self, what: str, op: str) -> None:
-        if not self.settings.fallback:
-            raise Error(f'opweld lacks {what}; to run it in PyTorch, leave out "fallback": False')
-        if op not in _warned:
-            _warned.add(op)
-            warnings.warn(f"opweld lacks {what}, so PyTorch runs it", stacklevel=1)
 
     def needs_segment(self, node: fx.Node) -> bool:
         return any(
@@ -174,8 +189,7 @@ class _Translator:
             return self.new[node]
         if node.target not in _SIZE_QUERIES:
             return self.copy(node)
-        example = node.meta["val"]
-        return example if isinstance(example, int) else self.symbols.compute(example.node.expr)
+        return self.symbols.evaluate(node.meta["val"])
 
     def copy(self, node: fx.Node) -> fx.Node:
         new = self.new[node] = self.graph.node_copy(node, self.python)
@@ -191,10 +205,12 @@ class _Translator:
         if not values:
             return
         stored = [value.permute(memory_order(node.meta["val"])) for node, value in values]
-        runner = Runner(segment.g.finish(stored), segment.device, self.settings)
+        graph = segment.g.finish(stored)
+        op_policies = policies.of_marked(segment.computed, graph)
+        runner = Runner(graph, segment.device, self.settings, op_policies)
 
         inputs = tuple(self.input(segment, name) for name in runner.inputs)
-        into = [self.as_stored(tensor) for tensor in segment.updates]
+        into = [self.destination(tensor) for tensor in segment.updates]
 
         def compiled(*inputs: torch.Tensor, into: list[torch.Tensor]) -> Any:
             return runner(*inputs, into=into)
@@ -202,38 +218,51 @@ class _Translator:
         outputs = self.graph.call_function(compiled, inputs, {"into": into})
         for position, node in enumerate(results, len(into)):
             output = self.graph.call_function(operator.getitem, (outputs, position))
-            order = memory_order(node.meta["val"])
-            if order != sorted(order):
-                output = self.graph.call_function(_permute_in_place, (output, inverse(order)))
-            self.new[node] = output
+            self.new[node] = self.laid_out(output, node)
+
+    def laid_out(self, output: fx.Node, node: fx.Node) -> fx.Node:
+        """A segment's output, with the order of axes, strides and offset of PyTorch's result."""
+        call = self.graph.call_function
+        example = node.meta["val"]
+        order = memory_order(example)
+        if order != sorted(order):
+            output = call(layout.permute_in_place, (output, inverse(order)))
+        starts_storage = statically_known_true(example.storage_offset() == 0)
+        if not _shows_layout(node) or (starts_storage and layout.has_dense_strides(example)):
+            return output
+        if order == sorted(order) and node in self.made_row_major:
+            return output
+        strides = [self.symbols.evaluate(stride) for stride in example.stride()]
+        if starts_storage and layout.is_dense(example):
+            return call(layout.relabel_strides, (output, strides))
+        offset = self.symbols.evaluate(example.storage_offset())
+        return call(layout.spread, (output, strides, offset))
 
     def input(self, segment: Segment, name: str) -> fx.Node:
         call, device = self.graph.call_function, segment.device
         if name == segment.g.SEED:
             return call(_draw_seed, (device,))
+        if name in segment.g.scalars:
+            node, dtype, wraps = segment.g.scalars[name]
+            return call(_scalar, (self.python(node), dtype, wraps, device))
         if name not in segment.inputs:
             return call(_empty_rows, (self.symbols.compute(self.symbols.meanings[name]), device))
         node = segment.inputs[name]
-        if _is_number(node):
-            return call(_scalar, (self.python(node), device))
         tensor = self.as_stored(node)
         return tensor if _device(node) == device else self.graph.call_method("to", (tensor, device))
+
+    def destination(self, tensor: fx.Node) -> fx.Node:
+        """An input that is updated, as the output that the segment writes."""
+        stored = self.as_stored(tensor)
+        if layout.has_dense_strides(tensor.meta["val"]):
+            return stored
+        return self.graph.call_function(layout.row_major, (stored,))
 
     def as_stored(self, node: fx.Node) -> fx.Node:
         tensor, order = self.python(node), memory_order(node.meta["val"])
         return (
             tensor if order == sorted(order) else self.graph.call_method("permute", (tensor, order))
         )
-
-
-def _is_dense(example: torch.Tensor) -> bool:
-    stride = 1
-    for axis in reversed(memory_order(example)):
-        size = example.size(axis)
-        if not statically_known_true((size == 1) | (example.stride(axis) == stride)):
-            return False
-        stride = stride * size
-    return True
 
 
 def _draw_seed(device: torch.device) -> torch.Tensor:
@@ -245,12 +274,7 @@ def _empty_rows(count: int, device: torch.device) -> torch.Tensor:
     return torch.empty((count, 0), dtype=torch.uint8, device=device)
 
 
-def _scalar(number: float, device: torch.device) -> torch.Tensor:
-    dtype = {bool: torch.bool, int: torch.int64}.get(type(number), torch.float64)
+def _scalar(number: float, dtype: torch.dtype, wraps: bool, device: torch.device) -> torch.Tensor:
+    if wraps and 2**63 <= number < 2**64:
+        number -= 2**64
     return torch.scalar_tensor(number, dtype=dtype, device=device)
-
-
-def _permute_in_place(tensor: torch.Tensor, perm: list[int]) -> torch.Tensor:
-    """A view would do, but autograd does not let the caller write to one that is a result."""
-    view = tensor.permute(perm)
-    return tensor.as_strided_(view.shape, view.stride())

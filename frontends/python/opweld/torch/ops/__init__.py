@@ -12,6 +12,6 @@ from . import (  # noqa: F401
     transformer,
     windows,
 )
-from .table import LOWERINGS, VIEWS, Context, operands
+from .table import LOWERINGS, VIEWS, Context, Scalar, operands
 
-__all__ = ["LOWERINGS", "VIEWS", "Context", "operands"]
+__all__ = ["LOWERINGS", "VIEWS", "Context", "Scalar", "operands"]

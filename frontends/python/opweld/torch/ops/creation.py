@@ -1,12 +1,21 @@
 """Ops that make tensors: constants, ranges, copies and random numbers."""
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
 
+from ..._native import Size
 from ..builder import Operand, Value, product, wide
-from .table import Context, lowers
+from .table import Context, Scalar, lowers
+
+
+@cache
+def _e4m3_saturates() -> bool:
+    """What is too large for E4M3 becomes NaN in PyTorch 2.11, and the greatest value in 2.16."""
+    infinity = torch.tensor(math.inf, dtype=torch.float32, device="cpu")
+    return math.isfinite(infinity.to(torch.float8_e4m3fn).item())
 
 
 @lowers("clone lift_fresh_copy _to_copy prims::convert_element_type")
@@ -19,8 +28,7 @@ def convert(g: Context, x: Operand, *_: Any) -> Value:
         and dtype in (torch.uint8, torch.int8, torch.int16)
     ):
         x = x.to(torch.int64)
-    # Its cast to E4M3 saturates.
-    if dtype == torch.float8_e4m3fn:
+    if dtype == torch.float8_e4m3fn and _e4m3_saturates():
         limit = torch.finfo(dtype).max
         x = g.operand(x, torch.float32).min(limit).max(-limit)
     return g.operand(x, dtype)
@@ -31,14 +39,17 @@ def copy(g: Context, _: Value, source: Value, non_blocking: bool) -> Value:
     return convert(g, source)
 
 
-@lowers("full full_like fill.Scalar fill.Tensor")
-def full(g: Context, _: Any, value: Operand, *options: Any) -> Value:
-    return g.operand(value, g.result.dtype)
-
-
 @lowers("scalar_tensor")
 def scalar(g: Context, value: Operand, *_: Any) -> Value:
-    return g.operand(value, g.result.dtype)
+    # An integer that the dtype cannot hold is an error here, where arithmetic would wrap it.
+    if isinstance(value, Size) and value in g.numbers:
+        return g.scalar_input(Scalar(g.numbers[value], g.result.dtype))
+    return convert(g, value)
+
+
+@lowers("full full_like fill.Scalar fill.Tensor")
+def full(g: Context, _: Any, value: Operand, *options: Any) -> Value:
+    return scalar(g, value)
 
 
 @lowers("empty.memory_format empty_strided empty_permuted new_empty_strided")

@@ -137,13 +137,14 @@ def gelu(g: Context, x: Value, approximate: str) -> Value:
 @lowers("clamp clamp.Tensor hardtanh")
 def clamp(g: Context, x: Value, low: Operand | None, high: Operand | None) -> Value:
     def bound(limit: Operand) -> Value:
-        if (
-            isinstance(limit, int | float)
-            and not x.dtype.is_floating_point
-            and x.dtype != torch.bool
-        ):
-            limits = torch.iinfo(x.dtype)
+        if x.dtype.is_floating_point or isinstance(limit, Value):
+            return promoted(g, limit)
+        # A number beyond the dtype's range must not wrap into it.
+        limits = torch.iinfo(x.dtype)
+        if not isinstance(limit, Size):
             limit = min(max(limit, limits.min), limits.max)
+        elif limits.bits < 64:
+            limit = g.operand(limit, torch.int64).max(limits.min).min(limits.max)
         return promoted(g, limit)
 
     x = promoted(g, x)

@@ -7,18 +7,28 @@ and reshaped or broadcast to its shape, so it need not see to promotion's last s
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
 
-from ..builder import Builder, Dim, Type, Value
+from ..._native import Size
+from ..builder import Builder, Dim, Operand, Type, Value
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 # Those whose results alias their operand.
 VIEWS: set[Any] = set()
+
+
+class Scalar(NamedTuple):
+    """A number that Python computes at each call, and passes as a tensor of no axes."""
+
+    node: fx.Node
+    dtype: torch.dtype
+    # Whether an integer from 2^63 up to 2^64 keeps its bits as an int64, and is no error.
+    wraps: bool = False
 
 
 class Context(Builder):
@@ -31,11 +41,30 @@ class Context(Builder):
         self.device = torch.device("cpu")
         self._seed: Value | None = None
         self._streams = 0
+        # The integers that may pass 64 bits on their way, with the nodes that compute them.
+        self.numbers: dict[Size, fx.Node] = {}
+        # By the name of the input.
+        self.scalars: dict[str, Scalar] = {}
+        self._scalar_values: dict[Scalar, Value] = {}
 
     @property
     def result(self) -> Type:
         assert self.results[0], "the first result is a tensor"
         return self.results[0]
+
+    def operand(self, x: Operand, dtype: torch.dtype) -> Value:
+        if not isinstance(x, Size) or x not in self.numbers:
+            return super().operand(x, dtype)
+        if dtype.is_floating_point:
+            return self.scalar_input(Scalar(self.numbers[x], torch.float64)).to(dtype)
+        return self.scalar_input(Scalar(self.numbers[x], torch.int64, wraps=True)).to(dtype)
+
+    def scalar_input(self, scalar: Scalar) -> Value:
+        if scalar not in self._scalar_values:
+            name = f"scalar.{len(self.scalars)}"
+            self.scalars[name] = scalar
+            self._scalar_values[scalar] = self.input(name, Type(scalar.dtype, ()))
+        return self._scalar_values[scalar]
 
     def random_bits(self, count: Dim) -> Value:
         """A stream of its own, from the seed that each call draws from PyTorch's generator."""
