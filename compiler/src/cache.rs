@@ -6,7 +6,7 @@
 
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -22,8 +22,8 @@ const DEFAULT_LIMIT: u64 = 256_000_000;
 /// Starts the name of every file that the cache makes, so that it never removes any other.
 const PREFIX: &str = "opweld-";
 
-/// Where compilations keep what later ones can reuse. It holds native code, so only its owner
-/// should be able to write to the folder.
+/// Where compilations keep what later ones can reuse. It holds native code, so a folder that
+/// anyone but this user owns or can write to is neither read nor written.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Cache {
     folder: PathBuf,
@@ -71,6 +71,11 @@ impl Cache {
         self.limit
     }
 
+    /// Why compilations will not use the folder, if others could put code in it.
+    pub fn distrust(&self) -> Option<&'static str> {
+        exposure(&self.folder.metadata().ok()?)
+    }
+
     /// Counts what it holds now.
     pub fn usage(&self) -> CacheUsage {
         let sizes = self.files().map(|(_, metadata)| metadata.len());
@@ -104,9 +109,20 @@ impl Cache {
         (key, shard, path)
     }
 
+    fn is_private(&self, shard: &Path) -> bool {
+        let is_private =
+            |path: &Path| path.metadata().is_ok_and(|found| exposure(&found).is_none());
+        is_private(&self.folder) && is_private(shard)
+    }
+
     fn write(&self, recipe: &str, contents: &[u8]) -> io::Result<()> {
         let (key, shard, path) = self.place(recipe);
-        DirBuilder::new().recursive(true).mode(0o700).create(&shard)?;
+        if self.distrust().is_none() {
+            DirBuilder::new().recursive(true).mode(0o700).create(&shard)?;
+        }
+        if !self.is_private(&shard) {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
         let mut file = tempfile::Builder::new().prefix(PREFIX).tempfile_in(&shard)?;
         file.write_all(
             &[blake3::keyed_hash(key.as_bytes(), contents).as_bytes(), contents].concat(),
@@ -127,6 +143,19 @@ impl Cache {
     }
 }
 
+/// How someone other than this user could change a file or a folder.
+fn exposure(metadata: &Metadata) -> Option<&'static str> {
+    // SAFETY: it takes no arguments, and cannot fail.
+    let user = unsafe { libc::geteuid() };
+    if metadata.uid() != user {
+        Some("another user owns it")
+    } else if metadata.mode() & 0o022 != 0 {
+        Some("other users can write to it")
+    } else {
+        None
+    }
+}
+
 fn files_in(shard: &Path) -> impl Iterator<Item = (PathBuf, Metadata)> + use<> {
     let entries = fs::read_dir(shard).into_iter().flatten().flatten();
     let own = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(PREFIX));
@@ -138,8 +167,16 @@ pub(crate) struct Entries<'a>(pub &'a Cache);
 
 impl Store for Entries<'_> {
     fn get(&self, recipe: &str) -> Option<Vec<u8>> {
-        let (key, _, path) = self.0.place(recipe);
-        let (mut file, mut bytes) = (File::open(path).ok()?, Vec::new());
+        let (key, shard, path) = self.0.place(recipe);
+        if !self.0.is_private(&shard) {
+            return None;
+        }
+        let mut file = File::open(path).ok()?;
+        // It may date from a time when the folder was open to others.
+        if exposure(&file.metadata().ok()?).is_some() {
+            return None;
+        }
+        let mut bytes = Vec::new();
         file.read_to_end(&mut bytes).ok()?;
         let (hash, contents) = bytes.split_first_chunk::<OUT_LEN>()?;
         _ = file.set_modified(SystemTime::now());

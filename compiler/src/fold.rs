@@ -1,7 +1,7 @@
 //! Computes at compile time, with the interpreter, whatever depends on no input.
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, Value, evaluate, set_aside};
+use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, Value, evaluate};
 use rustc_hash::FxHashMap;
 
 use crate::canonical::canonicalise;
@@ -77,9 +77,10 @@ fn constant_value(node: &Node, operands: &[&Tensor], room: usize) -> Option<Tens
             let count = usize::try_from(node.ty.count().as_constant()?).ok()?;
             let distinct = node.args.iter().zip(operands).unique_by(|(arg, _)| *arg);
             let limit = LARGEST_GROWTH.max(distinct.map(|(_, operand)| operand.count()).sum());
-            (count <= limit.min(room))
-                .then(|| evaluate(node, operands, &Bindings::default()).ok())?
-                .inspect(|_| operands.iter().for_each(|operand| set_aside(operand.bytes())))
+            if count > limit.min(room) {
+                return None;
+            }
+            evaluate(node, operands, &Bindings::default()).ok()
         }
     }
 }

@@ -58,7 +58,7 @@ pub use opweld_ir::{
 pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceTensor, GpuError, LaunchProfile, Module, Target,
 };
-pub use pipeline::{Stage, code_generator, compile, emit, explain};
+pub use pipeline::{Stage, code_generator, compile, compile_owned, emit, explain};
 pub use precision::{
     OpKind, PrecisionError, PrecisionPlan, choose_precision, interpret, is_faster, rounded,
 };

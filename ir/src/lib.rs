@@ -16,9 +16,9 @@ mod json;
 pub mod kernel;
 mod lfs;
 mod limits;
-mod mapped;
 mod op;
 mod precision;
+mod read;
 mod signature;
 mod size;
 mod tensor;
@@ -32,12 +32,12 @@ pub use gradient::differentiate;
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret, interpret_with};
 pub use lfs::refuse_lfs_pointer;
-pub use mapped::{map_file, set_aside};
 pub use op::{
     Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,
     Unary, Update, expand,
 };
 pub use precision::{Precision, UnknownPrecision};
+pub use read::read_bytes;
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
 pub use tensor::{Buffer, Tensor, byte_length};

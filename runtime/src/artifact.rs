@@ -1,16 +1,17 @@
 //! The artifact file, `.owa`. `docs/artifacts.md` gives its layout.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use bytes::{Buf, Bytes};
 use itertools::Itertools;
-use opweld_ir::{Signature, Tensor, map_file, refuse_lfs_pointer, set_aside};
+use memmap2::Mmap;
+use opweld_ir::{Signature, Tensor, read_bytes, refuse_lfs_pointer};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Manifest, Place, Program};
-use crate::{ArtifactError, Target};
+use crate::{ArtifactError, Target, replace_file};
 
 const MAGIC: &[u8; 8] = b"OPWELD\r\n";
 const VERSION: u32 = 2;
@@ -39,18 +40,36 @@ impl Artifact {
         Self { manifest, blobs: blobs.into_iter().map(Bytes::from_owner).collect() }
     }
 
-    /// Maps the file, which must not be written to while the artifact or a module of it lives.
-    /// Replacing it, as [`Artifact::save`] does, is fine.
+    /// Reads the file. The artifact does not depend on it afterwards.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ArtifactError> {
-        let path = path.as_ref();
-        let map = |file: File| match file.metadata()?.is_dir() {
-            true => Err(io::ErrorKind::IsADirectory.into()),
-            // SAFETY: the caller leaves the file as it is, as with any library that is loaded.
-            false => unsafe { map_file(&file) },
+        Self::from_file(path.as_ref(), |file| read_bytes(file, file.metadata()?.len() as usize))
+    }
+
+    /// Maps the file, so that all the processes that map it share one copy of the weights.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may write to the file or shorten it while the artifact or a module of it lives.
+    /// Replacing it with another, as [`Artifact::save`] does, is fine.
+    pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self, ArtifactError> {
+        // SAFETY: the caller's.
+        Self::from_file(path.as_ref(), |file| unsafe { Mmap::map(file) }.map(Bytes::from_owner))
+    }
+
+    fn from_file(
+        path: &Path,
+        contents: impl FnOnce(&File) -> io::Result<Bytes>,
+    ) -> Result<Self, ArtifactError> {
+        let read = || {
+            let file = File::open(path)?;
+            if file.metadata()?.is_dir() {
+                return Err(io::ErrorKind::IsADirectory.into());
+            }
+            let bytes = contents(&file)?;
+            refuse_lfs_pointer(&bytes)?;
+            Ok(bytes)
         };
-        let bytes = File::open(path).and_then(map);
-        let bytes = bytes.and_then(|bytes| refuse_lfs_pointer(&bytes).map(|()| bytes));
-        Self::from_bytes(bytes.map_err(cannot("read", path))?)
+        Self::from_bytes(read().map_err(cannot("read", path))?)
     }
 
     /// Keeps `bytes` and uses the weights in place, fastest if they start at a multiple of 64.
@@ -96,30 +115,10 @@ impl Artifact {
     }
 
     /// Writes a new file and renames it to `path`, so that a failure leaves nothing half-written.
+    /// A file that it replaces passes on its permissions.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), ArtifactError> {
         let path = path.as_ref();
-        Self::replace_file(path, |file| self.write(file)).map_err(cannot("write", path))
-    }
-
-    /// Makes `path` hold all that `fill` writes, or leaves it alone.
-    #[doc(hidden)]
-    pub fn replace_file(
-        path: &Path,
-        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> io::Result<()> {
-        let fill = |file: &File| {
-            let mut writer = BufWriter::new(file);
-            fill(&mut writer).and_then(|()| writer.flush())
-        };
-        // A device or a pipe is written to, never replaced.
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return fill(&File::create(path)?);
-        }
-        let path = path.canonicalize().unwrap_or_else(|_| path.into());
-        let create = |name: &Path| File::create_new(name);
-        let temporary = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), create)?;
-        fill(temporary.as_file())?;
-        temporary.persist(&path).map(drop).map_err(|failure| failure.error)
+        replace_file(path, |file| self.write(file)).map_err(cannot("write", path))
     }
 
     /// Writes the bytes of the file.
@@ -200,13 +199,7 @@ fn check_header(file: &[u8]) -> Result<usize, ArtifactError> {
     if file_len != file.len() as u64 {
         return Err(damaged(format!("expected {file_len} bytes, but found {}", file.len())));
     }
-    // Much of a table is never read again, and need not stay in memory.
-    let mut hasher = crc32fast::Hasher::new();
-    for part in summed.chunks(4 << 20) {
-        hasher.update(part);
-        set_aside(part);
-    }
-    match hasher.finalize() {
+    match crc32fast::hash(summed) {
         checksum if checksum == expected_checksum => Ok(contents_len as usize),
         checksum => Err(damaged(format!(
             "expected the checksum {expected_checksum:08x}, but found {checksum:08x}"

@@ -24,6 +24,7 @@ mod module;
 #[doc(hidden)]
 pub mod plan;
 mod pool;
+mod replace;
 mod target;
 mod workspace;
 
@@ -37,4 +38,5 @@ pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
 #[doc(hidden)]
 pub use pool::Lender;
+pub use replace::replace_file;
 pub use target::Target;

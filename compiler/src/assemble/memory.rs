@@ -1,11 +1,11 @@
 //! Gives every stored value a place.
 
 use itertools::Itertools;
-use opweld_ir::{Graph, Op, Size, Tensor, Value};
+use opweld_ir::{Graph, Op, Size, Value};
 use opweld_runtime::plan::Place;
 use rustc_hash::FxHashMap;
 
-use super::Blobs;
+use super::weights::Source;
 use crate::canonical::base;
 use crate::cost;
 use crate::fuse::Group;
@@ -13,17 +13,17 @@ use crate::schedule::{PanelSource, Schedule};
 
 pub(super) struct Memory<'a> {
     graph: &'a Graph,
-    blobs: &'a mut Blobs,
+    pub blobs: Vec<Source>,
     places: FxHashMap<Value, Place>,
     /// The bytes of each.
     pub temporaries: Vec<Size>,
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(graph: &'a Graph, blobs: &'a mut Blobs) -> Self {
+    pub fn new(graph: &'a Graph) -> Self {
         let outputs = graph.outputs().iter().map(|(_, value)| base(graph, *value));
         let places = outputs.zip((0..).map(Place::Output)).collect();
-        Self { graph, blobs, places, temporaries: Vec::new() }
+        Self { graph, blobs: Vec::new(), places, temporaries: Vec::new() }
     }
 
     /// What a group's launches take: its operands, its results, and then any panels.
@@ -31,7 +31,7 @@ impl<'a> Memory<'a> {
         &mut self,
         group: &Group,
         schedule: &Schedule,
-        weights: Option<Tensor>,
+        weights: Option<Source>,
     ) -> Vec<Place> {
         let (mut panels, mut replaced) = (weights.map(|weights| self.blob(weights)), Vec::new());
         match &schedule.panels {
@@ -59,15 +59,21 @@ impl<'a> Memory<'a> {
         let place = match (&node.op, self.places.get(&value)) {
             (_, Some(&place)) => place,
             (Op::Input(position), _) => Place::Input(*position),
-            (Op::Constant(tensor), _) => self.blob(tensor.clone()),
+            (Op::Constant(tensor), _) => self.blob(Source::Plain(tensor.clone())),
             _ => self.temporary(cost::bytes(&node.ty)),
         };
         self.places.insert(value, place);
         place
     }
 
-    fn blob(&mut self, tensor: Tensor) -> Place {
-        Place::Blob(self.blobs.insert_full(tensor).0)
+    /// Gives its number.
+    pub fn add_blob(&mut self, source: Source) -> usize {
+        self.blobs.push(source);
+        self.blobs.len() - 1
+    }
+
+    fn blob(&mut self, source: Source) -> Place {
+        Place::Blob(self.add_blob(source))
     }
 
     fn temporary(&mut self, bytes: Size) -> Place {

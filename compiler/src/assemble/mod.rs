@@ -1,12 +1,13 @@
 //! Makes a program of scheduled groups: their code, their packed weights and their launches.
 
 mod memory;
+mod weights;
 mod work;
 
 use indexmap::IndexSet;
 use itertools::Itertools;
-use opweld_codegen::{Image, Store, in_parallel};
-use opweld_ir::{DType, Graph, Size, Tensor, set_aside};
+use opweld_codegen::{Image, Store};
+use opweld_ir::{DType, Graph, Size, Tensor};
 use opweld_runtime::plan::{Launch, Place, Program};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -19,6 +20,7 @@ use crate::fuse::Group;
 use crate::machine::Machine;
 use crate::schedule::{PanelSource, Schedule, Scheduled, Skeleton, Stage, checks, updated_operand};
 use memory::Memory;
+use weights::{Source, Unpacked};
 
 /// The data of an artifact. Targets share what is equal.
 pub(crate) type Blobs = IndexSet<Tensor, FxBuildHasher>;
@@ -37,35 +39,41 @@ impl Scheduled {
 
     /// Generates the code, packs the weights, and adds both to `blobs`.
     pub fn assemble(&self, blobs: &mut Blobs, cache: Option<&Cache>) -> Result<Program, Error> {
-        let (graph, kernels) = (&self.fused.graph, self.kernels());
+        self.unpacked(cache)?.pack(blobs)
+    }
+
+    /// Generates the code, and plans the launches and their memory.
+    pub fn unpacked(&self, cache: Option<&Cache>) -> Result<Unpacked, Error> {
+        let graph = &self.fused.graph;
+        let kernels = self.kernels();
         let image = self.generate(cache)?;
         let entries: FxHashMap<_, _> =
             kernels.iter().map(|kernel| &kernel.name).zip(image.entries).collect();
-        let code =
-            blobs.insert_full(Tensor::from_bytes(DType::U8, &[image.bytes.len()], image.bytes)?).0;
+        let code = Tensor::from_bytes(DType::U8, &[image.bytes.len()], image.bytes)?;
 
-        let (mut memory, mut launches) = (Memory::new(graph, blobs), Vec::new());
-        let groups = self.groups().collect_vec();
-        let weights = in_parallel(&groups, |(group, schedule)| packed(graph, group, schedule));
-        for ((group, schedule), weights) in groups.into_iter().zip(weights) {
-            let buffers = memory.buffers(group, schedule, weights?);
+        let mut memory = Memory::new(graph);
+        let code = memory.add_blob(Source::Plain(code));
+        let mut launches = Vec::new();
+        for (group, schedule) in self.groups() {
+            let buffers = memory.buffers(group, schedule, to_pack(graph, group, schedule)?);
             for stage in &schedule.stages {
                 launches.push(launch(group, stage, entries[&stage.kernel.name], buffers.clone()));
             }
         }
-        Ok(Program {
+        let program = Program {
             target: self.target,
             code,
             symbols: self.symbols.clone(),
             temporaries: memory.temporaries,
             launches,
             fallback: None,
-        })
+        };
+        Ok(Unpacked { program, sources: memory.blobs })
     }
 }
 
 /// The constants that a group takes as panels, if any.
-fn packed(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Tensor>, Error> {
+fn to_pack(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Source>, Error> {
     let Some(PanelSource::Constant(positions, layout)) = &schedule.panels else { return Ok(None) };
     let tensor = |&position: &usize| {
         let operand = group.operands[position];
@@ -74,9 +82,7 @@ fn packed(graph: &Graph, group: &Group, schedule: &Schedule) -> Result<Option<Te
         tensor.reshaped(&shape)
     };
     let tensors: Vec<_> = positions.iter().map(tensor).try_collect()?;
-    let panels = layout.pack(&tensors)?;
-    tensors.iter().for_each(|tensor| set_aside(tensor.bytes()));
-    Ok(Some(panels))
+    Ok(Some(Source::Packed(tensors, *layout)))
 }
 
 fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> Launch {

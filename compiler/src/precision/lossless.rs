@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_codegen::in_parallel;
-use opweld_ir::{DType, Graph, GraphError, Op, Size, Value, set_aside};
+use opweld_ir::{DType, Graph, GraphError, Op, Size, Value};
 use rustc_hash::FxHashMap;
 
 use super::exact::narrowed;
@@ -22,9 +22,7 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
     });
     let weights = weights.unique().collect_vec();
     let narrow = in_parallel(&weights, |&weight| match &source.node(weight).op {
-        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => {
-            narrowed(tensor).inspect(|_| set_aside(tensor.bytes()))
-        }
+        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => narrowed(tensor),
         _ => None,
     });
     if narrow.iter().all(Option::is_none) {

@@ -99,6 +99,25 @@ fn a_saved_artifact_runs_on_the_best_target() {
 }
 
 #[test]
+fn only_a_mapped_artifact_needs_its_file_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("block.owa");
+    let written = |artifact: &Artifact| {
+        let mut bytes = Vec::new();
+        artifact.write(&mut bytes).unwrap();
+        bytes
+    };
+    let whole = bytes();
+    std::fs::write(&path, &whole).unwrap();
+    // SAFETY: the artifact is dropped before the file changes.
+    assert!(written(&unsafe { Artifact::map(&path) }.unwrap()) == whole);
+
+    let loaded = Artifact::load(&path).unwrap();
+    std::fs::write(&path, []).unwrap();
+    assert!(written(&loaded) == whole);
+}
+
+#[test]
 fn any_damage_is_refused() {
     let graph = parse("graph g(x: f32[n]) -> (y) { y = neg(x) }");
     let whole = artifact_bytes(&graph, &Options::default());

@@ -44,7 +44,7 @@ fn attention_and_rows() {
 fn a_second_compilation_in_one_process_takes_the_first_ones_choices_and_code() {
     let graph = parse("graph g(x: f32[m, n]) -> (y) { y = layer_norm(x) }");
     let folder = tempfile::tempdir().unwrap();
-    let (cache, inputs) = (Cache::at(folder.path()), inputs(&graph, &[300, 70]));
+    let (cache, inputs) = (Cache::at(folder.path().join("cache")), inputs(&graph, &[300, 70]));
     let tuning = Tuning::default().on(inputs.clone()).within(std::time::Duration::MAX);
     let options = Options::default().cache(Some(cache.clone()));
     let first = module(&graph, options.clone().tune(tuning.clone()));

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::sync::Once;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
@@ -84,9 +85,13 @@ pub struct Bench {
 pub struct Check {
     /// An .ow, .json or .onnx file
     pub graph: PathBuf,
-    /// First write the graph's golden, with values from the interpreter
+    /// First write the graph's golden, with values from the interpreter. Values that came from
+    /// elsewhere are kept, and only the fusion is written
     #[arg(long)]
     pub bless: bool,
+    /// Let --bless replace values that did not come from the interpreter
+    #[arg(long, requires = "bless")]
+    pub replace_values: bool,
     /// Instead, show what the precision policies do to each output
     #[arg(long, value_name = "BASELINE", ignore_case = true, conflicts_with = "bless")]
     pub against: Option<Baseline>,
@@ -251,15 +256,26 @@ impl Build {
     }
 
     pub fn options_but_targets(&self) -> Options {
-        Options::default()
-            .cache(Cache::of_user().filter(|_| !self.no_cache))
-            .fuse(!self.no_fuse)
-            .backend(match self.backend {
-                Some(Backend::Llvm) => opweld::Backend::Llvm,
-                Some(Backend::Cranelift) => opweld::Backend::Cranelift,
-                Some(Backend::Interp) | None => opweld::Backend::default(),
-            })
+        let cache = Cache::of_user().filter(|_| !self.no_cache);
+        if let Some(notice) = cache.as_ref().and_then(unused_cache_notice) {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| eprintln!("warning: {notice}"));
+        }
+        Options::default().cache(cache).fuse(!self.no_fuse).backend(match self.backend {
+            Some(Backend::Llvm) => opweld::Backend::Llvm,
+            Some(Backend::Cranelift) => opweld::Backend::Cranelift,
+            Some(Backend::Interp) | None => opweld::Backend::default(),
+        })
     }
+}
+
+pub fn unused_cache_notice(cache: &Cache) -> Option<String> {
+    Some(format!(
+        "the cache in {} is not used, because it holds code and {}; set OPWELD_CACHE_DIR to a \
+         folder of your own, with mode 700",
+        cache.folder().display(),
+        cache.distrust()?
+    ))
 }
 
 fn size(text: &str) -> Result<(String, usize), &'static str> {

@@ -32,7 +32,9 @@ impl Engine {
             let (plan, options) = build.settled(&graph, Some(&inputs), *threads)?;
             let engine = match build.is_interpreted() {
                 true => Self::Interpreted(opweld::rounded(&graph, &plan)?),
-                false => Self::compile(&graph, &options)?,
+                false => {
+                    Self::Compiled(Module::new(opweld::compile_owned(graph, &options)?)?.into())
+                }
             };
             return Ok((engine.with_threads(*threads), inputs));
         }
@@ -47,7 +49,17 @@ impl Engine {
         );
         let module = Module::new(load_artifact(path)?).with_context(|| name.to_string())?;
         let tensors = file.map(tensors::read).transpose()?;
-        let inputs = Inputs::new(module.signature(), file.zip(tensors), &build.sizes)?;
+        let ports = module.signature().inputs();
+        let is_input = |name: &String| ports.iter().any(|port| port.name == *name);
+        let is_named = file.is_some_and(|file| extension(file) != "npy");
+        let has_stranger = is_named && tensors.iter().flatten().any(|(name, _)| !is_input(name));
+        let inputs = match Inputs::new(module.signature(), file.zip(tensors), &build.sizes) {
+            Err(error) if has_stranger => bail!(
+                "{error:#}; an artifact's inputs are fixed, so to override an ONNX initializer, \
+                 compile the model with --inputs that name it"
+            ),
+            inputs => inputs?,
+        };
         Ok((Self::Compiled(module.into()).with_threads(*threads), inputs))
     }
 
@@ -98,8 +110,13 @@ impl fmt::Display for Engine {
 }
 
 pub fn load_artifact(path: &Path) -> Result<Artifact> {
-    Artifact::load(path).map_err(|error| match error {
+    Artifact::load(path).map_err(|error| naming(path, error))
+}
+
+/// The error of an artifact, with its file's name.
+pub fn naming(path: &Path, error: ArtifactError) -> anyhow::Error {
+    match error {
         ArtifactError::File { .. } => anyhow!(error),
         _ => anyhow!(error).context(path.display().to_string()),
-    })
+    }
 }

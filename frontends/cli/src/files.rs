@@ -6,8 +6,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use opweld::Artifact;
 use opweld_ir::refuse_lfs_pointer;
+use opweld_runtime::replace_file;
 
 /// Hands the open file to `parse`, and names the file in any error.
 pub fn read_with<T>(path: &Path, parse: impl FnOnce(File) -> Result<T>) -> Result<T> {
@@ -35,7 +35,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// Makes the file hold all that `fill` writes, or leaves it alone.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    Artifact::replace_file(path, fill).with_context(|| format!("cannot write {}", path.display()))
+    replace_file(path, fill).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// In lower case, and empty if there is none.

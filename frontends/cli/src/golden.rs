@@ -12,7 +12,7 @@ use similar::TextDiff;
 use crate::compare::{Expected, Verdict};
 use crate::engine::Engine;
 use crate::files::{read_text, read_with, write_with};
-use crate::source::Fixed;
+use crate::source::{Fixed, Source};
 use crate::tensors::safetensors::{self, Notes};
 use crate::tensors::{Named, borrowed};
 
@@ -65,6 +65,22 @@ impl Golden {
 
     pub fn path(graph: &Path) -> PathBuf {
         graph.with_extension("golden.safetensors")
+    }
+
+    /// A golden that cannot be opened, such as a link to nothing, still exists.
+    pub fn exists(graph: &Path) -> bool {
+        Self::path(graph).symlink_metadata().is_ok()
+    }
+
+    pub fn is_interpreted(&self) -> bool {
+        self.origin == Self::INTERPRETER
+    }
+
+    /// The graph at `path`, with the golden's sizes, weights and gradients.
+    pub fn graph(&self, path: &Path) -> Result<Graph> {
+        // They may override an ONNX model's initializers.
+        let mut inputs = self.cases.first().map(|case| case.inputs.clone()).unwrap_or_default();
+        Ok(Source::load(path, self.fixed.clone(), &mut inputs)?.graph)
     }
 
     pub fn read(graph: &Path) -> Result<Self> {

@@ -24,6 +24,9 @@ pub struct Policies {
     /// Start from the policies in this precision plan
     #[arg(long, value_name = "FILE")]
     plan: Option<PathBuf>,
+    /// What that file held, if it was read earlier.
+    #[arg(skip)]
+    pub plan_text: Option<String>,
     /// Write the policies as a precision plan (JSON)
     #[arg(long, value_name = "FILE")]
     pub save_plan: Option<PathBuf>,
@@ -105,7 +108,8 @@ impl Policies {
         inputs: Option<&Inputs>,
     ) -> Result<PrecisionPlan> {
         let read = |path: &Path| {
-            PrecisionPlan::from_json(&read_text(path)?)
+            let text = self.plan_text.clone().map_or_else(|| read_text(path), Ok)?;
+            PrecisionPlan::from_json(&text)
                 .with_context(|| format!("cannot read {}", path.display()))
         };
         let start = self.plan.as_deref().map(read).transpose()?.unwrap_or_default();

@@ -1,12 +1,13 @@
 //! From a file to a graph, with its sizes fixed and its weights bound.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use bytes::Bytes;
 use itertools::Itertools;
 use miette::NamedSource;
 use opweld::{Graph, GraphError};
+use opweld_onnx::Model;
 
 use crate::args::Build;
 use crate::files::{extension, read_text};
@@ -29,8 +30,8 @@ pub enum Origin<'a> {
     File(&'a Path),
     /// The text form or the JSON form.
     Text(&'a str),
-    /// A serialised ONNX model.
-    Onnx(Bytes),
+    /// With what messages call it.
+    Onnx(&'a Model, &'a str),
     Built(&'a Graph),
 }
 
@@ -39,7 +40,7 @@ impl Origin<'_> {
         match self {
             Self::File(path) => path.display().to_string(),
             Self::Text(_) => "<text>".into(),
-            Self::Onnx(_) => "<onnx>".into(),
+            Self::Onnx(_, name) => name.to_string(),
             Self::Built(graph) => graph.name().into(),
         }
     }
@@ -48,6 +49,8 @@ impl Origin<'_> {
 pub struct Source {
     pub graph: Graph,
     pub fixed: Fixed,
+    /// How many nodes the model had, if it was ONNX.
+    pub onnx_nodes: Option<usize>,
 }
 
 impl Source {
@@ -63,7 +66,8 @@ impl Source {
         Ok((Self::load(path, fixed, inputs.as_mut().unwrap_or(&mut Named::new()))?, inputs))
     }
 
-    /// Those of `inputs` whose values decide an ONNX model's shapes move to the weights.
+    /// Those of `inputs` whose values decide an ONNX model's shapes move to the weights. An
+    /// input that has an initializer stays a constant unless `inputs` or the weights name it.
     pub fn load(path: &Path, fixed: Fixed, inputs: &mut Named) -> Result<Self> {
         Self::read(&Origin::File(path), fixed, inputs)
     }
@@ -77,11 +81,16 @@ impl Source {
         };
         let json = |text: &str| sized(&Graph::from_json(text).with_context(name)?);
         let offers = [&mut fixed.weights, inputs];
+        let mut onnx_nodes = None;
         let (graph, bound) = match origin {
             Origin::File(path) => match extension(path).as_str() {
                 "ow" => sized(&parse(read_text(path)?, name())?)?,
                 "json" => json(&read_text(path)?)?,
-                "onnx" => import(|with| opweld_onnx::load(path, with), name(), &sizes, offers)?,
+                "onnx" => {
+                    let model = load_model(path)?;
+                    onnx_nodes = Some(model.node_count());
+                    import(&model, &sizes, offers).with_context(name)?
+                }
                 "owa" => {
                     bail!("expected a graph (.ow, .json or .onnx), but {} is an artifact", name())
                 }
@@ -93,8 +102,9 @@ impl Source {
                 json(text)?
             }
             Origin::Text(text) => sized(&parse(text.to_string(), name())?)?,
-            Origin::Onnx(model) => {
-                import(|with| opweld_onnx::from_bytes(model.clone(), with), name(), &sizes, offers)?
+            Origin::Onnx(model, _) => {
+                onnx_nodes = Some(model.node_count());
+                import(model, &sizes, offers).with_context(name)?
             }
             Origin::Built(graph) => sized(graph)?,
         };
@@ -103,7 +113,7 @@ impl Source {
             .with_context(|| format!("cannot bind the weights of {}", name()))?;
         fixed.weights.extend(bound);
         let wrt = std::mem::take(&mut fixed.wrt);
-        Self { graph, fixed }.differentiated(&wrt).with_context(name)
+        Self { graph, fixed, onnx_nodes }.differentiated(&wrt).with_context(name)
     }
 
     /// As it is, if `wrt` is empty.
@@ -128,21 +138,31 @@ fn parse(text: String, name: String) -> Result<Graph> {
     })
 }
 
+pub fn load_model(path: &Path) -> Result<Model> {
+    Model::load(path).map_err(|error| match error {
+        opweld_onnx::Error::Read { .. } => anyhow!(error),
+        _ => anyhow!(error).context(path.display().to_string()),
+    })
+}
+
 /// Offers the importer each value as it asks for it, and so learns which ones it takes.
 fn import(
-    read: impl Fn(&opweld_onnx::Options) -> Result<Graph, opweld_onnx::Error>,
-    origin: String,
+    model: &Model,
     sizes: &[(&str, usize)],
     mut offers: [&mut Named; 2],
 ) -> Result<(Graph, Named)> {
     use opweld_onnx::{Error, Options};
 
     let mut options = sizes.iter().fold(Options::default(), |all, &(name, n)| all.size(name, n));
+    let offered: HashSet<_> =
+        offers.iter().flat_map(|tensors| tensors.iter()).map(|(name, _)| name.as_str()).collect();
+    for name in model.optional_inputs().into_iter().filter(|name| offered.contains(name)) {
+        options = options.input(name);
+    }
     let mut taken = Named::new();
     loop {
-        let error = match read(&options) {
+        let error = match model.import(&options) {
             Ok(graph) => return Ok((graph, taken)),
-            Err(error @ Error::Read { .. }) => bail!(error),
             Err(error) => error,
         };
         let is_wanted =
@@ -152,7 +172,7 @@ fn import(
             Some(tensors.remove(position))
         });
         let Some((name, tensor)) = offer else {
-            return Err(anyhow!(error).context(origin));
+            bail!(error);
         };
         options = options.value(&name, tensor.clone());
         taken.push((name, tensor));

@@ -30,6 +30,14 @@ pub enum Error {
     )]
     #[non_exhaustive]
     UnsupportedOps { ops: Vec<(String, String)> },
+    /// Nodes that need each other's results, so that none of them can come first.
+    #[error(
+        "not a valid ONNX model: the nodes [{}{}] form a cycle; export it again",
+        nodes.iter().take(8).join(", "),
+        if nodes.len() > 8 { ", ..." } else { "" }
+    )]
+    #[non_exhaustive]
+    Cycle { nodes: Vec<String> },
     /// An input, an output or an initializer is unusable.
     #[error("tensor `{name}`: {message}")]
     #[non_exhaustive]

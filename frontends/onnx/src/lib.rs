@@ -12,26 +12,32 @@
 
 mod builder;
 mod error;
+mod external;
+mod file;
+mod importer;
+mod inputs;
 mod known;
 mod model;
 mod node;
 mod ops;
+mod order;
 mod proto;
 mod tensors;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use bytes::Bytes;
 use opweld_ir::{Graph, Tensor};
 
 pub use error::Error;
+pub use model::Model;
 
 /// What to fix while importing. By default, nothing.
 #[derive(Debug, Clone, Default)]
 pub struct Options {
     sizes: BTreeMap<String, usize>,
     values: BTreeMap<String, Tensor>,
+    inputs: BTreeSet<String>,
 }
 
 impl Options {
@@ -42,8 +48,17 @@ impl Options {
         self
     }
 
+    /// Keeps an input that has an initializer as an input, after those that have none. Otherwise it
+    /// is a constant. A name that the model lacks is an error.
+    #[must_use]
+    pub fn input(mut self, name: &str) -> Self {
+        self.inputs.insert(name.into());
+        self
+    }
+
     /// Offers a value for an input. Only if that value decides a shape or an axis is it used, and
-    /// then the graph no longer has the input. A name that the model lacks is ignored.
+    /// then the graph no longer has the input. It implies [`Options::input`], but a name that the
+    /// model lacks is ignored.
     #[must_use]
     pub fn value(mut self, name: &str, tensor: Tensor) -> Self {
         self.values.insert(name.into(), tensor);
@@ -51,13 +66,10 @@ impl Options {
     }
 }
 
-/// Imports the model at `path`, and the external data that it names.
-///
-/// The files are mapped, not copied, and must not change while the graph's constants live.
+/// Imports the model at `path`, and the external data that it names. The graph does not depend on
+/// the files afterwards.
 pub fn load(path: impl AsRef<Path>, options: &Options) -> Result<Graph, Error> {
-    let path = path.as_ref();
-    let model = tensors::map(path).map_err(|cause| Error::Read { path: path.into(), cause })?;
-    model::import(model, path.parent(), options)
+    Model::load(path)?.import(options)
 }
 
 /// Imports a serialised model, whose memory the graph's constants share. It can have no external
@@ -66,18 +78,5 @@ pub fn from_bytes(
     model: impl AsRef<[u8]> + Send + 'static,
     options: &Options,
 ) -> Result<Graph, Error> {
-    model::import(Bytes::from_owner(model), None, options)
-}
-
-/// How many nodes the model at `path` has, constants and shape arithmetic included.
-#[doc(hidden)]
-pub fn node_count(path: &Path) -> Option<usize> {
-    let model: proto::Model = prost::Message::decode(tensors::map(path).ok()?).ok()?;
-    Some(model.graph?.node.len())
-}
-
-/// The names of a serialised model's inputs, those whose values decide shapes included.
-#[doc(hidden)]
-pub fn input_names(model: Bytes) -> Result<Vec<String>, Error> {
-    model::input_names(model)
+    Model::from_bytes(model)?.import(options)
 }

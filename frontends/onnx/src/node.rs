@@ -8,7 +8,7 @@ use opweld_ir::{DType, Size, Tensor, Value};
 use crate::builder::Builder;
 use crate::error::{Fault, Result, refuse};
 use crate::proto::{self, Attribute, Kind};
-use crate::tensors::{self, Storage};
+use crate::tensors;
 
 /// It notes what is read from it. An attribute or input that a translation never asks for might
 /// change the op's meaning, so the node is then refused.
@@ -16,20 +16,14 @@ pub(crate) struct Node<'m> {
     pub opset: i64,
     proto: &'m proto::Node,
     inputs: Vec<Option<Value>>,
-    storage: &'m Storage<'m>,
     inputs_read: Cell<usize>,
     unread: RefCell<Vec<&'m str>>,
 }
 
 impl<'m> Node<'m> {
-    pub fn new(
-        proto: &'m proto::Node,
-        opset: i64,
-        inputs: Vec<Option<Value>>,
-        storage: &'m Storage<'m>,
-    ) -> Self {
+    pub fn new(proto: &'m proto::Node, opset: i64, inputs: Vec<Option<Value>>) -> Self {
         let unread = RefCell::new(proto.attribute.iter().map(|a| a.name.as_str()).collect());
-        Self { opset, proto, inputs, storage, inputs_read: Cell::new(0), unread }
+        Self { opset, proto, inputs, inputs_read: Cell::new(0), unread }
     }
 
     pub fn check_all_read(&self) -> Result<()> {
@@ -60,6 +54,10 @@ impl<'m> Node<'m> {
         self.optional(position).ok_or_else(|| format!("input {position} is missing").into())
     }
 
+    pub fn replace_input(&mut self, position: usize, value: Value) {
+        self.inputs[position] = Some(value);
+    }
+
     /// The first `N` inputs.
     pub fn inputs<const N: usize>(&self) -> Result<[Value; N]> {
         let inputs: Vec<_> = (0..N).map(|position| self.input(position)).try_collect()?;
@@ -79,6 +77,8 @@ impl<'m> Node<'m> {
     fn attribute(&self, name: &str, kind: Kind) -> Result<Option<&'m Attribute>> {
         self.ignore(&[name]);
         match self.proto.attribute.iter().find(|attribute| attribute.name == name) {
+            // The first version of the format did not record an attribute's type.
+            Some(found) if found.kind == 0 => Ok(Some(found)),
             Some(found) if found.kind() != kind => {
                 refuse!("expected `{name}` to be of type {kind:?}, but found {:?}", found.kind())
             }
@@ -110,6 +110,11 @@ impl<'m> Node<'m> {
         Ok(self.attribute(name, Kind::Ints)?.map(|attribute| &*attribute.ints))
     }
 
+    /// A list that means nothing when it is empty, so that an empty one counts as left out.
+    pub fn nonempty_ints(&self, name: &str) -> Result<Option<&'m [i64]>> {
+        Ok(self.ints(name)?.filter(|list| !list.is_empty()))
+    }
+
     pub fn float(&self, name: &str) -> Result<Option<f64>> {
         Ok(self.attribute(name, Kind::Float)?.map(|attribute| attribute.f.into()))
     }
@@ -123,13 +128,14 @@ impl<'m> Node<'m> {
         Ok(self.attribute(name, Kind::Floats)?.map(|attribute| &*attribute.floats))
     }
 
+    /// The type `UNDEFINED`, which is 0, counts as left out.
     pub fn dtype(&self, name: &str) -> Result<Option<DType>> {
-        Ok(self.int(name)?.map(tensors::dtype).transpose()?)
+        Ok(self.int(name)?.filter(|&code| code != 0).map(tensors::dtype).transpose()?)
     }
 
     pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
         let stored = self.attribute(name, Kind::Tensor)?.and_then(|attribute| attribute.t.as_ref());
-        Ok(stored.map(|tensor| self.storage.read(tensor)).transpose()?)
+        Ok(stored.map(tensors::read).transpose()?)
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
@@ -137,9 +143,12 @@ impl<'m> Node<'m> {
         Ok(attribute.map(|attribute| String::from_utf8_lossy(&attribute.s).into()))
     }
 
-    /// What a string attribute selects among `choices`, of which the first is the default.
+    /// What a string attribute selects among `choices`, of which the first is the default. A blank
+    /// string counts as left out.
     pub fn choice<T: Clone>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let found = self.text(name)?.unwrap_or_else(|| choices[0].0.into());
+        let Some(found) = self.text(name)?.filter(|text| !text.is_empty()) else {
+            return Ok(choices[0].1.clone());
+        };
         match choices.iter().find(|(spelling, _)| *spelling == found) {
             Some((_, choice)) => Ok(choice.clone()),
             None => {

@@ -5,6 +5,8 @@ use prost::{Enumeration, Message};
 
 #[derive(Clone, Message)]
 pub struct Model {
+    #[prost(int64, tag = "1")]
+    pub ir_version: i64,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]

@@ -1,8 +1,8 @@
 """Compiled graphs, and the ways to get one."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol
@@ -76,50 +76,111 @@ class Module:
         return f"<opweld.Module ({listed(self._inputs)}) -> ({listed(self._outputs)})>"
 
 
-class _Specialising(Module):
-    """An ONNX model with inputs whose values decide shapes. It is compiled for each set of them."""
+class _Loaded(Module):
+    """An artifact's module, which has no graph to compile again."""
 
-    def __init__(
-        self, build: Callable[[dict[str, Any]], Module], names: list[str], why: str
-    ) -> None:
-        self._build, self._names, self._why = build, names, why
-        # By the names of the inputs that were bound, and then by their values.
-        self._modules: dict[tuple[str, ...], dict[tuple[Any, ...], Module]] = {}
+    def _arranged(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            return super()._arranged(args, named)
+        except Error as error:
+            if named.keys() <= self._inputs.keys():
+                raise
+            raise Error(
+                f"{error}; an artifact's inputs are fixed, so to override an ONNX initializer, "
+                "compile the model with `inputs=` that name it"
+            ) from None
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """The arguments of `compile`. For an ONNX model it refers to no file or array of the caller."""
+
+    origin: str | Path | _native.Onnx
+    flags: list[str]
+    plan: str | None
+    weights: dict[str, _native.Weight]
+    threads: int | None
+
+    def build(self, inputs: Mapping[str, Any]) -> Module:
+        engine = _native.compile(
+            self.origin, self.flags, self.weights, dict(inputs), self.threads, self.plan
+        )
+        return Module(engine, self.threads)
+
+
+class _Recompiling(Module):
+    """An ONNX model that a call may have to compile again.
+
+    It is compiled for each set of initializers that calls override, and for each set of values that
+    decide shapes. `first` is what `compile` made of it, or why that had to wait for a call.
+    """
+
+    def __init__(self, recipe: _Recipe, first: Module | str) -> None:
+        model = recipe.origin
+        assert isinstance(model, _native.Onnx)
+        self._recipe = recipe
+        self._first = first
+        self._required = [name for name in model.inputs() if name not in recipe.weights]
+        self._optional = [name for name in model.optional_inputs() if name not in recipe.weights]
+        self._known = frozenset([*self._required, *self._optional])
+        self._positional = self._required
+        # By the names that a call gave, then by those that were bound, and then by their values.
+        self._modules: dict[frozenset[str], dict[tuple[str, ...], dict[Any, Module]]] = {}
+        if isinstance(first, Module):
+            super().__init__(first._engine, first._threads)
+            self._positional = list(first._inputs)
+            self._modules[frozenset(first._inputs)] = {(): {(): first}}
 
     def __getattr__(self, name: str) -> Any:
         if name in ("_engine", "_inputs", "_outputs"):
-            raise Error(f"{self._why}, which in Python is `inputs=`")
+            raise Error(f"{self._first}, which in Python is `inputs=`")
         raise AttributeError(name)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        return self.run_into({}, *args, **named)
+        module, inputs = self._resolved(args, named)
+        return module(*inputs)
 
     def run_into(self, outputs: Mapping[str, Any], /, *args: Any, **named: Any) -> Any:
-        given = [*self._names[: len(args)], *named]
-        if len(args) > len(self._names) or sorted(given) != sorted(self._names):
+        module, inputs = self._resolved(args, named)
+        return module.run_into(outputs, *inputs)
+
+    def _resolved(
+        self, args: tuple[Any, ...], named: dict[str, Any]
+    ) -> tuple[Module, Sequence[Any]]:
+        """The module that serves a call, and its inputs in order."""
+        if isinstance(self._first, Module) and not named and len(args) == len(self._positional):
+            return self._first, args
+        tensors = dict(zip(self._positional, args, strict=False)) | named
+        is_each_named_once = len(tensors) == len(args) + len(named)
+        if not is_each_named_once or not set(self._required) <= tensors.keys() <= self._known:
+            expected = f"the inputs [{', '.join(self._required)}]"
+            if self._optional:
+                expected += f", and by name any of [{', '.join(self._optional)}]"
             found = f"{len(args)} by position and [{', '.join(named)}] by name"
-            raise Error(f"expected the inputs [{', '.join(self._names)}], but found {found}")
-        tensors = dict(zip(given, [*args, *named.values()], strict=True))
+            raise Error(f"expected {expected}, but found {found}")
         module = self._module_for(tensors)
-        return module.run_into(outputs, *(tensors[name] for name in module._inputs))
+        return module, [tensors[name] for name in module._inputs]
 
     def _module_for(self, tensors: dict[str, Any]) -> Module:
         def values(names: tuple[str, ...]) -> tuple[Any, ...]:
-            arrays = (np.asarray(tensors[name]) for name in names)
+            arrays = (np.asarray(_on_cpu(tensors[name])) for name in names)
             return tuple((array.dtype, array.shape, array.tobytes()) for array in arrays)
 
-        for bound, modules in list(self._modules.items()):
+        by_bound = self._modules.setdefault(frozenset(tensors), {})
+        for bound, modules in list(by_bound.items()):
             if module := modules.get(values(bound)):
                 return module
-        module = self._build(tensors)
-        bound = tuple(name for name in self._names if name not in module._inputs)
-        return self._modules.setdefault(bound, {}).setdefault(values(bound), module)
+        module = self._recipe.build({name: _on_cpu(tensor) for name, tensor in tensors.items()})
+        bound = tuple(sorted(name for name in tensors if name not in module._inputs))
+        return by_bound.setdefault(bound, {}).setdefault(values(bound), module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Specialising, (self._build, self._names, self._why)
+        return _Recompiling, (self._recipe, self._first)
 
     def __repr__(self) -> str:
-        return f"<opweld.Module ({', '.join(self._names)}), compiled when it is called>"
+        if isinstance(self._first, Module):
+            return repr(self._first)
+        return f"<opweld.Module ({', '.join(self._required)}), compiled when it is called>"
 
 
 def compile(
@@ -158,19 +219,35 @@ def compile(
         no_cache=no_cache,
         threads=threads,
     )
-    origin, constants = _origin(source), dict(weights or {})
-    build = partial(_build, origin, flags, constants, threads)
+    recipe = _Recipe(
+        origin=_origin(source),
+        flags=flags,
+        plan=None if plan is None else _native.read_text(plan),
+        weights=_copies(weights or {}),
+        threads=threads,
+    )
+    samples = dict(inputs or {})
     try:
-        return build(dict(inputs or {}))
+        module = recipe.build(samples)
     except _native.NeedsValue as error:
-        assert not isinstance(origin, str), "only ONNX has such inputs"
-        names = _native.onnx_inputs(origin if isinstance(origin, bytes) else origin.read_bytes())
-        return _Specialising(build, [name for name in names if name not in constants], str(error))
+        return _Recompiling(recipe, str(error))
+    model = recipe.origin
+    if not isinstance(model, _native.Onnx) or not model.optional_inputs():
+        return module
+    # What was bound stays bound, and the plan that was saved stays that of this module.
+    names = {*model.inputs(), *model.optional_inputs()} - module._inputs.keys()
+    bound = _copies({name: tensor for name, tensor in samples.items() if name in names})
+    flags = [flag for flag in flags if not flag.startswith("--save-plan=")]
+    return _Recompiling(replace(recipe, flags=flags, weights=bound | recipe.weights), module)
 
 
-def load(path: str | PathLike[str], *, threads: int | None = None) -> Module:
-    """Loads an artifact. It holds native code, so load only those that you trust."""
-    return Module(_native.load(Path(path), threads), threads)
+def load(path: str | PathLike[str], *, threads: int | None = None, mmap: bool = False) -> Module:
+    """Loads an artifact. It holds native code, so load only those that you trust.
+
+    With `mmap`, processes share the file's pages, and nothing may write to it while they do.
+    """
+    read = _native.map if mmap else _native.load
+    return _Loaded(read(Path(path), threads), threads)
 
 
 def to_flags(**options: Any) -> list[str]:
@@ -184,28 +261,36 @@ def to_flags(**options: Any) -> list[str]:
     return flags
 
 
-def _origin(source: str | bytes | PathLike[str] | OnnxModel) -> str | bytes | Path:
+def _origin(source: str | bytes | PathLike[str] | OnnxModel) -> str | Path | _native.Onnx:
     # Both forms of a graph have braces, and a file's name ends in its format.
     if isinstance(source, str) and "{" in source and not source.endswith((".ow", ".json", ".onnx")):
         return source
     if isinstance(source, str | PathLike):
-        return Path(source)
+        path = Path(source)
+        return _native.Onnx(path) if path.suffix.lower() == ".onnx" else path
     if isinstance(source, bytes):
-        return source
+        return _native.Onnx(source)
     if hasattr(source, "SerializeToString"):
-        return source.SerializeToString()
+        return _native.Onnx(source.SerializeToString())
     raise TypeError(f"expected a path, a graph's text or an ONNX model, but found {type(source)}")
 
 
-def _build(
-    origin: str | bytes | Path,
-    flags: list[str],
-    weights: dict[str, Any],
-    threads: int | None,
-    inputs: dict[str, Any],
-) -> Module:
-    return Module(_native.compile(origin, flags, weights, inputs, threads), threads)
+def _copies(tensors: Mapping[str, Any]) -> dict[str, _native.Weight]:
+    return {name: _native.Weight.of(name, tensor) for name, tensor in tensors.items()}
+
+
+def _on_cpu(tensor: Any) -> Any:
+    return tensor.detach().cpu() if hasattr(tensor, "__torch_dispatch__") else tensor
 
 
 def _unpickle(artifact: bytes, threads: int | None) -> Module:
     return Module(_native.load(artifact, threads), threads)
+
+
+# Release 0.1.0 pickled a model that compiles at its call as `_Specialising(partial(_build, ...))`.
+_build = _Recipe
+
+
+def _Specialising(build: Any, _names: list[str], why: str) -> Module:  # noqa: N802
+    origin, flags, weights, threads = build.args
+    return _Recompiling(_Recipe(_origin(origin), flags, None, _copies(weights), threads), why)

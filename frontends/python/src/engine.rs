@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use bytes::Bytes;
 use itertools::Itertools;
 use opweld::{Artifact, ArtifactError, DType, Device, Module, RunError, Signature, Tensor};
 use opweld_cli::embed::{self, Built};
@@ -19,6 +18,7 @@ use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 use crate::array::Array;
 use crate::call::Call;
 use crate::graph::Graph;
+use crate::source::{Onnx, Weight};
 use crate::{NeedsValue, error};
 
 static COMPILES: AtomicU64 = AtomicU64::new(0);
@@ -30,21 +30,23 @@ pub(crate) fn totals() -> (u64, f64) {
     (COMPILES.load(Relaxed), NANOSECONDS.load(Relaxed) as f64 / 1e9)
 }
 
-/// `source` is a path, a text, a serialised ONNX model or a built graph.
+/// `source` is a path, a text, an ONNX model or a built graph. `plan` is the text of `--plan`.
 #[pyfunction]
+#[pyo3(signature = (source, flags, weights, inputs, threads, plan = None))]
 pub(crate) fn compile(
     source: &Bound<'_, PyAny>,
     flags: Vec<String>,
     weights: &Bound<'_, PyDict>,
     inputs: &Bound<'_, PyDict>,
     threads: Option<NonZero<usize>>,
+    plan: Option<String>,
 ) -> PyResult<Engine> {
     let (text, path, graph);
     let origin = if source.is_instance_of::<PyString>() {
         text = source.extract::<String>()?;
         Origin::Text(&text)
-    } else if let Ok(model) = source.cast::<PyBytes>() {
-        Origin::Onnx(Bytes::copy_from_slice(model.as_bytes()))
+    } else if let Ok(onnx) = source.cast::<Onnx>() {
+        Origin::Onnx(&onnx.get().model, &onnx.get().name)
     } else if let Ok(built) = source.cast::<Graph>() {
         graph = built.borrow().0.clone();
         Origin::Built(&graph)
@@ -53,7 +55,7 @@ pub(crate) fn compile(
         Origin::File(&path)
     };
     let (weights, mut inputs, started) = (named(weights)?, named(inputs)?, Instant::now());
-    let build = AssertUnwindSafe(|| embed::build(&origin, &flags, weights, &mut inputs));
+    let build = AssertUnwindSafe(|| embed::build(&origin, &flags, plan, weights, &mut inputs));
     let built = source.py().detach(|| catch_unwind(build));
     let built = built.map_err(|_| error("the compiler failed, which is a fault in opweld"))?;
     let built = built.map_err(|cause| match cause.downcast_ref() {
@@ -73,6 +75,9 @@ pub(crate) fn compile(
 fn named(tensors: &Bound<'_, PyDict>) -> PyResult<Named> {
     let copy = |(name, object): (Bound<PyAny>, Bound<PyAny>)| {
         let name = name.extract::<String>()?;
+        if let Ok(weight) = object.cast::<Weight>() {
+            return Ok((name, weight.get().0.clone()));
+        }
         Array::to_read(&name, &object)?.to_tensor().map(|tensor| (name, tensor))
     };
     tensors.iter().map(copy).collect()
@@ -83,7 +88,7 @@ fn named(tensors: &Bound<'_, PyDict>) -> PyResult<Named> {
 pub(crate) fn load(source: &Bound<'_, PyAny>, threads: Option<NonZero<usize>>) -> PyResult<Engine> {
     let artifact = match source.cast::<PyBytes>() {
         Ok(bytes) => {
-            // A tensor's memory is aligned, as the weights of a mapped file are.
+            // A tensor's memory is aligned, as the weights must be to be read fastest.
             let copy = Tensor::new(&[bytes.as_bytes().len()], bytes.as_bytes()).map_err(error)?;
             Artifact::from_bytes(copy).map_err(error)?
         }
@@ -95,9 +100,17 @@ pub(crate) fn load(source: &Bound<'_, PyAny>, threads: Option<NonZero<usize>>) -
     Ok(Engine::new(artifact, threads))
 }
 
+/// Like `load`, but the weights stay in the file's own pages.
 #[pyfunction]
-pub(crate) fn onnx_inputs(model: &[u8]) -> PyResult<Vec<String>> {
-    opweld_onnx::input_names(Bytes::copy_from_slice(model)).map_err(error)
+pub(crate) fn map(
+    py: Python<'_>,
+    path: PathBuf,
+    threads: Option<NonZero<usize>>,
+) -> PyResult<Engine> {
+    // SAFETY: `opweld.load` asks whoever passes `mmap` to leave the file as it is.
+    let artifact = py.detach(|| unsafe { Artifact::map(&path) });
+    let artifact = artifact.map_err(|cause| error(opweld_cli::engine::naming(&path, cause)))?;
+    Ok(Engine::new(artifact, threads))
 }
 
 #[pyclass(frozen, module = "opweld._native")]

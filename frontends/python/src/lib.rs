@@ -6,6 +6,7 @@ mod dtype;
 mod engine;
 mod graph;
 mod size;
+mod source;
 mod threads;
 
 use std::ffi::OsString;
@@ -44,7 +45,9 @@ fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::engine::{Engine, compile, load, onnx_inputs, totals};
+    use super::engine::{Engine, compile, load, map, totals};
+    #[pymodule_export]
+    use super::source::{Onnx, Weight, read_text};
     #[pymodule_export]
     use super::threads::borrow_threads;
     #[pymodule_export]

@@ -3,6 +3,7 @@
 import doctest
 import multiprocessing
 import pickle
+import shutil
 import subprocess
 import sys
 import threading
@@ -144,6 +145,80 @@ def test_an_onnx_model_is_specialised_on_values_that_decide_shapes(tmp_path):
     with pytest.raises(opweld.Error, match="`shape` decides a shape"):
         module.save(tmp_path / "f.owa")
     assert list(opweld.compile(model, inputs={"shape": np.array([2, 3])}).inputs) == ["x"]
+
+
+def onnx_model(text, **initializers):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+    for name, array in initializers.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return model
+
+
+def test_an_input_overrides_its_initializer_only_by_name(tmp_path):
+    text = "f (float[2] w, float[2] x) => (float[2] y) { y = Sub(x, w) }"
+    x, w, other = np.float32([[10, 20], [1, 2], [3, 5]])
+    model = onnx_model(text, w=w)
+    module = opweld.compile(model)
+    before = opweld.stats()["compiles"]
+    assert list(module.inputs) == ["x"]
+    assert module(x, w=other).tolist() == [7, 15]
+    assert module(w=x, x=x).tolist() == [0, 0]
+    assert module(x).tolist() == module(x=x).tolist() == [9, 18]
+    assert opweld.stats()["compiles"] == before + 1
+    assert pickle.loads(pickle.dumps(module))(x, w=other).tolist() == [7, 15]
+    with pytest.raises(opweld.Error, match=r"inputs \[x\], and by name any of \[w\]"):
+        module(x, other)
+
+    assert opweld.compile(model, weights={"w": other})(x).tolist() == [7, 15]
+    kept = opweld.compile(model, inputs={"w": other})
+    assert list(kept.inputs) == ["x", "w"]
+    assert [kept(x, x).tolist(), kept(x).tolist()] == [[0, 0], [9, 18]]
+
+    kept.save(tmp_path / "kept.owa")
+    assert opweld.load(tmp_path / "kept.owa")(x, w=other).tolist() == [7, 15]
+    module.save(tmp_path / "folded.owa")
+    with pytest.raises(opweld.Error, match=r"no input `w`.* override an ONNX initializer"):
+        opweld.load(tmp_path / "folded.owa")(x, w=other)
+
+
+def test_an_override_that_decides_a_shape_is_compiled_for_each_value():
+    text = "f (float[6] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
+    module = opweld.compile(onnx_model(text, shape=np.array([2, 3])))
+    assert module(random(6)).shape == (2, 3)
+    for shape in ((3, 2), (1, 6)):
+        assert module(random(6), shape=np.array(shape)).shape == shape
+
+
+def test_a_module_depends_on_no_file_or_array(tmp_path):
+    def table(value):
+        text = "f (int64[1] i) => (float[1, 512] y) { y = Gather(t, i) }"
+        return onnx_model(text, t=np.full((512, 512), value, np.float32))
+
+    onnx.save(table(1), tmp_path / "whole.onnx")
+    onnx.save(table(1), tmp_path / "split.onnx", save_as_external_data=True, location="t.bin")
+    opweld.compile(table(1)).save(tmp_path / "one.owa")
+    opweld.compile(table(2)).save(tmp_path / "two.owa")
+    modules = [opweld.compile(tmp_path / name) for name in ("whole.onnx", "split.onnx")]
+    modules.append(opweld.load(tmp_path / "one.owa"))
+    shutil.copyfile(tmp_path / "two.owa", tmp_path / "one.owa")
+    (tmp_path / "whole.onnx").write_bytes(b"")
+    (tmp_path / "t.bin").write_bytes(b"")
+    for module in modules:
+        assert module(np.array([500])).min() == 1
+    assert opweld.load(tmp_path / "two.owa", mmap=True)(np.array([500])).min() == 2
+
+
+def test_a_module_that_compiles_at_its_call_depends_on_no_file_or_array(tmp_path):
+    text = "f (int64[2] s, float[512] x) => (float[a, b] y) { z = Add(x, w) y = Reshape(z, s) }"
+    x = np.ones(512, np.float32)
+    onnx.save(onnx_model(text, w=x), tmp_path / "f.onnx", save_as_external_data=True)
+    opweld.compile(AFFINE, save_plan=tmp_path / "plan.json")
+    module = opweld.compile(tmp_path / "f.onnx", weights={"x": x}, plan=tmp_path / "plan.json")
+    x[:] = 7
+    for file in tmp_path.iterdir():
+        file.unlink()
+    for copy in (module, pickle.loads(pickle.dumps(module))):
+        np.testing.assert_array_equal(copy(np.array([2, 256])), np.full((2, 256), 2))
 
 
 def test_errors_name_the_cause(affine, tmp_path):

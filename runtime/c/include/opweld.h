@@ -86,10 +86,14 @@ const char *opweld_last_error(void);
 // The bytes of one element, or 0 for a number that is no dtype.
 size_t opweld_dtype_bytes(uint32_t dtype);
 
-// Maps an artifact, or gives NULL. It holds native code, so load only those that you trust.
+// Reads an artifact, or gives NULL. It holds native code, so load only those that you trust.
 struct OpweldModule *opweld_load(const char *path);
 
-// Likewise, from a copy of an artifact's bytes.
+// Likewise, but maps the file, so that processes share its weights. Nothing may write to the file
+// until the module is freed.
+struct OpweldModule *opweld_load_mapped(const char *path);
+
+// Like `opweld_load`, from a copy of an artifact's bytes.
 struct OpweldModule *opweld_load_bytes(const void *bytes, size_t len);
 
 // NULL is allowed. No other thread may be using the module.

@@ -51,6 +51,15 @@ fn array<T>(start: *const T, count: usize, what: &str) -> Result<*mut [T]> {
     )
 }
 
+/// `path` is null or a C string.
+unsafe fn path_at<'a>(path: *const c_char) -> Result<&'a OsStr> {
+    if path.is_null() {
+        return given(None, "a path");
+    }
+    // SAFETY: the caller's.
+    Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()))
+}
+
 fn loaded(artifact: impl FnOnce() -> Result<Artifact>) -> *mut OpweldModule {
     let load = || {
         let module = Module::new(artifact()?)?;
@@ -99,17 +108,22 @@ pub extern "C" fn opweld_dtype_bytes(dtype: u32) -> usize {
     guarded(|| dtype_of(dtype)).map_or(0, |dtype| dtype.bytes())
 }
 
-/// Maps an artifact, or gives NULL. It holds native code, so load only those that you trust.
+/// Reads an artifact, or gives NULL. It holds native code, so load only those that you trust.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opweld_load(path: *const c_char) -> *mut OpweldModule {
-    loaded(|| {
-        // SAFETY: the caller gives a C string.
-        let path = given((!path.is_null()).then(|| unsafe { CStr::from_ptr(path) }), "a path")?;
-        Ok(Artifact::load(OsStr::from_bytes(path.to_bytes()))?)
-    })
+    // SAFETY: the caller gives a C string.
+    loaded(|| Ok(Artifact::load(unsafe { path_at(path) }?)?))
 }
 
-/// Likewise, from a copy of an artifact's bytes.
+/// Likewise, but maps the file, so that processes share its weights. Nothing may write to the file
+/// until the module is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opweld_load_mapped(path: *const c_char) -> *mut OpweldModule {
+    // SAFETY: the caller gives a C string, and leaves the file as it is.
+    loaded(|| Ok(unsafe { Artifact::map(path_at(path)?) }?))
+}
+
+/// Like `opweld_load`, from a copy of an artifact's bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opweld_load_bytes(bytes: *const c_void, len: usize) -> *mut OpweldModule {
     loaded(|| {

@@ -33,6 +33,7 @@ int main(int argc, char **argv) {
     REFUSED(opweld_load(NULL), "NULL");
     REFUSED(opweld_load("absent.owa"), "cannot read absent.owa");
     REFUSED(opweld_load(argv[0]), "not an opweld artifact");
+    REFUSED(opweld_load_mapped(argv[0]), "not an opweld artifact");
     OpweldModule *module = load_from_memory(argv[1]);
 
     OpweldPort port;

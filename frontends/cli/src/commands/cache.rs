@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use opweld::Cache;
 
-use crate::args::CacheAction;
+use crate::args::{CacheAction, unused_cache_notice};
 use crate::report::{bytes, counted, say};
 
 pub fn cache(action: CacheAction) -> Result<()> {
@@ -12,7 +12,10 @@ pub fn cache(action: CacheAction) -> Result<()> {
     let (folder, usage) = (cache.folder().display(), cache.usage());
     let held = format!("{}, {}", counted(usage.entries, "entry", "entries"), bytes(usage.bytes));
     match action {
-        CacheAction::Info => say(format!("{folder}: {held} of at most {}", bytes(cache.limit()))),
+        CacheAction::Info => {
+            say(format!("{folder}: {held} of at most {}", bytes(cache.limit())))?;
+            unused_cache_notice(&cache).map_or(Ok(()), say)
+        }
         CacheAction::Clear => {
             cache.clear().with_context(|| format!("cannot clear {folder}"))?;
             say(format!("{folder}: removed {held}"))

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use opweld::{Audit, Departure, Graph, Options, PrecisionPlan, Target};
+use opweld::{Audit, Departure, Graph, Options, PrecisionPlan, Target, Tensor};
 
 use super::against::against_fp32;
 use super::say_if_random;
@@ -15,69 +15,51 @@ use crate::golden::{Case, Fusion, Golden};
 use crate::inputs::Inputs;
 use crate::report::{counted, say};
 use crate::source::Source;
-use crate::tensors::{Named, borrowed, named};
+use crate::tensors::{borrowed, named};
 
-pub fn check(Check { graph: path, bless, against, kernels, wrt, call }: &Check) -> Result<()> {
-    let build = &call.build;
-    // A golden's outputs belong to its own inputs, weights, sizes and gradients.
-    let has_own_values = build.inputs.is_some()
-        || build.weights.is_some()
-        || !build.sizes.is_empty()
-        || !wrt.is_empty();
-    let is_stored = Golden::path(path).exists() && !has_own_values;
-    let (graph, mut golden) = if is_stored { stored(path)? } else { uncomputed(path, build, wrt)? };
-    let signature = graph.signature();
-    let arranged = golden.cases.iter().map(|case| {
-        let inputs = signature.arrange(&borrowed(&case.inputs))?;
-        signature.bind(&inputs).map(|_| inputs)
-    });
-    let calls: Vec<_> = arranged
-        .try_collect()
-        .context("cannot keep the golden's inputs (delete it, or pass --inputs)")?;
-    let largest =
-        calls.iter().max_by_key(|inputs| inputs.iter().map(|input| input.count()).sum::<usize>());
-    let calibration =
-        Inputs { tensors: largest.into_iter().flatten().copied().cloned().collect(), notice: None };
-    let plan = build.policies.plan(&graph, &build.options(), Some(&calibration))?;
-    if against.is_some() {
-        return conclude(path, against_fp32(&graph, &plan, &calls, call)?);
+/// A golden that exists is always checked. Options that it does not cover, such as other sizes or
+/// policies, add a check against the interpreter.
+pub fn check(args: &Check) -> Result<()> {
+    let path = &args.graph;
+    let build = &args.call.build;
+    if args.bless {
+        return conclude(path, bless(args)?.against_golden(args)?);
     }
-
-    // Under other policies, a golden has only its inputs to give.
-    let is_golden = (is_stored || *bless) && plan == PrecisionPlan::default();
+    let stored = if Golden::exists(path) { Some(Subject::stored(path)?) } else { None };
+    let own;
+    let subject = match &stored {
+        Some(stored) if !has_own_values(args) => stored,
+        _ => {
+            own = Subject::from_args(args)?;
+            &own
+        }
+    };
+    let calibration = subject.largest_inputs()?;
+    let plan = build.policies.plan(&subject.graph, &build.options(), Some(&calibration))?;
+    let is_covered = stored.is_some() && !has_own_values(args) && plan == PrecisionPlan::default();
     ensure!(
-        is_golden || !build.is_interpreted(),
+        is_covered || args.against.is_some() || !build.is_interpreted(),
         "--backend interp would compare the interpreter with itself; it needs a golden, {}, and \
          that golden's inputs",
         Golden::path(path).display()
     );
-    if *bless || !is_golden {
-        golden = interpreted(&graph, &plan, golden)?;
-    }
-    if *bless {
-        golden = blessed(path, &graph, &golden)?;
-    }
-    match is_golden {
-        true => say(format!("against {}, from {}", Golden::path(path).display(), golden.origin))?,
-        false => say("against the interpreter")?,
-    }
 
     let mut failures = 0;
-    if build.is_interpreted() {
-        failures += check_values(&Engine::Interpreted(graph.clone()), &golden, None)?;
-    } else {
-        // Against the interpreter, a graph that rounds has only a loose bound as a whole.
-        let is_always = *kernels || !is_golden && is_narrow(&opweld::rounded(&graph, &plan)?);
-        for options in options_by_target(&plan, &calibration, call) {
-            let engine = Engine::compile(&graph, &options)?.with_threads(call.threads);
-            let kernels = Kernels { graph: &graph, options: &options, is_always };
-            failures += check_values(&engine, &golden, Some(kernels))?;
-        }
+    if let Some(stored) = &stored {
+        failures += stored.against_golden(args)?;
     }
-    if is_golden && !build.no_fuse && !build.is_interpreted() && Fusion::path(path).exists() {
-        failures += check_fusion(path, &graph, &golden)?;
+    if args.against.is_some() {
+        failures += against_fp32(&subject.graph, &plan, &subject.calls()?, &args.call)?;
+    } else if !is_covered {
+        failures += subject.against_interpreter(&plan, args)?;
     }
     conclude(path, failures)
+}
+
+/// A golden's outputs belong to its own inputs, weights, sizes and gradients.
+fn has_own_values(args: &Check) -> bool {
+    let Build { inputs, weights, sizes, .. } = &args.call.build;
+    inputs.is_some() || weights.is_some() || !sizes.is_empty() || !args.wrt.is_empty()
 }
 
 fn conclude(path: &Path, failures: usize) -> Result<()> {
@@ -85,39 +67,141 @@ fn conclude(path: &Path, failures: usize) -> Result<()> {
     Ok(())
 }
 
-fn stored(path: &Path) -> Result<(Graph, Golden)> {
-    let golden = Golden::read(path)?;
-    Ok((Source::load(path, golden.fixed.clone(), &mut Named::new())?.graph, golden))
-}
-
-/// A golden of one case, which has no outputs yet.
-fn uncomputed(path: &Path, build: &Build, wrt: &[String]) -> Result<(Graph, Golden)> {
-    let (source, tensors) = Source::from_args(path, build)?;
-    let Source { graph, fixed } = source.differentiated(wrt)?;
-    let signature = graph.signature();
-    let inputs = Inputs::new(&signature, build.inputs.as_deref().zip(tensors), &[])?;
-    say_if_random(&inputs)?;
-    let case = Case { inputs: named(signature.inputs(), inputs.tensors), outputs: Vec::new() };
-    Ok((graph, Golden::interpreted(fixed, vec![case])))
-}
-
-/// The golden's inputs, with what the graph now makes of them.
-fn interpreted(
-    graph: &Graph,
-    plan: &PrecisionPlan,
-    Golden { fixed, cases, .. }: Golden,
-) -> Result<Golden> {
-    let cases = cases.into_iter().map(|case| Case::interpreted(graph, plan, case.inputs));
-    Ok(Golden::interpreted(fixed, cases.try_collect()?))
-}
-
 /// Writes the golden and reads it back, so that this check is the one that later runs will make.
-fn blessed(path: &Path, graph: &Graph, golden: &Golden) -> Result<Golden> {
-    let fusion = Fusion::of(graph)?;
-    golden.write(path)?;
+fn bless(args: &Check) -> Result<Subject> {
+    let path = &args.graph;
+    let golden_path = Golden::path(path);
+    let fusion_path = Fusion::path(path);
+    let origin = if args.replace_values { None } else { foreign_origin(path)? };
+    if let Some(origin) = &origin
+        && has_own_values(args)
+    {
+        bail!(
+            "{} holds values from {origin}, which would be lost; to replace them with the \
+             interpreter's, add --replace-values",
+            golden_path.display()
+        );
+    }
+    let keeps_inputs = Golden::exists(path) && !has_own_values(args);
+    let subject = if keeps_inputs { Subject::stored(path)? } else { Subject::from_args(args)? };
+    // Blessing allows no policy but fp32, so this only serves `--save-plan`.
+    let build = &args.call.build;
+    let calibration = subject.largest_inputs()?;
+    let plan = build.policies.plan(&subject.graph, &build.options(), Some(&calibration))?;
+    let fusion = Fusion::of(&subject.graph)?;
+    if let Some(origin) = origin {
+        fusion.write(path)?;
+        say(format!(
+            "wrote {}, and kept the values from {origin}; --replace-values would replace them",
+            fusion_path.display()
+        ))?;
+        return Ok(subject);
+    }
+    subject.interpreted(&plan)?.write(path)?;
     fusion.write(path)?;
-    say(format!("wrote {} and {}", Golden::path(path).display(), Fusion::path(path).display()))?;
-    Golden::read(path)
+    say(format!("wrote {} and {}", golden_path.display(), fusion_path.display()))?;
+    Ok(Subject { graph: subject.graph, golden: Golden::read(path)? })
+}
+
+/// Where the stored golden's values came from, if the interpreter cannot make them again.
+fn foreign_origin(path: &Path) -> Result<Option<String>> {
+    if !Golden::exists(path) {
+        return Ok(None);
+    }
+    let golden = Golden::read(path).context("cannot tell what --bless would replace; delete it")?;
+    Ok(if golden.is_interpreted() { None } else { Some(golden.origin) })
+}
+
+/// A graph, and the calls to check it on.
+struct Subject {
+    graph: Graph,
+    /// Its cases have no outputs unless it was stored.
+    golden: Golden,
+}
+
+impl Subject {
+    fn stored(path: &Path) -> Result<Self> {
+        let golden = Golden::read(path)?;
+        let graph = golden.graph(path)?;
+        Ok(Self { graph, golden })
+    }
+
+    fn from_args(Check { graph: path, wrt, call, .. }: &Check) -> Result<Self> {
+        let (source, tensors) = Source::from_args(path, &call.build)?;
+        let Source { graph, fixed, .. } = source.differentiated(wrt)?;
+        let signature = graph.signature();
+        let inputs = Inputs::new(&signature, call.build.inputs.as_deref().zip(tensors), &[])?;
+        say_if_random(&inputs)?;
+        let case = Case { inputs: named(signature.inputs(), inputs.tensors), outputs: Vec::new() };
+        Ok(Self { graph, golden: Golden::interpreted(fixed, vec![case]) })
+    }
+
+    /// The inputs of each case, in the graph's order.
+    fn calls(&self) -> Result<Vec<Vec<&Tensor>>> {
+        let signature = self.graph.signature();
+        let arranged = self.golden.cases.iter().map(|case| {
+            let inputs = signature.arrange(&borrowed(&case.inputs))?;
+            signature.bind(&inputs).map(|_| inputs)
+        });
+        let calls: Result<_, _> = arranged.collect();
+        calls.context("the golden's inputs do not fit (delete it, or pass --inputs and --bless)")
+    }
+
+    /// What policies are calibrated on, and kernels tuned on.
+    fn largest_inputs(&self) -> Result<Inputs> {
+        let count = |inputs: &Vec<&Tensor>| inputs.iter().map(|input| input.count()).sum::<usize>();
+        let largest = self.calls()?.into_iter().max_by_key(count).unwrap_or_default();
+        Ok(Inputs { tensors: largest.into_iter().cloned().collect(), notice: None })
+    }
+
+    /// The same inputs, with what the interpreter makes of them.
+    fn interpreted(&self, plan: &PrecisionPlan) -> Result<Golden> {
+        let interpret = |case: &Case| Case::interpreted(&self.graph, plan, case.inputs.clone());
+        let cases = self.golden.cases.iter().map(interpret).try_collect()?;
+        Ok(Golden::interpreted(self.golden.fixed.clone(), cases))
+    }
+
+    /// Like the other checks, it gives the number of failures.
+    fn against_golden(&self, args: &Check) -> Result<usize> {
+        let Self { graph, golden } = self;
+        let path = &args.graph;
+        let build = &args.call.build;
+        say(format!("against {}, from {}", Golden::path(path).display(), golden.origin))?;
+        if build.is_interpreted() {
+            return check_values(&Engine::Interpreted(graph.clone()), golden, None);
+        }
+        let plan = PrecisionPlan::default();
+        let mut failures = self.check_targets(golden, &plan, args.kernels, &args.call)?;
+        if !build.no_fuse && Fusion::path(path).symlink_metadata().is_ok() {
+            failures += check_fusion(path, graph, golden)?;
+        }
+        Ok(failures)
+    }
+
+    fn against_interpreter(&self, plan: &PrecisionPlan, args: &Check) -> Result<usize> {
+        let expected = self.interpreted(plan)?;
+        say("against the interpreter")?;
+        // Against the interpreter, a graph that rounds has only a loose bound as a whole.
+        let checks_kernels = args.kernels || is_narrow(&opweld::rounded(&self.graph, plan)?);
+        self.check_targets(&expected, plan, checks_kernels, &args.call)
+    }
+
+    fn check_targets(
+        &self,
+        expected: &Golden,
+        plan: &PrecisionPlan,
+        checks_kernels: bool,
+        call: &Call,
+    ) -> Result<usize> {
+        let graph = &self.graph;
+        let mut failures = 0;
+        for options in options_by_target(plan, &self.largest_inputs()?, call) {
+            let engine = Engine::compile(graph, &options)?.with_threads(call.threads);
+            let kernels = Kernels { graph, options: &options, is_always: checks_kernels };
+            failures += check_values(&engine, expected, Some(kernels))?;
+        }
+        Ok(failures)
+    }
 }
 
 /// One for each target, since an artifact for several would run only the fastest.

@@ -12,6 +12,7 @@ use super::load_uncalled;
 use crate::args::{Compile, Emit};
 use crate::files::{extension, is_device, write_with};
 use crate::report::{self, counted, say};
+use crate::source::Source;
 
 pub fn compile(args: &Compile) -> Result<()> {
     match (args.emit, &args.out) {
@@ -25,7 +26,7 @@ pub fn compile(args: &Compile) -> Result<()> {
 }
 
 fn emit(args: &Compile, stage: Emit) -> Result<String> {
-    let (graph, options, _) = load_uncalled(&args.graph, &args.build)?;
+    let (Source { graph, .. }, options, _) = load_uncalled(&args.graph, &args.build)?;
     let stage = match stage {
         Emit::Ir => return Ok(graph.to_string()),
         Emit::Json => return Ok(graph.to_json()),
@@ -47,14 +48,14 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
         path.display()
     );
     let started = Instant::now();
-    let (graph, options, _) = load_uncalled(&args.graph, &args.build)?;
-    let artifact = opweld::compile(&graph, &options)?;
+    let (Source { graph, onnx_nodes, .. }, options, _) = load_uncalled(&args.graph, &args.build)?;
+    let size = source_size(&graph, onnx_nodes);
+    let artifact = opweld::compile_owned(graph, &options)?;
     let time = started.elapsed();
     artifact.save(path)?;
 
     say(format!(
-        "{} -> {}, compiled in {}; wrote {} ({})",
-        source_size(&args.graph, &graph),
+        "{size} -> {}, compiled in {}; wrote {} ({})",
         artifact.programs().iter().map(launch_count).join(" and "),
         report::time(time),
         path.display(),
@@ -63,9 +64,9 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
 }
 
 /// An ONNX model's constants and shape arithmetic are nodes too, though none of them is an op.
-fn source_size(path: &Path, graph: &Graph) -> String {
+fn source_size(graph: &Graph, onnx_nodes: Option<usize>) -> String {
     let ops = counted(op_count(graph), "op", "ops");
-    match (extension(path) == "onnx").then(|| opweld_onnx::node_count(path)).flatten() {
+    match onnx_nodes {
         Some(nodes) => format!("{} -> {ops}", counted(nodes, "ONNX node", "ONNX nodes")),
         None => ops,
     }

@@ -8,9 +8,10 @@ use crate::args::Explain;
 use crate::files::{extension, write_with};
 use crate::page;
 use crate::report::{self, say};
+use crate::source::Source;
 
 pub fn explain(args: &Explain) -> Result<()> {
-    let (graph, options, inputs) = load_uncalled(&args.graph, &args.build)?;
+    let (Source { graph, .. }, options, inputs) = load_uncalled(&args.graph, &args.build)?;
     let print = |explanation: &Explanation| match args.json {
         true => say(serde_json::to_string_pretty(explanation)?),
         false => say(explanation),

@@ -13,7 +13,7 @@ mod run;
 use std::path::Path;
 
 use anyhow::Result;
-use opweld::{Graph, Options};
+use opweld::Options;
 
 pub use bench::bench;
 pub use cache::cache;
@@ -31,12 +31,13 @@ use crate::source::Source;
 
 /// Loads a graph that will not be called, the options to compile it with, and any inputs that decided
 /// no shape, which must still fit it.
-fn load_uncalled(path: &Path, build: &Build) -> Result<(Graph, Options, Option<Inputs>)> {
-    let (Source { graph, .. }, unused) = Source::from_args(path, build)?;
+fn load_uncalled(path: &Path, build: &Build) -> Result<(Source, Options, Option<Inputs>)> {
+    let (source, unused) = Source::from_args(path, build)?;
+    let graph = &source.graph;
     let file = build.inputs.as_deref().zip(unused.filter(|tensors| !tensors.is_empty()));
     let given = file.map(|file| Inputs::new(&graph.signature(), Some(file), &[])).transpose()?;
-    let (_, options) = build.settled(&graph, given.as_ref(), None)?;
-    Ok((graph, options, given))
+    let (_, options) = build.settled(graph, given.as_ref(), None)?;
+    Ok((source, options, given))
 }
 
 fn say_if_random(inputs: &Inputs) -> Result<()> {

@@ -1,15 +1,16 @@
-//! The safetensors format. Files are mapped and written in place, so no tensor is copied.
+//! The safetensors format. Each tensor is read into memory of its own, and written from where it is.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufReader, Read, Take, Write};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use itertools::Itertools;
 use opweld::{DType, Tensor};
+use opweld_ir::read_bytes;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::Named;
 
@@ -36,37 +37,47 @@ const DTYPES: [(DType, Dtype); 15] = [
 
 /// The file starts with the length of its header, in this many bytes.
 const PREFIX: usize = size_of::<u64>();
+/// The format's own limit.
+const LONGEST_HEADER: u64 = 100_000_000;
 
 pub fn read(file: &File) -> Result<(Named, Notes)> {
-    // SAFETY: opweld replaces files and never writes into them, and asks the same of other programs
-    // while it runs.
-    let bytes = unsafe { opweld_ir::map_file(file) }?;
-    let (header_len, header) =
-        SafeTensors::read_metadata(&bytes).map_err(|error| malformed(&error, bytes.len()))?;
-    let data = bytes.slice(PREFIX + header_len..);
-    let tensor = |(name, info): (String, &TensorInfo)| -> Result<_> {
-        let (dtype, _) =
-            DTYPES.iter().find(|(_, stored)| *stored == info.dtype).with_context(|| {
-                let known = DTYPES.iter().map(|(_, stored)| stored).join(", ");
-                format!("tensor `{name}`: expected one of {known}, but found {}", info.dtype)
-            })?;
+    let len = file.metadata()?.len();
+    let mut reader = BufReader::new(file).take(len);
+    let header = read_header(&mut reader).map_err(|error| {
+        anyhow!("expected a safetensors file, but found {len} bytes that are not one: {error}")
+    })?;
+    ensure!(
+        header.data_len() as u64 == reader.limit(),
+        "expected as much data as the safetensors header lists, but found a file of {len} bytes; \
+         is it complete?"
+    );
+    // The header has been checked to list tensors that follow each other with no gaps.
+    let in_order = header.tensors().into_iter().sorted_by_key(|(_, info)| info.data_offsets);
+    let mut tensors = Named::new();
+    for (name, info) in in_order {
+        let dtype = dtype(info.dtype).with_context(|| format!("tensor `{name}`"))?;
         let (start, end) = info.data_offsets;
-        Ok((name, Tensor::from_bytes(*dtype, &info.shape, data.slice(start..end))?))
-    };
-    let by_name = header.tensors().into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
-    Ok((by_name.map(tensor).try_collect()?, header.metadata().clone().unwrap_or_default()))
+        let data = read_bytes(&mut reader, end - start)?;
+        tensors.push((name, Tensor::from_bytes(dtype, &info.shape, data)?));
+    }
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok((tensors, header.metadata().clone().unwrap_or_default()))
 }
 
-fn malformed(error: &SafeTensorError, len: usize) -> anyhow::Error {
-    match error {
-        SafeTensorError::MetadataIncompleteBuffer => anyhow!(
-            "expected as much data as the safetensors header lists, but found a file of {len} \
-             bytes; is it complete?"
-        ),
-        _ => {
-            anyhow!("expected a safetensors file, but found {len} bytes that are not one: {error}")
-        }
-    }
+fn read_header(reader: &mut Take<impl Read>) -> Result<Metadata> {
+    let mut prefix = [0; PREFIX];
+    reader.read_exact(&mut prefix).context("it has no header")?;
+    let len = u64::from_le_bytes(prefix);
+    ensure!(len <= reader.limit().min(LONGEST_HEADER), "its header cannot have {len} bytes");
+    Ok(serde_json::from_slice(&read_bytes(reader, len as usize)?)?)
+}
+
+fn dtype(stored: Dtype) -> Result<DType> {
+    let (dtype, _) = DTYPES.iter().find(|(_, known)| *known == stored).with_context(|| {
+        let known = DTYPES.iter().map(|(_, known)| known).join(", ");
+        format!("expected one of {known}, but found {stored}")
+    })?;
+    Ok(*dtype)
 }
 
 pub fn write(to: &mut dyn Write, tensors: &Named, notes: Option<Notes>) -> io::Result<()> {

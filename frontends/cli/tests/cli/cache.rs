@@ -121,6 +121,40 @@ fn a_folder_that_cannot_be_written_is_no_obstacle() {
 
 #[test]
 #[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
+fn what_others_can_write_to_is_not_used() {
+    let sandbox = Sandbox::new();
+    let compile = "compile scale.ow -o scale.owa";
+    fs::remove_dir(sandbox.path("cache")).unwrap();
+    sandbox.succeeds(compile, &[]);
+    assert_eq!(sandbox.mode("cache"), 0o700);
+
+    // Reading an entry renews its time, and so does writing it.
+    let entry = entries(&sandbox).remove(0);
+    let is_used = || {
+        fs::File::open(&entry).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        sandbox.exits(0, compile);
+        entry.metadata().unwrap().modified().unwrap() != std::time::UNIX_EPOCH
+    };
+    assert!(is_used());
+    for mode in [0o770, 0o707] {
+        sandbox.set_mode("cache", mode);
+        assert!(!is_used());
+    }
+    assert!(sandbox.exits(0, compile).1.contains("other users can write to it"));
+    sandbox.succeeds("cache info", &["is not used"]);
+    sandbox.set_mode("cache", 0o755);
+    assert!(is_used());
+
+    let name = entry.to_str().unwrap();
+    sandbox.set_mode(name, 0o666);
+    sandbox.succeeds(compile, &[]);
+    assert_eq!(sandbox.mode(name), 0o600, "the entry was not written anew");
+    sandbox.set_mode(entry.parent().unwrap().to_str().unwrap(), 0o777);
+    assert!(!is_used());
+}
+
+#[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn writes_that_fail_halfway_leave_nothing_behind() {
     let (sandbox, expected) = three_kernels();
     // As on a full disk, files can be made but hold only a little. The artifact goes down a pipe.

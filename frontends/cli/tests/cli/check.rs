@@ -2,6 +2,7 @@
 
 use opweld::{DType, Tensor};
 use opweld_cli::compare::Expected;
+use opweld_cli::golden::Golden;
 
 use crate::sandbox::{Sandbox, assert_has, floats};
 
@@ -39,12 +40,61 @@ fn a_golden_notices_other_values_until_it_is_blessed_again() {
         let report = sandbox.fails(1, &format!("check scale.ow{options}"), &["1 check failed"]);
         assert_has(&report, &["FAIL  y", "5.0e-1", "at [1, 1]: expected 8.0, but found 12.0"]);
     }
-    sandbox.succeeds("check scale.ow --inputs scale.npz", &["against the interpreter"]);
     sandbox.succeeds("check scale.ow --bless", &["f32[2, 2]"]);
     sandbox.succeeds("check scale.ow", &["from the opweld interpreter"]);
 
     sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (z) { z = mul(x, 3) }");
     sandbox.fails(1, "check scale.ow", &["expected the outputs [y], but found [z]"]);
+}
+
+#[test]
+fn no_option_passes_over_a_golden() {
+    let sandbox = Sandbox::new();
+    sandbox.succeeds("check linear.ow --bless", &[]);
+    sandbox.save("w.npy", &[("w", floats(&[2, 1], &[1.0, 10.0]))]);
+    let commands = [
+        "--dim m=8",
+        "--dim m=3",
+        "--inputs linear.npz",
+        "--weights w.npy",
+        "--wrt x",
+        "--precision bf32",
+        "--precision bf32 --against fp32",
+    ]
+    .map(|options| format!("check linear.ow {options}"));
+    for command in &commands {
+        let second = if command.ends_with("fp32") { "cosine" } else { "against the interpreter" };
+        sandbox.succeeds(command, &["against linear.golden.safetensors", second]);
+    }
+    let graph = String::from_utf8(sandbox.read("linear.ow")).unwrap();
+    sandbox.write("linear.ow", graph.replace("relu", "neg"));
+    for command in &commands {
+        assert_has(&sandbox.fails(1, command, &["failed"]), &["FAIL  y"]);
+    }
+}
+
+#[test]
+fn blessing_keeps_values_from_another_source() {
+    let sandbox = Sandbox::new();
+    let name = "scale.golden.safetensors";
+    sandbox.succeeds("check scale.ow --bless", &[]);
+    let path = sandbox.path("scale.ow");
+    Golden { origin: "PyTorch".into(), ..Golden::read(&path).unwrap() }.write(&path).unwrap();
+    let foreign = sandbox.read(name);
+
+    sandbox.write("scale.fusion", "row: softmax\n");
+    sandbox.succeeds("check scale.ow --bless", &["kept the values from PyTorch"]);
+    assert_eq!(sandbox.read("scale.fusion"), b"map: mul\n");
+    sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (y) { y = mul(x, 3) }");
+    sandbox.fails(1, "check scale.ow --bless", &["1 check failed"]);
+    sandbox.fails(1, "check scale.ow --bless --dim n=3", &["from PyTorch", "--replace-values"]);
+    sandbox.fails(2, "check scale.ow --replace-values", &["--bless"]);
+    assert_eq!(sandbox.read(name), foreign);
+    sandbox.succeeds("check scale.ow --bless --replace-values", &["from the opweld interpreter"]);
+
+    sandbox.write(name, "unreadable");
+    sandbox.fails(1, "check scale.ow --bless --dim n=3", &["what --bless would replace"]);
+    assert_eq!(sandbox.read(name), b"unreadable");
 }
 
 #[test]

@@ -159,3 +159,35 @@ fn outputs_that_cannot_be_written_are_named() {
         sandbox.fails(1, arguments, &[expected]);
     }
 }
+
+#[test]
+fn a_file_that_is_written_over_keeps_its_mode() {
+    let sandbox = Sandbox::new();
+    for (name, command) in [
+        ("out.owa", "compile scale.ow -o out.owa"),
+        ("out.json", "compile scale.ow --emit json -o out.json"),
+        ("out.npz", "run scale.ow -o out.npz"),
+        ("out.html", "explain scale.ow --html out.html"),
+        ("out.ow", "grad scale.ow --wrt x -o out.ow"),
+        ("plan.json", "run scale.ow --save-plan plan.json"),
+        ("scale.golden.safetensors", "check scale.ow --bless"),
+    ] {
+        sandbox.succeeds(command, &[]);
+        assert_eq!(sandbox.mode(name), sandbox.mode("scale.ow"), "a new {name}");
+        for mode in [0o600, 0o664] {
+            sandbox.set_mode(name, mode);
+            sandbox.succeeds(command, &[]);
+            assert_eq!(sandbox.mode(name), mode, "{name}");
+        }
+    }
+}
+
+#[test]
+fn tensors_outlive_their_file() {
+    let sandbox = Sandbox::new();
+    let x = floats(&[2], &[1.0, 2.0]);
+    sandbox.save("x.safetensors", &[("x", x.clone())]);
+    let loaded = sandbox.load("x.safetensors");
+    sandbox.write("x.safetensors", []);
+    assert_eq!(loaded, [("x".into(), x)]);
+}

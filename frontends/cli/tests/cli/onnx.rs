@@ -15,22 +15,32 @@ fn number(tag: u8, value: u8) -> Vec<u8> {
     vec![tag << 3, value]
 }
 
+const FLOAT: u8 = 1;
+const INT64: u8 = 7;
+
+/// An input of rank 1.
+fn vector(name: &[u8], element: u8, size: Vec<u8>) -> Vec<u8> {
+    let tensor_type = [number(1, element), field(2, &field(1, &size))].concat();
+    field(11, &[field(1, name), field(2, &field(1, &tensor_type))].concat())
+}
+
+/// `y = op(x: f32[n], second)`, where `rest` declares `second`.
+fn binary_model(op: &[u8], second: &[u8], rest: Vec<u8>) -> Vec<u8> {
+    let node = [field(1, b"x"), field(1, second), field(2, b"y"), field(4, op)];
+    let x = vector(b"x", FLOAT, field(2, b"n"));
+    let graph = [field(1, &node.concat()), x, rest, field(12, &field(1, b"y"))];
+    [field(8, &number(2, 17)), field(7, &graph.concat())].concat()
+}
+
 /// `y = Reshape(x: f32[n], shape: i64[2])`
 pub fn reshape_model() -> Vec<u8> {
-    const FLOAT: u8 = 1;
-    const INT64: u8 = 7;
-    let vector = |name: &[u8], element, size: Vec<u8>| {
-        let tensor_type = [number(1, element), field(2, &field(1, &size))].concat();
-        field(11, &[field(1, name), field(2, &field(1, &tensor_type))].concat())
-    };
-    let node = [field(1, b"x"), field(1, b"shape"), field(2, b"y"), field(4, b"Reshape")];
-    let graph = [
-        field(1, &node.concat()),
-        vector(b"x", FLOAT, field(2, b"n")),
-        vector(b"shape", INT64, number(1, 2)),
-        field(12, &field(1, b"y")),
-    ];
-    [field(8, &number(2, 17)), field(7, &graph.concat())].concat()
+    binary_model(b"Reshape", b"shape", vector(b"shape", INT64, number(1, 2)))
+}
+
+/// `y = Add(x: f32[n], w: f32[1] = [100])`
+fn model_with_default() -> Vec<u8> {
+    let w = [number(1, 1), number(2, FLOAT), field(8, b"w"), field(9, &100f32.to_le_bytes())];
+    binary_model(b"Add", b"w", [vector(b"w", FLOAT, number(1, 1)), field(5, &w.concat())].concat())
 }
 
 fn sandbox() -> Sandbox {
@@ -65,4 +75,32 @@ fn a_golden_keeps_what_was_bound() {
     let sandbox = sandbox();
     sandbox.succeeds("check model.onnx --inputs both.npz --dim n=6 --bless", &[]);
     sandbox.succeeds("check model.onnx", &["model.golden.safetensors", "ok"]);
+}
+
+#[test]
+fn an_initializer_is_overridden_by_a_file_that_names_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("add.onnx", model_with_default());
+    let x = floats(&[1], &[1.0]);
+    let w = floats(&[1], &[5.0]);
+    sandbox.save("x.npz", &[("x", x.clone())]);
+    sandbox.save("w.npz", &[("w", w.clone())]);
+    sandbox.save("both.npz", &[("x", x), ("w", w)]);
+    sandbox.succeeds("compile add.onnx -o folded.owa", &[]);
+    sandbox.succeeds("compile add.onnx --inputs both.npz -o kept.owa", &[]);
+    for (arguments, sum) in [
+        ("add.onnx --inputs x.npz", 101.0),
+        ("add.onnx --inputs both.npz", 6.0),
+        ("add.onnx --inputs x.npz --weights w.npz", 6.0),
+        ("kept.owa --inputs both.npz", 6.0),
+    ] {
+        sandbox.succeeds(&format!("run {arguments} -o y.npy"), &[]);
+        assert_eq!(sandbox.load("y.npy")[0].1, floats(&[1], &[sum]), "{arguments}");
+    }
+    sandbox.fails(1, "run folded.owa --inputs both.npz", &["no input `w`", "ONNX initializer"]);
+
+    for options in ["--inputs both.npz", "--weights w.npz"] {
+        sandbox.succeeds(&format!("check add.onnx {options} --bless"), &[]);
+        sandbox.succeeds("check add.onnx", &["add.golden.safetensors", "ok"]);
+    }
 }

@@ -1,6 +1,7 @@
 //! A folder to run the command in, and assertions about how it ends.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -15,6 +16,7 @@ impl Sandbox {
     pub fn new() -> Self {
         let sandbox = Self(TempDir::new().unwrap());
         fs::create_dir(sandbox.path("cache")).unwrap();
+        sandbox.set_mode("cache", 0o700);
         sandbox.write("scale.ow", "graph scale(x: f32[..., n]) -> (y) { y = mul(x, 2) }");
         sandbox.save("scale.npz", &[("x", floats(&[2, 2], &[1.0, 2.0, 3.0, 4.0]))]);
         sandbox.write(
@@ -32,6 +34,14 @@ impl Sandbox {
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn mode(&self, name: &str) -> u32 {
+        self.path(name).metadata().unwrap().permissions().mode() & 0o777
+    }
+
+    pub fn set_mode(&self, name: &str, mode: u32) {
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(mode)).unwrap();
     }
 
     pub fn read(&self, name: &str) -> Vec<u8> {

@@ -50,7 +50,11 @@ fn leaky(g: &mut Builder, x: Value, slope: impl Into<Operand>) -> Result<Value> 
 }
 
 fn prelu(g: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, slope] = n.inputs()?;
+    let [x, mut slope] = n.inputs()?;
+    // Before opset 7, a vector has a slope for each channel. Since then it lies along the last axis.
+    if n.opset < 7 && g.rank(slope) == 1 && g.rank(x) > 2 {
+        slope = g.append_axes(slope, g.rank(x) - 2)?;
+    }
     let slope = g.fit(slope, &g.shape(x))?;
     leaky(g, x, slope)
 }
@@ -77,8 +81,11 @@ fn celu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
 }
 
 fn selu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
-    let unscaled = elu(g, x, n.float_or("alpha", 1.673_263_2)?)?;
-    g.scale(unscaled, n.float_or("gamma", 1.050_701)?)
+    // The defaults had five digits before opset 6.
+    let alpha = n.float_or("alpha", if n.opset < 6 { 1.6732 } else { 1.673_263_2 })?;
+    let gamma = n.float_or("gamma", if n.opset < 6 { 1.0507 } else { 1.050_701 })?;
+    let unscaled = elu(g, x, alpha)?;
+    g.scale(unscaled, gamma)
 }
 
 /// `slope * x + offset`, held between 0 and 1.

@@ -10,6 +10,7 @@ use super::activation::{inlined_log_softmax, log_softmax};
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
 use crate::node::{Node, missing};
+use crate::tensors::dtype_named;
 
 pub(super) const OPS: Table = &[
     ("Abs", One(|g, n| unary(g, n, Abs))),
@@ -19,7 +20,7 @@ pub(super) const OPS: Table = &[
     ("BitwiseNot", One(|g, n| unary(g, n, Not))),
     ("BitwiseOr", One(|g, n| binary(g, n, Or))),
     ("BitwiseXor", One(|g, n| binary(g, n, Xor))),
-    ("Cast", One(|g, n| cast(g, n, n.dtype("to")?.ok_or_else(|| missing("to"))?))),
+    ("Cast", One(|g, n| cast(g, n, cast_target(n)?))),
     ("CastLike", One(|g, n| cast(g, n, g.dtype(n.input(1)?)))),
     ("Ceil", One(|g, n| unary(g, n, Ceil))),
     ("Clip", One(clip)),
@@ -89,6 +90,16 @@ fn sum(g: &mut Builder, n: &Node, average: bool) -> Result<Value> {
     })
 }
 
+fn cast_target(n: &Node) -> Result<DType> {
+    // Before opset 6 it is a name, though some exporters wrote the number already.
+    if n.opset < 6
+        && let Ok(Some(name)) = n.text("to")
+    {
+        return Ok(dtype_named(&name)?);
+    }
+    n.dtype("to")?.ok_or_else(|| missing("to"))
+}
+
 fn cast(g: &mut Builder, n: &Node, to: DType) -> Result<Value> {
     // These concern only 8-bit floats.
     n.ignore(&["saturate", "round_mode"]);
@@ -98,6 +109,10 @@ fn cast(g: &mut Builder, n: &Node, to: DType) -> Result<Value> {
 fn clip(g: &mut Builder, n: &Node) -> Result<Value> {
     let mut x = n.input(0)?;
     for (op, name, position, default) in [(Max, "min", 1, f32::MIN), (Min, "max", 2, f32::MAX)] {
+        if n.opset < 6 && n.float(name)?.is_none() {
+            // The bounds had no defaults yet.
+            continue;
+        }
         if n.opset < 11 {
             x = g.binary(op, x, n.float_or(name, default)?)?;
         } else if let Some(bound) = n.optional(position) {

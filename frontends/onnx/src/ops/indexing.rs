@@ -20,8 +20,10 @@ const ENDLESS: i64 = 1 << 48;
 fn slice(g: &mut Builder, n: &Node) -> Result<Value> {
     let mut x = n.input(0)?;
     let (starts, ends) = (n.required_sizes(g, "starts", 1)?, n.required_sizes(g, "ends", 2)?);
-    let axes = n.integers(g, "axes", 3)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
-    let steps = n.integers(g, "steps", 4)?.unwrap_or_else(|| vec![1; starts.len()]);
+    let axes = n.integers(g, "axes", 3)?.filter(|axes| !axes.is_empty());
+    let axes = axes.unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let steps = n.integers(g, "steps", 4)?.filter(|steps| !steps.is_empty());
+    let steps = steps.unwrap_or_else(|| vec![1; starts.len()]);
     let counts = [starts.len(), ends.len(), axes.len(), steps.len()];
     if !counts.iter().all_equal() {
         refuse!("expected equally many starts, ends, axes and steps, but found {counts:?}");
@@ -60,7 +62,7 @@ fn split(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let (x, count) = (n.input(0)?, n.output_count() as i64);
     let axis = n.axis(0, g.rank(x))?;
     let size = g.ty(x).shape[axis].clone();
-    let lens = n.sizes(g, "split", 1)?.unwrap_or_else(|| {
+    let lens = n.sizes(g, "split", 1)?.filter(|lens| !lens.is_empty()).unwrap_or_else(|| {
         // From opset 18, the last part may be shorter.
         let len = size.ceil_div(count);
         let last = if n.opset < 18 { len.clone() } else { size - &len * (count - 1) };
@@ -88,7 +90,8 @@ fn pad(g: &mut Builder, n: &Node) -> Result<Value> {
         ("wrap", PadMode::Circular),
     ];
     let (mut x, mode) = (n.input(0)?, n.choice("mode", &modes)?);
-    let (amounts, rank) = (n.required_sizes(g, "pads", 1)?, g.rank(x));
+    let amounts = n.required_sizes(g, if n.opset < 2 { "paddings" } else { "pads" }, 1)?;
+    let rank = g.rank(x);
     let axes = match n.integers(g, "axes", 3)? {
         Some(listed) => node::axes(&listed, rank)?,
         None => (0..rank).collect(),

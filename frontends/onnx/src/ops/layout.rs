@@ -1,10 +1,11 @@
 //! Ops that give the same elements another shape or order.
 
 use itertools::{Itertools, interleave};
-use opweld_ir::{Size, Value, broadcast_shape};
+use opweld_ir::{DType, Size, Value, broadcast_shape};
 
 use super::Table;
 use super::Translation::One;
+use super::reshape::reshape;
 use crate::builder::Builder;
 use crate::error::{Fault, Result, refuse};
 use crate::node::{self, Node, missing};
@@ -24,29 +25,9 @@ pub(super) const OPS: Table = &[
 
 fn concat(g: &mut Builder, n: &Node) -> Result<Value> {
     let parts = n.variadic()?;
-    let axis = node::axis(n.required_int("axis")?, g.rank(parts[0]))?;
+    let axis = if n.opset < 4 { n.int("axis")?.unwrap_or(1) } else { n.required_int("axis")? };
+    let axis = node::axis(axis, g.rank(parts[0]))?;
     g.concat(parts, axis)
-}
-
-fn reshape(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, mut shape) = (n.input(0)?, n.required_sizes(g, "shape", 1)?);
-    if !n.flag("allowzero", false)? {
-        for (axis, size) in shape.iter_mut().enumerate().filter(|(_, size)| **size == 0) {
-            let Some(own) = g.ty(x).shape.get(axis) else {
-                refuse!("a 0 copies the size of axis {axis}, which {} lacks", g.ty(x));
-            };
-            *size = own.clone();
-        }
-    }
-    if let Some(open) = shape.iter().position(|size| *size == -1) {
-        let others = shape.iter().filter(|size| **size != -1).collect_vec();
-        let (count, rest) = (g.ty(x).count(), Size::product(others.iter().copied()));
-        if others.len() + 1 < shape.len() || rest == 0 {
-            refuse!("the size that -1 stands for in {shape:?} is ambiguous");
-        }
-        shape[open] = count.exact_div(&rest).unwrap_or_else(|| count.floor_div(&rest));
-    }
-    g.reshape(x, shape)
 }
 
 fn flatten(g: &mut Builder, n: &Node) -> Result<Value> {
@@ -62,7 +43,9 @@ fn flatten(g: &mut Builder, n: &Node) -> Result<Value> {
 fn squeeze(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
     let shape = g.shape(x);
-    let axes = match n.integers(g, "axes", 1)? {
+    // While `axes` was an attribute, an empty one counted as left out.
+    let listed = n.integers(g, "axes", 1)?.filter(|listed| n.opset >= 13 || !listed.is_empty());
+    let axes = match listed {
         Some(listed) => node::axes(&listed, shape.len())?,
         // The rank of the result would depend on whether a symbol is 1.
         None if g.ty(x).static_shape().is_none() => return Err(Fault::needs_sizes(&shape)),
@@ -84,7 +67,7 @@ fn unsqueeze(g: &mut Builder, n: &Node) -> Result<Value> {
 
 fn transpose(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
-    let perm = match n.ints("perm")? {
+    let perm = match n.nonempty_ints("perm")? {
         Some(listed) => node::axes(listed, g.rank(x))?,
         None => (0..g.rank(x)).rev().collect(),
     };
@@ -101,7 +84,8 @@ fn expand(g: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 fn tile(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, repeats) = (n.input(0)?, g.sizes(n.input(1)?)?);
+    let x = n.input(0)?;
+    let repeats = if n.opset < 6 { repeats_on_one_axis(g, n)? } else { g.sizes(n.input(1)?)? };
     let shape = g.shape(x);
     if repeats.len() != shape.len() {
         refuse!("expected a repeat for each axis of {}, but found {repeats:?}", g.ty(x));
@@ -110,6 +94,17 @@ fn tile(g: &mut Builder, n: &Node) -> Result<Value> {
         g.reshape(x, interleave(vec![1.into(); shape.len()], shape.clone()).collect_vec())?;
     let copies = g.broadcast(spaced, interleave(&repeats, &shape).cloned().collect_vec())?;
     g.reshape(copies, repeats.iter().zip(&shape).map(|(count, size)| count * size).collect_vec())
+}
+
+/// Before opset 6, Tile takes one count and its axis, which may be floats.
+fn repeats_on_one_axis(g: &mut Builder, n: &Node) -> Result<Vec<Size>> {
+    let [x, count, axis] = n.inputs()?;
+    let axis = node::axis(g.number(axis)? as i64, g.rank(x))?;
+    let count = g.cast(count, DType::I64)?;
+    let count = g.reshape(count, [])?;
+    let mut repeats = vec![Size::from(1); g.rank(x)];
+    repeats[axis] = g.sizes(count)?.remove(0);
+    Ok(repeats)
 }
 
 /// The block size, and whether a block's positions are the outer part of the depth.

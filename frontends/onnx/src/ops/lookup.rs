@@ -14,6 +14,8 @@ pub(super) const OPS: Table = &[
     ("Gather", One(gather)),
     ("GatherElements", One(|g, n| gather_at(g, n, element_coordinates))),
     ("GatherND", One(|g, n| gather_at(g, n, tuple_coordinates))),
+    // ScatterElements had this name before opset 11.
+    ("Scatter", One(|g, n| scatter_at(g, n, element_coordinates))),
     ("ScatterElements", One(|g, n| scatter_at(g, n, element_coordinates))),
     ("ScatterND", One(|g, n| scatter_at(g, n, tuple_coordinates))),
 ];

@@ -8,10 +8,12 @@ mod einsum;
 mod elementwise;
 mod indexing;
 mod layout;
+pub(crate) mod legacy;
 mod lookup;
 mod norm;
 mod quantization;
 mod reduction;
+mod reshape;
 mod source;
 mod window;
 

@@ -129,9 +129,14 @@ fn batch_norm(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     };
     // ONNX's momentum is the weight of the old statistic, and the IR's that of the new.
     let momentum = (1.0 - n.float_or("momentum", 0.9)?).into();
-    let (axis, eps, shape) = (1, epsilon(n)?.into(), g.shape_of_rank(n.input(0)?, 2)?);
-    // Without `spatial`, each element of a sample is a channel of its own.
-    let (x, is_spatial) = (n.input(0)?, n.flag("spatial", true)?);
+    let axis = 1;
+    let eps = epsilon(n)?.into();
+    let x = n.input(0)?;
+    let shape = g.shape_of_rank(x, 1)?;
+    // Without `spatial`, each element of a sample is a channel of its own. Before opset 7 that
+    // concerned only the statistics of training, and the operands still had an entry per channel.
+    let has_vectors = n.opset < 7 && !training && g.rank(n.input(1)?) == 1;
+    let is_spatial = (n.flag("spatial", true)? || has_vectors) && shape.len() > 1;
     let channels = if is_spatial { shape[1].clone() } else { Size::product(&shape[1..]) };
     let x = if is_spatial { x } else { g.reshape(x, [shape[0].clone(), channels.clone()])? };
     let mut operand = |position| match n.input(position)? {

@@ -12,11 +12,6 @@ use crate::node::Node;
 pub(super) const OPS: Table =
     &[("DequantizeLinear", One(dequantize)), ("QuantizeLinear", One(quantize))];
 
-/// A type attribute in which 0 means that it is not given.
-fn chosen_dtype(n: &Node, name: &str) -> Result<Option<DType>> {
-    if n.int(name)? == Some(0) { Ok(None) } else { n.dtype(name) }
-}
-
 /// Makes a scale or a zero point broadcast against `x`, whether it has an entry for the whole
 /// tensor, for each position along an axis, or for each block.
 fn spread(g: &mut Builder, n: &Node, parameter: Value, x: Value, dtype: DType) -> Result<Value> {
@@ -46,8 +41,8 @@ fn quantize(g: &mut Builder, n: &Node) -> Result<Value> {
     // It concerns only 8-bit floats.
     n.ignore(&["saturate"]);
     let ([x, scale], zero) = (n.inputs()?, n.optional(2));
-    let target = chosen_dtype(n, "output_dtype")?.or(zero.map(|zero| g.dtype(zero)));
-    let precision = chosen_dtype(n, "precision")?.unwrap_or(g.dtype(scale));
+    let target = n.dtype("output_dtype")?.or(zero.map(|zero| g.dtype(zero)));
+    let precision = n.dtype("precision")?.unwrap_or(g.dtype(scale));
     if target.is_some_and(|target| !target.is_integer()) {
         refuse!("expected to quantise to an integer type");
     }
@@ -65,7 +60,7 @@ fn quantize(g: &mut Builder, n: &Node) -> Result<Value> {
 
 fn dequantize(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, scale] = n.inputs()?;
-    let dtype = chosen_dtype(n, "output_dtype")?.unwrap_or(g.dtype(scale));
+    let dtype = n.dtype("output_dtype")?.unwrap_or(g.dtype(scale));
     let mut level = g.cast(x, dtype.widened())?;
     if let Some(zero) = n.optional(2) {
         let zero = spread(g, n, zero, x, dtype.widened())?;

@@ -35,7 +35,7 @@ enum AutoPad {
 
 /// An attribute with `count` entries, each `least` or more, which is also the default.
 fn list(n: &Node, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
-    match n.ints(name)? {
+    match n.nonempty_ints(name)? {
         None => Ok(vec![least; count]),
         Some(found)
             if found.len() == count
@@ -49,28 +49,32 @@ fn list(n: &Node, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
     }
 }
 
-fn slides(n: &Node, sizes: &[Size], lens: &[Size], ceil_mode: bool) -> Result<Vec<Slide>> {
+fn auto_pad(n: &Node) -> Result<AutoPad> {
     use AutoPad::{No, SameLower, SameUpper, Valid};
-    let auto = n.choice(
+    n.choice(
         "auto_pad",
         &[("NOTSET", No), ("VALID", Valid), ("SAME_UPPER", SameUpper), ("SAME_LOWER", SameLower)],
-    )?;
+    )
+}
+
+fn slides(n: &Node, sizes: &[Size], lens: &[Size], ceil_mode: bool) -> Result<Vec<Slide>> {
+    use AutoPad::{No, SameLower, SameUpper, Valid};
+    let auto = auto_pad(n)?;
     let rank = sizes.len();
     let (strides, dilations, pads) = (
         list(n, "strides", rank, 1)?,
         list(n, "dilations", rank, 1)?,
         list(n, "pads", 2 * rank, 0)?,
     );
-    if auto != No && pads.iter().any(|&pad| pad != 0) {
-        refuse!("expected `pads` or `auto_pad`, but found both");
-    }
     let slide = |axis: usize| {
         let (size, len, stride, dilation) =
             (&sizes[axis], lens[axis].clone(), strides[axis], dilations[axis]);
         let covered = |windows: Size| (windows - 1) * stride + (&len - 1) * dilation + 1;
         let same = (covered(size.ceil_div(stride)) - size).maximum(0);
+        // A pool that has `auto_pad` ignores its `pads`, as in ONNX Runtime.
         let (before, after) = match auto {
-            No | Valid => (pads[axis].into(), pads[rank + axis].into()),
+            No => (pads[axis].into(), pads[rank + axis].into()),
+            Valid => (0.into(), 0.into()),
             SameUpper => (same.floor_div(2), &same - same.floor_div(2)),
             SameLower => (&same - same.floor_div(2), same.floor_div(2)),
         };
@@ -111,10 +115,15 @@ fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
             g.ty(w)
         );
     }
-    if let Some(lens) = n.ints("kernel_shape")?
+    if let Some(lens) = n.nonempty_ints("kernel_shape")?
         && !filters[2..].iter().cloned().eq(lens.iter().map(|&len| Size::from(len)))
     {
         refuse!("expected filters of the `kernel_shape` {lens:?}, but found {}", g.ty(w));
+    }
+
+    let has_pads = n.ints("pads")?.unwrap_or_default().iter().any(|&pad| pad != 0);
+    if has_pads && auto_pad(n)? != AutoPad::No {
+        refuse!("expected `pads` or `auto_pad`, but found both");
     }
 
     let x = g.resize(x, 1, &(&filters[1] * groups))?;
@@ -129,7 +138,7 @@ fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
 
 fn pool_slides(g: &Builder, n: &Node, x: Value) -> Result<Vec<Slide>> {
     let shape = g.shape_of_rank(x, 3)?;
-    n.ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?;
+    n.nonempty_ints("kernel_shape")?.ok_or_else(|| missing("kernel_shape"))?;
     let lens =
         list(n, "kernel_shape", shape.len() - 2, 1)?.into_iter().map(Size::from).collect_vec();
     slides(n, &shape[2..], &lens, n.flag("ceil_mode", false)?)

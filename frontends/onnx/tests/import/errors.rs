@@ -41,13 +41,13 @@ fn messages_name_the_node_and_the_problem() {
             "Softmax node `Softmax_y`: expected `axis` to be of type Int, but found Float",
         ),
         (
-            6,
+            7,
             "y = Add x x broadcast=1",
             "Add node `Add_y`: the attribute `broadcast` is not supported",
         ),
         (18, "y = Relu x x", "Relu node `Relu_y`: expected at most 1 input(s), but found 2"),
         (18, "y = Add x _", "Add node `Add_y`: input 1 is missing"),
-        (18, "y = Relu z", "Relu node `Relu_y`: no input, initializer or earlier node defines `z`"),
+        (18, "y = Relu z", "Relu node `Relu_y`: no input, initializer or node defines `z`"),
         (
             18,
             "y z = Relu x",

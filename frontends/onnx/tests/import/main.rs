@@ -2,8 +2,10 @@
 
 mod arithmetic;
 mod errors;
+mod exporters;
 mod notation;
 mod ops;
+mod opsets;
 #[path = "../../src/proto.rs"]
 mod proto;
 mod shapes;

@@ -157,7 +157,56 @@ fn the_last_entry_of_a_symbolic_axis_broadcasts() {
 #[test]
 fn every_dimension_name_is_a_symbol_of_its_own() {
     let graph = graph(18, "x: f32[?,x_0,past+1,...,-1]; y = Relu x");
-    assert_eq!(graph.symbols().collect_vec(), ["x_0_", "x_0", "past+1", "dots", "x_4"]);
+    assert_eq!(graph.symbols().collect_vec(), ["x_0_", "x_0", "past+1", "x_3", "x_4"]);
+}
+
+/// The expected shapes are ONNX Runtime's, and `None` is an error.
+#[test]
+fn a_size_in_reshape_may_be_0_or_minus_1_only_at_the_call() {
+    type Case = (&'static str, [Option<&'static str>; 5]);
+    let cases: [Case; 4] = [
+        (
+            "t = Concat d [3] axis=0; y = Reshape x t",
+            [None, Some("2,3"), Some("2,3"), None, Some("2,3")],
+        ),
+        (
+            "t = Concat d [-1] axis=0; y = Reshape x t",
+            [None, None, Some("2,3"), Some("1,6"), Some("2,3")],
+        ),
+        (
+            "t = Concat [1] d [2] axis=0; y = Reshape x t",
+            [None, Some("1,3,2"), Some("1,3,2"), None, None],
+        ),
+        (
+            "t = Concat d [3] axis=0; y = Reshape x t allowzero=1",
+            [None, Some("2,3"), None, None, Some("2,3")],
+        ),
+    ];
+    for (program, shapes) in cases {
+        let text = format!("x: f32[n,3]; z: f32[k]; k = Shape z; d = Sub k [2]; {program}");
+        let graph = graph(18, &text);
+        for (k, shape) in shapes.into_iter().enumerate() {
+            let inputs = [&counting(&[2, 3]), &counting(&[k])];
+            match shape {
+                Some(shape) => {
+                    assert_gives(&graph, &inputs, &format!("f32[{shape}] 0 1 2 3 4 5"), program)
+                }
+                None => assert!(interpret(&graph, &inputs).is_err(), "{program} with k = {k}"),
+            }
+        }
+    }
+}
+
+#[test]
+fn sizes_that_reshape_takes_from_its_operand_stay_plain() {
+    let cases = [
+        ("f = Reshape x [-1,6]; y = Reshape f s", "f32[b, n, 6]"),
+        ("t = Gather s [1,0,2]; y = Reshape x t", "f32[n, b, 6]"),
+        ("h = Div s [1,7,1]; t = Concat h [7] axis=0; y = Reshape x t", "f32[b, (n / 7), 6, 7]"),
+    ];
+    for (program, ty) in cases {
+        assert_eq!(output_type(&graph(18, &format!("x: f32[b,n,6]; s = Shape x; {program}"))), ty);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The places where a model keeps its tensors.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use bytes::Bytes;
 use opweld_ir::{Graph, Op};
@@ -119,7 +120,7 @@ fn a_model_in_a_hub_cache_opens_through_its_links() {
         ("model.data", "e4f5", vec![7, 8]),
     ] {
         fs::write(blobs.join(blob), bytes).unwrap();
-        std::os::unix::fs::symlink(format!("../../../blobs/{blob}"), snapshot.join(name)).unwrap();
+        symlink(format!("../../../blobs/{blob}"), snapshot.join(name)).unwrap();
     }
     let open = || load(snapshot.join("model.onnx"), &Options::default());
     assert_gives(&open().unwrap(), &[], "u8[2] 7 8", "links");
@@ -128,4 +129,78 @@ fn a_model_in_a_hub_cache_opens_through_its_links() {
     fs::write(blobs.join("e4f5"), "version https://git-lfs.github.com/spec/v1\n").unwrap();
     let error = open().unwrap_err().to_string();
     assert!(error.contains("model.data") && error.contains("Git LFS pointer"), "{error}");
+}
+
+#[test]
+fn a_model_opens_from_the_store_that_a_hub_cache_shares_between_repositories() {
+    let cache = tempfile::tempdir().unwrap();
+    let path = |name: &str| cache.path().join(name);
+    for folder in ["blobs/aa", "blobs/bb", "models--a--b/blobs", "models--a--b/snapshots/0a"] {
+        fs::create_dir_all(path(folder)).unwrap();
+    }
+    fs::write(path("blobs/aa/aa01"), external("location=data")).unwrap();
+    fs::write(path("blobs/bb/bb02"), [7, 8]).unwrap();
+    symlink("../../blobs/aa/aa01", path("models--a--b/blobs/c2")).unwrap();
+    symlink("../../blobs/bb/bb02", path("models--a--b/blobs/e4")).unwrap();
+    symlink("../../blobs/c2", path("models--a--b/snapshots/0a/model.onnx")).unwrap();
+    symlink("../../blobs/e4", path("models--a--b/snapshots/0a/data")).unwrap();
+    let open = || load(path("models--a--b/snapshots/0a/model.onnx"), &Options::default());
+    assert_gives(&open().unwrap(), &[], "u8[2] 7 8", "shared");
+
+    fs::write(path("notes"), [1, 2]).unwrap();
+    fs::remove_file(path("models--a--b/blobs/e4")).unwrap();
+    symlink("../../notes", path("models--a--b/blobs/e4")).unwrap();
+    assert!(open().unwrap_err().to_string().contains("a symbolic link leads `data` to"));
+}
+
+#[test]
+fn a_link_may_not_lead_out_of_the_folder() {
+    let root = tempfile::tempdir().unwrap();
+    let path = |name: &str| root.path().join(name);
+    fs::create_dir(path("model")).unwrap();
+    fs::create_dir(path("model-notes")).unwrap();
+    fs::write(path("model/data"), [7, 8]).unwrap();
+    fs::write(path("model-notes/data"), [1, 2]).unwrap();
+    symlink("data", path("model/inside")).unwrap();
+    symlink("../model-notes/data", path("model/outside")).unwrap();
+    symlink("../model-notes", path("model/folder")).unwrap();
+    symlink("model", path("alias")).unwrap();
+    let open = |location: &str| {
+        fs::write(path("model/m.onnx"), external(&format!("location={location}"))).unwrap();
+        load(path("alias/m.onnx"), &Options::default())
+    };
+    assert_gives(&open("inside").unwrap(), &[], "u8[2] 7 8", "inside");
+    for location in ["outside", "folder/data"] {
+        let error = open(location).unwrap_err().to_string();
+        assert!(error.contains(&format!("a symbolic link leads `{location}` to")), "{error}");
+    }
+}
+
+#[test]
+fn a_graph_outlives_its_files() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let inline = returning(Tensor { raw_data: vec![7, 8].into(), ..of_type(2) });
+    fs::write(path("inline.onnx"), inline).unwrap();
+    fs::write(path("external.onnx"), external("location=data")).unwrap();
+    fs::write(path("data"), [7, 8]).unwrap();
+    let graphs =
+        ["inline.onnx", "external.onnx"].map(|name| load(path(name), &Options::default()).unwrap());
+    for name in ["inline.onnx", "external.onnx", "data"] {
+        fs::write(path(name), []).unwrap();
+    }
+    for graph in graphs {
+        assert_gives(&graph, &[], "u8[2] 7 8", "emptied");
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.onnx");
+    let whole = returning(Tensor { raw_data: vec![7, 8].into(), ..of_type(2) });
+    for len in 0..whole.len() {
+        fs::write(&path, &whole[..len]).unwrap();
+        assert!(load(&path, &Options::default()).is_err(), "a cut at {len}");
+    }
 }
