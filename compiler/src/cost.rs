@@ -21,6 +21,13 @@ impl CostModel {
         let (memory, arithmetic) = (bytes / self.bytes_per_ns, flops / self.flops_per_ns);
         self.launch_ns + memory.max(arithmetic) + memory.min(arithmetic) / 8.0
     }
+
+    /// Fetching an f32 weight from memory takes as long as using it so many times.
+    pub fn uses_per_fetch(&self) -> f64 {
+        let fetching_ns = size_of::<f32>() as f64 / self.bytes_per_ns;
+        let multiply_add_ns = 2.0 / self.flops_per_ns;
+        fetching_ns / multiply_add_ns
+    }
 }
 
 pub(crate) fn estimate(size: &Size) -> f64 {

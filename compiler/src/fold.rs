@@ -1,10 +1,11 @@
 //! Computes at compile time, with the interpreter, whatever depends on no input.
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Tensor, Value, evaluate};
+use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Size, Tensor, Value, evaluate};
 use rustc_hash::FxHashMap;
 
 use crate::canonical::canonicalise;
+use crate::cost::{estimate, summing_flops};
 
 /// No op is folded into more elements than this, unless its operands have as many.
 const LARGEST_GROWTH: usize = 1 << 22;
@@ -13,6 +14,27 @@ const LARGEST_GROWTH: usize = 1 << 22;
 /// constants, and so many besides. What would take more is left to the call.
 const MOST_COPIES: usize = 8;
 const MOST_SPARE: usize = 1 << 26;
+
+/// The interpreter's work is counted in elements, each about as slow as so many multiply-adds.
+const TERMS_PER_ELEMENT: usize = 16;
+
+/// The primitives of attention's expansion that go over all its scores.
+const OPS_PER_SCORE: f64 = 8.0;
+
+/// No op is folded that takes more work than this, unless its operands have as many elements. That
+/// is a product of two matrices of about 800 by 800, and under a second.
+const LONGEST_OP: usize = 1 << 25;
+
+/// A pass does at most so much work for each element of the graph's own constants, and so much
+/// besides, which keeps its time linear in the size of the model.
+const MOST_VISITS: usize = 32;
+const MOST_SPARE_WORK: usize = 1 << 26;
+
+/// What a pass may still hold, and do.
+struct Budget {
+    elements: usize,
+    work: usize,
+}
 
 /// The result is canonical.
 pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
@@ -46,20 +68,22 @@ fn is_free(node: &Node, value: &Tensor) -> bool {
 fn constants(graph: &Graph) -> FxHashMap<Value, Tensor> {
     let nodes = || graph.values().map(|value| graph.node(value));
     let given = nodes().map(|node| if let Op::Constant(own) = &node.op { own.count() } else { 0 });
-    let mut room = MOST_SPARE + MOST_COPIES * given.sum::<usize>();
+    let given: usize = given.sum();
+    let mut budget = Budget {
+        elements: MOST_SPARE + MOST_COPIES * given,
+        work: MOST_SPARE_WORK + MOST_VISITS * given,
+    };
     let outputs = graph.outputs().iter().map(|(_, value)| value);
     let mut unfolded_uses = nodes().flat_map(|node| &node.args).chain(outputs).counts();
     let mut known = FxHashMap::<Value, Tensor>::default();
     for (value, node) in graph.values().zip(nodes()) {
         let operands: Option<Vec<&Tensor>> = node.args.iter().map(|arg| known.get(arg)).collect();
-        let Some(tensor) = operands.and_then(|operands| constant_value(node, &operands, room))
-        else {
-            continue;
-        };
-        room = room.saturating_sub(tensor.count());
+        let Some(operands) = operands else { continue };
+        let Some(tensor) = constant_value(graph, node, &operands, &mut budget) else { continue };
+        budget.elements = budget.elements.saturating_sub(tensor.count());
         for arg in node.args.iter().filter(|_| !is_free(node, &tensor)) {
             if *unfolded_uses.entry(arg).and_modify(|uses| *uses -= 1).or_default() == 0 {
-                room += known.remove(arg).map_or(0, |spent| spent.count());
+                budget.elements += known.remove(arg).map_or(0, |spent| spent.count());
             }
         }
         known.insert(value, tensor);
@@ -68,19 +92,46 @@ fn constants(graph: &Graph) -> FxHashMap<Value, Tensor> {
 }
 
 /// An op that fails is left to fail in the call, where the error has a caller to go to.
-fn constant_value(node: &Node, operands: &[&Tensor], room: usize) -> Option<Tensor> {
+fn constant_value(
+    graph: &Graph,
+    node: &Node,
+    operands: &[&Tensor],
+    budget: &mut Budget,
+) -> Option<Tensor> {
     match &node.op {
         // Quantised weights stay so.
-        Op::Input(_) | Op::Dequantize { .. } => None,
-        Op::Constant(tensor) => Some(tensor.clone()),
-        _ => {
-            let count = usize::try_from(node.ty.count().as_constant()?).ok()?;
-            let distinct = node.args.iter().zip(operands).unique_by(|(arg, _)| *arg);
-            let limit = LARGEST_GROWTH.max(distinct.map(|(_, operand)| operand.count()).sum());
-            if count > limit.min(room) {
-                return None;
-            }
-            evaluate(node, operands, &Bindings::default()).ok()
-        }
+        Op::Input(_) | Op::Dequantize { .. } => return None,
+        Op::Constant(tensor) => return Some(tensor.clone()),
+        _ => {}
     }
+    let count = usize::try_from(node.ty.count().as_constant()?).ok()?;
+    let distinct = node.args.iter().zip(operands).unique_by(|(arg, _)| *arg);
+    let read: usize = distinct.map(|(_, operand)| operand.count()).sum();
+    let work = work(graph, node);
+    let is_too_large = count > LARGEST_GROWTH.max(read).min(budget.elements);
+    let is_too_slow = work > LONGEST_OP.max(read).min(budget.work);
+    if is_too_large || is_too_slow {
+        return None;
+    }
+    budget.work -= work;
+    evaluate(node, operands, &Bindings::default()).ok()
+}
+
+/// The elements that the interpreter goes over for an op, or what its sums are worth if that is more.
+fn work(graph: &Graph, node: &Node) -> usize {
+    let args = node.args.iter().map(|&arg| graph.ty(arg)).collect_vec();
+    let count = estimate(&node.ty.count());
+    let flops = estimate(&summing_flops(&node.op, &args, &node.ty));
+    let products = flops / (2 * TERMS_PER_ELEMENT) as f64;
+    let work = match node.op {
+        Op::Reshape { .. } => 0.0,
+        Op::Matmul => count.max(products),
+        Op::Attention { .. } => {
+            let queries = Size::product(&node.ty.shape[..node.ty.rank() - 1]);
+            let scores = queries * &args[1].shape[args[1].rank() - 2];
+            products + estimate(&scores) * OPS_PER_SCORE
+        }
+        _ => count.max(flops),
+    };
+    work as usize
 }

@@ -15,6 +15,7 @@ mod assemble;
 mod audit;
 mod cache;
 mod canonical;
+mod concat;
 mod cost;
 mod drift;
 mod error;

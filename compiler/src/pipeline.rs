@@ -7,6 +7,7 @@ use opweld_runtime::{Artifact, Target};
 
 use crate::assemble::Blobs;
 use crate::canonical::separate_outputs;
+use crate::concat::split_long_concats;
 use crate::cost::sizes_or_hints;
 use crate::explain::Explanation;
 use crate::fold::fold;
@@ -111,6 +112,7 @@ fn lower_for(
         (fuses, &|graph| split_sums(graph, &machine)),
         (fuses && policies.round(), &narrow_operands),
         (fuses && !is_gpu, &narrow_weights),
+        (true, &split_long_concats),
         (true, &separate_outputs),
     ];
     for (_, pass) in passes.iter().filter(|(applies, _)| *applies) {

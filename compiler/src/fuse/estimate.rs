@@ -15,6 +15,11 @@ use crate::windows::TransposedWindows;
 /// Bounds the code of one kernel, and the recursion that emits it.
 pub(super) const MOST_STEPS: usize = 400;
 
+/// Bounds the reductions of one kernel. A pass along a row computes again much of what the earlier
+/// ones did, so code and time grow with the square of their number. A layer norm with all its
+/// gradients has 8.
+pub(super) const MOST_REDUCTIONS: usize = 16;
+
 /// Bounds how often the adjoints of pads, one inside another, repeat the code of what they read.
 const MOST_COPIES: f64 = 27.0;
 
@@ -38,6 +43,7 @@ struct Facts {
     demand: Vec<f64>,
     /// How often its code holds that of an operand.
     copies: f64,
+    reductions: usize,
     /// The value whose memory this one is in, when it is stored.
     base: Value,
 }
@@ -102,12 +108,22 @@ impl Facts {
         Self {
             count,
             copies: 3f64.powi(padded_axes as i32),
+            reductions: reductions(&node.op),
             element_bytes: node.ty.dtype.bytes() as f64,
             flops: cost::flops(&node.op, &args, &node.ty) / count
                 + if gathers(graph, value) { GATHER_FLOPS } else { 0.0 },
             demand: (0..args.len()).map(|position| evaluated(position) / count).collect(),
             base: base(graph, value),
         }
+    }
+}
+
+/// How many reductions along rows an op's expansion has.
+pub(super) fn reductions(op: &Op) -> usize {
+    match op {
+        Op::Softmax { .. } | Op::LayerNorm { .. } => 2,
+        Op::Reduce { .. } | Op::RmsNorm { .. } => 1,
+        _ => 0,
     }
 }
 
@@ -134,6 +150,7 @@ impl<'e> Estimator<'e> {
         let (mut kernel, mut seen, mut views) = (Kernel::default(), FxHashSet::default(), 0);
         let mut pending = vec![(stored[root.index()], views, self.facts[root.index()].count, 1.0)];
         let limit = MOST_STEPS + graph.node(root).args.len();
+        let mut reductions = 0;
         while let Some((class, view, evaluations, copies)) = pending.pop() {
             if !seen.insert((class, view)) {
                 continue;
@@ -147,7 +164,11 @@ impl<'e> Estimator<'e> {
                 kernel.read(facts, evaluations);
                 continue;
             };
-            if facts.copies.min(copies) > 1.0 && facts.copies * copies > MOST_COPIES {
+            reductions += facts.reductions;
+            let are_copies_nested = facts.copies.min(copies) > 1.0;
+            if reductions > MOST_REDUCTIONS
+                || are_copies_nested && facts.copies * copies > MOST_COPIES
+            {
                 return kernel.too_large();
             }
             let evaluations = if site.is_in_step() { facts.count } else { evaluations };

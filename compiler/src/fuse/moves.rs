@@ -2,9 +2,9 @@
 
 use egg::Id;
 use itertools::Itertools;
-use opweld_ir::{Graph, Op, Value};
+use opweld_ir::{Graph, Node, Op, Value};
 
-use super::estimate::MOST_STEPS;
+use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, reductions};
 use super::price::Pricing;
 use super::site::Site;
 use super::space::{EGraph, How, Way};
@@ -16,6 +16,30 @@ enum Inlined {
     Nowhere,
     WhereAligned,
     Everywhere,
+}
+
+/// The most that computing a value on the spot adds to a kernel.
+#[derive(Clone, Copy, Default)]
+struct Footprint {
+    steps: usize,
+    reductions: usize,
+    holds_unpad: bool,
+}
+
+impl Footprint {
+    const LOAD: Self = Self { steps: 1, reductions: 0, holds_unpad: false };
+
+    fn of(op: &Op) -> Self {
+        Self { steps: 1, reductions: reductions(op), holds_unpad: matches!(op, Op::Unpad { .. }) }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            steps: self.steps + other.steps,
+            reductions: self.reductions + other.reductions,
+            holds_unpad: self.holds_unpad || other.holds_unpad,
+        }
+    }
 }
 
 /// The classes of each value.
@@ -68,23 +92,26 @@ impl<'e> Classes<'e> {
             .flat_map(|user| graph.node(user).args.iter().unique())
             .chain(outputs)
             .counts();
-        let (mut selection, mut steps) = (Selection::new(self.egraph), Vec::new());
-        // One pad's adjoint inside another's may be too large already.
-        let mut holds_unpad: Vec<bool> = Vec::new();
+        let mut selection = Selection::new(self.egraph);
+        let mut footprints: Vec<Footprint> = Vec::new();
         for value in graph.values() {
-            let args = &graph.node(value).args;
-            let is_unpad = matches!(graph.node(value).op, Op::Unpad { .. });
-            let reads_unpad = args.iter().any(|arg| holds_unpad[arg.index()]);
-            if args.iter().map(|arg| steps[arg.index()]).sum::<usize>() >= MOST_STEPS
-                || is_unpad && reads_unpad
+            let Node { op, args, .. } = graph.node(value);
+            let own = Footprint::of(op);
+            let operands = args.iter().map(|arg| footprints[arg.index()]);
+            let operands = operands.fold(Footprint::default(), Footprint::plus);
+            let mut whole = own.plus(operands);
+            // One pad's adjoint inside another's may be too large already.
+            if whole.steps > MOST_STEPS
+                || whole.reductions > MOST_REDUCTIONS
+                || own.holds_unpad && operands.holds_unpad
             {
-                args.iter()
-                    .for_each(|&arg| _ = selection.apply(&self.inlining(arg, Inlined::Nowhere)));
+                for &arg in args {
+                    selection.apply(&self.inlining(arg, Inlined::Nowhere));
+                }
+                whole.reductions = own.reductions;
             }
-            let own = 1 + args.iter().map(|arg| steps[arg.index()]).sum::<usize>();
-            let is_inlined = users.get(&value) == Some(&1) && own < MOST_STEPS / 4;
-            steps.push(if is_inlined { own } else { 1 });
-            holds_unpad.push(is_inlined && (is_unpad || reads_unpad));
+            let is_inlined = users.get(&value) == Some(&1) && whole.steps < MOST_STEPS / 4;
+            footprints.push(if is_inlined { whole } else { Footprint::LOAD });
             let inlined = if is_inlined { Inlined::Everywhere } else { Inlined::Nowhere };
             selection.apply(&self.inlining(value, inlined));
             selection.apply(&[self.widest_kernel(value)]);

@@ -8,7 +8,7 @@ use opweld_ir::{Graph, Op, Size, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Group;
-use super::estimate::MOST_STEPS;
+use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, reductions};
 use super::frame::{Frame, Role, is_computable};
 use super::site::{Site, own_site};
 use crate::canonical::{Canonical, Known, base, pruned};
@@ -182,7 +182,11 @@ fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
             results.push(result);
         }
     }
-    if body.values().len() > MOST_STEPS || results.len() > MOST_RESULTS {
+    let reductions: usize = body.values().map(|value| reductions(&body.node(value).op)).sum();
+    if body.values().len() > MOST_STEPS
+        || reductions > MOST_REDUCTIONS
+        || results.len() > MOST_RESULTS
+    {
         return None;
     }
     let refusals =

@@ -1,9 +1,9 @@
 //! Convolutions in both layouts: their values, and what they store.
 
 use itertools::{Itertools, iproduct};
-use opweld::{Graph, LaunchReport, Options, Stage, Target, emit, explain};
+use opweld::{Graph, LaunchReport, Options, Stage, emit, explain};
 
-use crate::harness::{self, check, check_static, parse};
+use crate::harness::{self, check, check_static, every_cpu, kinds, on_every_cpu, parse};
 
 const MODES: [&str; 5] = ["constant", "reflect", "replicate", "circular", "symmetric"];
 
@@ -22,18 +22,16 @@ fn frozen(text: &str, sizes: &[usize]) -> Graph {
     harness::frozen(text, sizes).0
 }
 
-fn launches(graph: &Graph) -> Vec<LaunchReport> {
-    explain(graph, &Options::default().target(Target::X86_64V4)).unwrap().launches
-}
-
-fn kinds(graph: &Graph) -> Vec<String> {
-    launches(graph).into_iter().map(|launch| launch.kind).collect()
+fn launches(graph: &Graph, options: &Options) -> Vec<LaunchReport> {
+    explain(graph, options).unwrap().launches
 }
 
 /// Whether some window slides along axis 1, which with the channels first it never does.
 fn has_channels_last(graph: &Graph) -> bool {
-    let fused = emit(graph, &Options::default().target(Target::X86_64V4), Stage::Fused).unwrap();
-    fused.lines().any(|line| line.contains("window(") && line.contains("axis=1"))
+    on_every_cpu(|options| {
+        let fused = emit(graph, &options, Stage::Fused).unwrap();
+        fused.lines().any(|line| line.contains("window(") && line.contains("axis=1"))
+    })
 }
 
 #[test]
@@ -173,13 +171,15 @@ fn a_residual_network() {
 #[test]
 fn a_residual_network_stores_only_what_each_layer_gives() {
     let graph = frozen(BLOCK, &[1, 224, 224]);
-    let launches = launches(&graph);
-    let (layers, head) = launches.split_at(4);
-    let results = layers.iter().flat_map(|launch| &launch.results).collect_vec();
-    assert_eq!(results, ["stem", "pooled", "normed", "joined"], "{launches:#?}");
-    assert_eq!(layers[2].computes, ["pad", "matmul", "sub", "mul", "mul", "add", "silu"]);
-    assert_eq!(layers[3].computes[..3], ["matmul", "add", "add"]);
-    assert!(head.iter().all(|launch| launch.kind != "map"), "{launches:#?}");
+    for (target, options) in every_cpu() {
+        let launches = launches(&graph, &options);
+        let (layers, head) = launches.split_at(4);
+        let results = layers.iter().flat_map(|launch| &launch.results).collect_vec();
+        assert_eq!(results, ["stem", "pooled", "normed", "joined"], "{target}: {launches:#?}");
+        assert_eq!(layers[2].computes, ["pad", "matmul", "sub", "mul", "mul", "add", "silu"]);
+        assert_eq!(layers[3].computes[..3], ["matmul", "add", "add"]);
+        assert!(head.iter().all(|launch| launch.kind != "map"), "{target}: {launches:#?}");
+    }
     assert!(has_channels_last(&graph));
 }
 
@@ -194,12 +194,14 @@ fn neither_pads_nor_windows_are_stored() {
                 y = relu(conv(padded, w, wb, groups={groups}))
             }}"
         );
-        for graph in [parse(&text), frozen(&text, &[64, 64])] {
-            let launches = launches(&graph);
+        let graphs = [parse(&text), frozen(&text, &[64, 64])];
+        for ((target, options), graph) in every_cpu().cartesian_product(&graphs) {
+            let launches = launches(graph, &options);
             // Whatever else runs is a transpose at an edge, and computes nothing.
             let computing = launches.iter().filter(|launch| !launch.computes.is_empty());
-            assert_eq!(computing.count(), 1, "{text}: {launches:#?}");
-            assert!(!kinds(&graph).contains(&"pack".into()), "{text}: {launches:#?}");
+            assert_eq!(computing.count(), 1, "{target}: {text}: {launches:#?}");
+            let packs = launches.iter().any(|launch| launch.kind == "pack");
+            assert!(!packs, "{target}: {text}: {launches:#?}");
         }
     }
 }
@@ -214,9 +216,12 @@ fn a_lone_3x3_convolution_stores_only_its_image_and_its_result_turned() {
             }}"
         );
         assert_eq!(kinds(&parse(&text)), ["contraction"], "{mode}");
-        let launches = launches(&frozen(&text, &[64, 64]));
-        let computes = launches.iter().map(|launch| launch.computes.join(" ")).collect_vec();
-        assert_eq!(computes, ["pad", "matmul", "add relu"], "{launches:#?}");
+        let graph = frozen(&text, &[64, 64]);
+        for (target, options) in every_cpu() {
+            let launches = launches(&graph, &options);
+            let computes = launches.iter().map(|launch| launch.computes.join(" ")).collect_vec();
+            assert_eq!(computes, ["pad", "matmul", "add relu"], "{target}: {launches:#?}");
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Compares compiled code with the interpreter.
 
+use std::fmt::Debug;
 use std::io::Write;
 
 use opweld::{Backend, DType, Device, Graph, Module, Options, Target, Tensor, compile, interpret};
@@ -43,6 +44,32 @@ pub fn variants() -> Vec<(String, Options)> {
         })
     };
     Backend::AVAILABLE.iter().flat_map(of_backend).collect()
+}
+
+/// Options for each CPU target, whether or not it runs here. A test that only inspects a plan goes
+/// through them all, and so gives the same verdict on any machine.
+pub fn every_cpu() -> impl Iterator<Item = (Target, Options)> {
+    Target::ALL.iter().map(|&target| (target, Options::default().target(target)))
+}
+
+/// What `inspect` finds, which must be the same for every CPU target.
+#[track_caller]
+pub fn on_every_cpu<T: PartialEq + Debug>(inspect: impl Fn(Options) -> T) -> T {
+    let mut findings = every_cpu().map(|(target, options)| (target, inspect(options)));
+    let (first, expected) = findings.next().unwrap();
+    for (target, found) in findings {
+        assert_eq!(found, expected, "{target} differs from {first}");
+    }
+    expected
+}
+
+/// The kind of each launch, which must be the same for every CPU target.
+#[track_caller]
+pub fn kinds(graph: &Graph) -> Vec<String> {
+    on_every_cpu(|options| {
+        let launches = opweld::explain(graph, &options).unwrap().launches;
+        launches.into_iter().map(|launch| launch.kind).collect()
+    })
 }
 
 /// Whether the variants run on the emulated GPU.

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use opweld::{DType, Graph, Options, Precision, Size, Stage, Type, Unary, emit};
 
-use crate::harness::{artifact_bytes, check, compare, inputs, module, parse};
+use crate::harness::{artifact_bytes, check, compare, every_cpu, inputs, module, parse};
 
 /// `x0` is the input, and `step` makes each next value of the one before, which it calls `@`.
 fn chain(input: &str, step: &str, len: usize) -> String {
@@ -65,8 +65,10 @@ fn the_greatest_rank_compiles() {
 fn constants_that_keep_doubling_are_left_to_the_call() {
     let doubled = chain("u8[]", "concat(@, @, axis=0)", 40);
     let text = doubled.replace("x1 = concat(x0, x0, axis=0)", "x1 = constant(u8[2], [1, 2])");
-    let file = artifact_bytes(&parse(&text), &Options::default());
-    assert!(file.len() < 1 << 23, "{} bytes", file.len());
+    for (target, options) in every_cpu() {
+        let file = artifact_bytes(&parse(&text), &options);
+        assert!(file.len() < 1 << 23, "{} bytes for {target}", file.len());
+    }
 }
 
 /// A test's thread has a small stack, which a pass that recursed along the chain would overflow.
@@ -83,7 +85,9 @@ fn long_chains_compile() {
     );
     let graph =
         parse(&views.replace("-> (x5000)", "-> (y)").replace("\n}", " y = matmul(x5000, x0) }"));
-    emit(&graph, &Options::default().precision(Precision::Bf32), Stage::Fused).unwrap();
+    for (_, options) in every_cpu() {
+        emit(&graph, &options.precision(Precision::Bf32), Stage::Fused).unwrap();
+    }
 }
 
 /// Each roll reads the one before it twice, so a search that forgot where it had been would not end.
@@ -105,9 +109,12 @@ fn a_deep_gradient_has_the_launches_of_its_layers() {
         let text = chain("f32[n, 16], w: f32[16, 16]", "add(@, matmul(rms_norm(@), w))", layers);
         opweld::differentiate(&parse(&text), &["x0", "w"]).unwrap()
     };
-    let launches = |layers| opweld::explain(&deep(layers), &Options::default()).unwrap().launches;
-    let [few, more, many] = [3, 4, 40].map(|layers| launches(layers).len());
-    assert!(many <= few + 37 * (more - few), "{few}, {more} and {many}");
+    let graphs = [3, 4, 40].map(deep);
+    for (target, options) in every_cpu() {
+        let launches = |graph| opweld::explain(graph, &options).unwrap().launches.len();
+        let [few, more, many] = graphs.each_ref().map(launches);
+        assert!(many <= few + 37 * (more - few), "{few}, {more} and {many} for {target}");
+    }
 
     let graph = deep(24);
     let inputs = inputs(&graph, &[5]);

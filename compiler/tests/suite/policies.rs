@@ -7,7 +7,7 @@ use opweld::{
     compile, differentiate, emit, explain, interpret, rounded,
 };
 
-use crate::harness::{artifact_bytes, compare, inputs, module, parse};
+use crate::harness::{artifact_bytes, compare, every_cpu, inputs, module, on_every_cpu, parse};
 use crate::quantization::with_widest;
 
 /// The operands come straight from the inputs, so no rounding can flip, and the bound is f32's.
@@ -84,13 +84,15 @@ const MIXED: &str = "graph g(x: f32[1, 8, 8], w: f32[8, 8], f: f32[8, 8, 1], d: 
 }";
 
 fn policies(graph: &Graph, plan: PrecisionPlan) -> Vec<String> {
-    let report = explain(graph, &Options::default().precision(plan)).unwrap();
-    report
-        .contractions
-        .iter()
-        .map(|own| format!("{} {}", own.name, own.precision))
-        .sorted()
-        .collect()
+    on_every_cpu(|options| {
+        let report = explain(graph, &options.precision(plan.clone())).unwrap();
+        report
+            .contractions
+            .iter()
+            .map(|own| format!("{} {}", own.name, own.precision))
+            .sorted()
+            .collect()
+    })
 }
 
 #[test]
@@ -108,11 +110,11 @@ fn the_most_specific_policy_wins() {
         policies(&graph, named.clone()),
         ["a mxfp8", "att mxfp8", "c fp8", "own fp32", "two mxfp8", "two.1 fp8"]
     );
-    let launches = explain(&graph, &Options::default().precision(named)).unwrap().launches;
-    assert_eq!(
-        launches.iter().find(|launch| launch.kind == "attention").unwrap().precision,
-        "mxfp8"
-    );
+    for (target, options) in every_cpu() {
+        let launches = explain(&graph, &options.precision(named.clone())).unwrap().launches;
+        let attention = launches.iter().find(|launch| launch.kind == "attention").unwrap();
+        assert_eq!(attention.precision, "mxfp8", "{target}");
+    }
 
     let error = compile(
         &graph,
@@ -196,8 +198,10 @@ fn weights_stay_narrow_wherever_they_are_in_a_product() {
         let graph = parse(&text);
         let weights = inputs(&graph, &[1000]).remove(1);
         let graph = graph.with_constants(&[("w", &weights)]).unwrap();
-        let stored = artifact_bytes(&graph, &Options::default().precision(precision));
-        assert!(stored.len() < weights.bytes().len() * 6 / 10, "{product}");
+        for (target, options) in every_cpu() {
+            let stored = artifact_bytes(&graph, &options.precision(precision));
+            assert!(stored.len() < weights.bytes().len() * 6 / 10, "{product} for {target}");
+        }
     }
 }
 

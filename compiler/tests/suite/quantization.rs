@@ -4,7 +4,9 @@
 use itertools::{Itertools, iproduct};
 use opweld::{DType, Graph, Module, Options, Target, Tensor, explain, interpret};
 
-use crate::harness::{artifact_bytes, check, compare, inputs, module, modules, parse, variants};
+use crate::harness::{
+    artifact_bytes, check, compare, every_cpu, inputs, kinds, module, modules, parse, variants,
+};
 
 /// The attributes of each format, and the names of its parts.
 const FORMATS: [(&str, &str); 8] = [
@@ -216,8 +218,10 @@ fn a_norm_and_its_quantisation_are_one_kernel_with_the_bits_of_several() {
         let graph = parse(&format!(
             "graph g(x: {dtype}[a, m, n], r: {dtype}[a, m, n], w: {dtype}[n]) -> ({outputs}) {{ y = {norm} \n {quantize} }}"
         ));
-        let report = explain(&graph, &Options::default()).unwrap();
-        assert!(report.launches.len() <= launches, "{report}");
+        for (_, options) in every_cpu() {
+            let report = explain(&graph, &options).unwrap();
+            assert!(report.launches.len() <= launches, "{report}");
+        }
         for (variant, options) in variants() {
             let [fused, unfused] =
                 [true, false].map(|fuse| module(&graph, options.clone().fuse(fuse)));
@@ -270,8 +274,7 @@ fn one_row_is_summed_along_weights_that_are_inputs() {
                y = relu(matmul(x, transpose(dequantize({parts}, {format}, len=k), perm=[1, 0])))
              }}"
         );
-        let launches = explain(&parse(&text), &Options::default()).unwrap().launches;
-        assert!(launches.iter().all(|launch| launch.kind != "contraction"));
+        assert!(!kinds(&parse(&text)).contains(&"contraction".into()), "{format}");
         check(&text, &[[0, 3], [3, 0], [1, 1], [4133, 3], [131, 9]]);
     }
 }
@@ -312,7 +315,7 @@ fn experts_are_gathered_and_decoded_in_the_product() {
             ],
         );
         let graph = with_weights(&text, &[("k", 64), ("n", 40)], Tensor::clone);
-        assert_eq!(explain(&graph, &Options::default()).unwrap().launches.len(), 1);
+        assert_eq!(kinds(&graph).len(), 1);
         let mut inputs = inputs(&graph, &[1, 2]);
         inputs[2] = Tensor::new(&[2], &[0, 3]).unwrap();
         let error =
@@ -323,16 +326,19 @@ fn experts_are_gathered_and_decoded_in_the_product() {
 
 #[test]
 fn an_artifact_holds_weights_as_narrow_as_their_policy() {
-    let size = |precision: &str| {
+    let size = |precision: &str, options: &Options| {
         let text = format!(
             "graph g(x: f32[1, k], w: f32[k, n]) -> (y) {{ y = matmul(x, w, precision={precision}) }}"
         );
         let graph = with_weights(&text, &[("k", 1024), ("n", 960)], Tensor::clone);
-        artifact_bytes(&graph, &Options::default()).len() as f64
+        artifact_bytes(&graph, options).len() as f64
     };
-    let full = size("fp32");
-    for (precision, share) in [("bf32", 0.52), ("fp8", 0.28), ("mxfp8", 0.29)] {
-        assert!(size(precision) < share * full, "{precision}: {} of {full}", size(precision));
+    for (target, options) in every_cpu() {
+        let full = size("fp32", &options);
+        for (precision, share) in [("bf32", 0.52), ("fp8", 0.28), ("mxfp8", 0.29)] {
+            let narrow = size(precision, &options);
+            assert!(narrow < share * full, "{precision} for {target}: {narrow} of {full}");
+        }
     }
 }
 

@@ -1,13 +1,10 @@
 //! Reductions over any axes, split and shared with their siblings, against the interpreter.
 
-use opweld::{DType, Graph, Options, Tensor};
+use opweld::{DType, Options, Tensor};
 
-use crate::harness::{assert_close, check, compare, inputs, module, modules, parse};
-
-fn kinds(graph: &Graph) -> Vec<String> {
-    let launches = opweld::explain(graph, &Options::default()).unwrap().launches;
-    launches.into_iter().map(|launch| launch.kind).collect()
-}
+use crate::harness::{
+    assert_close, check, compare, every_cpu, inputs, kinds, module, modules, parse,
+};
 
 /// A norm over `axes` and its gradients, spelled out, with parameters that are summed over `across`.
 fn norm_backward(shape: &str, parameters: &str, axes: &str, across: &str) -> String {
@@ -80,18 +77,22 @@ fn groups_of_columns() {
 fn columns_are_split_among_threads() {
     let text = norm_backward("m, n", "n", "0", "0");
     check(&text, &[[0, 5], [5, 0], [1, 1], [3, 7], [9, 1100], [20_000, 1], [129, 130], [1000, 48]]);
-    let launches = opweld::explain(&parse(&text), &Options::default()).unwrap().launches;
-    let with =
-        |name: &str| launches.iter().rposition(|launch| launch.results.contains(&name.into()));
-    assert_eq!(with("y").unwrap(), with("dx").unwrap());
+    for (target, options) in every_cpu() {
+        let launches = opweld::explain(&parse(&text), &options).unwrap().launches;
+        let with =
+            |name: &str| launches.iter().rposition(|launch| launch.results.contains(&name.into()));
+        assert_eq!(with("y").unwrap(), with("dx").unwrap(), "{target}");
+    }
 }
 
 #[test]
 fn the_mean_and_the_variance_of_columns_take_one_pass() {
     let text = "graph g(x: f32[m, n]) -> (y) { y = batch_norm(x) }";
     check(text, &[[0, 5], [5, 0], [1, 1], [9, 1100], [20_000, 1], [129, 130], [1000, 48]]);
-    let fused = opweld::emit(&parse(text), &Options::default(), opweld::Stage::Fused).unwrap();
-    assert_eq!(fused.matches("x: f32[m, n]").count(), 2, "{fused}");
+    for (target, options) in every_cpu() {
+        let fused = opweld::emit(&parse(text), &options, opweld::Stage::Fused).unwrap();
+        assert_eq!(fused.matches("x: f32[m, n]").count(), 2, "{target}: {fused}");
+    }
 }
 
 #[test]

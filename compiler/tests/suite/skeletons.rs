@@ -4,7 +4,7 @@ mod products;
 
 use opweld::Tensor;
 
-use crate::harness::{check, check_static, compare, inputs, modules, parse};
+use crate::harness::{check, check_static, compare, inputs, kinds, modules, parse};
 
 const PAIRS: [[usize; 2]; 10] =
     [[0, 5], [5, 0], [1, 1], [3, 7], [2, 16], [5, 17], [70, 1], [33, 129], [2, 9000], [9, 64]];
@@ -202,8 +202,7 @@ fn reductions_down_columns() {
         t = transpose(mul(x, mask), perm=[0, 2, 1])
         y = sqrt(reduce_mean(pow(sub(t, reduce_mean(t, axes=[2], keep=true)), 2), axes=[2])) }";
     check(variance, &[[2, 0, 3], [0, 2, 3], [1, 1, 1], [3, 65, 300], [2, 200, 17], [3, 70, 96]]);
-    let launches = opweld::explain(&parse(variance), &Default::default()).unwrap().launches;
-    assert_eq!(launches.iter().map(|launch| &launch.kind).collect::<Vec<_>>(), ["column"]);
+    assert_eq!(kinds(&parse(variance)), ["column"]);
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! Depthwise convolutions and pools with their channels last, which have a skeleton of their own.
 
-use opweld::{Options, Target, explain};
-
-use crate::harness::{check, parse};
+use crate::harness::{check, kinds, parse};
 
 /// A graph that holds its images with the channels last, and gives `body` them first as `a`.
 fn graph(ports: &str, rank: usize, body: &str) -> String {
@@ -14,9 +12,8 @@ fn graph(ports: &str, rank: usize, body: &str) -> String {
         y = transpose({body}, perm=[{last}])
     }}"
     );
-    let launches =
-        explain(&parse(&text), &Options::default().target(Target::X86_64V4)).unwrap().launches;
-    assert!(launches.iter().any(|launch| launch.kind == "stencil"), "{text}: {launches:#?}");
+    let kinds = kinds(&parse(&text));
+    assert!(kinds.contains(&"stencil".into()), "{text}: {kinds:?}");
     text
 }
 

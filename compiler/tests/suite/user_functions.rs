@@ -1,8 +1,8 @@
 //! Functions in the text form, with and without gradients of their own, and `stop_gradient`.
 
-use opweld::{Graph, GraphError, Options, Stage, Tensor, differentiate, emit, interpret};
+use opweld::{Graph, GraphError, Stage, Tensor, differentiate, emit, interpret};
 
-use crate::harness::parse;
+use crate::harness::{on_every_cpu, parse};
 
 /// The outputs for vector inputs, which the graph must also give after a trip through each stored form.
 fn outputs(graph: &Graph, wrt: &[&str], inputs: &[&[f32]]) -> Vec<Vec<f64>> {
@@ -133,7 +133,7 @@ fn own_gradients_nest_and_are_differentiated_in_turn() {
 fn marks_never_reach_the_kernels() {
     let fused = |head: &str, y: &str| {
         let graph = parse(&format!("{head} graph g(x: f32[m, n]) -> (y) {{ y = softmax({y}) }}"));
-        emit(&graph, &Options::default(), Stage::Fused).unwrap()
+        on_every_cpu(|options| emit(&graph, &options, Stage::Fused).unwrap())
     };
     assert_eq!(
         fused(QUANTISE, "stop_gradient(quantise(x, 0.5))"),

@@ -1,8 +1,10 @@
 //! Constant weights: products of few rows with them, and how narrowly they are stored.
 
-use opweld::{DType, Graph, Options, Tensor};
+use opweld::{DType, Graph, Tensor};
 
-use crate::harness::{artifact_bytes, compare, inputs, modules, parse};
+use crate::harness::{
+    artifact_bytes, compare, every_cpu, frozen, inputs, modules, on_every_cpu, parse,
+};
 
 /// A lookup and a product, whose weights are f32 that has been through `dtype`.
 fn model(rows: &str, [depth, width]: [usize; 2], dtype: DType) -> Graph {
@@ -32,11 +34,24 @@ fn any_number_of_rows_and_panels() {
 #[test]
 fn only_weights_that_lose_nothing_are_narrowed() {
     let bytes_each = |rows, dtype| {
-        artifact_bytes(&model(rows, [1024, 384], dtype), &Options::default()).len()
-            / (1024 * (150 + 384))
+        let graph = model(rows, [1024, 384], dtype);
+        on_every_cpu(|options| artifact_bytes(&graph, &options).len() / (1024 * (150 + 384)))
     };
     assert_eq!(bytes_each("m", DType::BF16), 2);
     assert_eq!(bytes_each("m", DType::F16), 4);
     // The table is narrow still.
     assert_eq!(bytes_each("64", DType::BF16), 3);
+}
+
+/// Some register tile of each target fits these widths, whatever it would waste on the rows.
+#[test]
+fn a_product_of_few_rows_stores_no_padding() {
+    let text = "graph g(x: f32[m, k], w: f32[k, n]) -> (y) { y = matmul(x, w) }";
+    for [rows, width] in [[4, 32], [8, 32], [4, 64], [6, 48]] {
+        let (graph, _) = frozen(text, &[rows, 4096, width]);
+        for (target, options) in every_cpu() {
+            let stored = artifact_bytes(&graph, &options).len();
+            assert!(stored < 4096 * width * 4 * 11 / 10, "{rows} by {width} for {target}");
+        }
+    }
 }

@@ -161,14 +161,16 @@ impl Blocking {
     }
 }
 
-/// The machine's best tile, unless another computes clearly less padding.
+/// The machine's best tile, unless another has clearly less padding. Padding columns are stored and
+/// fetched as well as computed, so with few rows they count for more than padding rows.
 fn least_padded_tile(task: Task, lanes: usize, m: &Size, n: &Size) -> Tile {
     let padded = |size: &Size, unit| {
         (size.maximum(1).ceil_div(unit) * unit).as_constant().unwrap_or(1) as f64
     };
     let work = |shape| {
         let tile = Tile::new(shape, lanes);
-        padded(n, tile.columns()) * padded(m, tile.rows / 2)
+        let uses = padded(m, tile.rows / 2) + task.machine.costs.uses_per_fetch();
+        padded(n, tile.columns()) * uses
     };
     let shapes = task.machine.product_tiles.iter().copied();
     let best =

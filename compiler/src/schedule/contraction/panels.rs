@@ -3,7 +3,7 @@
 use itertools::iproduct;
 use opweld_ir::{DType, RunError, Tensor};
 
-use crate::winograd::Form;
+use crate::winograd::{Form, gains};
 
 /// The rows that are packed at a time.
 const BAND: usize = 16;
@@ -20,7 +20,7 @@ pub(crate) struct Panels {
 pub(super) enum Rows {
     /// So many at a time, entry by entry.
     Interleaved(usize),
-    /// The filters of a convolution, as a matrix for each of the form's points.
+    /// The filters of a convolution, as the form's matrices. The channels' gains follow their panels.
     Transformed(Form),
     /// A record for each block: a row of each parameter, then so many rows of code bytes, interleaved
     /// so many at a time. The operands have the inner axis last if they are transposed.
@@ -39,35 +39,52 @@ impl Panels {
     pub fn pack(self, operands: &[Tensor]) -> Result<Tensor, RunError> {
         match self.rows {
             Rows::Interleaved(group) => self.interleave(&operands[0], group),
-            Rows::Transformed(form) => self.interleave(&form.transform_filters(&operands[0])?, 1),
+            Rows::Transformed(form) => self.transform(&operands[0], form),
             Rows::Coded { bytes, interleaved, is_transposed } => {
                 self.make_records(operands, (bytes, interleaved), is_transposed)
             }
         }
     }
 
-    fn interleave(self, matrices: &Tensor, group: usize) -> Result<Tensor, RunError> {
-        let ([count, rows, columns], element) = (sizes(matrices), matrices.dtype().bytes());
-        let (panels, lines) = (columns.div_ceil(self.width), rows.div_ceil(group));
-        Tensor::filled(matrices.dtype(), &[count, panels, lines, self.width * group], |packed| {
-            let (source, line_bytes) = (matrices.bytes(), self.width * group * element);
-            // A band of rows goes to all the panels, so that the source is read once, in order.
-            for (matrix, band, panel) in iproduct!(0..count, (0..rows).step_by(BAND), 0..panels) {
-                let first = panel * self.width;
-                let len = self.width.min(columns - first) * element;
-                for row in band..rows.min(band + BAND) {
-                    let from =
-                        &source[((matrix * rows + row) * columns + first) * element..][..len];
-                    let line = (matrix * panels + panel) * lines + row / group;
-                    spread(
-                        from,
-                        element,
-                        &mut packed[line * line_bytes + row % group * element..],
-                        group,
-                    );
-                }
-            }
+    fn transform(self, filters: &Tensor, form: Form) -> Result<Tensor, RunError> {
+        let matrices = form.transform_filters(filters)?;
+        let gains = Tensor::new(&[sizes(&matrices)[1]], &gains(filters))?;
+        let in_panels: usize = self.interleaved_shape(&matrices, 1).iter().product();
+        Tensor::filled(DType::F32, &[in_panels + gains.count()], |bytes| {
+            let (panels, rest) = bytes.split_at_mut(in_panels * size_of::<f32>());
+            self.write_interleaved(&matrices, 1, panels);
+            rest.copy_from_slice(gains.bytes());
         })
+    }
+
+    fn interleave(self, matrices: &Tensor, group: usize) -> Result<Tensor, RunError> {
+        Tensor::filled(matrices.dtype(), &self.interleaved_shape(matrices, group), |packed| {
+            self.write_interleaved(matrices, group, packed)
+        })
+    }
+
+    /// The matrices, the panels of each, the lines of a panel, and the elements of a line.
+    fn interleaved_shape(self, matrices: &Tensor, group: usize) -> [usize; 4] {
+        let [count, rows, columns] = sizes(matrices);
+        [count, columns.div_ceil(self.width), rows.div_ceil(group), self.width * group]
+    }
+
+    fn write_interleaved(self, matrices: &Tensor, group: usize, packed: &mut [u8]) {
+        let [count, rows, columns] = sizes(matrices);
+        let [_, panels, lines, line_len] = self.interleaved_shape(matrices, group);
+        let element = matrices.dtype().bytes();
+        let source = matrices.bytes();
+        // A band of rows goes to all the panels, so that the source is read once, in order.
+        for (matrix, band, panel) in iproduct!(0..count, (0..rows).step_by(BAND), 0..panels) {
+            let first = panel * self.width;
+            let len = self.width.min(columns - first) * element;
+            for row in band..rows.min(band + BAND) {
+                let from = &source[((matrix * rows + row) * columns + first) * element..][..len];
+                let line = (matrix * panels + panel) * lines + row / group;
+                let start = line * line_len + row % group;
+                spread(from, element, &mut packed[start * element..], group);
+            }
+        }
     }
 
     fn make_records(

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use crate::sandbox::{Sandbox, floats, owned};
+use crate::sandbox::{Sandbox, every_cpu, floats, owned};
 
 #[test]
 fn graphs_artifacts_and_the_interpreter_agree() {
@@ -74,17 +74,22 @@ fn one_artifact_serves_several_targets() {
 #[test]
 fn every_stage_can_be_printed() {
     let sandbox = Sandbox::new();
-    for (stage, sign) in [
-        ("ir", "graph linear("),
-        ("json", "\"matmul\""),
-        ("fused", "matmul("),
-        ("kernel", "fma"),
-        #[cfg(feature = "llvm")]
-        ("llvm", "define "),
-        ("clif", "function %contraction_0("),
-        ("asm --target cpu:x86-64-v3", "vfmadd"),
-        ("asm --target cpu:aarch64 --backend cranelift", "fmla"),
-    ] {
+    let mut stages = vec![
+        ("ir".to_owned(), "graph linear("),
+        ("json".to_owned(), "\"matmul\""),
+        ("asm --target cpu:x86-64-v3".to_owned(), "vfmadd"),
+        ("asm --target cpu:aarch64 --backend cranelift".to_owned(), "fmla"),
+    ];
+    for target in every_cpu() {
+        stages.extend([
+            (format!("fused {target}"), "matmul("),
+            (format!("kernel {target}"), "fma"),
+            #[cfg(feature = "llvm")]
+            (format!("llvm {target}"), "define "),
+            (format!("clif {target}"), "function %contraction_0("),
+        ]);
+    }
+    for (stage, sign) in stages {
         let printed = sandbox.succeeds(&format!("compile linear.ow --emit {stage}"), &[sign]);
         sandbox.succeeds(&format!("compile linear.ow --emit {stage} -o stage.txt"), &[]);
         assert_eq!(sandbox.read("stage.txt"), printed.as_bytes());
@@ -95,11 +100,13 @@ fn every_stage_can_be_printed() {
 fn explain_lists_the_launches() {
     let sandbox = Sandbox::new();
     sandbox.write("chain.ow", "graph f(x: f32[n]) -> (y) {\n h = exp(x)\n y = neg(h)\n}");
-    sandbox.succeeds("explain chain.ow", &["exp, neg"]);
-    let fused = sandbox.json("explain chain.ow --json");
-    assert_eq!(fused["launches"][0]["ops"], serde_json::json!(["h", "y"]));
-    let unfused = sandbox.json("explain chain.ow --json --no-fuse");
-    assert_eq!(unfused["launches"].as_array().unwrap().len(), 2);
+    for target in every_cpu() {
+        sandbox.succeeds(&format!("explain chain.ow {target}"), &["exp, neg"]);
+        let fused = sandbox.json(&format!("explain chain.ow --json {target}"));
+        assert_eq!(fused["launches"][0]["ops"], serde_json::json!(["h", "y"]));
+        let unfused = sandbox.json(&format!("explain chain.ow --json --no-fuse {target}"));
+        assert_eq!(unfused["launches"].as_array().unwrap().len(), 2);
+    }
 }
 
 #[test]

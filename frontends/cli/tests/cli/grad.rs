@@ -3,7 +3,7 @@
 use opweld::Tensor;
 
 use crate::onnx::reshape_model;
-use crate::sandbox::{Sandbox, floats, owned};
+use crate::sandbox::{Sandbox, every_cpu, floats, owned};
 
 #[test]
 fn the_written_graph_runs_in_either_form() {
@@ -72,6 +72,9 @@ fn a_chain_of_pads_does_not_compound_its_code() {
     let y = padded(&padded(&padded("x")));
     sandbox.write("pads.ow", format!("graph g(x: f32[a, b, c]) -> (y) {{ y = {y} }}"));
     sandbox.succeeds("grad pads.ow --wrt x -o back.ow", &[]);
-    sandbox.succeeds("compile back.ow -o back.owa --backend cranelift", &["4 launches"]);
+    for target in every_cpu() {
+        let command = format!("compile back.ow -o back.owa --backend cranelift {target}");
+        sandbox.succeeds(&command, &["4 launches"]);
+    }
     sandbox.succeeds("check back.ow", &[]);
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::sandbox::{Sandbox, assert_has};
+use crate::sandbox::{Sandbox, assert_has, every_cpu};
 
 fn page(sandbox: &Sandbox, options: &str) -> String {
     sandbox.succeeds(&format!("explain {options} --html page.html"), &["wrote page.html"]);
@@ -20,24 +20,31 @@ fn equal_layers_are_shown_once() {
             "graph deep(x: f32[n, 64], w: f32[64, 64]) -> (x30) {{ x0 = rms_norm(x) {layers} }}"
         ),
     );
-    let page = page(&sandbox, "deep.ow --precision bf32");
-    let cards = page.matches("id=\"launch-").count();
-    assert!((2..=10).contains(&cards), "{cards} cards");
-    assert_has(&page, &["bf32", "needs whole rows", "Kernel IR", "Assembly", "n = 64", "p29"]);
-    assert!((28..=30).any(|times| page.contains(&format!("× {times}"))));
+    for target in every_cpu() {
+        let page = page(&sandbox, &format!("deep.ow --precision bf32 {target}"));
+        let cards = page.matches("id=\"launch-").count();
+        assert!((2..=10).contains(&cards), "{cards} cards");
+        assert_has(&page, &["bf32", "needs whole rows", "Kernel IR", "Assembly", "n = 64", "p29"]);
+        assert!((28..=30).any(|times| page.contains(&format!("× {times}"))));
 
-    // Every link leads to a place in the page, and nothing is fetched.
-    for link in page.split("href=\"").skip(1).map(|rest| rest.split('"').next().unwrap()) {
-        assert!(page.contains(&format!("id=\"{}\"", link.strip_prefix('#').unwrap())), "{link}");
+        // Every link leads to a place in the page, and nothing is fetched.
+        for link in page.split("href=\"").skip(1).map(|rest| rest.split('"').next().unwrap()) {
+            assert!(
+                page.contains(&format!("id=\"{}\"", link.strip_prefix('#').unwrap())),
+                "{link}"
+            );
+        }
+        assert!(!page.contains("src=") && !page.contains("url("));
     }
-    assert!(!page.contains("src=") && !page.contains("url("));
 }
 
 #[test]
 fn the_work_is_that_of_the_inputs() {
     // Four multiplications, of four floats into four.
-    let page = page(&Sandbox::new(), "scale.ow --inputs scale.npz");
-    assert_has(&page, &["... = 2, n = 2", "4 FLOP on 32 B, bound by memory"]);
+    for target in every_cpu() {
+        let page = page(&Sandbox::new(), &format!("scale.ow --inputs scale.npz {target}"));
+        assert_has(&page, &["... = 2, n = 2", "4 FLOP on 32 B, bound by memory"]);
+    }
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Policies, plans, and the comparison with fp32.
 
-use crate::sandbox::{Sandbox, assert_has, floats};
+use crate::sandbox::{Sandbox, assert_has, every_cpu, floats};
 
 /// In bf16, 257 is 256.
 fn tipping() -> Sandbox {
@@ -32,10 +32,10 @@ fn every_way_to_set_a_policy_reaches_every_back_end() {
             "{options}"
         );
     }
-    assert_eq!(
-        sandbox.json("explain pick.ow --json --precision mxfp8")["contractions"][0]["precision"],
-        "mxfp8"
-    );
+    for target in every_cpu() {
+        let report = sandbox.json(&format!("explain pick.ow --json --precision mxfp8 {target}"));
+        assert_eq!(report["contractions"][0]["precision"], "mxfp8");
+    }
     sandbox.fails(
         1,
         "run pick.ow --precision op:z=fp8 --save-plan new.json",

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use opweld::Tensor;
+use opweld::{Target, Tensor};
 use opweld_cli::tensors::{self, Named};
 use tempfile::TempDir;
 
@@ -104,6 +104,12 @@ pub fn assert_has(text: &str, expected: &[&str]) {
     for part in expected {
         assert!(text.contains(part), "expected {part:?} in:\n{text}");
     }
+}
+
+/// The option for each CPU target. A test that only inspects a plan goes through them all, and so
+/// gives the same verdict on any machine.
+pub fn every_cpu() -> impl Iterator<Item = String> {
+    Target::ALL.iter().map(|target| format!("--target {target}"))
 }
 
 pub fn floats(shape: &[usize], values: &[f32]) -> Tensor {

@@ -1,7 +1,16 @@
 //! The loop nest of a convolution in one of Winograd's forms.
 //!
-//! A tile of work is a block of patches by a block of panels. It transforms its patches, makes a
-//! product for each point, and transforms those back for the epilogue, all in its own memory.
+//! A tile of work is a block of patches by a block of panels, and keeps to its own memory.
+//!
+//! ```text
+//! for each patch: transform it, and see whether it is guarded
+//! unless all are guarded, for each point and panel: multiply
+//! if any is guarded: make the direct sums of those
+//! for each patch: unless it is guarded, transform its products back; run the epilogue
+//! ```
+
+mod direct;
+mod guard;
 
 use itertools::{Itertools, chain};
 use opweld_ir::kernel::{Pointer, Scalar, Val};
@@ -11,12 +20,14 @@ use super::blocking::{Block, Limits};
 use super::panels::{Panels, Rows};
 use super::{Blocking, Product};
 use crate::schedule::emitter::Emitter;
-use crate::schedule::pack::{Matrix, Range};
+use crate::schedule::pack::Matrix;
 use crate::schedule::sweep::Sweep;
 use crate::schedule::tile::Operands;
 use crate::schedule::{Exact, PanelSource, Schedule, Skeleton, Task};
 use crate::windows::{Slide, TransposedWindows, slides};
 use crate::winograd::{Extent, Form, TAPS};
+use direct::DirectSums;
+use guard::{Guarded, Meter};
 
 /// The channels that are summed at a time. Interpolation magnifies the error of a long sum.
 const STRETCH: i64 = 128;
@@ -94,16 +105,26 @@ impl Patches {
         let (first, end) = cx.tiles();
         cx.b.repeat(first, end, 1, |number| {
             let block = self.blocking.block(cx, number);
-            cx.b.repeat(0, block.height, 1, |row| self.evaluate(cx, &block, row, inputs));
+            let guarded = Guarded::new(cx, block_rows);
+            cx.b.repeat(0, block.height, 1, |row| {
+                guarded.record(row, self.evaluate(cx, &block, row, inputs))
+            });
             cx.b.repeat(block.height, block.height.ceil_div(tile.rows) * tile.rows, 1, |row| {
                 cx.clear(inputs.rows.row(row), inputs.rows.stride, Scalar::F32)
             });
-            cx.b.repeat(0, self.form.points().pow(2), 1, |point| {
-                cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
-                    self.multiply(cx, &block, (point, panel), inputs, sums)
+            cx.b.when(guarded.count().lt(block.height), || {
+                cx.b.repeat(0, self.form.points().pow(2), 1, |point| {
+                    cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
+                        self.multiply(cx, &block, (point, panel), inputs, sums)
+                    })
                 })
             });
-            cx.b.repeat(0, block.height, 1, |row| self.interpolate(cx, &block, row, sums));
+            cx.b.when(guarded.count().gt(0), || {
+                DirectSums { cx, patches: self, block: &block, guarded: &guarded, sums }.emit()
+            });
+            cx.b.repeat(0, block.height, 1, |row| {
+                self.finish(cx, &block, row, sums, guarded.contains(row))
+            });
         });
         row_blocks * panel_blocks
     }
@@ -116,29 +137,71 @@ impl Patches {
         (cx.uniform(image, &grid[0]), top * self.form.side(), left * self.form.side())
     }
 
-    fn evaluate<'b>(&self, cx: &Emitter<'b>, block: &Block<'b>, row: Val<'b>, to: Squares<'b>) {
-        let ((image, top, left), form) = (self.corner(cx, block.first_row + row), self.form);
-        let shape = &cx.body.ty(self.image).shape;
-        // What a patch has past the edge counts only for outputs that are past it too.
-        let within =
-            |at: Val<'b>, axis| cx.uniform(at.min(cx.size(&shape[axis]) - 1), &shape[axis]);
+    /// The nearest position on an axis of the image. What a patch has past the edge counts only for
+    /// outputs that are past it too.
+    fn clamped<'b>(&self, cx: &Emitter<'b>, position: Val<'b>, axis: usize) -> Size {
+        let len = &cx.body.ty(self.image).shape[axis];
+        cx.uniform(position.min(cx.size(len) - 1), len)
+    }
+
+    /// How many rows and columns of a patch's outputs lie within the result.
+    fn outputs_within<'b>(&self, cx: &Emitter<'b>, top: Val<'b>, left: Val<'b>) -> [Val<'b>; 2] {
+        let height = cx.size(&self.extent.height) - top;
+        let width = cx.size(&self.extent.width) - left;
+        [height.min(self.form.side()), width.min(self.form.side())]
+    }
+
+    /// Where a panel of one of the filters' matrices has the row of a channel.
+    fn packed<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        matrix: Val<'b>,
+        panel: Val<'b>,
+        channel: Val<'b>,
+    ) -> Pointer<'b> {
+        let panels_before = matrix * cx.size(&self.blocking.panels) + panel;
+        let rows_before = panels_before * cx.size(&self.extent.channels) + channel;
+        cx.panels(Scalar::F32).at(rows_before * self.blocking.tile.columns())
+    }
+
+    /// The channels' gains follow the last matrix.
+    fn gains<'b>(&self, cx: &Emitter<'b>) -> Pointer<'b> {
+        self.packed(cx, cx.b.index(self.form.matrices()), cx.b.index(0), cx.b.index(0))
+    }
+
+    /// Transforms a patch, and gives whether it is guarded.
+    fn evaluate<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        block: &Block<'b>,
+        row: Val<'b>,
+        to: Squares<'b>,
+    ) -> Val<'b> {
+        let (image, top, left) = self.corner(cx, block.first_row + row);
+        let form = self.form;
+        let meter = Meter::new(cx, form, self.gains(cx));
         let points = || (0..form.points()).map(|point| cx.b.index(point));
         cx.b.repeat(0, form.points(), 1, |x| {
-            let ys = points().map(|y| within(top + y, 1)).collect_vec();
-            let column = within(left + x, 2);
-            Sweep::plain(&shape[3]).all(cx, |step| {
+            let ys = points().map(|y| self.clamped(cx, top + y, 1)).collect_vec();
+            let column = self.clamped(cx, left + x, 2);
+            Sweep::plain(&self.extent.channels).all(cx, |step| {
                 let mut point = cx.point(step.tail);
                 let index = |y: &Size| [&image, y, &column, &step.index].map(Size::clone).into();
                 let line = ys.iter().map(|y| point.at(self.image, index(y)).splat(cx.lanes));
-                for (y, value) in points().zip(at_points(form, &line.collect_vec())) {
+                let line = line.collect_vec();
+                meter.add(&step, &line);
+                for (y, value) in points().zip(at_points(form, &line)) {
                     to.at(row, y, x).at(step.first).store(value);
                 }
             });
+            meter.end_column(x);
         });
         cx.b.repeat(0, form.points(), 1, |y| {
             let places = points().map(|x| to.at(row, y, x)).collect_vec();
             mix(cx, &places, to.len, |line| at_points(form, line));
         });
+        let [height, width] = self.outputs_within(cx, top, left);
+        meter.is_guarded(height, width)
     }
 
     fn multiply<'b>(
@@ -149,13 +212,10 @@ impl Patches {
         inputs: Squares<'b>,
         sums: Squares<'b>,
     ) {
-        let Blocking { tile, depth, panels, rows, .. } = &self.blocking;
+        let Blocking { tile, depth, rows, .. } = &self.blocking;
         let channels = cx.size(&self.extent.channels);
         let row_tiles = block.height.ceil_div(tile.rows);
-        let packed = |point: Val<'b>, panel: Val<'b>, start: Val<'b>| {
-            let rows_before = (point * cx.size(panels) + panel) * channels + start;
-            cx.panels(Scalar::F32).at(rows_before * tile.columns())
-        };
+        let packed = |point, panel, start| self.packed(cx, point, panel, start);
         let is_within = (panel + 1).lt(block.panels.1);
         let next_point = is_within.select(point, (point + 1).floor_mod(self.form.points().pow(2)));
         let next_panel = is_within.select(panel + 1, block.panels.0);
@@ -189,28 +249,32 @@ impl Patches {
         });
     }
 
-    fn interpolate<'b>(
+    /// Interpolates a patch's outputs, unless they are direct sums already, and runs the epilogue.
+    fn finish<'b>(
         &self,
         cx: &Emitter<'b>,
         block: &Block<'b>,
         row: Val<'b>,
         sums: Squares<'b>,
+        is_guarded: Val<'b>,
     ) {
-        let ((image, top, left), form) = (self.corner(cx, block.first_row + row), self.form);
+        let (image, top, left) = self.corner(cx, block.first_row + row);
         let Extent { height, width, outputs, .. } = &self.extent;
-        let (first, end): Range = {
-            let columns = self.blocking.tile.columns();
-            (block.panels.0 * columns, (block.panels.1 * columns).min(cx.size(outputs)))
+        let first = block.panels.0 * self.blocking.tile.columns();
+        let end = (block.panels.1 * self.blocking.tile.columns()).min(cx.size(outputs));
+        let points = || (0..self.form.points()).map(|point| cx.b.index(point));
+        let interpolate = |places: Vec<Pointer<'b>>| {
+            cx.b.when(!is_guarded, || {
+                mix(cx, &places, end - first, |line| from_points(self.form, line))
+            })
         };
-        let points = || (0..form.points()).map(|point| cx.b.index(point));
-        cx.b.repeat(0, form.points(), 1, |x| {
-            let places = points().map(|y| sums.at(row, y, x)).collect_vec();
-            mix(cx, &places, end - first, |line| from_points(form, line));
+        cx.b.repeat(0, self.form.points(), 1, |x| {
+            interpolate(points().map(|y| sums.at(row, y, x)).collect())
         });
-        cx.b.repeat(0, (cx.size(height) - top).min(form.side()), 1, |y| {
-            let places = points().map(|x| sums.at(row, y, x)).collect_vec();
-            mix(cx, &places, end - first, |line| from_points(form, line));
-            cx.b.repeat(0, (cx.size(width) - left).min(form.side()), 1, |x| {
+        let [rows, columns] = self.outputs_within(cx, top, left);
+        cx.b.repeat(0, rows, 1, |y| {
+            interpolate(points().map(|x| sums.at(row, y, x)).collect());
+            cx.b.repeat(0, columns, 1, |x| {
                 let line = &image * height + cx.uniform(top + y, height);
                 let before = (line * width + cx.uniform(left + x, width)) * outputs;
                 Sweep::plain(outputs).over(cx, first, end, |step| {
