@@ -23,7 +23,7 @@ const HEADER_KEY: &str = "opweld.golden";
 const FUSION_TARGET: Target = Target::X86_64V4;
 
 /// Raised by each release that fuses differently, so that an upgrade fails nobody's check.
-const FUSION_REVISION: u32 = 5;
+const FUSION_REVISION: u32 = 6;
 
 /// The values that a graph is called with, and those that it must give.
 pub struct Golden {
@@ -51,7 +51,7 @@ struct Header {
     wrt: Vec<String>,
     /// By the name of the output's tensor.
     tolerances: BTreeMap<String, f64>,
-    /// The first release wrote none.
+    /// Only `--bless` writes one.
     fusion_revision: Option<u32>,
 }
 

@@ -10,7 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from . import _native
-from ._native import Engine, Error
+from ._native import Engine, Error, Primal
+
+# Up to so many bytes of weights are kept for gradients even where nothing suggests that any are due.
+_SMALL_WEIGHTS = 64 << 20
 
 
 class OnnxModel(Protocol):
@@ -22,11 +25,14 @@ class Module:
 
     It takes NumPy arrays, PyTorch tensors and other DLPack tensors, by position or by name. It
     returns one output as it is and several as a tuple: PyTorch's tensors if any input is one, and
-    otherwise NumPy's arrays.
+    otherwise NumPy's arrays. PyTorch's autograd differentiates through a call.
     """
 
-    def __init__(self, engine: Engine, threads: int | None) -> None:
-        self._engine, self._threads = engine, threads
+    def __init__(self, engine: Engine, threads: int | None, primal: Primal | None = None) -> None:
+        self._engine = engine
+        self._threads = threads
+        self._primal = primal
+        self._gradients: dict[tuple[tuple[str, ...], tuple[str, ...]], Module] = {}
         self._inputs, self._outputs = map(dict, engine.ports())
 
     @property
@@ -40,7 +46,13 @@ class Module:
         return dict(self._outputs)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
-        results = self._engine.run(self._arranged(args, named) if named else args)
+        inputs = self._arranged(args, named) if named else args
+        if _is_recorded(inputs):
+            from ._autograd import Call
+
+            results = Call.apply(self, *inputs)
+        else:
+            results = self._engine.run(inputs)
         return results[0] if len(results) == 1 else results
 
     def run_into(self, outputs: Mapping[str, Any], /, *args: Any, **named: Any) -> Any:
@@ -48,12 +60,18 @@ class Module:
         if unknown := [name for name in outputs if name not in self._outputs]:
             known = ", ".join(self._outputs)
             raise Error(f"there is no output `{unknown[0]}`; the outputs are [{known}]")
+        inputs = self._arranged(args, named) if named else args
+        if _is_recorded([*inputs, *outputs.values()]):
+            raise Error(
+                "`run_into` has no gradient, but a tensor requires one; call the module instead,"
+                " or run this under `torch.no_grad()`"
+            )
         into = [outputs.get(name) for name in self._outputs]
         for tensor in outputs.values():
             if hasattr(tensor, "__torch_dispatch__"):
                 # PyTorch's autograd then refuses a tensor that it had saved before this call.
                 sys.modules["torch"].autograd.graph.increment_version(tensor)
-        results = self._engine.run(self._arranged(args, named) if named else args, into)
+        results = self._engine.run(inputs, into)
         return results[0] if len(results) == 1 else results
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -66,14 +84,38 @@ class Module:
             self._engine.check_names([*list(self._inputs)[: len(args)], *named])
         return (*args, *(named[name] for name in rest))
 
+    def _gradient(self, wrt: tuple[str, ...], used: tuple[str, ...]) -> "Module":
+        """Takes the inputs, then each float output's gradient. Its last outputs are for `wrt`."""
+        if self._primal is None:
+            raise Error(
+                "this module has no graph to differentiate; get it from `opweld.compile`, with"
+                " `differentiable=True`, or detach its inputs"
+            )
+        if (wrt, used) not in self._gradients:
+            engine, primal = self._primal.gradient(wrt, used, self._threads)
+            self._gradients[wrt, used] = Module(engine, self._threads, primal)
+        return self._gradients[wrt, used]
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._engine.to_bytes(), self._threads)
+        return _unpickle, (self._engine.to_bytes(), self._threads, self._primal)
 
     def __repr__(self) -> str:
         def listed(ports: dict[str, str]) -> str:
             return ", ".join(f"{name}: {ty}" for name, ty in ports.items())
 
         return f"<opweld.Module ({listed(self._inputs)}) -> ({listed(self._outputs)})>"
+
+
+def _is_recorded(tensors: Sequence[Any]) -> bool:
+    """Whether PyTorch's autograd has to see a call on these."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    for tensor in tensors:
+        if getattr(tensor, "requires_grad", False):
+            return bool(torch.is_grad_enabled())
+    # Forward mode is not served, but must not lose its tangents in silence.
+    return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
 class _Loaded(Module):
@@ -100,12 +142,25 @@ class _Recipe:
     plan: str | None
     weights: dict[str, _native.Weight]
     threads: int | None
+    differentiable: bool | None
 
     def build(self, inputs: Mapping[str, Any]) -> Module:
-        engine = _native.compile(
-            self.origin, self.flags, self.weights, dict(inputs), self.threads, self.plan
+        engine, primal = _native.compile(
+            self.origin,
+            self.flags,
+            self.weights,
+            dict(inputs),
+            self.threads,
+            self.plan,
+            self._kept_bytes(),
         )
-        return Module(engine, self.threads)
+        return Module(engine, self.threads, primal)
+
+    def _kept_bytes(self) -> int | None:
+        """The most weights with which the graph is kept for its gradients."""
+        if self.differentiable is None:
+            return sys.maxsize if "torch" in sys.modules else _SMALL_WEIGHTS
+        return sys.maxsize if self.differentiable else None
 
 
 class _Recompiling(Module):
@@ -127,7 +182,7 @@ class _Recompiling(Module):
         # By the names that a call gave, then by those that were bound, and then by their values.
         self._modules: dict[frozenset[str], dict[tuple[str, ...], dict[Any, Module]]] = {}
         if isinstance(first, Module):
-            super().__init__(first._engine, first._threads)
+            super().__init__(first._engine, first._threads, first._primal)
             self._positional = list(first._inputs)
             self._modules[frozenset(first._inputs)] = {(): {(): first}}
 
@@ -200,10 +255,12 @@ def compile(
     tune_seconds: float | None = None,
     no_cache: bool = False,
     threads: int | None = None,
+    differentiable: bool | None = None,
 ) -> Module:
     """Compiles a file (.ow, .json or .onnx), a graph's text or JSON, or an ONNX model or its bytes.
 
     The options are those of the command, with tensors by name where it takes files.
+    `differentiable` says whether the module keeps its graph, and so its weights, for autograd.
     """
     flags = to_flags(
         target=target,
@@ -225,6 +282,7 @@ def compile(
         plan=None if plan is None else _native.read_text(plan),
         weights=_copies(weights or {}),
         threads=threads,
+        differentiable=differentiable,
     )
     samples = dict(inputs or {})
     try:
@@ -283,14 +341,5 @@ def _on_cpu(tensor: Any) -> Any:
     return tensor.detach().cpu() if hasattr(tensor, "__torch_dispatch__") else tensor
 
 
-def _unpickle(artifact: bytes, threads: int | None) -> Module:
-    return Module(_native.load(artifact, threads), threads)
-
-
-# Release 0.1.0 pickled a model that compiles at its call as `_Specialising(partial(_build, ...))`.
-_build = _Recipe
-
-
-def _Specialising(build: Any, _names: list[str], why: str) -> Module:  # noqa: N802
-    origin, flags, weights, threads = build.args
-    return _Recompiling(_Recipe(_origin(origin), flags, None, _copies(weights), threads), why)
+def _unpickle(artifact: bytes, threads: int | None, primal: Primal | None = None) -> Module:
+    return Module(_native.load(artifact, threads), threads, primal)

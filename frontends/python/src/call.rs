@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::array::{Array, Framework};
+use crate::interrupt::{Signals, cancellable};
 use crate::{error, threads};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
@@ -67,8 +68,13 @@ impl<'a, 'py> Call<'a, 'py> {
             |output: &Output| Destination { start: output.start, is_fresh: output.given.is_none() };
         let from = &Addresses(self.inputs.iter().map(|array| array.start.cast_const()).collect());
         let to = &Addresses(outputs.iter().map(to).collect());
+        let signals = Signals::default();
+        let is_interrupted = &|| signals.have_raised();
         // SAFETY: every array is dense, on the CPU, and of the type that the call was prepared for.
-        self.py.detach(move || unsafe { call.run(&from.0, &to.0) }).map_err(error)?;
+        let run = move || unsafe { call.run_until(Some(is_interrupted), &from.0, &to.0) };
+        let result = self.py.detach(run);
+        signals.into_result()?;
+        result.map_err(error)?;
         Ok(outputs.into_iter().map(|output| output.object).collect())
     }
 
@@ -77,7 +83,8 @@ impl<'a, 'py> Call<'a, 'py> {
             return Err(error(format!("the interpreter cannot run on {}", self.device)));
         }
         let tensors: Vec<_> = self.inputs.iter().map(Array::to_tensor).try_collect()?;
-        let results = self.py.detach(|| opweld::interpret(graph, &tensors.iter().collect_vec()));
+        let results =
+            cancellable(self.py, || opweld::interpret(graph, &tensors.iter().collect_vec()))?;
         let results = results.map_err(error)?;
         let outputs = self.provide(results.iter().map(Tensor::shape))?;
         for (bytes, output) in results.iter().map(Tensor::bytes).zip(&outputs) {

@@ -1,7 +1,6 @@
 //! Compiling and loading, and what those give.
 
 use std::num::NonZero;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,6 +17,8 @@ use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 use crate::array::Array;
 use crate::call::Call;
 use crate::graph::Graph;
+use crate::interrupt::cancellable;
+use crate::primal::{Primal, is_worth_keeping};
 use crate::source::{Onnx, Weight};
 use crate::{NeedsValue, error};
 
@@ -30,9 +31,10 @@ pub(crate) fn totals() -> (u64, f64) {
     (COMPILES.load(Relaxed), NANOSECONDS.load(Relaxed) as f64 / 1e9)
 }
 
-/// `source` is a path, a text, an ONNX model or a built graph. `plan` is the text of `--plan`.
+/// `source` is a path, a text, an ONNX model or a built graph. `plan` is the text of `--plan`. The
+/// graph is kept for its gradients if its weights take no more than `kept_bytes`.
 #[pyfunction]
-#[pyo3(signature = (source, flags, weights, inputs, threads, plan = None))]
+#[pyo3(signature = (source, flags, weights, inputs, threads, plan = None, kept_bytes = None))]
 pub(crate) fn compile(
     source: &Bound<'_, PyAny>,
     flags: Vec<String>,
@@ -40,7 +42,8 @@ pub(crate) fn compile(
     inputs: &Bound<'_, PyDict>,
     threads: Option<NonZero<usize>>,
     plan: Option<String>,
-) -> PyResult<Engine> {
+    kept_bytes: Option<usize>,
+) -> PyResult<(Engine, Option<Primal>)> {
     let (text, path, graph);
     let origin = if source.is_instance_of::<PyString>() {
         text = source.extract::<String>()?;
@@ -54,22 +57,27 @@ pub(crate) fn compile(
         path = source.extract::<PathBuf>()?;
         Origin::File(&path)
     };
-    let (weights, mut inputs, started) = (named(weights)?, named(inputs)?, Instant::now());
-    let build = AssertUnwindSafe(|| embed::build(&origin, &flags, plan, weights, &mut inputs));
-    let built = source.py().detach(|| catch_unwind(build));
-    let built = built.map_err(|_| error("the compiler failed, which is a fault in opweld"))?;
-    let built = built.map_err(|cause| match cause.downcast_ref() {
+    let weights = named(weights)?;
+    let mut inputs = named(inputs)?;
+    let keeps = |graph: &_| kept_bytes.is_some_and(|most| is_worth_keeping(graph, most));
+    let build = || embed::build(&origin, &flags, plan, weights, &mut inputs, keeps);
+    let (built, primal) = counted(source.py(), build)?;
+    Ok((Engine::of(built, threads), primal.map(Primal)))
+}
+
+/// Runs a compilation, and adds it to the [`totals`].
+pub(crate) fn counted<T: Send>(
+    py: Python<'_>,
+    build: impl FnOnce() -> anyhow::Result<T> + Send,
+) -> PyResult<T> {
+    let started = Instant::now();
+    let built = cancellable(py, build)?.map_err(|cause| match cause.downcast_ref() {
         Some(opweld_onnx::Error::NeedsValue { .. }) => NeedsValue::new_err(format!("{cause:#}")),
         _ => error(cause),
     })?;
     COMPILES.fetch_add(1, Relaxed);
     NANOSECONDS.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
-    Ok(match built {
-        Built::Compiled(artifact) => Engine::new(artifact, threads),
-        Built::Interpreted(graph) => {
-            Engine { signature: graph.signature(), code: Code::Interpreted(graph) }
-        }
-    })
+    Ok(built)
 }
 
 fn named(tensors: &Bound<'_, PyDict>) -> PyResult<Named> {
@@ -131,6 +139,15 @@ enum Code {
 }
 
 impl Engine {
+    pub fn of(built: Built, threads: Option<NonZero<usize>>) -> Self {
+        match built {
+            Built::Compiled(artifact) => Self::new(artifact, threads),
+            Built::Interpreted(graph) => {
+                Self { signature: graph.signature(), code: Code::Interpreted(graph) }
+            }
+        }
+    }
+
     fn new(artifact: Artifact, threads: Option<NonZero<usize>>) -> Self {
         let signature = artifact.signature().clone();
         let code = Code::Compiled { artifact: artifact.into(), threads, modules: Mutex::default() };

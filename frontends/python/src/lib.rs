@@ -5,6 +5,8 @@ mod call;
 mod dtype;
 mod engine;
 mod graph;
+mod interrupt;
+mod primal;
 mod size;
 mod source;
 mod threads;
@@ -46,6 +48,8 @@ fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
 mod _native {
     #[pymodule_export]
     use super::engine::{Engine, compile, load, map, totals};
+    #[pymodule_export]
+    use super::primal::Primal;
     #[pymodule_export]
     use super::source::{Onnx, Weight, read_text};
     #[pymodule_export]

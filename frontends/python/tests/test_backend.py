@@ -535,3 +535,18 @@ def test_an_older_pytorch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
     with pytest.raises(opweld.Error, match=r"needs PyTorch 2\.11 or later, but found 2\.9\.1"):
         runpy.run_path(version.__file__, run_name=version.__name__)
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x, i: functional.embedding(-i, x), "`embedding`: the index -4 .* 3 entries"),
+        (lambda x, i: x[i, i - 4], "`index`: the index 4 .* 3 entries"),
+        (lambda x, i: x[i - 4, i + 3], "`index`: the index 7 .* 5 entries"),
+        (lambda x, i: x.gather(1, -i[None]), "`gather`: the index -4 .* 5 entries"),
+        (lambda x, i: x.scatter(0, i[None], 1.0), "`scatter`: the index 4 .* 3 entries"),
+    ],
+)
+def test_an_index_error_names_the_op_the_index_and_the_bound(f, message):
+    with pytest.raises(opweld.Error, match=message):
+        compiled(f)(torch.ones(3, 5), torch.tensor([4]))

@@ -86,7 +86,8 @@ class Runner:
         self._code = graph if measures else self._compile(graph, {})
 
     def _compile(self, graph: _native.Graph, inputs: dict[str, torch.Tensor]) -> _native.Engine:
-        return _native.compile(graph, self._flags, {}, inputs, torch.get_num_threads())
+        engine, _ = _native.compile(graph, self._flags, {}, inputs, torch.get_num_threads())
+        return engine
 
     def __call__(
         self, *inputs: torch.Tensor, into: Sequence[torch.Tensor] = ()

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..builder import UnsupportedError, Value
+from ..builder import Value
 
 
 def is_negative(x: Value) -> Value:
@@ -90,16 +90,7 @@ def acos(x: Value) -> Value:
 
 def fmod(a: Value, b: Value) -> Value:
     """What is left after a quotient rounded toward zero. It is exact, and takes integers too."""
-    if not a.dtype.is_floating_point:
-        return a - a / b * b
-    if a.dtype != torch.float32:
-        raise UnsupportedError("an exact remainder of float64")
-    # Long division in f64, 28 bits at a time so that nothing rounds, over f32's 277 binades.
-    rest, divisor = abs(a).to(torch.float64), abs(b).to(torch.float64).min(2.0**128)
-    for shift in reversed(range(0, 277, 28)):
-        unit = divisor * 2.0**shift
-        rest = rest - (rest / unit).op("floor") * unit
-    return with_sign(rest.to(a.dtype), a)
+    return a.g.elementwise("rem", a, b)
 
 
 def _wraps(rest: Value, b: Value) -> Value:

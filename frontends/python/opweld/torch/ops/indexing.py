@@ -10,34 +10,35 @@ from .elementary import floor_divide
 from .table import Context, lowers, with_axis
 
 
-def _from_front(index: Value, size: Dim) -> Value:
-    """For the ops that refuse a negative index, which opweld would count from the end."""
-    index = index.to(torch.int64)
-    return (index < 0).select(size, index)
+def _from_front(index: Value) -> Value:
+    """For the ops that refuse a negative index. opweld counts a signed one from the end."""
+    return index.to(torch.int64).to(torch.uint64)
 
 
-def _offsets(indices: Sequence[Value], sizes: Sequence[Dim], *, wrap: bool) -> Value:
-    """Row-major offsets into axes of these sizes. Any index out of range gives one that is."""
+def _checked(index: Value, size: Dim) -> Value:
+    """The position that an index stands for. If it has none, the call fails with it and `size`."""
+    return index.g.iota(size).op("gather", index)
+
+
+def _offsets(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:
+    """Row-major offsets into axes of these sizes."""
     if len(indices) == 1:
-        return indices[0] if wrap else _from_front(indices[0], sizes[0])
-    g = indices[0].g
-    offset, is_valid = g.operand(0, torch.int64), g.operand(True, torch.bool)
+        return indices[0]
+    offset = indices[0].g.operand(0, torch.int64)
     for index, size in zip(indices, sizes, strict=True):
-        index = index.to(torch.int64)
-        index = (index < 0).select(index + size, index) if wrap else index
-        offset, is_valid = offset * size + index, is_valid & (index >= 0) & (index < size)
-    return is_valid.select(offset, product(sizes))
+        offset = offset * size + _checked(index, size)
+    return offset
 
 
 @lowers("index_select")
 def index_select(g: Context, x: Value, dim: int, index: Value) -> Value:
     x, axis = with_axis(x, dim)
-    return x.op("gather", _from_front(index.at_least(1), x.shape[axis]), axis=axis)
+    return x.op("gather", _from_front(index.at_least(1)), axis=axis)
 
 
 @lowers("embedding")
 def embedding(g: Context, table: Value, index: Value, *_: Any) -> Value:
-    return table.op("gather", _from_front(index, table.shape[0]), axis=0)
+    return table.op("gather", _from_front(index), axis=0)
 
 
 class _Indexed:
@@ -54,7 +55,7 @@ class _Indexed:
         self.perm = sorted(range(x.rank), key=lambda axis: not are_adjacent and axis not in axes)
         self.moved, sizes = x.permute(self.perm), [x.shape[axis] for axis in axes]
         self.flat = self.moved.with_axes(self.axis, len(axes), product(sizes))
-        self.offsets = _offsets(list(given.values()), sizes, wrap=True)
+        self.offsets = _offsets(list(given.values()), sizes)
 
 
 def _is_mask(index: Value | None) -> bool:
@@ -100,13 +101,12 @@ def _summable(x: Value) -> Value:
 
 def _offsets_along(x: Value, axis: int, index: Value) -> Value:
     """Into flat `x`: at each place of `index`, that place with the entry there on `axis`."""
-    g, size = x.g, x.shape[axis]
-    index = index.to(torch.int64)
-    offsets = index * product(x.shape[axis + 1 :])
+    g = x.g
+    offsets = _checked(_from_front(index), x.shape[axis]) * product(x.shape[axis + 1 :])
     for other, length in enumerate(index.shape):
         if other != axis and length != 1:
             offsets += (g.iota(length) * product(x.shape[other + 1 :])).along(other, x.rank)
-    return ((index >= 0) & (index < size)).select(offsets, x.count)
+    return offsets
 
 
 @lowers("gather")

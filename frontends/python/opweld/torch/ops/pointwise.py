@@ -102,7 +102,7 @@ def rounded_quotient(g: Context, a: Operand, b: Operand, mode: str | None) -> Va
 def power(g: Context, base: Operand, exponent: Operand) -> Value:
     x = promoted(g, base)
     if not x.dtype.is_floating_point:
-        return _integer_power(x, exponent if isinstance(exponent, int) else promoted(g, exponent))
+        return _integer_power(g, x, exponent)
     match exponent:
         case 0.5:
             return x.op("sqrt")
@@ -115,18 +115,12 @@ def power(g: Context, base: Operand, exponent: Operand) -> Value:
     return g.elementwise("pow", x, promoted(g, exponent))
 
 
-def _integer_power(x: Value, exponent: Value | int) -> Value:
-    result, square = x.g.operand(1, x.dtype), x
+def _integer_power(g: Context, x: Value, exponent: Operand) -> Value:
     if isinstance(exponent, int):
-        for bit in range(exponent.bit_length()):
-            result, square = (result * square if exponent >> bit & 1 else result), square * square
-        return result
-    for bit in range(8 * x.dtype.itemsize):
-        result, square = (
-            (exponent & 1 << bit).ne(0).select(result * square, result),
-            square * square,
-        )
-    return ((exponent < 0) & abs(x).ne(1)).select(0, result)
+        # The dtype may be too narrow for the exponent. The low bits of a wider power are the same.
+        wider = x.to(torch.int64)
+        return g.elementwise("pow", wider, g.operand(exponent, torch.int64))
+    return g.elementwise("pow", x, promoted(g, exponent))
 
 
 @lowers("gelu")
