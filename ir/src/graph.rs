@@ -164,7 +164,11 @@ impl Graph {
         match self.infer(&op, args) {
             Ok((ty, _)) => Ok(self.add_typed(op, args, ty)),
             Err(error) if args.iter().any(|arg| arg.index() >= len) => Err(error),
-            Err(_) => self.add_stretched(op, args).inspect_err(|_| self.nodes.truncate(len)),
+            // The first error speaks of the operands as they were given.
+            Err(error) => self.add_stretched(op, args).map_err(|_| {
+                self.nodes.truncate(len);
+                error
+            }),
         }
     }
 

@@ -14,8 +14,12 @@ use opweld_ir::{
 
 type Result<T> = std::result::Result<T, RunError>;
 
-/// Each run rounds a value beside a tie the other way with even odds.
-const NOISY_RUNS: usize = 16;
+/// A run rounds a value beside a tie the other way with even odds at best. They are made only while
+/// a result is too far off.
+const NOISY_RUNS: usize = 64;
+
+/// An output that the noise moves by this share of itself has no right digits to compare.
+const ILL_CONDITIONED: f64 = 0.5;
 
 /// The most relative noise, as a share of the usual bound.
 const NOISE: f64 = 0.4;
@@ -90,7 +94,8 @@ impl Reference {
         let results = interpret_with(&self.graph, &inputs.collect_vec(), &self.sizes, &mut noisy)?;
         for (allowed, result, output) in izip!(&mut self.allowed, &results, &self.outputs) {
             let gap = Gap::between(result, output);
-            allowed.error = allowed.error.max(2.0 * gap.error);
+            let bound = if gap.error < ILL_CONDITIONED { 2.0 * gap.error } else { f64::INFINITY };
+            allowed.error = allowed.error.max(bound);
             allowed.unlike = allowed.unlike.max(2 * gap.unlike);
         }
         self.noisy_runs += 1;

@@ -197,9 +197,12 @@ fn neither_pads_nor_windows_are_stored() {
         let graphs = [parse(&text), frozen(&text, &[64, 64])];
         for ((target, options), graph) in every_cpu().cartesian_product(&graphs) {
             let launches = launches(graph, &options);
-            // Whatever else runs is a transpose at an edge, and computes nothing.
-            let computing = launches.iter().filter(|launch| !launch.computes.is_empty());
-            assert_eq!(computing.count(), 1, "{target}: {text}: {launches:#?}");
+            // Whatever else runs is a transpose at an edge, which may take in the epilogue.
+            let fused = emit(graph, &options, Stage::Fused).unwrap();
+            for kernel in fused.split("graph ").filter(|own| own.contains("pad(") || own.contains("window(")) {
+                let sums = kernel.contains("matmul(") || kernel.contains("reduce_sum(");
+                assert!(sums, "{target}: {text}: {fused}");
+            }
             let packs = launches.iter().any(|launch| launch.kind == "pack");
             assert!(!packs, "{target}: {text}: {launches:#?}");
         }
@@ -220,7 +223,9 @@ fn a_lone_3x3_convolution_stores_only_its_image_and_its_result_turned() {
         for (target, options) in every_cpu() {
             let launches = launches(&graph, &options);
             let computes = launches.iter().map(|launch| launch.computes.join(" ")).collect_vec();
-            assert_eq!(computes, ["pad", "matmul", "add relu"], "{target}: {launches:#?}");
+            // The pad goes with the transpose or with the product.
+            let is_padded = matches!([&*computes[0], &*computes[1]], ["pad", "matmul"] | ["", "pad matmul"]);
+            assert!(is_padded && computes[2..] == ["add relu"], "{target}: {launches:#?}");
         }
     }
 }

@@ -116,6 +116,7 @@ fn an_index_out_of_range_is_reported_and_then_forgotten() {
 fn an_artifact_refuses_a_device_that_it_has_no_code_for() {
     for (target, device) in [(Target::Sm90, Device::Cpu), (Target::host(), Device::Cuda(0))] {
         let artifact = compile(&parse(SCALE), &Options::default().target(target)).unwrap();
+        let target = artifact.targets().next().unwrap();
         let error = Module::on(artifact, device).unwrap_err().to_string();
         assert!(
             error.contains(&format!("is for {target}, so it cannot run on {device}")),

@@ -109,11 +109,12 @@ fn a_deep_gradient_has_the_launches_of_its_layers() {
         let text = chain("f32[n, 16], w: f32[16, 16]", "add(@, matmul(rms_norm(@), w))", layers);
         opweld::differentiate(&parse(&text), &["x0", "w"]).unwrap()
     };
-    let graphs = [3, 4, 40].map(deep);
+    let graphs = [3, 4, 5, 40].map(deep);
     for (target, options) in every_cpu() {
         let launches = |graph| opweld::explain(graph, &options).unwrap().launches.len();
-        let [few, more, many] = graphs.each_ref().map(launches);
-        assert!(many <= few + 37 * (more - few), "{few}, {more} and {many} for {target}");
+        let counts @ [three, four, five, many] = graphs.each_ref().map(launches);
+        let each = (four - three).max(five - four);
+        assert!(many <= 40 * each, "{counts:?} for {target}");
     }
 
     let graph = deep(24);

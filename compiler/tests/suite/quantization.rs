@@ -320,7 +320,7 @@ fn experts_are_gathered_and_decoded_in_the_product() {
         inputs[2] = Tensor::new(&[2], &[0, 3]).unwrap();
         let error =
             module(&graph, Options::default()).run(&inputs.iter().collect_vec()).unwrap_err();
-        assert!(error.to_string().contains("an index is out of range"), "{error}");
+        assert!(error.to_string().contains("the index 3 is out of range"), "{error}");
     }
 }
 

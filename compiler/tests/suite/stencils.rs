@@ -1,6 +1,6 @@
 //! Depthwise convolutions and pools with their channels last, which have a skeleton of their own.
 
-use crate::harness::{check, kinds, parse};
+use crate::harness::{check, every_cpu, parse};
 
 /// A graph that holds its images with the channels last, and gives `body` them first as `a`.
 fn graph(ports: &str, rank: usize, body: &str) -> String {
@@ -12,8 +12,11 @@ fn graph(ports: &str, rank: usize, body: &str) -> String {
         y = transpose({body}, perm=[{last}])
     }}"
     );
-    let kinds = kinds(&parse(&text));
-    assert!(kinds.contains(&"stencil".into()), "{text}: {kinds:?}");
+    for (target, options) in every_cpu() {
+        let launches = opweld::explain(&parse(&text), &options).unwrap().launches;
+        let has_stencil = launches.iter().any(|launch| launch.kind == "stencil");
+        assert!(has_stencil, "{target}: {text}: {launches:#?}");
+    }
     text
 }
 

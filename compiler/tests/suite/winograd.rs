@@ -29,7 +29,7 @@ fn entries(graph: &Graph, [channels, outputs]: [usize; 2], options: Options) -> 
 #[test]
 fn the_form_follows_the_size_of_the_image() {
     let sizes = [256, 192];
-    for (image, expected) in [("1, 2, 2", 9), ("1, 8, 8", 21), ("1, 28, 28", 41), ("n, h, v", 41)] {
+    for (image, expected) in [("1, 2, 2", 9), ("1, 6, 6", 21), ("1, 28, 28", 41), ("n, h, v", 41)] {
         let graph = layer(image, sizes, "constant", "");
         assert_eq!(on_every_cpu(|options| entries(&graph, sizes, options)), expected, "{image}");
     }
@@ -174,12 +174,6 @@ fn an_output_depends_on_its_own_window() {
                 if row + column < 8 && channel < 4 { bad } else { x }
             });
         }
-        layer.check(
-            "a filled pixel",
-            |[row, column, _], x| {
-                if [row, column] == [4, 6] { -9999.0 } else { x }
-            },
-        );
         for faint in [0.0, 1e-6] {
             layer.check(&format!("a region scaled by {faint}"), |[row, column, _], x| {
                 if row > 2 && column > 2 { x * faint } else { x }
@@ -188,6 +182,9 @@ fn an_output_depends_on_its_own_window() {
         layer.check("a transform that overflows", |_, x| x * 1e38);
         layer.check("a spike among tiny values", |place, x| {
             if place == [3, 3, 0] { 1e-20 } else { x * 1e-27 }
+        });
+        Guarded::new(sizes, |_, w| w).check("a filled pixel", |[row, column, _], x| {
+            if [row, column] == [4, 6] { -9999.0 } else { x }
         });
     }
 }

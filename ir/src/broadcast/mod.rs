@@ -75,7 +75,17 @@ fn target(op: &Op, args: &[&Type], position: usize) -> Option<Vec<Size>> {
         Op::Attention { .. } if position == 3 => {
             Some([common(2), vec![along(0, 1)?, along(1, 1)?]].concat())
         }
-        Op::Matmul | Op::Attention { .. } => {
+        Op::Matmul => {
+            let mut matrix = vec![along(position, 1)?, along(position, 0)?];
+            // Scores that a mask may have stretched must still be as long as the values.
+            let other = along(1 - position.min(1), 1 - position.min(1))?;
+            let inner = &mut matrix[1 - position.min(1)];
+            if other != 1 && inner.as_constant().is_none() && inner.broadcast(&other) == *inner {
+                *inner = other;
+            }
+            Some([common(2), matrix].concat())
+        }
+        Op::Attention { .. } => {
             Some([common(2), vec![along(position, 1)?, along(position, 0)?]].concat())
         }
         _ if position == 0 => None,

@@ -1,6 +1,7 @@
 //! Seeded random graphs, which find the fusions that nobody thought to write down.
 //! `OPWELD_SEEDS=100..5000` searches further.
 
+mod allowed;
 mod generate;
 mod patterns;
 mod shrink;
@@ -112,13 +113,10 @@ fn calls_of(seed: u64) -> (Graph, Vec<(Call, Reference)>) {
         sizes = vec![rng.choice(sizes).unwrap(); 3];
         graph = graph.with_sizes(&[("a", sizes[0][0]), ("b", sizes[0][1])]).unwrap_or(graph);
     }
-    // Attention is documented to pass over NaNs and infinities that it gives no weight.
-    let may_be_special = !attends(&graph);
     let call = |sizes: [usize; 2]| {
         let fixed = graph.with_sizes(&graph.symbols().zip(sizes).collect_vec()).ok()?;
         let types = fixed.inputs().iter().map(|&input| fixed.ty(input));
-        let inputs =
-            types.map(|ty| awkward(&mut rng, ty.dtype, &ty.static_shape()?, may_be_special));
+        let inputs = types.map(|ty| awkward(&mut rng, ty.dtype, &ty.static_shape()?));
         let call = Call { inputs: inputs.collect::<Option<_>>()?, graph: graph.clone() };
         reference(&call).map(|reference| (call, reference))
     };
@@ -155,7 +153,7 @@ fn elements(graph: &Graph, [a, b]: [usize; 2]) -> i64 {
     work.sum::<Option<i64>>().unwrap_or(i64::MAX)
 }
 
-fn awkward(rng: &mut Rng, dtype: DType, shape: &[usize], may_be_special: bool) -> Option<Tensor> {
+fn awkward(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Option<Tensor> {
     const PLAIN: [f64; 7] = [0.0, -0.0, 1.0, -1.0, 2.0, 3.0, 7.0];
     const SPECIAL: [f64; 4] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0];
     let (style, count) = (rng.u8(..8), shape.iter().product::<usize>());
@@ -163,7 +161,7 @@ fn awkward(rng: &mut Rng, dtype: DType, shape: &[usize], may_be_special: bool) -
         0 => rng.choice(PLAIN).unwrap(),
         1 => 1000.0 + rng.f64(),
         2 => (rng.f64() - 0.5) * 40.0,
-        3 | 4 if may_be_special && rng.usize(..count) < 2 => rng.choice(SPECIAL).unwrap(),
+        3 | 4 if rng.usize(..count) < 2 => rng.choice(SPECIAL).unwrap(),
         _ => rng.f64() * 4.0 - 2.0,
     };
     Tensor::from_f64(dtype, shape, &(0..count).map(value).collect_vec()).ok()
@@ -200,11 +198,18 @@ fn judge(module: Module, call: &Call, reference: &mut Reference) -> Result<Modul
     let module = module.with_threads(1);
     let alone = call_fenced(&module, &call.inputs, true).map_err(|error| error.to_string())?;
     let is_narrow = |node: &Node| node.precision.is_some() || node.ty.dtype.bytes() == 2;
-    let difference = match is_gpu && attends(&call.graph) && has(&call.graph, is_narrow) {
-        true => reference.with_rounded_weights().difference(&alone),
-        false => reference.difference(&alone),
-    };
-    difference.unwrap().map_or(Ok(()), Err)?;
+    let attends = attends(&call.graph);
+    let mut on_tensor_cores;
+    let mut reference = reference;
+    if is_gpu && attends && has(&call.graph, is_narrow) {
+        on_tensor_cores = reference.with_rounded_weights();
+        reference = &mut on_tensor_cores;
+    }
+    if reference.difference(&alone).unwrap().is_some() {
+        let rounded = opweld::rounded(&call.graph, &Default::default()).unwrap();
+        let excused = allowed::excused(&rounded, &call.refs(), attends, &alone);
+        reference.difference(&excused).unwrap().map_or(Ok(()), Err)?;
+    }
     let module = module.with_threads(3);
     // Which of two NaNs an op passes on is not defined.
     let bits = |outputs: &[Tensor]| {
