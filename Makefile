@@ -13,6 +13,7 @@ CUDA_TOOLS := $(abspath $(TARGET))/cuda-tools
 C := $(CC) -std=c11 -Wall -Wextra -Werror -Iruntime/c/include
 C_PROFILE := debug
 C_LIBRARIES := $(TARGET)/c/libopweld_runtime.a $(TARGET)/c/libopweld_runtime.so
+STAND_IN := $(TARGET)/debug/libopweld_stand_in.so
 STAGED = PYTHONPATH=$(abspath $(TARGET))/python $(PYTHON)
 
 # Tests and benchmarks neither use nor fill the user's cache.
@@ -24,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 .PHONY: fuzz random-graphs scaling peers cuda-tools
-.PHONY: test-oldest-torch
+.PHONY: test-oldest-torch test-gpu-kit
 
 # The command, as target/release/opweld.
 build: llvm
@@ -162,11 +163,18 @@ bandwidth: llvm
 minilm: build $(PEERS)
 	$(PYTHON) bench/minilm.py $(ARGS)
 
-# A folder to take to a machine with a GPU, which checks the CUDA kernels and races them.
-gpu-kit: llvm
-	cargo build --release --package opweld-kit-runner
+# A folder to take to a machine with a GPU, which checks opweld there and races it.
+gpu-kit: llvm $(PEERS)
+	rm -rf $(TARGET)/gpu-kit-wheel
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(TARGET)/gpu-kit-wheel .
+	cargo build --workspace --lib --example gpu-kit
+	scripts/pack-gpu-kit $(TARGET)/gpu-kit $(STAND_IN) $(TARGET)/gpu-kit-wheel/*.whl
+
+# A few cases of each of the kit's stages, on the debug build and the emulator.
+test-gpu-kit: stage-python
 	cargo build --workspace --example gpu-kit
-	$(TARGET)/debug/examples/gpu-kit $(TARGET)/release/libopweld_kit_runner.so $(TARGET)/gpu-kit
+	scripts/pack-gpu-kit $(TARGET)/test-gpu-kit $(STAND_IN)
+	$(STAGED) $(TARGET)/test-gpu-kit/check.py --rehearse --quick
 
 llvm:
 	@scripts/install-llvm

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::fold::are_constant;
 use crate::precision::{OpKind, Policies, PrecisionPlan};
 use crate::ptxas::{self, Resources};
-use crate::schedule::{Scheduled, Skeleton, Stage};
+use crate::schedule::{Scheduled, Stage};
 
 /// Prints as a report, and serialises as the object that `opweld explain --json` gives.
 #[derive(Debug, Clone, Serialize)]
@@ -129,7 +129,7 @@ impl Explanation {
                 unfused: Vec::new(),
                 gpu_kernels: variants.iter().filter_map(gpu_kernel).collect(),
             };
-            if !matches!(skeleton, Skeleton::Pack | Skeleton::Merge) {
+            if !skeleton.is_auxiliary() {
                 let ops = computed(&group.body).map(|node| &node.op).filter(|op| !op.is_view());
                 let boundary = |(value, reason): &(Value, String)| Boundary {
                     value: name(value),

@@ -53,6 +53,9 @@ pub enum RunError {
     #[error("`{node}`: integer division by zero; give it divisors other than 0")]
     #[non_exhaustive]
     Division { node: String },
+    /// An earlier call has failed on a GPU since it was queued, so this one was not.
+    #[error("an earlier call failed on the GPU: {0}")]
+    Earlier(Box<RunError>),
     /// The caller asked for the call to stop.
     #[error("the call was interrupted")]
     Interrupted,

@@ -61,8 +61,8 @@ impl Uses {
     }
 }
 
-fn span(start: *const u8, len: usize) -> Range<usize> {
-    start.addr()..start.addr().saturating_add(len)
+fn span(start: usize, len: usize) -> Range<usize> {
+    start..start.saturating_add(len)
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
@@ -107,7 +107,9 @@ impl Call<'_> {
     ) -> Result<(), RunError> {
         let mut staged = Vec::new();
         for index in 0..outputs.len() {
-            self.check_apart(index, outputs)?;
+            if !outputs[index].is_fresh {
+                self.check_apart(index, |other| outputs[other].start.addr())?;
+            }
             if !self.is_direct(index, outputs[index], inputs) {
                 staged.resize_with(outputs.len(), || None);
                 staged[index] = Some(Buffer::zeroed(self.output_bytes()[index])?);
@@ -158,11 +160,15 @@ impl Call<'_> {
         }
     }
 
-    fn check_apart(&self, index: usize, outputs: &[Destination]) -> Result<(), RunError> {
-        let span = |index: usize| span(outputs[index].start, self.output_bytes()[index]);
-        let earlier = if outputs[index].is_fresh { 0 } else { index };
+    /// Refuses an output that overlaps an earlier one. `start` gives the address of each.
+    pub(crate) fn check_apart(
+        &self,
+        index: usize,
+        start: impl Fn(usize) -> usize,
+    ) -> Result<(), RunError> {
+        let span = |index: usize| span(start(index), self.output_bytes()[index]);
         let ports = self.module.signature().outputs();
-        match (0..earlier).find(|&other| overlap(&span(other), &span(index))) {
+        match (0..index).find(|&other| overlap(&span(other), &span(index))) {
             Some(other) => Err(RunError::output(
                 &ports[index].name,
                 "memory apart from that of the other outputs",
@@ -174,22 +180,32 @@ impl Call<'_> {
 
     /// Whether the kernels can write an output straight to its destination.
     pub fn is_direct(&self, index: usize, to: Destination, inputs: &[*const u8]) -> bool {
+        to.is_fresh || self.spares_inputs(index, to.start.addr(), |input| inputs[input].addr())
+    }
+
+    /// Whether writing an output at `start` spoils no input that is still to be read.
+    pub(crate) fn spares_inputs(
+        &self,
+        index: usize,
+        start: usize,
+        input_start: impl Fn(usize) -> usize,
+    ) -> bool {
         let Executable { program, uses, .. } = self.module.executable(&self.workspace);
-        let own = span(to.start, self.output_bytes()[index]);
-        let Some(written) = uses.first_write[index].filter(|_| !own.is_empty()) else {
-            return true;
-        };
-        let input_span = |input: usize| span(inputs[input], self.workspace.input_bytes[input]);
-        let rivals = (0..if to.is_fresh { 0 } else { inputs.len() }).filter(|&input| {
+        let Some(written) = uses.first_write[index] else { return true };
+        let own = span(start, self.output_bytes()[index]);
+        let input_span = |input: usize| span(input_start(input), self.workspace.input_bytes[input]);
+        let rivals = (0..uses.last_read.len()).filter(|&input| {
             uses.last_read[input] >= Some(written) && overlap(&input_span(input), &own)
         });
         let launch = &program.launches[written];
         match (rivals.at_most_one(), launch.in_place) {
-            // A GPU's results are copied to the host, and a CPU's kernels are told of any misalignment.
             (Ok(None), _) => true,
             (Ok(Some(input)), Some([operand, result])) => {
+                // An update may take several launches, which then have the same buffers.
+                let later = program.launches[written..].iter();
+                let stages = later.take_while(|later| later.buffers == launch.buffers).count();
                 input_span(input) == own
-                    && uses.last_read[input] == Some(written)
+                    && uses.last_read[input] < Some(written + stages)
                     && launch.buffers.get(result) == Some(&Place::Output(index))
                     && launch.buffers.iter().positions(|&p| p == Place::Input(input)).eq([operand])
             }

@@ -5,7 +5,12 @@ use std::fmt;
 use itertools::Itertools;
 use opweld_ir::{DType, Port, RunError};
 
-use crate::Module;
+use crate::cuda::{Event, Gpu};
+use crate::workspace::OnDevice;
+use crate::{Call, Module};
+
+/// What kernels take a buffer to be aligned to.
+const VECTOR_BYTES: u64 = 16;
 
 /// Where a module runs, or where a tensor's memory is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,6 +40,24 @@ pub struct DeviceTensor<'a> {
     pub shape: &'a [usize],
 }
 
+/// Memory on a GPU that a call may use as it likes.
+#[derive(Debug, Clone, Copy)]
+pub struct DeviceMemory {
+    /// A multiple of 16.
+    pub address: u64,
+    pub len: usize,
+}
+
+/// A point in a stream's work.
+pub struct Mark(Event);
+
+impl Mark {
+    /// Whether the GPU is done with all that was queued before it. It does not wait.
+    pub fn has_passed(&self) -> bool {
+        self.0.has_passed()
+    }
+}
+
 impl Module {
     /// The shapes of the outputs for inputs like these, whose addresses play no part.
     pub fn output_shapes(&self, inputs: &[DeviceTensor]) -> Result<Vec<Vec<usize>>, RunError> {
@@ -43,23 +66,108 @@ impl Module {
     }
 
     /// Queues a call on a `CUstream` of the module's GPU, or on the default stream for zero. It
-    /// waits for the GPU only if the graph has indices to check, or needs a larger arena.
+    /// waits for the GPU only if the module's arena has to grow, and may be captured in a CUDA graph.
+    ///
+    /// A bad index or divisor is reported later, by a call or by [`Module::synchronize`]. An output
+    /// may overlap inputs, with the results of the pure graph.
     ///
     /// # Safety
     /// The stream belongs to the GPU's primary context. Each tensor's memory is as large as its
-    /// type says, and lives until the stream has done the work. No output overlaps another tensor.
+    /// type says, and lives until the stream has done the work. The module outlives any CUDA graph
+    /// that the call is captured in.
     pub unsafe fn enqueue(
         &self,
         inputs: &[DeviceTensor],
         outputs: &[DeviceTensor],
         stream: usize,
     ) -> Result<(), RunError> {
-        let (signature, device) = (self.signature(), self.device());
-        let on_cpu = || {
-            RunError::Device(
-                "the module runs on cpu, which has no streams; load it on a GPU".into(),
-            )
+        let (call, len) = self.stage(inputs, outputs)?;
+        // SAFETY: the caller's, and the types have been checked.
+        unsafe { call.gpu()?.enqueue(&call.workspace, None, len, stream) }
+    }
+
+    /// The memory that [`Module::enqueue_in`] needs for a call on these very tensors.
+    pub fn workspace_bytes(
+        &self,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+    ) -> Result<usize, RunError> {
+        self.stage(inputs, outputs).map(|(_, len)| len)
+    }
+
+    /// Like [`Module::enqueue`], with the caller's memory for all intermediates. It allocates nothing
+    /// and never waits, so calls on different streams can overlap.
+    ///
+    /// # Safety
+    /// That of [`Module::enqueue`]. Nothing else uses `workspace` until the stream has done the work.
+    pub unsafe fn enqueue_in(
+        &self,
+        workspace: DeviceMemory,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+        stream: usize,
+    ) -> Result<(), RunError> {
+        let (call, needed) = self.stage(inputs, outputs)?;
+        let DeviceMemory { address, len } = workspace;
+        if len < needed || !address.is_multiple_of(VECTOR_BYTES) {
+            return Err(RunError::Device(format!(
+                "expected a workspace of {needed} bytes at a multiple of {VECTOR_BYTES}, but found \
+                 {len} at {address:#x}"
+            )));
+        }
+        // SAFETY: the caller's, and the types have been checked.
+        unsafe { call.gpu()?.enqueue(&call.workspace, Some(address), needed, stream) }
+    }
+
+    /// Waits for the module's GPU, if it has one, and gives the error of any call that failed there.
+    pub fn synchronize(&self) -> Result<(), RunError> {
+        self.gpus().try_for_each(Gpu::synchronize)
+    }
+
+    /// Marks the end of what has been queued on a stream, to learn when its tensors may be freed.
+    /// There is no mark on a CPU, or while the stream is being captured.
+    ///
+    /// # Safety
+    /// The stream belongs to the GPU's primary context.
+    pub unsafe fn mark(&self, stream: usize) -> Result<Option<Mark>, RunError> {
+        let Some(gpu) = self.gpus().next() else { return Ok(None) };
+        // SAFETY: the caller's.
+        Ok(unsafe { gpu.mark(stream) }?.map(Mark))
+    }
+
+    /// Checks a call's tensors, and finds which need copies. It gives the bytes of its workspace.
+    fn stage(
+        &self,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+    ) -> Result<(Call<'_>, usize), RunError> {
+        self.check_devices(inputs, outputs)?;
+        let mut call = self.prepare(inputs.iter().map(|tensor| (tensor.dtype, tensor.shape)))?;
+        check_outputs(self.signature().outputs(), call.output_shapes(), outputs)?;
+
+        let on_device = |&DeviceTensor { address, .. }: &DeviceTensor, is_safe: bool| {
+            let is_direct = is_safe && address.is_multiple_of(VECTOR_BYTES);
+            OnDevice { address, is_direct, copy: None }
         };
+        call.workspace.device_tensors.clear();
+        call.workspace.device_tensors.extend(inputs.iter().map(|input| on_device(input, true)));
+        for (index, output) in outputs.iter().enumerate() {
+            call.check_apart(index, |other| outputs[other].address as usize)?;
+            let input_start = |input: usize| inputs[input].address as usize;
+            let is_safe = call.spares_inputs(index, output.address as usize, input_start);
+            call.workspace.device_tensors.push(on_device(output, is_safe));
+        }
+        let len = call.workspace.stage_on_device();
+        Ok((call, len))
+    }
+
+    fn check_devices(
+        &self,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+    ) -> Result<(), RunError> {
+        let signature = self.signature();
+        let device = self.device();
         if device == Device::Cpu {
             return Err(on_cpu());
         }
@@ -73,12 +181,18 @@ impl Module {
                 found.format(", ")
             )));
         }
-        let call = self.prepare(inputs.iter().map(|tensor| (tensor.dtype, tensor.shape)))?;
-        check_outputs(signature.outputs(), call.output_shapes(), outputs)?;
-        let gpu = self.executable(&call.workspace).gpu.as_ref().ok_or_else(on_cpu)?;
-        // SAFETY: the caller's, and the types have been checked.
-        unsafe { gpu.enqueue(&call.workspace, inputs, outputs, stream) }
+        Ok(())
     }
+}
+
+impl Call<'_> {
+    fn gpu(&self) -> Result<&Gpu, RunError> {
+        self.module.executable(&self.workspace).gpu.as_ref().ok_or_else(on_cpu)
+    }
+}
+
+fn on_cpu() -> RunError {
+    RunError::Device("the module runs on cpu, which has no streams; load it on a GPU".into())
 }
 
 fn check_outputs(

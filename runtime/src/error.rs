@@ -66,6 +66,9 @@ pub enum GpuError {
     )]
     #[non_exhaustive]
     OutOfMemory { ordinal: usize, bytes: usize },
+    #[error("NVIDIA's driver cannot compile the artifact's code: {cause}\n{log}")]
+    #[non_exhaustive]
+    Compile { cause: String, log: String },
     #[error("NVIDIA's driver failed: {0}")]
     Driver(String),
 }

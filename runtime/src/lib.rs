@@ -31,7 +31,7 @@ mod workspace;
 pub use artifact::Artifact;
 #[doc(hidden)]
 pub use call::{Call, Destination};
-pub use device::{Device, DeviceTensor};
+pub use device::{Device, DeviceMemory, DeviceTensor, Mark};
 pub use error::{ArtifactError, GpuError};
 pub use executable::Interrupt;
 pub use module::{LaunchProfile, Module};

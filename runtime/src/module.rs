@@ -117,6 +117,11 @@ impl Module {
         self.fallback.get().filter(|_| workspace.falls_back).unwrap_or(&self.usual)
     }
 
+    /// Its programs that have been loaded on a GPU.
+    pub(crate) fn gpus(&self) -> impl Iterator<Item = &cuda::Gpu> {
+        self.usual.gpu.iter().chain(self.fallback.get().and_then(|own| own.gpu.as_ref()))
+    }
+
     fn call(
         &self,
         inputs: &[&Tensor],

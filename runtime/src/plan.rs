@@ -62,6 +62,9 @@ pub struct Launch {
     /// An operand and a result, by their positions in `buffers`, that may be the same memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub in_place: Option<[usize; 2]>,
+    /// Whether all that it does is to copy that operand to that result.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_copies: bool,
     /// The threads in each block, on a GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub threads: Option<u32>,
@@ -74,8 +77,8 @@ pub struct Launch {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Check {
-    /// A gather or a scatter, on an axis of `len`. A signed index may count from its end.
-    Index { node: String, len: Size, is_signed: bool },
+    /// A gather or a scatter. A signed index may count from the end of its axis.
+    Index { node: String, is_signed: bool },
     /// An integer division or remainder.
     Divisor { node: String },
     /// A gather or a scatter in version 1, whose kernels do not report the index.
@@ -84,9 +87,10 @@ pub enum Check {
 }
 
 impl Launch {
-    /// How many fault words the kernel writes: the number of a check, and an index for each.
+    /// How many fault words the kernel writes: the number of a check, and for each check an
+    /// index and its bound.
     pub(crate) fn fault_words(&self) -> usize {
-        if self.checks.is_empty() { 0 } else { 1 + self.checks.len() }
+        if self.checks.is_empty() { 0 } else { 1 + 2 * self.checks.len() }
     }
 
     /// The error that the kernel's fault words stand for, if any.
@@ -102,12 +106,11 @@ impl Launch {
         let (node, index, len, is_signed) = match self.checks.get(number.wrapping_sub(1)) {
             None => return Ok(()),
             Some(Check::Divisor { node }) => return Err(RunError::division(node)),
-            Some(Check::Index { node, len, is_signed }) => {
-                (node, Some(word(number) as i64), len, *is_signed)
+            Some(Check::Index { node, is_signed }) => {
+                (node, Some(word(2 * number - 1) as i64), word(2 * number) as i64, *is_signed)
             }
-            Some(Check::UnreportedIndex(node, len)) => (node, None, len, true),
+            Some(Check::UnreportedIndex(node, len)) => (node, None, bindings.value(len)?, true),
         };
-        let len = bindings.value(len)?;
         Err(RunError::index(node, index, if is_signed { -len..len } else { 0..len }))
     }
 }

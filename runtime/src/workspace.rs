@@ -46,6 +46,18 @@ pub(crate) struct Workspace {
     /// The buffers of the launch that is running.
     pub addresses: Vec<Address>,
     pub faults: Faults,
+    /// On a GPU, the inputs and then the outputs.
+    pub device_tensors: Vec<OnDevice>,
+}
+
+/// Where a tensor is for a GPU's kernels.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OnDevice {
+    pub address: u64,
+    /// Whether they can use it there.
+    pub is_direct: bool,
+    /// If not, where its copy lies in the call's memory.
+    pub copy: Option<usize>,
 }
 
 /// Each thread's fault words, which are zero unless the launch that is running has failed.
@@ -182,6 +194,20 @@ impl Workspace {
         self.scratches = Region::within(&mut self.scratch, places);
         self.faults = Faults::new(program, threads);
         Ok(())
+    }
+
+    /// Finds room after the temporaries for the tensors that a GPU's kernels cannot use where they
+    /// are. It gives the bytes of all that.
+    pub fn stage_on_device(&mut self) -> usize {
+        let mut end = self.arena_len;
+        let lengths = self.input_bytes.iter().chain(&self.output_bytes);
+        for (tensor, len) in self.device_tensors.iter_mut().zip(lengths) {
+            if !tensor.is_direct {
+                tensor.copy = Some(end);
+                end = end.saturating_add(len.next_multiple_of(GPU_ALIGNMENT));
+            }
+        }
+        end
     }
 
     /// The next call prepares it anew, whatever its shapes.

@@ -93,7 +93,8 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         .outputs()
         .iter()
         .fold(Size::default(), |count, (_, value)| count + body.ty(*value).count());
-    let has_work = if stage.skeleton == Skeleton::Scatter { 1.into() } else { results.minimum(1) };
+    let reads_indices = matches!(stage.skeleton, Skeleton::Scatter | Skeleton::Sort);
+    let has_work = if reads_indices { 1.into() } else { results.minimum(1) };
     let (name, kind) = (body.name().into(), stage.skeleton.name().into());
     let checks = if stage.has_checks { checks(body) } else { Vec::new() };
     Launch {
@@ -107,6 +108,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         traffic,
         checks,
         in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),
+        only_copies: stage.skeleton == Skeleton::Copy,
         threads: stage.kernel.block.map(|block| block.threads as u32),
         is_variant: stage.is_variant,
     }

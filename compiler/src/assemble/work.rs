@@ -8,6 +8,7 @@ use crate::schedule::{Skeleton, Stage};
 
 /// The flops of a stage, and the bytes that it must move.
 pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
+    let result_bytes = || cost::bytes(body.ty(body.outputs()[0].1));
     match stage.skeleton {
         Skeleton::Pack => {
             let product =
@@ -15,7 +16,10 @@ pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
             let right = product.map_or(0.into(), |product| cost::bytes(body.ty(product.args[1])));
             (0.into(), right * 2 * stage.tiles.minimum(1))
         }
-        Skeleton::Merge => (0.into(), cost::bytes(body.ty(body.outputs()[0].1))),
+        Skeleton::Merge => (0.into(), result_bytes()),
+        Skeleton::Copy => (0.into(), result_bytes() * 2),
+        Skeleton::Partial => (0.into(), work(body).1 - result_bytes()),
+        Skeleton::Sort => (0.into(), 0.into()),
         _ => work(body),
     }
 }

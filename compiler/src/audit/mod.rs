@@ -15,7 +15,7 @@ pub use reference::Reference;
 
 use crate::canonical::base;
 use crate::pipeline::lower;
-use crate::schedule::{Scheduled, Skeleton};
+use crate::schedule::Scheduled;
 use crate::usual::as_called;
 use crate::{Error, Explanation, LaunchReport, Options};
 use isolate::Parts;
@@ -103,7 +103,7 @@ fn departure(
 ) -> Departure {
     let (number, (_, variants)) = scheduled
         .launches()
-        .find_position(|(own, variants)| *own == group && variants[0].skeleton != Skeleton::Pack)
+        .find_position(|(own, variants)| *own == group && !variants[0].skeleton.is_auxiliary())
         .expect("a group does more than pack");
     let launch = explanation.launches.remove(number);
     let kernel = variants.iter().map(|stage| &stage.kernel.name).join(" or ");

@@ -1,7 +1,7 @@
 //! The ops that can fail a call, and how a kernel says that one has.
 //!
-//! A kernel writes the op's number to its first fault word, and a bad index to the word of that
-//! number. Each word keeps the greatest that it is given, so the report does not depend on which
+//! A kernel writes the op's number to its first fault word, and a bad index and its bound to
+//! that op's pair of words. Each word keeps the greatest that it is given, so the report does not depend on which
 //! thread meets which fault. Earlier ops have the greater numbers, since their faults cause others.
 
 use itertools::Itertools;
@@ -21,9 +21,8 @@ pub(super) fn may_divide_by_zero(body: &Graph, node: &Node) -> bool {
 fn check_of(body: &Graph, node: &Node) -> Option<Check> {
     let name = node.name.to_string();
     match node.op {
-        Op::Gather { axis } | Op::Scatter { axis, .. } => Some(Check::Index {
+        Op::Gather { .. } | Op::Scatter { .. } => Some(Check::Index {
             node: name,
-            len: body.ty(node.args[0]).shape[axis].clone(),
             is_signed: body.ty(node.args[1]).dtype.is_signed_integer(),
         }),
         _ if may_divide_by_zero(body, node) => Some(Check::Divisor { node: name }),
@@ -55,16 +54,18 @@ pub(super) fn numbered(body: &Graph) -> Graph {
 }
 
 impl<'b> Emitter<'b> {
-    /// Reports that `op` has failed if `is_bad` holds in any lane, with the `index` that it met there.
-    pub fn report(&self, is_bad: Val<'b>, op: Value, index: Option<Val<'b>>) {
+    /// Reports that `op` has failed if `is_bad` holds in any lane, with any index that it met there
+    /// and the length of its axis.
+    pub fn report(&self, is_bad: Val<'b>, op: Value, index: Option<[Val<'b>; 2]>) {
         let number: i64 = self.body.node(op).name.parse().expect("each check has a number");
         let words = self.b.memory(Argument::Fault, Scalar::I64);
         self.b.when(is_bad.any(), || {
             self.has_checks.set(true);
             self.raise(words, self.b.index(number));
-            if let Some(index) = index {
+            if let Some([index, len]) = index {
                 let stray = is_bad.select(index, 0.like(index));
-                self.raise(words.at(number), stray.fold_lanes(unsigned_max));
+                self.raise(words.at(2 * number - 1), stray.fold_lanes(unsigned_max));
+                self.raise(words.at(2 * number), len);
             }
         });
     }

@@ -60,8 +60,14 @@ pub(crate) enum Skeleton {
     Attention,
     /// Lays out the right operand of the contraction that follows it.
     Pack,
-    /// Adds up the parts of the contraction before it, and runs its epilogue.
+    /// Adds up the parts of the contraction or attention before it, and runs its epilogue.
     Merge,
+    /// Reduces parts of a few long rows, for the launch after it.
+    Partial,
+    /// Orders the indices of the scatter after it.
+    Sort,
+    /// Gives the result of the scatter after it its first values.
+    Copy,
 }
 
 impl Skeleton {
@@ -77,7 +83,15 @@ impl Skeleton {
             Self::Attention => "attention",
             Self::Pack => "pack",
             Self::Merge => "merge",
+            Self::Partial => "partial",
+            Self::Sort => "sort",
+            Self::Copy => "copy",
         }
+    }
+
+    /// Whether it only prepares or finishes another launch's work.
+    pub fn is_auxiliary(self) -> bool {
+        matches!(self, Self::Pack | Self::Merge | Self::Partial | Self::Sort | Self::Copy)
     }
 }
 
@@ -130,6 +144,13 @@ pub(crate) struct Stage {
     pub has_checks: bool,
     /// Whether it does the work of the stage before it, for other sizes.
     pub is_variant: bool,
+}
+
+impl Stage {
+    /// The same, for the calls in which `condition` is one. In the others it is zero.
+    fn only_if(self, condition: &Size) -> Self {
+        Self { tiles: &self.tiles * condition, ..self }
+    }
 }
 
 impl From<Stage> for Schedule {

@@ -341,12 +341,12 @@ impl<'e, 'b> Point<'e, 'b> {
             entry = entry.lt(0).select(entry + cx.size(size), entry);
         }
         let valid = entry.compare(Comparison::LtUnsigned, cx.size(size));
-        self.fail_where(!valid, user, Some(index));
+        self.fail_where(!valid, user, Some([index, cx.size(size)]));
         valid.select(entry, -1)
     }
 
     /// Fails the call in the name of `op`, if `is_bad` holds in a lane that is wanted.
-    fn fail_where(&self, is_bad: Val<'b>, op: Value, index: Option<Val<'b>>) {
+    fn fail_where(&self, is_bad: Val<'b>, op: Value, index: Option<[Val<'b>; 2]>) {
         if !self.prefetching {
             self.cx.report(self.mask.map_or(is_bad, |mask| mask & is_bad), op, index);
         }

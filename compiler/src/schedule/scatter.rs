@@ -29,13 +29,13 @@ pub(crate) fn updated_operand(body: &Graph) -> Option<usize> {
 /// A scatter of `count` lines into each of `outer` matrices, which have `len` lines of `width`.
 pub(super) struct Scatter {
     value: Value,
-    update: Update,
+    pub update: Update,
     /// The shape that the updates are broadcast to.
     gathered: Vec<Size>,
     pub outer: Size,
     pub len: Size,
     pub width: Size,
-    count: Size,
+    pub count: Size,
 }
 
 impl Scatter {
@@ -59,9 +59,21 @@ impl Scatter {
         scalar::encode(point.at_offset(node.args[0], offset), node.ty.dtype)
     }
 
+    /// The line of the result that the index at `position` names, or -1 if that is out of range.
+    pub fn line<'b>(&self, mut point: Point<'_, 'b>, position: &Size) -> Val<'b> {
+        let index = point.at_offset(point.cx.body.node(self.value).args[1], position).lane(0);
+        point.checked(self.value, index, &self.len)
+    }
+
+    /// The updates at an offset into all of them.
+    pub fn updates<'b>(&self, mut point: Point<'_, 'b>, offset: &Size) -> Val<'b> {
+        let index = point.cx.unflatten(offset, &self.gathered);
+        point.broadcast_at(point.cx.body.node(self.value).args[2], &index)
+    }
+
     /// Goes through the indices in order, and visits each that falls in the band, with the line of
     /// the result that it names and the offset of its line of updates.
-    pub fn each_index<'b>(
+    fn each_index<'b>(
         &self,
         cx: &Emitter<'b>,
         matrix: &Size,
@@ -69,9 +81,8 @@ impl Scatter {
         visit: impl FnOnce(Val<'b>, Size),
     ) {
         cx.b.repeat(0, cx.size(&self.count), 1, |position| {
-            let (mut point, position) = (cx.point(None), cx.uniform(position, &self.count));
-            let index = point.at_offset(cx.body.node(self.value).args[1], &position).lane(0);
-            let line = point.checked(self.value, index, &self.len);
+            let position = cx.uniform(position, &self.count);
+            let line = self.line(cx.point(None), &position);
             cx.b.when(line.ge(top) & line.lt(bottom), || {
                 visit(line, (matrix * &self.count + &position) * &self.width)
             });
@@ -79,7 +90,7 @@ impl Scatter {
     }
 
     /// Applies the updates at `offset` to so many `lanes` of the result at `place`.
-    pub fn apply<'b>(
+    fn apply<'b>(
         &self,
         cx: &Emitter<'b>,
         offset: &Size,
@@ -87,8 +98,8 @@ impl Scatter {
         lanes: usize,
         tail: Option<Val<'b>>,
     ) {
-        let (node, index) = (cx.body.node(self.value), cx.unflatten(offset, &self.gathered));
-        let (dtype, mut new) = (node.ty.dtype, cx.point(tail).broadcast_at(node.args[2], &index));
+        let dtype = cx.body.ty(self.value).dtype;
+        let mut new = self.updates(cx.point(tail), offset);
         new = if lanes == 1 { new.lane(0) } else { new.splat(lanes) };
         if let Some(op) = self.update.op() {
             let old = scalar::decode(place.load_masked(lanes, tail), dtype);

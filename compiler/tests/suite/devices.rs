@@ -4,7 +4,7 @@ use cudarc::driver::{CudaContext, DevicePtr};
 use opweld::{DType, Device, DeviceTensor, Module, Options, RunError, Target, Tensor, compile};
 use opweld_stand_in::{Gpu, Model};
 
-use crate::harness::{inputs, parse};
+use crate::harness::{artifact_bytes, inputs, parse};
 
 const SCALE: &str = "graph scale(x: f32[n], by: f32[]) -> (y) { y = mul(x, by) }";
 
@@ -28,7 +28,7 @@ fn weights_go_once_and_the_arena_is_kept() {
     let (graph, gpu) = (with_weights(), Gpu::new(80));
     let module = load(&graph, &gpu).unwrap();
     assert_eq!(gpu.take_log().uploaded, 64 * 64 * 4);
-    for (rows, allocations) in [(8, 1), (8, 0), (3, 0), (40, 1), (0, 0)] {
+    for (rows, allocations) in [(8, 1), (8, 0), (3, 0), (9, 1), (16, 0), (40, 1), (0, 0)] {
         module.run(&[&inputs(&graph, &[rows])[0]]).unwrap();
         let log = gpu.take_log();
         assert_eq!((log.uploaded, log.allocations), (rows * 64 * 4, allocations));
@@ -123,4 +123,20 @@ fn an_artifact_refuses_a_device_that_it_has_no_code_for() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn the_drivers_log_says_why_it_refuses_a_module() {
+    let options = Options::default().target(Target::Sm80);
+    let mut file = artifact_bytes(&parse(SCALE), &options);
+    let start = file.windows(4).rposition(|word| word == b"ret;").unwrap();
+    file[start..start + 3].copy_from_slice(b"rot");
+    let checksum = crc32fast::hash(&file[16..]);
+    file[12..16].copy_from_slice(&checksum.to_le_bytes());
+
+    let device = Device::Cuda(Gpu::new(80).ordinal());
+    let error = Module::on(opweld::Artifact::from_bytes(file).unwrap(), device).unwrap_err();
+    let message = error.to_string();
+    let (cause, log) = message.split_once('\n').unwrap();
+    assert!(cause.contains("CUDA_ERROR_INVALID_PTX") && log.contains("rot"), "{message}");
 }

@@ -118,7 +118,7 @@ fn so_do_rows_that_are_ragged_or_long() {
 fn some_rows_move_more() {
     let softmax = parse("graph g(x: f32[m, n]) -> (y) { y = softmax(x) }");
     assert_within(1.55, softmax.clone(), &[4, 50257], 0);
-    assert_within(1.85, softmax.clone(), &[2, 131072], 0);
+    assert_within(2.05, softmax.clone(), &[2, 131072], 0);
     assert_within(1.25, softmax, &[1024, 13], 0);
     let graph = norm("bf16[m, 1024]", 1024, "layer_norm(x, w, b)");
     assert_within(1.15, differentiate(&graph, &["x", "w", "b"]).unwrap(), &[1024], 0);

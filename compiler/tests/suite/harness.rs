@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::io::Write;
 
 use opweld::{Backend, DType, Device, Graph, Module, Options, Target, Tensor, compile, interpret};
+pub use opweld_random_graphs::random;
 use opweld_stand_in::Gpu;
 
 use crate::fences::call_fenced;
@@ -82,17 +83,6 @@ pub fn module(graph: &Graph, options: Options) -> Module {
     let artifact = compile(graph, &options).unwrap_or_else(|error| panic!("{error} in\n{graph:#}"));
     let gpu = artifact.targets().find_map(Target::capability).map(Gpu::new);
     Module::on(artifact, gpu.map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))).unwrap()
-}
-
-/// Floats lie in -2..2, and integers in -3..3, so they can index any axis of three or more.
-pub fn random(rng: &mut fastrand::Rng, dtype: DType, shape: &[usize]) -> Tensor {
-    let value = |_| match dtype {
-        DType::Bool => f64::from(rng.u8(0..4).min(1)),
-        _ if dtype.is_float() => rng.f64() * 4.0 - 2.0,
-        _ => f64::from(rng.i8(-3..3)),
-    };
-    Tensor::from_f64(dtype, shape, &(0..shape.iter().product()).map(value).collect::<Vec<_>>())
-        .unwrap()
 }
 
 /// Non-finite values and integers must be equal. Half floats may differ by rare roundings.

@@ -36,10 +36,24 @@ pub(crate) struct Array<'py> {
     is_writable: bool,
     object: Bound<'py, PyAny>,
     /// Keeps the memory alive, whatever happens to the object.
-    _lease: Option<ImportedDlpack>,
+    lease: Option<ImportedDlpack>,
 }
 
+/// Another library's tensor, which it does not free while this lives.
+pub(crate) struct Lease {
+    _tensor: ImportedDlpack,
+}
+
+// SAFETY: DLPack lets any thread give a tensor back.
+unsafe impl Send for Lease {}
+
 impl<'py> Array<'py> {
+    /// What keeps its memory alive, unless that is freed in the order of a stream, as PyTorch's is.
+    pub fn into_lease(self) -> Option<Lease> {
+        let tensor = self.lease.filter(|_| self.framework != Framework::Torch)?;
+        Some(Lease { _tensor: tensor })
+    }
+
     /// Dense, row-major memory with the values of `object`: its own if that is such, or else a copy.
     pub fn to_read(name: &str, object: &Bound<'py, PyAny>) -> PyResult<Self> {
         let (py, what) = (object.py(), || format!("input `{name}`"));
@@ -47,7 +61,7 @@ impl<'py> Array<'py> {
         let copy = match array.framework {
             _ if array.is_dense => return Ok(array),
             Framework::Torch => object.call_method0("resolve_neg")?.call_method0("contiguous")?,
-            Framework::Numpy if array._lease.is_none() => array.object.call_method0("copy")?,
+            Framework::Numpy if array.lease.is_none() => array.object.call_method0("copy")?,
             Framework::Numpy if array.device != Device::Cpu => {
                 return Err(error(format!("{}: expected a contiguous tensor on a GPU", what())));
             }
@@ -110,7 +124,7 @@ impl<'py> Array<'py> {
             is_dense: array.is_c_contiguous(),
             is_writable: flags & NPY_ARRAY_WRITEABLE != 0,
             object: array.clone().into_any(),
-            _lease: None,
+            lease: None,
         })
     }
 
@@ -155,13 +169,8 @@ impl<'py> Array<'py> {
             is_dense: is_plain && tensor.is_compact()?,
             is_writable: !lease.flags().contains(DlpackFlags::READ_ONLY),
             object: object.clone(),
-            _lease: Some(lease),
+            lease: Some(lease),
         })
-    }
-
-    pub fn overlaps(&self, other: &Self) -> bool {
-        let end = |x: &Self| x.start.addr() + x.shape.iter().product::<usize>() * x.dtype.bytes();
-        self.start.addr().max(other.start.addr()) < end(self).min(end(other))
     }
 
     pub fn to_tensor(&self) -> PyResult<Tensor> {
@@ -207,7 +216,7 @@ impl Framework {
             return match device {
                 Device::Cpu => aligned_array(py, dtype, shape, bytes),
                 _ => Err(error(format!(
-                    "only PyTorch's tensors can be made on {device}; give run_into every output, apart from the inputs"
+                    "only PyTorch's tensors can be made on {device}; give run_into every output"
                 ))),
             };
         }

@@ -1,7 +1,7 @@
 //! One call: its inputs borrowed, memory found for its outputs, and the GIL let go meanwhile.
 
 use itertools::{Itertools, izip};
-use opweld::{Device, DeviceTensor, Graph, Module, Port, Signature, Tensor};
+use opweld::{DType, Device, DeviceMemory, DeviceTensor, Graph, Module, Port, Signature, Tensor};
 use opweld_ir::byte_length;
 use opweld_runtime::{Destination, Lender};
 use pyo3::prelude::*;
@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 
 use crate::array::{Array, Framework};
 use crate::interrupt::{Signals, cancellable};
-use crate::{error, threads};
+use crate::{error, in_flight, threads};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
@@ -57,7 +57,7 @@ impl<'a, 'py> Call<'a, 'py> {
         Ok(Self { py: objects.py(), outputs, inputs, into, framework, lender, device })
     }
 
-    pub fn run(&self, module: &Module) -> PyResult<Objects<'py>> {
+    pub fn run(self, module: &Module) -> PyResult<Objects<'py>> {
         if self.device != Device::Cpu {
             return self.enqueue(module);
         }
@@ -94,7 +94,8 @@ impl<'a, 'py> Call<'a, 'py> {
         Ok(outputs.into_iter().map(|output| output.object).collect())
     }
 
-    fn enqueue(&self, module: &Module) -> PyResult<Objects<'py>> {
+    fn enqueue(self, module: &Module) -> PyResult<Objects<'py>> {
+        in_flight::release_finished(self.py);
         let inputs = self.inputs.iter().map(|array| DeviceTensor {
             device: array.device,
             address: array.start.addr() as u64,
@@ -102,38 +103,48 @@ impl<'a, 'py> Call<'a, 'py> {
             shape: &array.shape,
         });
         let inputs = inputs.collect_vec();
-        let shapes = module.output_shapes(&inputs).map_err(error)?;
+        // New sizes may have the driver compile another program.
+        let shapes = self.py.detach(|| module.output_shapes(&inputs)).map_err(error)?;
         let outputs = self.provide(shapes.iter().map(Vec::as_slice))?;
+        let results = izip!(&outputs, self.outputs, &shapes).map(|(output, port, shape)| {
+            let address = output.start.addr() as u64;
+            DeviceTensor { device: self.device, address, dtype: port.ty.dtype, shape }
+        });
+        let results = results.collect_vec();
+        let stream = self.stream(&outputs)?;
 
-        // A GPU's kernels never write in place, so such an output is made aside and copied.
-        let given = || outputs.iter().flat_map(|output| &output.given);
-        let is_shared = |own: &Array| {
-            self.inputs
-                .iter()
-                .chain(given())
-                .any(|other| !std::ptr::eq(own, other) && own.overlaps(other))
+        let queued = if self.framework == Framework::Torch {
+            let len = module.workspace_bytes(&inputs, &results).map_err(error)?;
+            let (_tensor, workspace) = self.workspace(len)?;
+            // SAFETY: the memory is of these types, and PyTorch frees it in the stream's order.
+            self.py.detach(|| unsafe { module.enqueue_in(workspace, &inputs, &results, stream) })
+        } else {
+            // SAFETY: the memory is of these types, and is held below until the work is done.
+            self.py.detach(|| unsafe { module.enqueue(&inputs, &results, stream) })
         };
-        let aside = |(output, port, shape): (&Output, &Port, &Vec<usize>)| {
-            output
-                .given
-                .as_ref()
-                .is_some_and(is_shared)
-                .then(|| self.allocate(port, shape))
-                .transpose()
-        };
-        let asides: Vec<_> = izip!(&outputs, self.outputs, &shapes).map(aside).try_collect()?;
-        let results =
-            izip!(&outputs, &asides, self.outputs, &shapes).map(|(own, aside, port, shape)| {
-                let address = aside.as_ref().unwrap_or(own).start.addr() as u64;
-                DeviceTensor { device: self.device, address, dtype: port.ty.dtype, shape }
-            });
-        let (results, stream) = (results.collect_vec(), self.stream(&outputs)?);
-        // SAFETY: the memory is of these types and apart. Its owner frees it in the stream's order.
-        self.py.detach(|| unsafe { module.enqueue(&inputs, &results, stream) }).map_err(error)?;
-        for (output, aside) in outputs.iter().zip(asides) {
-            aside.map(|aside| output.object.call_method1("copy_", (aside.object,))).transpose()?;
+
+        let (objects, given): (Vec<_>, Vec<_>) =
+            outputs.into_iter().map(|output| (output.object, output.given)).unzip();
+        let arrays = self.inputs.into_iter().chain(given.into_iter().flatten());
+        let leases = arrays.filter_map(Array::into_lease).collect_vec();
+        if !leases.is_empty() {
+            // SAFETY: it is the stream that the tensors were lent on.
+            if let Some(mark) = unsafe { module.mark(stream) }.map_err(error)? {
+                in_flight::hold(mark, leases);
+            }
         }
-        Ok(outputs.into_iter().map(|output| output.object).collect())
+        queued.map_err(error)?;
+        Ok(objects)
+    }
+
+    /// So many bytes from PyTorch's allocator, with the tensor that owns them.
+    fn workspace(&self, len: usize) -> PyResult<(Option<Bound<'py, PyAny>>, DeviceMemory)> {
+        if len == 0 {
+            return Ok((None, DeviceMemory { address: 0, len }));
+        }
+        let (tensor, start) =
+            Framework::Torch.allocate(self.py, self.device, DType::U8, &[len], len)?;
+        Ok((Some(tensor), DeviceMemory { address: start.addr() as u64, len }))
     }
 
     fn stream(&self, outputs: &[Output]) -> PyResult<usize> {

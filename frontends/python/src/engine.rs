@@ -20,7 +20,7 @@ use crate::graph::Graph;
 use crate::interrupt::cancellable;
 use crate::primal::{Primal, is_worth_keeping};
 use crate::source::{Onnx, Weight};
-use crate::{NeedsValue, error};
+use crate::{NeedsValue, error, in_flight};
 
 static COMPILES: AtomicU64 = AtomicU64::new(0);
 static NANOSECONDS: AtomicU64 = AtomicU64::new(0);
@@ -128,14 +128,16 @@ pub(crate) struct Engine {
 }
 
 enum Code {
-    /// Each module is made at the first call that needs it, so any artifact can be saved.
-    Compiled {
-        artifact: Box<Artifact>,
-        threads: Option<NonZero<usize>>,
-        /// By the device that a call's tensors are on.
-        modules: Mutex<Vec<(Device, Arc<Module>)>>,
-    },
+    Compiled(Box<Compiled>),
     Interpreted(opweld::Graph),
+}
+
+/// Each module is made at the first call that needs it, so any artifact can be saved.
+struct Compiled {
+    artifact: Artifact,
+    threads: Option<NonZero<usize>>,
+    /// By the device that a call's tensors are on.
+    modules: Mutex<Vec<(Device, Arc<Module>)>>,
 }
 
 impl Engine {
@@ -150,13 +152,13 @@ impl Engine {
 
     fn new(artifact: Artifact, threads: Option<NonZero<usize>>) -> Self {
         let signature = artifact.signature().clone();
-        let code = Code::Compiled { artifact: artifact.into(), threads, modules: Mutex::default() };
+        let code = Code::Compiled(Box::new(Compiled { artifact, threads, modules: Mutex::default() }));
         Self { signature, code }
     }
 
     fn artifact(&self) -> PyResult<&Artifact> {
         match &self.code {
-            Code::Compiled { artifact, .. } => Ok(artifact),
+            Code::Compiled(compiled) => Ok(&compiled.artifact),
             Code::Interpreted(_) => {
                 Err(error("the interpreter has no code to save; choose another backend"))
             }
@@ -164,18 +166,31 @@ impl Engine {
     }
 }
 
-/// Tensors on the CPU go wherever the artifact runs best, which may be a GPU.
-fn module_for(
-    artifact: &Artifact,
-    device: Device,
-    threads: Option<NonZero<usize>>,
-) -> Result<Module, ArtifactError> {
-    let module = match device {
-        Device::Cpu => Module::new(artifact.clone())?,
-        gpu => Module::on(artifact.clone(), gpu)?,
-    };
-    let threads = threads.map_or(module.threads(), NonZero::get);
-    Ok(module.with_threads(threads))
+impl Compiled {
+    fn module_on(&self, py: Python<'_>, device: Device) -> PyResult<Arc<Module>> {
+        let modules = || self.modules.lock().unwrap_or_else(PoisonError::into_inner);
+        let found = || modules().iter().find(|(own, _)| *own == device).map(|own| own.1.clone());
+        if let Some(module) = found() {
+            return Ok(module);
+        }
+        // A GPU's driver may compile for seconds, so neither the GIL nor the lock is held for it.
+        let module = Arc::new(py.detach(|| self.load(device)).map_err(error)?);
+        if module.device() != Device::Cpu {
+            in_flight::register(&module);
+        }
+        modules().push((device, module.clone()));
+        Ok(module)
+    }
+
+    /// Tensors on the CPU go wherever the artifact runs best, which may be a GPU.
+    fn load(&self, device: Device) -> Result<Module, ArtifactError> {
+        let module = match device {
+            Device::Cpu => Module::new(self.artifact.clone())?,
+            gpu => Module::on(self.artifact.clone(), gpu)?,
+        };
+        let threads = self.threads.map_or(module.threads(), NonZero::get);
+        Ok(module.with_threads(threads))
+    }
 }
 
 #[pymethods]
@@ -193,16 +208,8 @@ impl Engine {
         let call = Call::new(&self.signature, inputs, &into, as_torch, gpu)?;
         let results = match &self.code {
             Code::Interpreted(graph) => call.interpret(graph),
-            Code::Compiled { artifact, threads, modules } => {
-                let mut modules = modules.lock().unwrap_or_else(PoisonError::into_inner);
-                let module = match modules.iter().find(|(device, _)| *device == call.device) {
-                    Some((_, module)) => module.clone(),
-                    None => {
-                        let module = module_for(artifact, call.device, *threads).map_err(error)?;
-                        modules.push_mut((call.device, module.into())).1.clone()
-                    }
-                };
-                drop(modules);
+            Code::Compiled(compiled) => {
+                let module = compiled.module_on(inputs.py(), call.device)?;
                 call.run(&module)
             }
         };

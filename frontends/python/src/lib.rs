@@ -5,6 +5,7 @@ mod call;
 mod dtype;
 mod engine;
 mod graph;
+mod in_flight;
 mod interrupt;
 mod primal;
 mod size;
@@ -49,7 +50,7 @@ mod _native {
     #[pymodule_export]
     use super::engine::{Engine, compile, load, map, totals};
     #[pymodule_export]
-    use super::primal::Primal;
+    use super::{in_flight::synchronize, primal::Primal};
     #[pymodule_export]
     use super::source::{Onnx, Weight, read_text};
     #[pymodule_export]

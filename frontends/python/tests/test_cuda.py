@@ -1,6 +1,7 @@
 """Calls on GPU memory through DLPack, in a child process whose driver is the PTX emulator."""
 
 import ctypes
+import weakref
 
 import numpy as np
 import opweld
@@ -48,11 +49,29 @@ def on_the_emulator():
     for call, words in [
         (lambda: module.run_into({"y": gpu_y}, gpu_x, w), "`w` is on cpu"),
         (lambda: module.run_into({"y": gpu_y}, x, w), "but found one on cuda:0"),
-        (lambda: module.run_into({"y": gpu_x}, gpu_x, gpu_w), "apart from the inputs"),
+        (lambda: module(gpu_x, gpu_w), "give run_into every output"),
         (lambda: opweld.compile(text).run_into({"y": gpu_y}, gpu_x, gpu_w), "cuda"),
     ]:
         with pytest.raises(opweld.Error, match=words):
             call()
+    module.run_into({"y": gpu_x}, gpu_x, gpu_w)
+    np.testing.assert_array_equal(gpu_x.download(), x * w)
+
+    # The capsule keeps NumPy's array alive, which shows when the tensor is given back.
+    lent = OnGpu(driver, x.copy())
+    array = weakref.ref(lent.array)
+    module.run_into({"y": gpu_y}, lent, gpu_w)
+    del lent
+    module.run_into({"y": gpu_y}, gpu_x, gpu_w)
+    assert array() is not None, "it was given back before the GPU had finished"
+    opweld.synchronize()
+    assert array() is None
+
+    text = "graph f(w: f32[n], i: i64[n]) -> (y) { y = gather(w, i, axis=0) }"
+    look_up = opweld.compile(text, target="cuda:sm_80")
+    look_up.run_into({"y": OnGpu(driver, w)}, gpu_w, OnGpu(driver, np.arange(1, 6)))
+    with pytest.raises(opweld.Error, match="the index 5 is out of range"):
+        opweld.synchronize()
 
 
 def test_tensors_on_a_gpu_are_used_where_they_lie():

@@ -7,6 +7,7 @@ on CPU tensors that stand for memory on the emulated GPU, and say so through DLP
 import ctypes
 import json
 from ctypes import POINTER, PYFUNCTYPE, byref, c_int, c_size_t, c_uint64, c_void_p, py_object
+from functools import partial
 from unittest import mock
 
 import torch
@@ -24,6 +25,8 @@ aten, functional, empty = torch.ops.aten, torch.nn.functional, torch.empty
 Export = PYFUNCTYPE(c_int, py_object, POINTER(c_void_p))
 Stream = PYFUNCTYPE(c_int, c_int, c_int, POINTER(c_void_p))
 EXCHANGE = b"dlpack_exchange_api"
+# Of the modes of capture.
+GLOBAL, RELAXED = 0, 2
 
 
 class OnGpu(torch.Tensor):
@@ -33,11 +36,6 @@ class OnGpu(torch.Tensor):
         twin, _ = Gpu.twins[self.untyped_storage().data_ptr()]
         return twin + self.storage_offset() * self.element_size()
 
-    def copy_(self, source):
-        to, start = c_uint64(self.data_ptr()), c_uint64(source.data_ptr())
-        assert Gpu.driver.cuMemcpyDtoD_v2(to, start, c_size_t(self.nbytes)) == 0
-        return self
-
 
 class Gpu:
     twins = {}  # noqa: RUF012
@@ -46,7 +44,7 @@ class Gpu:
         Gpu.driver = driver = stand_in.driver()
         driver.opweld_stand_in_obey.restype = ctypes.c_char_p
         self.stream = c_void_p()
-        assert driver.cuStreamCreate(byref(self.stream), 0) == 0
+        assert driver.cuStreamCreate(byref(self.stream), 1) == 0
         self.lend_through_dlpack()
 
     def lend_through_dlpack(self):
@@ -78,7 +76,11 @@ class Gpu:
         if str(device) != "cuda:0":
             return tensor
         twin, storage = c_uint64(), tensor.untyped_storage()
+        # As PyTorch's allocator does during a capture.
+        mode = c_int(RELAXED)
+        self.driver.cuThreadExchangeStreamCaptureMode(byref(mode))
         assert self.driver.cuMemAlloc_v2(byref(twin), c_size_t(max(storage.nbytes(), 1))) == 0
+        self.driver.cuThreadExchangeStreamCaptureMode(byref(mode))
         self.twins[storage.data_ptr()] = twin.value, storage
         return tensor.as_subclass(OnGpu)
 
@@ -94,6 +96,16 @@ class Gpu:
         assert self.driver.cuMemcpyDtoH_v2(to, c_uint64(twin), size) == 0
         return tensor.as_subclass(torch.Tensor)
 
+    def captured(self, call):
+        """Makes the call by replaying a CUDA graph, into which even the first one can go."""
+        graph, executable = c_void_p(), c_void_p()
+        assert self.driver.cuStreamBeginCapture_v2(self.stream, GLOBAL) == 0
+        results = call()
+        assert self.driver.cuStreamEndCapture(self.stream, byref(graph)) == 0
+        assert self.driver.cuGraphInstantiateWithFlags(byref(executable), graph, c_uint64(0)) == 0
+        assert self.driver.cuGraphLaunch(executable, self.stream) == 0
+        return results
+
     def check(self, function, *inputs, reference=None, **tolerances):
         """Compares results and inputs with eager's on the CPU. It gives the opcodes that ran."""
         with FakeTensorMode():
@@ -103,7 +115,7 @@ class Gpu:
         compiled = translate(graph, Settings(fallback=False), {})
         copies = [self.upload(x) for x in inputs]
         with mock.patch("torch.empty", self.empty):
-            found = compiled(*copies)
+            found = self.captured(lambda: compiled(*copies))
         expected = (reference or function)(*inputs)
         found = [self.download(x) for x in (*found, *copies)]
         torch.testing.assert_close(found, [*expected, *inputs], **tolerances)
@@ -138,9 +150,16 @@ def cudnn(_, q, k, v):
     return aten._scaled_dot_product_cudnn_attention(q, k, v, None, False, 0.0, True)[:1]
 
 
-def attention(dy, *tensors):
-    wide = [x.float().requires_grad_() for x in tensors]
-    y = functional.scaled_dot_product_attention(*wide, is_causal=True)
+def embedding(dy, table, tokens):
+    gradient = aten.embedding_dense_backward(dy, tokens, len(table), -1, False)
+    return functional.embedding(tokens, table), gradient
+
+
+def attention(dy, q, k, v, *, lower_right=False):
+    wide = [x.float().requires_grad_() for x in (q, k, v)]
+    queries, keys = q.shape[-2], k.shape[-2]
+    mask = torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries if lower_right else 0)
+    y = functional.scaled_dot_product_attention(*wide, mask)
     return [x.to(dy.dtype) for x in (y.detach(), *torch.autograd.grad(y, wide, dy.float()))]
 
 
@@ -159,6 +178,11 @@ def on_the_emulator():
     assert "mma" in gpu.check(cudnn, *heads, reference=lambda *x: attention(*x)[:1], **halves)
     for kernel in (flash, efficient):
         gpu.check(kernel, *heads, reference=attention, **halves)
+    few = [x[:, :, :7].contiguous() for x in heads]
+    gpu.check(efficient, *few[:2], *heads[2:], reference=attention, **halves)
+    for tensors in ([*few[:2], *heads[2:]], [*heads[:2], *few[2:]]):
+        gpu.check(flash, *tensors, reference=partial(attention, lower_right=True), **halves)
+    gpu.check(embedding, torch.randn(50, 8), torch.randn(9, 8), torch.randint(9, (50,)))
 
 
 def test_cuda_graphs_run_on_the_current_stream():

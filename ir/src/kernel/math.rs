@@ -3,7 +3,7 @@
 //! The f32 polynomials are minimax fits of the relative error over the ranges given with them. The
 //! f64 ones are Taylor series, which are longer than they need be.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, FRAC_PI_2, FRAC_PI_4, LN_2, LOG2_E};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::{Conversion, GpuOp, Operand, Scalar, UnaryOp, Val};
 
@@ -27,16 +27,6 @@ const ERFC: [f64; 8] = [
     -0.26621196,
     0.40309128,
     -0.12509832,
-];
-
-/// The fraction 2 / π in base 2^24.
-const TWO_OVER_PI: [u32; 48] = [
-    0xa2f983, 0x6e4e44, 0x1529fc, 0x2757d1, 0xf534dd, 0xc0db62, 0x95993c, 0x439041, 0xfe5163,
-    0xabdebb, 0xc561b7, 0x246e3a, 0x424dd2, 0xe00649, 0x2eea09, 0xd1921c, 0xfe1deb, 0x1cb129,
-    0xa73ee8, 0x8235f5, 0x2ebb44, 0x84e99c, 0x7026b4, 0x5f7e41, 0x3991d6, 0x398353, 0x39f49c,
-    0x845f8b, 0xbdf928, 0x3b1ff8, 0x97ffde, 0x05980f, 0xef2f11, 0x8b5a0a, 0x6d1f6d, 0x367ecf,
-    0x27cb09, 0xb74f46, 0x3f669e, 0x5fea2d, 0x7527ba, 0xc7ebe5, 0xf17b3d, 0x0739f7, 0x8a5292,
-    0xea6bfb, 0x5fb11f, 0x8d5d08,
 ];
 
 /// The layout of a float type.
@@ -189,53 +179,6 @@ impl<'b> Val<'b> {
         let lost = (self - (sum - 1.0)) / sum;
         let log = (sum.gt(0.0) & sum.lt(f64::INFINITY)).select(sum.log() + lost, sum.log());
         sum.eq(1.0).select(self, log)
-    }
-
-    pub fn sin(self) -> Self {
-        self.sine_after(0)
-    }
-
-    pub fn cos(self) -> Self {
-        self.sine_after(1)
-    }
-
-    /// sin(self + quarters * π/2), computed in f64.
-    fn sine_after(self, quarters: i64) -> Self {
-        let x = self.to(Scalar::F64);
-        let small = x.abs().le(FRAC_PI_4);
-        let (whole, fraction) = small.select(1.like(x), x).quarter_turns(self.is_single());
-        let r = small.select(x, fraction * FRAC_PI_2);
-        let quadrant = (small.select(0.like(x), whole) + quarters).to(Scalar::I32);
-        let terms = if self.is_single() { 6 } else { 10 };
-        let series = |first: u32| {
-            (r * r)
-                .polynomial((0..terms).map(|k| (-1f64).powi(k as i32) / factorial(2 * k + first)))
-        };
-        let value = (quadrant & 1).eq(0).select(r * series(1), series(0));
-        (quadrant & 2).eq(0).select(value, -value).to(self.scalar())
-    }
-
-    /// self * 2/π modulo 4, as an integer and a fraction. Every partial product is exact, and so is
-    /// its remainder, which keeps the result accurate however large `self` is.
-    fn quarter_turns(self, was_single: bool) -> (Self, Self) {
-        let nearest = |x: Self| x.unary(UnaryOp::RoundEven);
-        let (mut scaled, zero) = (self, 0.like(self));
-        let (mut whole, mut fraction, mut lost) = (zero, zero, zero);
-        for &digit in &TWO_OVER_PI[..if was_single { 9 } else { TWO_OVER_PI.len() }] {
-            let digit = f64::from(digit) / f64::from(1 << 24);
-            let high = scaled * digit;
-            let low = (!was_single).then(|| scaled.mul_add(digit, -high));
-            for part in [high].into_iter().chain(low) {
-                let part = nearest(part * 0.25).mul_add(-4.0, part);
-                let sum = fraction + part;
-                let taken = sum - fraction;
-                lost = lost + ((fraction - (sum - taken)) + (part - taken));
-                whole = whole + nearest(sum);
-                fraction = sum - nearest(sum);
-            }
-            scaled = scaled * 2f64.powi(-24);
-        }
-        (whole, fraction + lost)
     }
 
     pub fn erf(self) -> Self {

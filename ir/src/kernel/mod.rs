@@ -10,6 +10,7 @@ mod pointer;
 mod power;
 mod print;
 mod remainder;
+mod sine;
 mod sink;
 mod value;
 
@@ -169,7 +170,7 @@ pub enum Argument {
     FirstTile,
     EndTile,
     /// Words that start at zero and only grow: the number of a check that failed, counted from one,
-    /// and at that position the index that it found.
+    /// and for each check the index that it found and its bound.
     Fault,
 }
 

@@ -4,9 +4,17 @@ use opweld_ir::RunError;
 
 use crate::plan::Program;
 use crate::workspace::Workspace;
-use crate::{Artifact, DeviceTensor, GpuError, LaunchProfile};
+use crate::{Artifact, GpuError, LaunchProfile};
 
 pub(crate) enum Gpu {}
+
+pub(crate) enum Event {}
+
+impl Event {
+    pub fn has_passed(&self) -> bool {
+        match *self {}
+    }
+}
 
 pub(crate) fn capability(_: usize) -> Result<u32, GpuError> {
     Err(GpuError::NotBuilt)
@@ -23,7 +31,7 @@ impl Gpu {
 
     pub unsafe fn run(
         &self,
-        _: &Workspace,
+        _: &mut Workspace,
         _: impl Fn(usize) -> *const u8,
         _: impl FnMut(usize) -> *mut u8,
         _: Option<&mut Vec<LaunchProfile>>,
@@ -34,10 +42,18 @@ impl Gpu {
     pub unsafe fn enqueue(
         &self,
         _: &Workspace,
-        _: &[DeviceTensor],
-        _: &[DeviceTensor],
+        _: Option<u64>,
+        _: usize,
         _: usize,
     ) -> Result<(), RunError> {
+        match *self {}
+    }
+
+    pub fn synchronize(&self) -> Result<(), RunError> {
+        match *self {}
+    }
+
+    pub unsafe fn mark(&self, _: usize) -> Result<Option<Event>, GpuError> {
         match *self {}
     }
 }

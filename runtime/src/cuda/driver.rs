@@ -3,9 +3,10 @@
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
 
 use crate::GpuError;
 
@@ -13,6 +14,9 @@ type Result<T = ()> = std::result::Result<T, GpuError>;
 
 /// The most blocks in a grid.
 pub(super) const MOST_BLOCKS: usize = i32::MAX as usize;
+
+/// Room for what the driver's compiler says of a module that it refuses.
+const LOG_BYTES: usize = 8 << 10;
 
 fn check(status: CUresult) -> Result {
     use CUresult::*;
@@ -90,12 +94,37 @@ impl Context {
     pub unsafe fn enter(self: &Arc<Self>, stream: usize) -> Result<Stream<'_>> {
         // SAFETY: the context is retained.
         check(unsafe { sys::cuCtxPushCurrent_v2(self.handle.0) })?;
-        Ok(Stream { context: self, handle: stream as sys::CUstream })
+        let mut entered = Stream {
+            context: self,
+            handle: stream as sys::CUstream,
+            is_own: false,
+            // Otherwise allocating, or asking after an event, would spoil any capture in the process.
+            capture_mode: CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        };
+        entered.exchange_capture_mode();
+        Ok(entered)
     }
 
     pub fn default_stream(self: &Arc<Self>) -> Result<Stream<'_>> {
         // SAFETY: every context has this stream.
         unsafe { self.enter(0) }
+    }
+
+    /// A stream that no other waits for, and so one that may be used during a capture.
+    pub fn new_stream(self: &Arc<Self>) -> Result<Stream<'_>> {
+        let mut stream = self.default_stream()?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the context is current.
+        stream.handle = output(null_mut(), |to| unsafe { sys::cuStreamCreate(to, flags) })?;
+        stream.is_own = true;
+        Ok(stream)
+    }
+
+    /// Waits for all its streams.
+    pub fn synchronize(self: &Arc<Self>) -> Result {
+        let _current = self.default_stream()?;
+        // SAFETY: the context is current.
+        check(unsafe { sys::cuCtxSynchronize() })
     }
 
     /// Frees something once the GPU is done with it. Nothing can be done about a failure.
@@ -128,6 +157,29 @@ impl Drop for Memory {
     }
 }
 
+/// Words of the host's memory that kernels can write to.
+pub(super) struct HostWords {
+    context: Arc<Context>,
+    start: Handle<AtomicU64>,
+    len: usize,
+    /// Where kernels find them.
+    pub address: u64,
+}
+
+impl HostWords {
+    pub fn get(&self) -> &[AtomicU64] {
+        // SAFETY: the allocation is this value's own, and was filled when it was made.
+        unsafe { std::slice::from_raw_parts(self.start.0, self.len) }
+    }
+}
+
+impl Drop for HostWords {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is this value's own.
+        self.context.release(|| unsafe { sys::cuMemFreeHost(self.start.0.cast()) });
+    }
+}
+
 /// A PTX module, compiled by the driver.
 pub(super) struct Code {
     context: Arc<Context>,
@@ -148,12 +200,19 @@ impl Drop for Code {
     }
 }
 
-pub(super) struct Event {
+pub(crate) struct Event {
     context: Arc<Context>,
     handle: Handle<sys::CUevent_st>,
 }
 
 impl Event {
+    /// Whether the GPU will do no more of the work before it, which is so after a failure too.
+    pub fn has_passed(&self) -> bool {
+        let Ok(_current) = self.context.default_stream() else { return true };
+        // SAFETY: the event is alive.
+        unsafe { sys::cuEventQuery(self.handle.0) != CUresult::CUDA_ERROR_NOT_READY }
+    }
+
     /// Both must have happened.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         let (start, end) = (earlier.handle.0, self.handle.0);
@@ -165,8 +224,10 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the event is this value's own.
-        self.context.release(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
+        if let Ok(_current) = self.context.default_stream() {
+            // SAFETY: the event is this value's own. The driver keeps it while a stream needs it.
+            unsafe { sys::cuEventDestroy_v2(self.handle.0) };
+        }
     }
 }
 
@@ -174,32 +235,98 @@ impl Drop for Event {
 pub(super) struct Stream<'c> {
     context: &'c Arc<Context>,
     handle: sys::CUstream,
+    is_own: bool,
+    /// The one that the thread does not have now.
+    capture_mode: CUstreamCaptureMode,
 }
 
 impl Drop for Stream<'_> {
     fn drop(&mut self) {
+        if self.is_own {
+            // SAFETY: nothing else has the handle.
+            unsafe { sys::cuStreamDestroy_v2(self.handle) };
+        }
+        self.exchange_capture_mode();
         // SAFETY: making the stream pushed a context.
         unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
     }
 }
 
 impl Stream<'_> {
+    fn exchange_capture_mode(&mut self) {
+        // SAFETY: it reads and writes one mode.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode) };
+    }
+
+    /// Whether what is queued goes into a CUDA graph.
+    pub fn is_capturing(&self) -> Result<bool> {
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive.
+        Ok(output(none, |to| unsafe { sys::cuStreamIsCapturing(self.handle, to) })? != none)
+    }
+
     pub fn allocate(&self, len: usize) -> Result<Memory> {
-        let (context, mut address) = (self.context.clone(), 0);
         // SAFETY: the context is current.
-        match unsafe { sys::cuMemAlloc_v2(&mut address, len.max(1)) } {
+        let address = self.allocation(len, |to| unsafe { sys::cuMemAlloc_v2(to, len.max(1)) })?;
+        Ok(Memory { context: self.context.clone(), address, len })
+    }
+
+    /// Memory for what is queued until [`Self::free_in_order`]. A captured graph owns it.
+    pub fn allocate_in_order(&self, len: usize) -> Result<u64> {
+        // SAFETY: the stream is alive.
+        self.allocation(len, |to| unsafe { sys::cuMemAllocAsync(to, len, self.handle) })
+    }
+
+    /// # Safety
+    /// The address is from [`Self::allocate_in_order`], and nothing that is queued later uses it.
+    pub unsafe fn free_in_order(&self, address: u64) -> Result {
+        // SAFETY: the caller's.
+        check(unsafe { sys::cuMemFreeAsync(address, self.handle) })
+    }
+
+    fn allocation(&self, bytes: usize, call: impl FnOnce(*mut u64) -> CUresult) -> Result<u64> {
+        let mut address = 0;
+        match call(&mut address) {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                Err(GpuError::OutOfMemory { ordinal: context.ordinal, bytes: len })
+                Err(GpuError::OutOfMemory { ordinal: self.context.ordinal, bytes })
             }
-            status => check(status).map(|()| Memory { context, address, len }),
+            status => check(status).map(|()| address),
+        }
+    }
+
+    /// So many zeros, and at least one.
+    pub fn host_words(&self, len: usize) -> Result<HostWords> {
+        let bytes = len * size_of::<u64>();
+        // SAFETY: the context is current, and the allocation has so many bytes.
+        unsafe {
+            let flags = sys::CU_MEMHOSTALLOC_DEVICEMAP;
+            let start = output(null_mut(), |to| sys::cuMemHostAlloc(to, bytes, flags))?;
+            start.cast::<u8>().write_bytes(0, bytes);
+            let context = self.context.clone();
+            let mut words = HostWords { context, start: Handle(start.cast()), len, address: 0 };
+            words.address = output(0, |to| sys::cuMemHostGetDevicePointer_v2(to, start, 0))?;
+            Ok(words)
         }
     }
 
     pub fn compile(&self, ptx: &CStr) -> Result<Code> {
-        // SAFETY: the context is current, and the text ends with a zero.
-        let handle =
-            output(null_mut(), |to| unsafe { sys::cuModuleLoadData(to, ptx.as_ptr().cast()) })?;
-        Ok(Code { context: self.context.clone(), handle: Handle(handle) })
+        use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+        let mut log = vec![0_u8; LOG_BYTES];
+        let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(LOG_BYTES)];
+        // SAFETY: the context is current, the text ends with a zero, and the log has that much room.
+        let loaded = output(null_mut(), |to| unsafe {
+            let image = ptx.as_ptr().cast();
+            sys::cuModuleLoadDataEx(to, image, 2, options.as_mut_ptr(), values.as_mut_ptr())
+        });
+        match loaded {
+            Ok(handle) => Ok(Code { context: self.context.clone(), handle: Handle(handle) }),
+            Err(GpuError::Driver(cause)) => {
+                let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
+                Err(GpuError::Compile { cause, log: log.to_string_lossy().trim_end().into() })
+            }
+            Err(other) => Err(other),
+        }
     }
 
     pub fn function(
@@ -265,13 +392,6 @@ impl Stream<'_> {
         let len = if to == from { 0 } else { len };
         // SAFETY: the caller's.
         unless_empty(len, || unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, len, self.handle) })
-    }
-
-    /// # Safety
-    /// The address has `len` bytes.
-    pub unsafe fn clear(&self, address: u64, len: usize) -> Result {
-        // SAFETY: the caller's.
-        unless_empty(len, || unsafe { sys::cuMemsetD8Async(address, 0, len, self.handle) })
     }
 
     /// # Safety

@@ -1,22 +1,23 @@
 //! Runs a program on an NVIDIA GPU. The driver is loaded when it is first needed.
 
+mod arena;
 mod driver;
+mod faults;
 
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use itertools::{Itertools, chain};
-use opweld_ir::RunError;
+use opweld_ir::{Bindings, RunError};
 
-pub(crate) use driver::capability;
-use driver::{Code, Context, Event, Function, MOST_BLOCKS, Memory, Stream};
+use arena::Arena;
+use driver::{Code, Context, Function, MOST_BLOCKS, Memory, Stream};
+pub(crate) use driver::{Event, capability};
+use faults::Faults;
 
-use crate::plan::{Launch, Place, Program};
+use crate::plan::{Check, Launch, Place, Program};
 use crate::workspace::{GPU_ALIGNMENT, Workspace};
-use crate::{Artifact, DeviceTensor, GpuError, LaunchProfile};
-
-/// What kernels take a buffer to be aligned to.
-const VECTOR_BYTES: u64 = 16;
+use crate::{Artifact, GpuError, LaunchProfile};
 
 /// A program with its code and weights on a GPU.
 pub(crate) struct Gpu {
@@ -28,26 +29,51 @@ pub(crate) struct Gpu {
     weights: Memory,
     /// Where each blob that the program reads is among the weights.
     offsets: Vec<usize>,
+    faults: Option<Faults>,
     /// Calls take turns with it, in the order that they are queued.
     queue: Mutex<Queue>,
 }
 
-/// What calls share on the GPU.
 struct Queue {
-    /// The temporaries, the launches' fault words, and copies of tensors that are elsewhere.
-    arena: Option<Memory>,
-    /// The end of the last call that used the arena.
-    finished: Event,
-    /// Where the kernels find the inputs, and then the outputs.
-    addresses: Vec<u64>,
+    arena: Arena,
+    /// The last call's sizes, kept only for the kernels of version 1, which report no bounds.
+    bindings: Option<Bindings>,
+    /// Those of the launch that is being queued.
     parameters: Vec<u64>,
     pointers: Vec<usize>,
+}
+
+/// A call whose memory has been found.
+#[derive(Clone, Copy)]
+struct Placed<'a> {
+    stream: &'a Stream<'a>,
+    workspace: &'a Workspace,
+    /// Where its temporaries and copies start.
+    start: u64,
+}
+
+impl Placed<'_> {
+    /// Where the kernels find a tensor. The outputs are numbered after the inputs.
+    fn address(self, tensor: usize) -> u64 {
+        let tensor = &self.workspace.device_tensors[tensor];
+        tensor.copy.map_or(tensor.address, |offset| self.start + offset as u64)
+    }
+
+    fn buffer(self, place: Place, gpu: &Gpu) -> u64 {
+        match place {
+            Place::Input(index) => self.address(index),
+            Place::Output(index) => self.address(self.workspace.input_bytes.len() + index),
+            Place::Blob(index) => gpu.weights.address + gpu.offsets[index] as u64,
+            Place::Temporary(index) => self.start + self.workspace.offsets[index] as u64,
+        }
+    }
 }
 
 impl Gpu {
     pub fn load(artifact: &Artifact, program: &Program, ordinal: usize) -> Result<Self, GpuError> {
         let context = Context::new(ordinal)?;
-        let (stream, ptx) = (context.default_stream()?, artifact.blob(program.code));
+        let stream = context.new_stream()?;
+        let ptx = artifact.blob(program.code);
         let text = |bytes: &[u8]| CString::new(bytes).unwrap_or_default();
         let code = stream.compile(&text(ptx))?;
         let function = |launch: &Launch| {
@@ -56,20 +82,25 @@ impl Gpu {
             stream.function(&code, &text(name), launch.threads.unwrap_or(0), shared_bytes)
         };
         let functions = program.launches.iter().map(function).try_collect()?;
-
         let (weights, offsets) = upload_weights(&stream, artifact, program)?;
 
-        let (arena, addresses, parameters, pointers) = Default::default();
-        let queue = Queue { arena, finished: stream.event()?, addresses, parameters, pointers };
-        let (context, queue) = (context.clone(), Mutex::new(queue));
+        let mut checks = program.launches.iter().flat_map(|launch| &launch.checks);
+        let needs_bindings = checks.any(|check| matches!(check, Check::UnreportedIndex(..)));
+        let queue = Queue {
+            arena: Arena::new(&stream)?,
+            bindings: needs_bindings.then(Bindings::default),
+            parameters: Vec::new(),
+            pointers: Vec::new(),
+        };
         Ok(Self {
             program: program.clone(),
-            context,
+            context: context.clone(),
             _code: code,
             functions,
             weights,
             offsets,
-            queue,
+            faults: Faults::new(&stream, &program.launches)?,
+            queue: Mutex::new(queue),
         })
     }
 
@@ -83,119 +114,144 @@ impl Gpu {
     /// `input` and `output` give the host's memory, of the sizes that `workspace` was prepared for.
     pub unsafe fn run(
         &self,
-        workspace: &Workspace,
+        workspace: &mut Workspace,
         input: impl Fn(usize) -> *const u8,
         mut output: impl FnMut(usize) -> *mut u8,
         profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
-        let (stream, mut queue) = (self.context.default_stream()?, self.lock());
-        self.place(&stream, &mut queue, workspace, |_| None)?;
-        stream.wait_for(&queue.finished)?;
+        let tensors = workspace.input_bytes.len() + workspace.output_bytes.len();
+        workspace.device_tensors.clear();
+        workspace.device_tensors.resize(tensors, Default::default());
+        let len = workspace.stage_on_device();
+
+        let stream = &self.context.default_stream()?;
+        let queue = &mut *self.lock();
+        self.check_earlier_calls(queue)?;
+        let call = Placed { stream, workspace, start: queue.arena.acquire(stream, len)? };
         // SAFETY: the caller's, and each tensor was given room. No copy outlasts this function.
-        let result = (|| unsafe {
+        let queued = (|| unsafe {
             for (index, &len) in workspace.input_bytes.iter().enumerate() {
-                stream.upload(queue.addresses[index], input(index), len)?;
+                stream.upload(call.address(index), input(index), len)?;
             }
-            self.launch_all(&stream, &mut queue, workspace, profile)?;
-            let copies = &queue.addresses[workspace.input_bytes.len()..];
+            self.launch_all(call, queue, profile)?;
             for (index, &len) in workspace.output_bytes.iter().enumerate() {
-                stream.download(output(index), copies[index], len)?;
+                stream.download(output(index), call.buffer(Place::Output(index), self), len)?;
             }
             Ok(())
         })();
-        result.and(stream.synchronize().map_err(RunError::from))
+        queued.and(stream.synchronize())?;
+        self.take_fault(queue)
     }
 
+    /// `memory` is where the caller has room for the temporaries and copies, which take `len` bytes.
+    ///
     /// # Safety
-    /// That of [`crate::Module::enqueue`], and `workspace` was prepared for these tensors.
+    /// That of [`crate::Module::enqueue`], and `workspace` has been staged for the call's tensors.
     pub unsafe fn enqueue(
         &self,
         workspace: &Workspace,
-        inputs: &[DeviceTensor],
-        outputs: &[DeviceTensor],
+        memory: Option<u64>,
+        len: usize,
         stream: usize,
     ) -> Result<(), RunError> {
         // SAFETY: the caller's.
-        let (stream, mut queue) = (unsafe { self.context.enter(stream) }?, self.lock());
-        let own = |index: usize| {
-            inputs.get(index).unwrap_or_else(|| &outputs[index - inputs.len()]).address
+        let stream = &unsafe { self.context.enter(stream) }?;
+        let queue = &mut *self.lock();
+        let is_capturing = stream.is_capturing()?;
+        if !is_capturing {
+            self.check_earlier_calls(queue)?;
+        }
+        // SAFETY: the caller vouches for the tensors, and each branch below finds `len` bytes.
+        let work = |queue: &mut Queue, start| unsafe {
+            self.copy_and_launch(Placed { stream, workspace, start }, queue)
         };
-        let in_place = |index| Some(own(index)).filter(|address| address % VECTOR_BYTES == 0);
-        let uses_arena = self.place(&stream, &mut queue, workspace, in_place)?;
-        if uses_arena {
-            stream.wait_for(&queue.finished)?;
-        }
-        // SAFETY: the caller vouches for the addresses, and the copies were given room.
-        let result = (|| unsafe {
-            for (index, &len) in workspace.input_bytes.iter().enumerate() {
-                stream.copy(queue.addresses[index], own(index), len)?;
+        let result = match memory {
+            Some(start) => work(queue, start),
+            None if len == 0 => work(queue, 0),
+            // A graph is replayed at any time, so it cannot take turns with the arena.
+            None if is_capturing => {
+                let start = stream.allocate_in_order(len)?;
+                // SAFETY: the work that uses it is queued first.
+                work(queue, start).and(unsafe { stream.free_in_order(start) })
             }
-            self.launch_all(&stream, &mut queue, workspace, None)?;
-            for (index, &len) in (inputs.len()..).zip(&workspace.output_bytes) {
-                stream.copy(own(index), queue.addresses[index], len)?;
+            None => {
+                let start = queue.arena.acquire(stream, len)?;
+                work(queue, start).and(queue.arena.release(stream))
             }
-            Ok(())
-        })();
-        if uses_arena {
-            stream.record(&queue.finished)?;
+        };
+        Ok(result?)
+    }
+
+    /// Waits for the GPU, and gives the fault of any call that has had one.
+    pub fn synchronize(&self) -> Result<(), RunError> {
+        self.context.synchronize()?;
+        self.take_fault(&self.lock())
+    }
+
+    /// An event after all that has been queued, unless that is being captured.
+    ///
+    /// # Safety
+    /// The stream is zero, or a live one of this GPU's primary context.
+    pub unsafe fn mark(&self, stream: usize) -> Result<Option<Event>, GpuError> {
+        // SAFETY: the caller's.
+        let stream = unsafe { self.context.enter(stream) }?;
+        if stream.is_capturing()? {
+            return Ok(None);
         }
-        result
+        let event = stream.event()?;
+        stream.record(&event)?;
+        Ok(Some(event))
     }
 
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Zero unless some launch can report a fault.
-    fn fault_bytes(&self) -> usize {
-        self.program.launches.iter().map(Launch::fault_words).sum::<usize>() * size_of::<u64>()
+    fn check_earlier_calls(&self, queue: &Queue) -> Result<(), RunError> {
+        self.take_fault(queue).map_err(|fault| RunError::Earlier(fault.into()))
     }
 
-    /// Finds room in the arena for each tensor that is not used in place. True if the call uses the arena.
-    fn place(
-        &self,
-        stream: &Stream,
-        queue: &mut Queue,
-        workspace: &Workspace,
-        in_place: impl Fn(usize) -> Option<u64>,
-    ) -> Result<bool, GpuError> {
-        let lengths = chain(&workspace.input_bytes, &workspace.output_bytes).enumerate();
-        let tensors = lengths.map(|(index, &len)| (in_place(index), len));
-        let room = |len: usize| len.next_multiple_of(GPU_ALIGNMENT);
-        let start = workspace.arena_len.saturating_add(room(self.fault_bytes()));
-        let copies = tensors.clone().filter(|(address, _)| address.is_none());
-        let end = copies.fold(start, |end, (_, len)| end.saturating_add(room(len)));
-        if queue.arena.as_ref().is_none_or(|arena| arena.len < end) {
-            // Let go of the old memory first, so that the two are never held together.
-            queue.arena = None;
-            queue.arena = Some(stream.allocate(end)?);
+    /// Waits for the GPU only if there is a fault, whose report may not be whole yet.
+    fn take_fault(&self, queue: &Queue) -> Result<(), RunError> {
+        let Some(faults) = self.faults.as_ref().filter(|faults| faults.any()) else {
+            return Ok(());
+        };
+        self.context.synchronize()?;
+        faults.take(&self.program.launches, &queue.bindings.clone().unwrap_or_default())
+    }
+
+    /// # Safety
+    /// The call's tensors and its own memory are as large as its workspace says.
+    unsafe fn copy_and_launch(&self, call: Placed, queue: &mut Queue) -> Result<(), GpuError> {
+        let Workspace { device_tensors, input_bytes, output_bytes, .. } = call.workspace;
+        // SAFETY: the caller's.
+        unsafe {
+            for (index, &len) in input_bytes.iter().enumerate() {
+                call.stream.copy(call.address(index), device_tensors[index].address, len)?;
+            }
+            self.launch_all(call, queue, None)?;
+            for (index, &len) in (input_bytes.len()..).zip(output_bytes) {
+                call.stream.copy(device_tensors[index].address, call.address(index), len)?;
+            }
         }
-        let mut free = queue.arena() + start as u64;
-        queue.addresses.clear();
-        queue.addresses.extend(tensors.map(|(address, len)| {
-            address.unwrap_or_else(|| {
-                free += room(len) as u64;
-                free - room(len) as u64
-            })
-        }));
-        Ok(end > 0)
+        Ok(())
     }
 
-    /// Waits for the GPU only if there are faults to read or times to take.
+    /// Waits for the GPU only if there are times to take.
     ///
     /// # Safety
-    /// The call has been laid out and placed, and the addresses hold its tensors.
+    /// That of [`Self::copy_and_launch`], and the inputs are where the kernels find them.
     unsafe fn launch_all(
         &self,
-        stream: &Stream,
+        call: Placed,
         queue: &mut Queue,
-        workspace: &Workspace,
         profile: Option<&mut Vec<LaunchProfile>>,
-    ) -> Result<(), RunError> {
-        let (launches, faults) =
-            (&self.program.launches, queue.arena() + workspace.arena_len as u64);
-        // SAFETY: the fault words were given room after the temporaries.
-        unsafe { stream.clear(faults, self.fault_bytes()) }?;
+    ) -> Result<(), GpuError> {
+        let Placed { stream, workspace, .. } = call;
+        let launches = &self.program.launches;
+        if let Some(bindings) = &mut queue.bindings {
+            bindings.clone_from(&workspace.bindings);
+        }
         let mut marks = Vec::new();
         let mut mark = || {
             if profile.is_some() {
@@ -206,11 +262,9 @@ impl Gpu {
             Ok::<_, GpuError>(())
         };
         mark()?;
-        let mut fault = faults;
-        for (index, launch) in launches.iter().enumerate() {
+        for index in 0..launches.len() {
             // SAFETY: the caller's.
-            unsafe { self.launch(stream, queue, workspace, index, fault) }?;
-            fault += (launch.fault_words() * size_of::<u64>()) as u64;
+            unsafe { self.launch(call, queue, index) }?;
             mark()?;
         }
         if let Some(profile) = profile {
@@ -221,42 +275,26 @@ impl Gpu {
                 }
             }
         }
-        if self.fault_bytes() > 0 {
-            let mut words = vec![0u8; self.fault_bytes()];
-            // SAFETY: as for clearing them, and `words` lives until the stream is synchronised.
-            unsafe { stream.download(words.as_mut_ptr(), faults, words.len()) }?;
-            stream.synchronize()?;
-            let mut words = words.as_chunks().0;
-            for launch in launches {
-                launch
-                    .check(|position| u64::from_le_bytes(words[position]), &workspace.bindings)?;
-                words = &words[launch.fault_words()..];
-            }
-        }
         Ok(())
     }
 
     /// # Safety
     /// That of [`Self::launch_all`].
-    unsafe fn launch(
-        &self,
-        stream: &Stream,
-        queue: &mut Queue,
-        workspace: &Workspace,
-        index: usize,
-        fault: u64,
-    ) -> Result<(), GpuError> {
-        let (arena, inputs) = (queue.arena(), workspace.input_bytes.len());
-        let Queue { addresses, parameters, pointers, .. } = queue;
-        let tiles = workspace.steps[index].tiles;
+    unsafe fn launch(&self, call: Placed, queue: &mut Queue, index: usize) -> Result<(), GpuError> {
+        let Queue { parameters, pointers, .. } = queue;
+        let launch = &self.program.launches[index];
+        let buffer = |&place: &Place| call.buffer(place, self);
+        if let Some([operand, result]) = launch.in_place
+            && launch.only_copies
+            && launch.buffers.get(operand).map(buffer) == launch.buffers.get(result).map(buffer)
+        {
+            return Ok(());
+        }
+        let fault = self.faults.as_ref().map_or(0, |faults| faults.address(index));
+        let tiles = call.workspace.steps[index].tiles;
         for first in (0..tiles).step_by(MOST_BLOCKS) {
-            let buffers = self.program.launches[index].buffers.iter().map(|place| match *place {
-                Place::Input(index) => addresses[index],
-                Place::Output(index) => addresses[inputs + index],
-                Place::Blob(index) => self.weights.address + self.offsets[index] as u64,
-                Place::Temporary(index) => arena + workspace.offsets[index] as u64,
-            });
-            let sizes = workspace.sizes.iter().map(|&size| size as u64);
+            let sizes = call.workspace.sizes.iter().map(|&size| size as u64);
+            let buffers = launch.buffers.iter().map(buffer);
             parameters.clear();
             parameters.extend(chain!([first as u64, fault], sizes, buffers));
             pointers.clear();
@@ -266,15 +304,9 @@ impl Gpu {
             let blocks = (tiles - first).min(MOST_BLOCKS) as u32;
             // SAFETY: these are the parameters that `Block` describes, and each buffer has the size
             // that the plan gives it.
-            unsafe { stream.launch(&self.functions[index], blocks, pointers) }?;
+            unsafe { call.stream.launch(&self.functions[index], blocks, pointers) }?;
         }
         Ok(())
-    }
-}
-
-impl Queue {
-    fn arena(&self) -> u64 {
-        self.arena.as_ref().map_or(0, |arena| arena.address)
     }
 }
 

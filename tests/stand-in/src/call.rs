@@ -41,6 +41,7 @@ pub fn call(
     let (sources, results) = tensors.split_at(inputs.len());
     // SAFETY: each tensor has its memory until the end of this function.
     unsafe { module.enqueue(sources, results, 0) }?;
+    module.synchronize()?;
 
     let outputs = blanks.iter().zip(&memory[inputs.len()..]).map(|(blank, allocation)| {
         let bytes = allocation.as_ref().map(|bytes| stream.clone_dtoh(bytes)).transpose()?;

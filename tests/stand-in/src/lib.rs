@@ -28,6 +28,10 @@ pub struct Log {
     /// The stream of each of those.
     pub streams: Vec<usize>,
     pub allocations: usize,
+    /// How often the host has waited for it.
+    pub waits: usize,
+    /// Bytes that were copied within it, other than by kernels.
+    pub copied: usize,
     /// Bytes from the host.
     pub uploaded: usize,
     pub downloaded: usize,

@@ -23,12 +23,15 @@ use crate::fuse::Frame;
 /// The threads in a block, unless a skeleton has a reason for another number.
 const THREADS: i64 = 256;
 
+/// Two blocks for each multiprocessor of an H100.
+const WANTED_BLOCKS: i64 = 264;
+
 pub(super) fn schedule(task: Task, frame: Option<&Frame>) -> Schedule {
     let own_nest = task.body.values().find_map(|value| match task.body.node(value).op {
         Op::Matmul => Some(product::contraction(task, value)),
         Op::Attention { .. } => Some(product::attention(task, value)),
-        Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse).into()),
-        Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update).into()),
+        Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse)),
+        Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update)),
         _ => None,
     });
     own_nest.unwrap_or_else(|| match frame {

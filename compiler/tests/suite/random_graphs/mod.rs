@@ -2,8 +2,6 @@
 //! `OPWELD_SEEDS=100..5000` searches further.
 
 mod allowed;
-mod generate;
-mod patterns;
 mod shrink;
 
 use std::ops::Range;
@@ -15,6 +13,8 @@ use itertools::Itertools;
 use opweld::{
     Cache, DType, Device, Graph, Module, Node, Op, Options, Reference, Target, Tensor, Value,
 };
+
+use opweld_random_graphs as generate;
 
 use crate::fences::call_fenced;
 use crate::harness::{compare, inputs, module, modules, parse, variants};

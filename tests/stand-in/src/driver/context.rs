@@ -137,6 +137,6 @@ export! {
     }
 
     fn cuCtxSynchronize() {
-        current().map(drop)
+        current()?.wait_for_all()
     }
 }

@@ -35,12 +35,19 @@ codes! {
     InvalidPtx = 218 c"CUDA_ERROR_INVALID_PTX",
     UnsupportedPtxVersion = 222 c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
     InvalidHandle = 400 c"CUDA_ERROR_INVALID_HANDLE",
+    IllegalState = 401 c"CUDA_ERROR_ILLEGAL_STATE",
     NotFound = 500 c"CUDA_ERROR_NOT_FOUND",
+    NotReady = 600 c"CUDA_ERROR_NOT_READY",
     IllegalAddress = 700 c"CUDA_ERROR_ILLEGAL_ADDRESS",
     LaunchTimeout = 702 c"CUDA_ERROR_LAUNCH_TIMEOUT",
     MisalignedAddress = 716 c"CUDA_ERROR_MISALIGNED_ADDRESS",
     LaunchFailed = 719 c"CUDA_ERROR_LAUNCH_FAILED",
     NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED",
+    CaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
+    CaptureInvalidated = 901 c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
+    CaptureIsolation = 905 c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION",
+    CaptureImplicit = 906 c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT",
+    CapturedEvent = 907 c"CUDA_ERROR_CAPTURED_EVENT",
 }
 
 impl Code {
@@ -53,6 +60,12 @@ impl Code {
 pub struct Error {
     code: Code,
     fault: Option<Fault>,
+}
+
+impl Error {
+    pub fn without_details(self) -> Self {
+        self.code.into()
+    }
 }
 
 impl From<Code> for Error {

@@ -1,4 +1,7 @@
-//! The part of the CUDA driver's interface that is emulated. Streams run their work as it is queued.
+//! The part of the CUDA driver's interface that is emulated.
+//!
+//! Work runs as it is queued, but the host is not told so until it waits: till then events are not
+//! ready, and mapped memory does not show what kernels wrote.
 
 #![allow(non_snake_case)]
 
@@ -12,8 +15,10 @@ macro_rules! export {
     )*};
 }
 
+mod capture;
 mod context;
 mod error;
+mod event;
 mod launch;
 mod memory;
 mod stream;
@@ -52,6 +57,10 @@ struct Gpu {
     broken: Option<Error>,
     modules: HashMap<Handle, Module>,
     functions: HashMap<Handle, Function>,
+    streams: HashMap<Handle, stream::Stream>,
+    events: HashMap<Handle, event::Event>,
+    graphs: HashMap<Handle, Vec<stream::Work>>,
+    mapped: Vec<memory::Mapped>,
     log: Log,
 }
 
@@ -63,13 +72,16 @@ struct Function {
 
 impl Gpu {
     fn new(model: Model) -> Self {
-        let (modules, functions) = (HashMap::new(), HashMap::new());
         Self {
             device: Device::new(model),
             retains: 0,
             broken: None,
-            modules,
-            functions,
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+            streams: stream::defaults(),
+            events: HashMap::new(),
+            graphs: HashMap::new(),
+            mapped: Vec::new(),
             log: Log::default(),
         }
     }

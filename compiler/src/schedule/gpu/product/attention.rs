@@ -3,22 +3,23 @@
 //!
 //! The values arrive while the scores are made, and the next keys while the values are weighed. Keys
 //! that are deeper than a tile take several turns, and wider values are shared out among blocks, each
-//! of which makes the scores.
+//! of which makes the scores. For few queries, so are the [keys](super::key_parts).
 
 use std::f64::consts::LOG2_E;
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use opweld_ir::kernel::{Scalar, UnaryOp, Val};
 use opweld_ir::{DType, Graph, GraphError, NanRows, Op, Size, Value, expand};
 
 use super::engine::{Engine, Sums, Tiling};
 use super::epilogue::{self, Finished, Waiting};
+use super::key_parts::KeyParts;
 use super::staging::{Operand, Source};
-use super::weights::{Rounding, Weights};
+use super::weights::{Rounding, Softmax, Weights};
 use crate::schedule::emitter::Emitter;
 use crate::schedule::gpu::variants::{Aligned, Variants, at_most};
 use crate::schedule::gpu::vectors::{MOST_LANES, full_lanes, lanes_dividing};
-use crate::schedule::{Schedule, Skeleton, Stage, Task};
+use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 
 const THREADS: i64 = 128;
 
@@ -58,13 +59,48 @@ struct Attention<'a> {
     /// Whether the keys may be deeper than a tile, and the values wider.
     is_deep: bool,
     is_wide: bool,
+    scaling: Scaling,
+    causal: bool,
+    rounding: Rounding,
+    parts: KeyParts,
+}
+
+/// How products become scores, and scores weights.
+struct Scaling {
     /// Absent if it is the usual one, of a depth that is symbolic.
     scale: Option<f64>,
+    depth: Size,
     /// Whether it multiplies the scores' differences, and not the products before the mask.
     can_wait: bool,
-    causal: bool,
     nan_rows: NanRows,
-    rounding: Rounding,
+}
+
+impl Scaling {
+    fn of(body: &Graph, value: Value) -> Self {
+        let node = body.node(value);
+        let Op::Attention { scale, nan_rows, .. } = node.op else {
+            unreachable!("the skeleton was chosen by this op")
+        };
+        let [depth, _] = head_sizes(body, &node.args);
+        let usual = depth.as_constant().map(|depth| 1.0 / (depth as f64).sqrt());
+        let scale = scale.map(|scale| scale.get()).or(usual);
+        // A scale that can neither reorder the scores nor overflow them can wait for the exponential.
+        let is_mild = scale.is_none_or(|scale| (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale));
+        let has_bias = node.args.get(3).is_some_and(|&mask| body.ty(mask).dtype != DType::Bool);
+        Self { scale, depth: depth.clone(), can_wait: is_mild && !has_bias, nan_rows }
+    }
+
+    /// The scale of the scores, times `factor`.
+    fn times<'b>(&self, cx: &Emitter<'b>, factor: f64) -> Val<'b> {
+        let number = |number| cx.b.float(Scalar::F32, number);
+        let root = || cx.size(&self.depth).max(1).to(Scalar::F32).unary(UnaryOp::Sqrt);
+        self.scale.map_or_else(|| number(factor) / root(), |scale| number(scale * factor))
+    }
+
+    fn softmax<'b>(&self, cx: &Emitter<'b>) -> Softmax<'b> {
+        let scale = if self.can_wait { self.times(cx, LOG2_E) } else { cx.b.float(Scalar::F32, LOG2_E) };
+        Softmax { scale, nan_rows: self.nan_rows }
+    }
 }
 
 pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
@@ -76,26 +112,25 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
         variants.add(fits, || stage(aligned.task(task), value, Some(bound)));
     }
     variants.add(1.into(), || stage(task, value, None));
-    variants.into()
+
+    let mut schedule = Schedule::from(variants);
+    let parts = KeyParts::of(task.body, value);
+    if parts.is_cut() != 0 {
+        let scaling = Scaling::of(task.body, value);
+        schedule.stages.push(parts.merge(task, |cx| scaling.softmax(cx)));
+        schedule.panels = Some(PanelSource::Temporary(parts.bytes()));
+    }
+    schedule
 }
 
 /// Neither head size exceeds `bound`, if there is one.
 fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
     let (body, node) = (task.body, task.body.node(value));
-    let Op::Attention { scale, causal, nan_rows } = node.op else {
-        unreachable!("the skeleton was chosen by this op")
-    };
     let matrices =
         |value| body.ty(value).shape.split_last_chunk().expect("attention is of matrices");
     let (batch_shape, [queries, width]) = matrices(value);
     let (_, [keys, depth]) = matrices(node.args[1]);
     let (rounding, mask) = (Rounding::of(task, value), node.args.get(3).copied());
-
-    // A scale that can neither reorder the scores nor overflow them can wait for the exponential.
-    let usual = depth.as_constant().map(|depth| 1.0 / (depth as f64).sqrt());
-    let scale = scale.map(|scale| scale.get()).or(usual);
-    let can_wait = scale.is_none_or(|scale| (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale))
-        && mask.is_none_or(|mask| body.ty(mask).dtype == DType::Bool);
 
     let format = rounding.format;
     let operand = |position: usize, outer: &Size, depth: &Size| Operand {
@@ -137,11 +172,10 @@ fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
         width,
         is_deep,
         is_wide: bound.is_none(),
-        scale,
-        can_wait,
-        causal,
-        nan_rows,
+        scaling: Scaling::of(body, value),
+        causal: matches!(node.op, Op::Attention { causal: true, .. }),
         rounding,
+        parts: KeyParts::of(body, value),
     };
     let tiling = Tiling { rows, columns, threads: THREADS, warp_columns: 1 };
     let lanes = lanes_dividing(width, full_lanes(body, &node.ty.count()));
@@ -162,17 +196,16 @@ impl Attention<'_> {
         let (b, heads, blocks) =
             (cx.b, Size::product(self.batch_shape), self.queries.ceil_div(tiling.rows));
         let strips = if self.is_wide { self.width.ceil_div(tiling.columns) } else { 1.into() };
-        let (block, strip) = cx.split(cx.tile(), &(&heads * &blocks), &strips);
+        let tiles = &heads * &blocks * &strips;
+        let (part, tile) = cx.split(cx.tile(), &self.parts.count, &tiles);
+        let (block, strip) = cx.split(tile, &(&heads * &blocks), &strips);
         let (head, block) = cx.split(block, &heads, &blocks);
         // Under a causal mask the last queries have the most to do, so they start first.
         let (head, top, zero) =
             (&cx.uniform(head, &heads), (cx.size(&blocks) - 1 - block) * tiling.rows, b.index(0));
         let left = if strips == 1 { zero } else { strip * tiling.columns };
-        let end = if self.causal {
-            cx.size(self.keys).min(top + tiling.rows)
-        } else {
-            cx.size(self.keys)
-        };
+        let (first, end) = self.parts.range(cx, part, step);
+        let end = if self.causal { end.min(top + tiling.rows) } else { end };
         let whole_depth = if self.is_deep { cx.size(self.depth) } else { b.index(depth) };
         let (always, has_depth) = (zero.eq(0), cx.size(self.depth).gt(0));
 
@@ -184,9 +217,8 @@ impl Attention<'_> {
         let format = self.rounding.format;
         let scorer = Engine::new(cx, format, Tiling { columns: step, ..tiling }, [queries, keys]);
         let adder = Engine::new(cx, format, tiling, [queries, values]);
-        let late_scale =
-            if self.can_wait { self.scale(cx, LOG2_E) } else { b.float(Scalar::F32, LOG2_E) };
-        let weights = Weights::new(&scorer, self.rounding, late_scale, self.nan_rows);
+        let softmax = self.scaling.softmax(cx);
+        let weights = Weights::new(&scorer, self.rounding, softmax);
         let fetch = |source: &Source, tile, corner, is_wanted| {
             let pending = source.fetch(cx, THREADS, tile, head, corner, is_wanted);
             b.commit_copies();
@@ -199,8 +231,8 @@ impl Attention<'_> {
         let multiply = |products| scorer.multiply(products, &[queries, keys], &|| ());
 
         fetch(q, queries, [top, zero], has_depth).store();
-        fetch(k, keys, [zero, zero], zero.lt(end) & has_depth).store();
-        let sums = adder.carry(adder.zeros(), (zero, end, step), |mut sums, key| {
+        fetch(k, keys, [first, zero], first.lt(end) & has_depth).store();
+        let mut sums = adder.carry(adder.zeros(), (first, end, step), |mut sums, key| {
             arrive();
             let pending = fetch(v, values, [left, key], always);
             let products = multiply(scorer.zeros());
@@ -224,18 +256,29 @@ impl Attention<'_> {
             sums
         });
 
-        let sums = weights.normalise(sums, cx.size(self.keys));
+        let is_whole = cx.size(&self.parts.count).eq(1);
+        for (state, (own, constant), sums) in
+            izip!(weights.states(), scorer.rows.positions(), &mut sums)
+        {
+            let [_, total] = state;
+            let factor = is_whole.select(softmax.normaliser(total, cx.size(self.keys)), 1);
+            sums.iter_mut().for_each(|sum| *sum = factor * *sum);
+            b.when(!is_whole, || {
+                let query = top + own + constant;
+                let is_first = scorer.row_mates().member(cx).eq(0) & left.eq(0);
+                let place = self.parts.state(cx, part, cx.size(&(head * self.queries)) + query);
+                place.store_masked(Val::vector(&state), Some(is_first & query.lt(cx.size(self.queries))));
+            });
+        }
         let tile = Finished { matrix: head, m: self.queries, n: self.width, corner: [top, left] };
-        Waiting::new(cx, &adder, sums)
-            .each(cx, &tile, |vectors| epilogue::store(cx, self.value, vectors));
-        heads * blocks * strips
-    }
-
-    /// The scale of the scores, times `factor`.
-    fn scale<'b>(&self, cx: &Emitter<'b>, factor: f64) -> Val<'b> {
-        let number = |number| cx.b.float(Scalar::F32, number);
-        let root = || cx.size(self.depth).max(1).to(Scalar::F32).unary(UnaryOp::Sqrt);
-        self.scale.map_or_else(|| number(factor) / root(), |scale| number(scale * factor))
+        Waiting::new(cx, &adder, sums).each(cx, &tile, |vectors| {
+            b.branch(
+                is_whole,
+                || epilogue::store(cx, self.value, vectors.clone()),
+                || epilogue::set_aside(cx, self.parts.sums(cx, part), &vectors),
+            )
+        });
+        tiles * &self.parts.count
     }
 
     /// Masks the products of the queries from `top` on with the keys from `key` on.
@@ -251,7 +294,8 @@ impl Attention<'_> {
         let (head, keys, step) =
             (cx.unflatten(head, self.batch_shape), cx.size(self.keys), scorer.tiling.columns);
         let masked = |query: Val<'b>, key: Val<'b>, product: Val<'b>| {
-            let score = if self.can_wait { product } else { product * self.scale(cx, 1.0) };
+            let scaling = &self.scaling;
+            let score = if scaling.can_wait { product } else { product * scaling.times(cx, 1.0) };
             let Some(mask) = self.mask else { return score };
             let index = [&head[..], &[cx.uniform(query, self.queries), cx.uniform(key, self.keys)]]
                 .concat();

@@ -14,15 +14,12 @@ use super::gemv;
 use super::pipeline::{DEPTH_BYTES, Pipeline};
 use super::staging::Operand;
 use crate::schedule::emitter::Emitter;
-use crate::schedule::gpu::THREADS;
+use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
 use crate::schedule::gpu::map::elementwise;
 use crate::schedule::gpu::variants::{Aligned, Variants, at_most, exceeds};
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::quantized::block;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, batch_rank, scalar};
-
-/// Two blocks for each multiprocessor of an H100.
-const WANTED_BLOCKS: i64 = 264;
 
 /// With fewer large tiles than this, smaller ones do better.
 const LEAST_LARGE_TILES: i64 = 64;
@@ -111,8 +108,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
 
     let (mut schedule, is_cut) = (Schedule::from(variants), exceeds(parts, 1));
     if is_cut != 0 {
-        let merge = product.merge(task);
-        schedule.stages.push(Stage { tiles: &merge.tiles * &is_cut, ..merge });
+        schedule.stages.push(product.merge(task).only_if(&is_cut));
         schedule.panels = Some(PanelSource::Temporary(
             is_cut * parts * count * left.format.wide().bytes() as i64,
         ));
@@ -212,9 +208,7 @@ impl Product {
     pub fn finish<'b>(&self, cx: &Emitter<'b>, part: Val<'b>, vectors: Vectors<'b>) {
         let set_aside = || {
             let place = cx.panels(self.left.format.wide()).at(part * cx.size(&self.count()));
-            for (sums, offset, is_wanted) in &vectors {
-                place.at(cx.first_of(offset)).store_masked(*sums, Some(*is_wanted));
-            }
+            epilogue::set_aside(cx, place, &vectors)
         };
         cx.b.branch(
             cx.size(&self.parts).eq(1),

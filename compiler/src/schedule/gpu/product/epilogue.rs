@@ -90,3 +90,10 @@ pub(super) fn store<'b>(cx: &Emitter<'b>, value: Value, vectors: Vectors<'b>) {
     };
     store_all(cx, &mut vectors.into_iter().map(place).collect_vec());
 }
+
+/// Stores the sums of a part as they are, laid out as the result is.
+pub(super) fn set_aside<'b>(cx: &Emitter<'b>, place: Pointer<'b>, vectors: &Vectors<'b>) {
+    for (sums, offset, is_wanted) in vectors {
+        place.at(cx.first_of(offset)).store_masked(*sums, Some(*is_wanted));
+    }
+}

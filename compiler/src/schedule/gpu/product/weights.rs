@@ -2,7 +2,7 @@
 //! down whenever that rises.
 
 use itertools::{Itertools, iproduct, izip};
-use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val, Variable};
+use opweld_ir::kernel::{GpuOp, MmaFormat, Operand, Scalar, Val, Variable};
 use opweld_ir::{DType, NanRows, Value};
 
 use super::engine::{Engine, Sums};
@@ -55,6 +55,47 @@ fn digits(format: Format) -> u32 {
     if format.dtype == DType::BF16 { 8 } else { 11 }
 }
 
+/// The arithmetic of the online softmax.
+#[derive(Clone, Copy)]
+pub(super) struct Softmax<'b> {
+    /// What makes a difference of scores a power of two.
+    pub scale: Val<'b>,
+    pub nan_rows: NanRows,
+}
+
+impl<'b> Softmax<'b> {
+    /// What scores are measured from. While all are -inf, every weight is to be zero, not NaN.
+    fn shift(peak: Val<'b>) -> Val<'b> {
+        peak.ne(f64::NEG_INFINITY).select(peak, 0)
+    }
+
+    fn scrubbed(self, weight: Val<'b>) -> Val<'b> {
+        match self.nan_rows {
+            NanRows::ZeroAll => weight.eq(weight).select(weight, 0),
+            _ => weight,
+        }
+    }
+
+    /// What sums are multiplied by when the peak rises from `old` to `new`.
+    pub fn decay(self, old: Val<'b>, new: Val<'b>) -> Val<'b> {
+        self.scrubbed(power_of_two((old - Self::shift(new)) * self.scale))
+    }
+
+    /// What a query's sums are multiplied by at the end.
+    pub fn normaliser(self, total: Val<'b>, keys: Val<'b>) -> Val<'b> {
+        let is_dropped = match self.nan_rows {
+            NanRows::ZeroAll => !total.gt(0.0),
+            NanRows::Keep => keys.eq(0),
+            _ => total.eq(0.0),
+        };
+        (!is_dropped).select(1.like(total) / total, 0)
+    }
+}
+
+fn power_of_two(exponent: Val<'_>) -> Val<'_> {
+    exponent.on_gpu(GpuOp::Exp2, Scalar::F32)
+}
+
 /// What a thread knows of one of its queries.
 struct Query<'b> {
     peak: Variable<'b>,
@@ -65,9 +106,7 @@ struct Query<'b> {
 pub(super) struct Weights<'e, 'b> {
     scorer: &'e Engine<'e, 'b>,
     rounding: Rounding,
-    /// What makes a difference of scores a power of two.
-    scale: Val<'b>,
-    nan_rows: NanRows,
+    softmax: Softmax<'b>,
     queries: Vec<Query<'b>>,
     /// Half floats' scores are already where tensor cores want them, and any others go through this.
     shared: Option<SharedTile<'b>>,
@@ -77,8 +116,7 @@ impl<'e, 'b> Weights<'e, 'b> {
     pub fn new(
         scorer: &'e Engine<'e, 'b>,
         rounding: Rounding,
-        scale: Val<'b>,
-        nan_rows: NanRows,
+        softmax: Softmax<'b>,
     ) -> Self {
         let Engine { cx, format, tiling, .. } = *scorer;
         let float = |number| cx.b.variable(cx.b.float(Scalar::F32, number));
@@ -86,7 +124,7 @@ impl<'e, 'b> Weights<'e, 'b> {
         let queries = scorer.rows.positions().map(query).collect();
         let shared = (format.bytes() != 2)
             .then(|| SharedTile::new(cx, format.stored(), [tiling.rows, tiling.columns], true, 1));
-        Self { scorer, rounding, scale, nan_rows, queries, shared }
+        Self { scorer, rounding, softmax, queries, shared }
     }
 
     /// Turns scores into weights, and makes the earlier sums decay to match.
@@ -96,24 +134,19 @@ impl<'e, 'b> Weights<'e, 'b> {
             let (old, greater) = (query.peak.get(), Val::greatest_number);
             let own = scores.iter().copied().fold(old, greater);
             let new = self.scorer.row_mates().combine_in_warp(own, greater);
-            // While every score is -inf, every weight is to be zero, not NaN.
-            let shift = new.ne(f64::NEG_INFINITY).select(new, 0);
-            let power = |exponent: Val<'b>| exponent.on_gpu(GpuOp::Exp2, Scalar::F32);
+            let shift = Softmax::shift(new);
+            let scale = self.softmax.scale;
             let weight = |score: Val<'b>| match self.rounding.format.dtype {
-                DType::F16 => power((score - shift).mul_add(self.scale, F16_LIFT)),
-                _ => power((score - shift) * self.scale),
-            };
-            let scrubbed = |x: Val<'b>| match self.nan_rows {
-                NanRows::ZeroAll => x.eq(x).select(x, 0),
-                _ => x,
+                DType::F16 => power_of_two((score - shift).mul_add(scale, F16_LIFT)),
+                _ => power_of_two((score - shift) * scale),
             };
 
-            let decay = scrubbed(power((old - shift) * self.scale));
+            let decay = self.softmax.decay(old, new);
             query.peak.set(new);
             query.total.set(
                 scores.iter().fold(query.total.get() * decay, |sum, &score| sum + weight(score)),
             );
-            scores.iter_mut().for_each(|score| *score = scrubbed(weight(*score)));
+            scores.iter_mut().for_each(|score| *score = self.softmax.scrubbed(weight(*score)));
             sums.iter_mut().for_each(|sum| *sum = *sum * decay);
         }
         scores
@@ -154,19 +187,12 @@ impl<'e, 'b> Weights<'e, 'b> {
         adder.multiply(sums, &[shared, values], &|| ())
     }
 
-    /// Divides each query's sums by its total, once it has seen all the `keys`.
-    pub fn normalise(&self, sums: Sums<'b>, keys: Val<'b>) -> Sums<'b> {
-        let one = self.scorer.cx.b.float(Scalar::F32, 1.0);
-        let divided = |(query, sums): (&Query<'b>, Vec<Val<'b>>)| {
+    /// The peak and the total of each of this thread's queries.
+    pub fn states(&self) -> Vec<[Val<'b>; 2]> {
+        let state = |query: &Query<'b>| {
             let total = self.scorer.row_mates().combine_in_warp(query.total.get(), |a, b| a + b);
-            let is_dropped = match self.nan_rows {
-                NanRows::ZeroAll => !total.gt(0.0),
-                NanRows::Keep => keys.eq(0),
-                _ => total.eq(0.0),
-            };
-            let factor = (!is_dropped).select(one / total, 0);
-            sums.into_iter().map(|sum| factor * sum).collect()
+            [query.peak.get(), total]
         };
-        self.queries.iter().zip(sums).map(divided).collect()
+        self.queries.iter().map(state).collect()
     }
 }

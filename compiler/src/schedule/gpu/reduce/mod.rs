@@ -2,8 +2,9 @@
 //!
 //! A row is read once, and held in the team's registers and then in shared memory. What fits in
 //! neither is read again for each pass. For rows, the members of a team are neighbours. For columns,
-//! the teams are.
+//! the teams are. A few long rows are cut into [`parts`].
 
+mod parts;
 mod passes;
 mod plan;
 mod quantize;
@@ -22,6 +23,7 @@ use super::vectors::lanes_dividing;
 use crate::fuse::{Frame, Role};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 use crate::split::LONGEST_HELD_SUM;
+use parts::Parts;
 use plan::{Plan, Shape};
 use quantize::{Quantizer, handed_bytes};
 use row::Row;
@@ -69,7 +71,12 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
     let aligned_frame = aligned.frame(frame);
     let sums = frame.block_sums(task.body).collect_vec();
 
-    let (mut variants, mut is_streamed) = (Variants::new(), Size::default());
+    let mut variants = Variants::new();
+    let parts = Parts::of(task, frame, shape);
+    if let Some(parts) = &parts {
+        variants.add(parts.condition.clone(), || parts.last_stage(task));
+    }
+    let mut is_streamed = Size::default();
     let is_short = sums.first().map_or(1.into(), |(_, sum)| at_most(&sum.height, LONGEST_HELD_SUM));
     let mut add = |task: Task, frame: &Frame, condition: &Size, plans: Vec<(Plan, Size)>| {
         for (plan, fits) in plans {
@@ -87,6 +94,12 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
     }
     add(task, frame, &1.into(), shape.unaligned_plans(task.body, frame));
 
+    if let Some(parts) = parts {
+        let mut stages = parts.partial_stages(task);
+        stages.extend(Schedule::from(variants).stages);
+        let panels = Some(PanelSource::Temporary(parts.bytes()));
+        return Schedule { stages, panels, is_paired: false };
+    }
     let totals = sums.first().filter(|_| is_streamed != 0).map(|(_, sum)| {
         PanelSource::Temporary(
             is_streamed * &sum.blocks * &frame.rows.run * (sums.len() * size_of::<f64>()) as i64,
@@ -96,8 +109,7 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
 }
 
 fn stage(task: Task, frame: &Frame, plan: &Plan) -> Stage {
-    let skeleton = if plan.is_interleaved { Skeleton::Column } else { Skeleton::Row };
-    task.gpu_stage(skeleton, plan.threads, plan.lanes, |cx| {
+    task.gpu_stage(plan.skeleton(), plan.threads, plan.lanes, |cx| {
         let bits = cx.exponent(&plan.members, plan.most_members);
         let (team, teams) = Team::of(cx, plan.threads, bits, plan.is_interleaved);
         let rows =

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_ir::Value;
-use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::kernel::{Scalar, Val, Variable};
 
 use super::plan::{IN_FLIGHT, NEIGHBOURS};
 use super::quantize::{Quantizer, handed_over};
@@ -71,6 +71,13 @@ impl<'e, 'b> Row<'e, 'b> {
     }
 
     fn reduce(&mut self, reductions: &[Value]) {
+        for (&value, total) in reductions.iter().zip(self.totals(reductions)) {
+            self.give(value, Reducer::of(self.cx, value).finish(total));
+        }
+    }
+
+    /// For each reduction, all the team's terms combined, and not yet divided or rounded.
+    pub fn totals(&mut self, reductions: &[Value]) -> Vec<Val<'b>> {
         let (cx, is_across, is_held) = (self.cx, self.plan.is_across, self.is_held);
         let reducers = reductions.iter().map(|&value| Reducer::of(cx, value)).collect_vec();
         let lanes = if is_across { cx.lanes } else { 1 };
@@ -98,20 +105,16 @@ impl<'e, 'b> Row<'e, 'b> {
                 }
             }
         });
-        for ((&value, reducer), total) in reductions.iter().zip(&reducers).zip(totals) {
+        let of_team = |(reducer, total): (&Reducer<'b>, Variable<'b>)| {
             let own = (total.get().to(reducer.identity.scalar()), reducer.dtype.widened());
-            let result = reducer.finish(
-                self.team.combine(cx, self.plan.threads, own, |a, b| reducer.combine(a, b)),
-            );
-            self.give(value, result);
-        }
+            self.team.combine(cx, self.plan.threads, own, |a, b| reducer.combine(a, b))
+        };
+        reducers.iter().zip(totals).map(of_team).collect()
     }
 
-    fn store_statistics(&self, results: impl Iterator<Item = usize>) {
+    pub fn store_statistics(&self, results: impl Iterator<Item = usize>) {
         let mut point = self.point(self.exists & self.team.member(self.cx).eq(0));
-        results.for_each(|position| {
-            point.store(position, &(&self.index[0] * &self.rows.inner + &self.index[1]))
-        });
+        results.for_each(|position| point.store(position, &self.number()));
     }
 
     /// What quantises vectors of this row as one line.

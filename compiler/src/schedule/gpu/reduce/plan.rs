@@ -16,7 +16,7 @@ use crate::schedule::gpu::team::power_of_two;
 use crate::schedule::gpu::variants::at_most;
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing, streams};
 use crate::schedule::passes::{is_reduction, reduction_passes};
-use crate::schedule::{Task, scalar};
+use crate::schedule::{Skeleton, Task, scalar};
 
 /// So many vectors for each thread keep the memory bus busy.
 pub(super) const IN_FLIGHT: i64 = 4;
@@ -46,6 +46,12 @@ pub(super) struct Plan {
     /// How many vectors each member keeps in registers, and how many more in shared memory.
     pub held: i64,
     pub stashed: i64,
+}
+
+impl Plan {
+    pub fn skeleton(&self) -> Skeleton {
+        if self.is_interleaved { Skeleton::Column } else { Skeleton::Row }
+    }
 }
 
 /// What all the variants of a launch have in common.
@@ -191,6 +197,11 @@ impl Shape {
         // With sums in memory, a whole block would take each row, however short.
         let held = self.held(body, frame).filter(|_| frame.roles.contains(&Role::Blocks));
         chain!(held, [(beyond.streamed(body, frame), 1.into())]).collect()
+    }
+
+    /// For the [parts](super::parts) of a few long rows, whose teams have the most members.
+    pub fn for_parts(self, body: &Graph, frame: &Frame) -> Plan {
+        Self { shifts_rows: false, ..self }.streamed(body, frame)
     }
 
     /// Shared memory has no room for their sums, so each column must stay with one thread.

@@ -44,6 +44,8 @@ pub(super) struct Row<'e, 'b> {
     /// A team without a row still takes part in the block's barriers.
     pub exists: Val<'b>,
     pub reduced: Vec<(Value, Val<'b>)>,
+    /// The numbers of this team's vectors, if it has only some, and holds none.
+    pub part: Option<(Val<'b>, Val<'b>)>,
     ragged: Option<Ragged<'b>>,
     /// Those that stay in registers, how many of them are vectors, and whether there are no others.
     held: Vec<Slot<'e, 'b>>,
@@ -75,6 +77,7 @@ impl<'e, 'b> Row<'e, 'b> {
             index,
             exists,
             reduced: Vec::new(),
+            part: None,
             ragged,
             held: Vec::new(),
             held_vectors: plan.held,
@@ -107,12 +110,18 @@ impl<'e, 'b> Row<'e, 'b> {
             index: self.index.clone(),
             exists: self.exists,
             reduced: self.reduced.clone(),
+            part: None,
             ragged: None,
             held: Vec::new(),
             held_vectors: 0,
             is_held: false,
             stash: None,
         }
+    }
+
+    /// Which of the rows it is.
+    pub fn number(&self) -> Size {
+        &self.index[0] * &self.rows.inner + &self.index[1]
     }
 
     /// Supplies the result of a reduction to all that follows.
@@ -137,7 +146,8 @@ impl<'e, 'b> Row<'e, 'b> {
         let turns = self.most_vectors().ceil_div(members).as_integer();
         let count =
             turns.map_or(IN_FLIGHT, |turns| (turns - self.held_vectors).clamp(1, IN_FLIGHT));
-        b.repeat(members * self.held_vectors, self.vectors(), members * count, |skipped| {
+        let start = self.part.map_or(members * self.held_vectors, |(start, _)| start);
+        b.repeat(start, self.vectors(), members * count, |skipped| {
             visit(&mut self.slots(skipped, 0..count))
         });
         self.stash.iter_mut().for_each(|stash| stash.is_filled = true);
@@ -158,6 +168,9 @@ impl<'e, 'b> Row<'e, 'b> {
     }
 
     fn vectors(&self) -> Val<'b> {
+        if let Some((_, end)) = self.part {
+            return end;
+        }
         self.ragged.map_or_else(|| self.most_vectors(), |ragged| ragged.vectors(self.cx))
     }
 

@@ -32,8 +32,15 @@ def _attention(
             return x.with_axes(x.rank - 3, 1, *sizes)
 
         q, k, v, *masks = map(grouped, (q, k, v, *masks))
+    causal = args["is_causal"]
+    queries, keys = q.shape[-2], k.shape[-2]
+    if causal and args["aligns_lower_right"] and queries != keys:
+        # The last query sees the last key. The IR's own mask lines up the first with the first.
+        last_seen = q.g.iota(queries).reshape(queries, 1) + (keys - queries)
+        masks = [(q.g.iota(keys).reshape(1, keys) <= last_seen).at_least(q.rank)]
+        causal = False
     scale = {} if args["scale"] is None else {"scale": args["scale"]}
-    return q.op("attention", k, v, *masks, causal=args["is_causal"], **scale).reshape(*shape)
+    return q.op("attention", k, v, *masks, causal=causal, **scale).reshape(*shape)
 
 
 def _tensors(args: dict[str, Any]) -> list[Value]:
@@ -41,20 +48,27 @@ def _tensors(args: dict[str, Any]) -> list[Value]:
     return [args["query"], args["key"], args["value"], *([] if mask is None else [mask])]
 
 
-def _forward(names: list[str], g: Context, *values: Any) -> tuple[Value]:
-    args = dict(zip(names, values, strict=True))
+def _arguments(op: Any, values: tuple[Any, ...]) -> dict[str, Any]:
+    args = {own.name: value for own, value in zip(op._schema.arguments, values, strict=True)}
+    # CUDA's flash attention alone does. It takes no other mask.
+    name = op.overloadpacket.__name__.removesuffix("_backward")
+    return args | {"aligns_lower_right": name.endswith("flash_attention")}
+
+
+def _forward(op: Any, g: Context, *values: Any) -> tuple[Value]:
+    args = _arguments(op, values)
     return (_attention(args, *_tensors(args)),)
 
 
-def _backward(names: list[str], g: Context, *values: Any) -> list[Value]:
-    args = dict(zip(names, values, strict=True))
+def _backward(op: Any, g: Context, *values: Any) -> list[Value]:
+    args = _arguments(op, values)
     return g.gradients(partial(_attention, args), _tensors(args), values[0])
 
 
 for _kernel in _KERNELS:
     for _suffix, _lowering in (("", _forward), ("_backward", _backward)):
         _op = getattr(torch.ops.aten, f"_scaled_dot_product_{_kernel}{_suffix}").default
-        LOWERINGS[_op] = partial(_lowering, [argument.name for argument in _op._schema.arguments])
+        LOWERINGS[_op] = partial(_lowering, _op)
     _BACKWARD.add(_op)
 
 

@@ -1,10 +1,20 @@
 //! Makes a valid graph from a seed. Its sizes are numbers, or the symbols `a` and `b`.
 
-use fastrand::Rng;
-use opweld::{Binary, DType, Graph, NanRows, Op, PadMode, Reduction, Size, Type, Unary, Value};
+mod patterns;
 
-use super::patterns;
-use crate::harness::random;
+use fastrand::Rng;
+use opweld_ir::{Tensor, Binary, DType, Graph, NanRows, Op, PadMode, Reduction, Size, Type, Unary, Value};
+
+/// Floats lie in -2..2, and integers in -3..3, so they can index any axis of three or more.
+pub fn random(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Tensor {
+    let value = |_| match dtype {
+        DType::Bool => f64::from(rng.u8(0..4).min(1)),
+        _ if dtype.is_float() => rng.f64() * 4.0 - 2.0,
+        _ => f64::from(rng.i8(-3..3)),
+    };
+    Tensor::from_f64(dtype, shape, &(0..shape.iter().product()).map(value).collect::<Vec<_>>())
+        .unwrap()
+}
 
 struct Generator {
     rng: Rng,
@@ -140,7 +150,7 @@ impl Generator {
             11 => Some((Op::Concat { axis }, vec![x, self.operand(shape)])),
             12 => {
                 let indices =
-                    self.graph.constant(opweld::Tensor::new(&[3], &[0i32, -1, 0]).unwrap());
+                    self.graph.constant(Tensor::new(&[3], &[0i32, -1, 0]).unwrap());
                 Some((Op::Gather { axis }, vec![x, indices]))
             }
             13 | 14 => {

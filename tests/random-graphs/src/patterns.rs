@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use itertools::Itertools;
-use opweld::{Graph, Type};
+use opweld_ir::{Graph, Type};
 
 /// `{a|b}` is either. The operands are `x` and `z` of one shape, `w` along its rows, `r` with one
 /// entry for each row, the matrices `u` and `v`, and `m` for each pair of rows.
