@@ -57,7 +57,8 @@ pub use opweld_ir::{
     UnknownPrecision, Update, Value,
 };
 pub use opweld_runtime::{
-    Artifact, ArtifactError, Device, DeviceMemory, DeviceTensor, Mark, GpuError, LaunchProfile, Module, Target,
+    Artifact, ArtifactError, Device, DeviceMemory, DeviceTensor, GpuError, LaunchProfile, Mark,
+    Module, Target,
 };
 pub use pipeline::{Stage, code_generator, compile, compile_owned, emit, explain};
 pub use precision::{

@@ -47,12 +47,31 @@ const BF16_DOTS: &[Speedup] = &[
     Speedup { precision: Precision::Mxfp8, products: 1.8, attention: 1.0 },
 ];
 
-/// Estimates for tensor cores, from NVIDIA's peak rates. The first three need no FP8 instruction.
-const TENSOR_CORES: &[Speedup] = &[
-    Speedup { precision: Precision::Tf32, products: 3.0, attention: 2.0 },
-    Speedup { precision: Precision::Bf32, products: 5.0, attention: 4.0 },
+/// Estimates for tensor cores, from NVIDIA's peak rates.
+const TF32_CORES: Speedup = Speedup { precision: Precision::Tf32, products: 3.0, attention: 2.0 };
+const BF16_CORES: Speedup = Speedup { precision: Precision::Bf32, products: 5.0, attention: 4.0 };
+
+/// MXFP8 is decoded to bf16.
+const WITHOUT_FP8: &[Speedup] = &[
+    TF32_CORES,
+    BF16_CORES,
+    Speedup { precision: Precision::Mxfp8, products: 4.0, attention: 2.0 },
+];
+
+const NATIVE_FP8: &[Speedup] = &[
+    TF32_CORES,
+    BF16_CORES,
     Speedup { precision: Precision::Mxfp8, products: 4.0, attention: 2.0 },
     Speedup { precision: Precision::Fp8, products: 7.0, attention: 1.0 },
+];
+
+/// For sm_90 and sm_100, ptxas makes each `mma.sync` of FP8 into two of f16, after converting the
+/// operands in registers. That is all of bf16's work and more.
+const CONVERTED_FP8: &[Speedup] = &[
+    TF32_CORES,
+    BF16_CORES,
+    Speedup { precision: Precision::Mxfp8, products: 3.0, attention: 2.0 },
+    Speedup { precision: Precision::Fp8, products: 4.0, attention: 1.0 },
 ];
 
 impl Machine {
@@ -77,7 +96,11 @@ impl Machine {
             // Roughly an H100 without its tensor cores. The CPUs' tiles and caches play no part.
             let costs =
                 CostModel { launch_ns: 3000.0, bytes_per_ns: 2500.0, flops_per_ns: 50_000.0 };
-            let speedups = &TENSOR_CORES[..if capability < 89 { 3 } else { 4 }];
+            let speedups = match capability {
+                80 => WITHOUT_FP8,
+                90 | 100 => CONVERTED_FP8,
+                _ => NATIVE_FP8,
+            };
             return Self { processor: Processor::Cuda(capability), speedups, costs, ..avx2 };
         }
         match target {

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use indexmap::IndexSet;
 use opweld_ir::{Atom, Bindings, Graph, GraphError, Node, Op, Size, Type, Value};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub(crate) struct Usual {
     pub graph: Graph,
@@ -27,9 +27,13 @@ impl Usual {
             return None;
         }
         let mut assumed = Assumptions::default();
+        // Symbols that meet are one from the inputs on, so that no reshape comes between two ops.
+        for value in source.values().filter(|&value| stretches(value)) {
+            source.ty(value).shape.iter().for_each(|size| _ = assumed.size(size));
+        }
         let graph =
             source.rebuild(|graph, value, args| assumed.add(graph, source.node(value), args));
-        let assumptions = Vec::from_iter(assumed.0);
+        let assumptions = Vec::from_iter(assumed.zeros);
         if assumptions.is_empty() || assumptions.iter().any(|size| size.as_constant().is_some()) {
             return None;
         }
@@ -50,12 +54,16 @@ pub(crate) fn as_called<'g>(source: &'g Graph, sizes: Option<&Bindings>) -> Cow<
 }
 
 #[derive(Default)]
-struct Assumptions(IndexSet<Size, FxBuildHasher>);
+struct Assumptions {
+    zeros: IndexSet<Size, FxBuildHasher>,
+    /// For a symbol, another that is to stand for it.
+    aliases: FxHashMap<Size, Size>,
+}
 
 impl Assumptions {
     fn assume_equal(&mut self, a: &Size, b: &Size) {
         if a != b {
-            self.0.insert(a - b);
+            self.zeros.insert(a - b);
         }
     }
 
@@ -96,7 +104,10 @@ impl Assumptions {
         size.map_atoms(|atom| {
             let own = Size::from(atom.clone());
             let usual = match atom {
-                Atom::Symbol(_) => return own,
+                Atom::Symbol(_) => match self.aliases.get(&own).cloned() {
+                    Some(alias) => self.size(&alias),
+                    None => return own,
+                },
                 Atom::Min(a, b) => return self.size(a).minimum(self.size(b)),
                 Atom::Max(a, b) => return self.size(a).maximum(self.size(b)),
                 Atom::Div(a, b) => {
@@ -108,7 +119,13 @@ impl Assumptions {
                         _ => return dividend.floor_div(divisor),
                     }
                 }
-                Atom::Broadcast(a, b) => usual_of(self.size(a), self.size(b)),
+                Atom::Broadcast(a, b) => {
+                    let [usual, other] = by_preference([self.size(a), self.size(b)]);
+                    if usual != other && is_symbol(&usual) && is_symbol(&other) {
+                        self.aliases.insert(other, usual.clone());
+                    }
+                    usual
+                }
             };
             self.assume_equal(&own, &usual);
             usual
@@ -116,10 +133,16 @@ impl Assumptions {
     }
 }
 
-/// Which of two sizes that broadcast is to stand for both.
-fn usual_of(a: Size, b: Size) -> Size {
-    let is_first = (is_at_most_one(&a), a.complexity()) <= (is_at_most_one(&b), b.complexity());
-    if is_first { a } else { b }
+/// Two sizes that broadcast, with the one that is to stand for both first.
+fn by_preference(mut sizes: [Size; 2]) -> [Size; 2] {
+    sizes.sort_by(|a, b| {
+        (is_at_most_one(a), a.complexity()).cmp(&(is_at_most_one(b), b.complexity()))
+    });
+    sizes
+}
+
+fn is_symbol(size: &Size) -> bool {
+    size.symbols().iter().any(|name| *name != Size::ELLIPSIS && Size::symbol(name) == *size)
 }
 
 /// Whether a size is 1 unless its tensor is empty, as `min(1, n)` is after `x[-1:]`. Such a size

@@ -199,7 +199,9 @@ fn neither_pads_nor_windows_are_stored() {
             let launches = launches(graph, &options);
             // Whatever else runs is a transpose at an edge, which may take in the epilogue.
             let fused = emit(graph, &options, Stage::Fused).unwrap();
-            for kernel in fused.split("graph ").filter(|own| own.contains("pad(") || own.contains("window(")) {
+            for kernel in
+                fused.split("graph ").filter(|own| own.contains("pad(") || own.contains("window("))
+            {
                 let sums = kernel.contains("matmul(") || kernel.contains("reduce_sum(");
                 assert!(sums, "{target}: {text}: {fused}");
             }
@@ -224,7 +226,8 @@ fn a_lone_3x3_convolution_stores_only_its_image_and_its_result_turned() {
             let launches = launches(&graph, &options);
             let computes = launches.iter().map(|launch| launch.computes.join(" ")).collect_vec();
             // The pad goes with the transpose or with the product.
-            let is_padded = matches!([&*computes[0], &*computes[1]], ["pad", "matmul"] | ["", "pad matmul"]);
+            let is_padded =
+                matches!([&*computes[0], &*computes[1]], ["pad", "matmul"] | ["", "pad matmul"]);
             assert!(is_padded && computes[2..] == ["add relu"], "{target}: {launches:#?}");
         }
     }

@@ -130,7 +130,10 @@ fn a_bad_index_is_reported_once_with_the_bound_of_its_own_call() {
     let (good, later_output, expected) = bench.call(&[9, 3]);
     let says_all = |error: RunError| {
         let message = error.to_string();
-        assert!(message.contains("`rows`: the index 6") && message.contains("5 entries"), "{message}");
+        assert!(
+            message.contains("`rows`: the index 6") && message.contains("5 entries"),
+            "{message}"
+        );
     };
 
     bench.enqueue(&bad, &output).unwrap();
@@ -237,7 +240,8 @@ fn an_update_in_place_moves_only_the_updates() {
 
 #[test]
 fn any_other_output_may_lie_on_an_input_too() {
-    let bench = Bench::new("graph g(x: f32[n, n]) -> (y) { y = add(x, transpose(x, perm=[1, 0])) }");
+    let bench =
+        Bench::new("graph g(x: f32[n, n]) -> (y) { y = add(x, transpose(x, perm=[1, 0])) }");
     let (inputs, _, expected) = bench.call(&[70]);
     bench.enqueue(&inputs, &inputs[0]).unwrap();
     bench.assert_holds(&inputs[0], &expected);

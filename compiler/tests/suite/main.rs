@@ -15,9 +15,9 @@ mod gpu_formats;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_offsets;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
-mod gpu_streams;
-#[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_sharing;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
+mod gpu_streams;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_tiles;
 #[cfg(all(feature = "llvm", feature = "cuda"))]

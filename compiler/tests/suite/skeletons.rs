@@ -289,10 +289,15 @@ fn casts_and_integer_ops_at_their_extremes() {
         let mut ops: Vec<_> = dtypes.iter().map(|to| format!("cast(a, to={to})")).collect();
         ops.extend(["min", "max", "lt", "ge", "ne"].map(|op| format!("{op}(a, b)")));
         ops.extend(
-            [&*format!("div(a, add(b, cast(eq(b, 0), to={from})))"), "mul(a, b)", "abs(a)", "neg(a)"]
-                .map(String::from)
-                .into_iter()
-                .filter(|_| from != "bool"),
+            [
+                &*format!("div(a, add(b, cast(eq(b, 0), to={from})))"),
+                "mul(a, b)",
+                "abs(a)",
+                "neg(a)",
+            ]
+            .map(String::from)
+            .into_iter()
+            .filter(|_| from != "bool"),
         );
         ops.extend(from.contains('f').then(|| "div(a, b)".into()));
         let body: String =

@@ -1,7 +1,7 @@
 //! Convolutions in Winograd's forms: their values, where they are used, and where they must not be.
 
 use itertools::{Itertools, iproduct};
-use opweld::{DType, Graph, Module, Options, Precision, Tensor, Tuning, interpret};
+use opweld::{DType, Graph, Module, Options, Precision, Target, Tensor, Tuning, interpret};
 
 use crate::harness::{
     artifact_bytes, check_static, compare, every_cpu, frozen, inputs, is_emulated, module, modules,
@@ -29,9 +29,15 @@ fn entries(graph: &Graph, [channels, outputs]: [usize; 2], options: Options) -> 
 #[test]
 fn the_form_follows_the_size_of_the_image() {
     let sizes = [256, 192];
-    for (image, expected) in [("1, 2, 2", 9), ("1, 6, 6", 21), ("1, 28, 28", 41), ("n, h, v", 41)] {
+    for (image, expected) in [("1, 2, 2", 9), ("1, 28, 28", 41), ("n, h, v", 41)] {
         let graph = layer(image, sizes, "constant", "");
         assert_eq!(on_every_cpu(|options| entries(&graph, sizes, options)), expected, "{image}");
+    }
+    // NEON multiplies so slowly that the large form's filters are worth fetching even here.
+    let graph = layer("1, 8, 8", sizes, "constant", "");
+    for (target, options) in every_cpu() {
+        let expected = if target == Target::Aarch64 { 41 } else { 21 };
+        assert_eq!(entries(&graph, sizes, options), expected, "{target}");
     }
 }
 
@@ -180,12 +186,17 @@ fn an_output_depends_on_its_own_window() {
             });
         }
         layer.check("a transform that overflows", |_, x| x * 1e38);
+        // What every window of a patch has may round all its outputs, whatever its weight.
+        let mut layer = Guarded::new(sizes, |_, w| w);
         layer.check("a spike among tiny values", |place, x| {
             if place == [3, 3, 0] { 1e-20 } else { x * 1e-27 }
         });
-        Guarded::new(sizes, |_, w| w).check("a filled pixel", |[row, column, _], x| {
-            if [row, column] == [4, 6] { -9999.0 } else { x }
-        });
+        layer.check(
+            "a filled pixel",
+            |[row, column, _], x| {
+                if [row, column] == [4, 6] { -9999.0 } else { x }
+            },
+        );
     }
 }
 

@@ -152,7 +152,8 @@ impl Engine {
 
     fn new(artifact: Artifact, threads: Option<NonZero<usize>>) -> Self {
         let signature = artifact.signature().clone();
-        let code = Code::Compiled(Box::new(Compiled { artifact, threads, modules: Mutex::default() }));
+        let code =
+            Code::Compiled(Box::new(Compiled { artifact, threads, modules: Mutex::default() }));
         Self { signature, code }
     }
 

@@ -50,13 +50,13 @@ mod _native {
     #[pymodule_export]
     use super::engine::{Engine, compile, load, map, totals};
     #[pymodule_export]
-    use super::{in_flight::synchronize, primal::Primal};
-    #[pymodule_export]
     use super::source::{Onnx, Weight, read_text};
     #[pymodule_export]
     use super::threads::borrow_threads;
     #[pymodule_export]
     use super::{Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, size::Size};
+    #[pymodule_export]
+    use super::{in_flight::synchronize, primal::Primal};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

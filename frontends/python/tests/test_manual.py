@@ -49,7 +49,8 @@ def test_the_readme():
 
 
 def test_the_package():
-    compiling, updating = blocks("docs/python.md")
+    compiling, updating, differentiating = blocks("docs/python.md")
+    assert after(differentiating)["leaf"].grad.tolist() == [2, 2, 2]
     ids, mask = np.array([[1, 0, 3]]), np.array([[1, 1, 0]])
     names, inputs = after(compiling, ids=ids, mask=mask), {"input_ids": ids, "attention_mask": mask}
     (expected,) = onnx.reference.ReferenceEvaluator("model.onnx").run(None, inputs)

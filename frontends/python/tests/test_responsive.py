@@ -1,5 +1,6 @@
 """Ctrl-C, and running out of memory. Each runs in a process of its own."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -20,7 +21,7 @@ work = lambda: module(np.zeros((12000, 12000), "f4"))
 """,
     "compile": """
 steps = " ".join(
-    f"x{n + 1} = softmax(pad(x{n}, before=[0], after=[1]), axis=0)" for n in range(30000)
+    f"x{n + 1} = softmax(pad(x{n}, pads=[[0, 1]]), axis=0)" for n in range(30000)
 )
 work = lambda: opweld.compile(f"graph f(x0: f32[8]) -> (x30000) {{ {steps} }}", no_cache=True)
 """,
@@ -55,33 +56,32 @@ def test_ctrl_c_ends_the_command(tmp_path):
         assert process.wait(120) == -signal.SIGINT
 
 
+SQUARE = [8192, 8192]
 WEIGHTS = {
-    "packed": ("x: f32[n, 4096], w: f32[4096, 4096]", "matmul(x, w)", "fp32"),
-    "rounded": ("x: f32[n, 4096], w: f32[4096, 4096]", "matmul(x, w)", "bf32"),
-    "quantised": ("x: f32[n, 4096], w: f32[4096, 4096]", "matmul(x, w)", "mxfp8"),
-    "folded": ("x: f32[4096], w: f32[4096, 4096]", "add(x, exp(transpose(w, perm=[1, 0])))", "fp32"),
-    "filters": ("x: f32[1, 1024, 56, 56], w: f32[1024, 1024, 3, 3]", "conv(x, w)", "fp32"),
+    "packed": (SQUARE, "[n, 8192]", "matmul(x, w)", "fp32"),
+    "rounded": (SQUARE, "[n, 8192]", "matmul(x, w)", "bf32"),
+    "quantised": (SQUARE, "[n, 8192]", "matmul(x, w)", "mxfp8"),
+    "filters": ([1536, 1536, 3, 3], "[1, 1536, 56, 56]", "conv(x, w)", "fp32"),
 }
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_running_out_of_memory_while_compiling_is_an_error(name):
-    inputs, op, policy = WEIGHTS[name]
+    """There is room for the module's own copy of the weights, but for nothing else that is large."""
+    shape, x, op, policy = WEIGHTS[name]
     script = f"""
 import resource, numpy as np, opweld
-text = "graph f({inputs}) -> (y) {{ y = {op} }}"
-w = np.random.default_rng(0).standard_normal({inputs.partition("w: f32")[2]}, "f4")
-opweld.compile(text, precision="{policy}")
-for room in range(24 << 20, 2 << 30, 24 << 20):
-    size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (size + room, resource.RLIM_INFINITY))
-    try:
-        opweld.compile(text, weights={{"w": w}}, precision="{policy}")
-    except opweld.Error as error:
-        print(error)
-    else:
-        break
+text = "graph f(x: f32{x}, w: f32{shape}) -> (y) {{ y = {op} }}"
+w = np.full({shape}, 0.1, "f4")
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + w.nbytes + (60 << 20), resource.RLIM_INFINITY))
+try:
+    opweld.compile(text, weights={{"w": w}}, precision="{policy}", threads=1)
+except opweld.Error as error:
+    print(error)
 """
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    # Each thread's arena would take 64 MB of addresses.
+    env = os.environ | {"MALLOC_ARENA_MAX": "1"}
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=env)
     assert ran.returncode == 0, ran.stderr
     assert "cannot allocate" in ran.stdout

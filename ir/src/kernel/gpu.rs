@@ -18,6 +18,8 @@ pub struct Block {
     /// The compute capability that it may count on, times ten.
     pub capability: u32,
     pub threads: usize,
+    /// How many blocks must fit in a multiprocessor's registers at once.
+    pub resident: usize,
     pub sizes: usize,
 }
 

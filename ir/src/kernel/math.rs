@@ -5,7 +5,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
-use super::{Conversion, GpuOp, Operand, Scalar, UnaryOp, Val};
+use super::{Conversion, GpuOp, Operand, Scalar, Val};
 
 /// What the f64 nearest to ln 2 leaves over.
 pub(super) const LN_2_REST: f64 = 2.3190468138462996e-17;

@@ -3,7 +3,9 @@
 mod patterns;
 
 use fastrand::Rng;
-use opweld_ir::{Tensor, Binary, DType, Graph, NanRows, Op, PadMode, Reduction, Size, Type, Unary, Value};
+use opweld_ir::{
+    Binary, DType, Graph, NanRows, Op, PadMode, Reduction, Size, Tensor, Type, Unary, Value,
+};
 
 /// Floats lie in -2..2, and integers in -3..3, so they can index any axis of three or more.
 pub fn random(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Tensor {
@@ -149,8 +151,7 @@ impl Generator {
             }
             11 => Some((Op::Concat { axis }, vec![x, self.operand(shape)])),
             12 => {
-                let indices =
-                    self.graph.constant(Tensor::new(&[3], &[0i32, -1, 0]).unwrap());
+                let indices = self.graph.constant(Tensor::new(&[3], &[0i32, -1, 0]).unwrap());
                 Some((Op::Gather { axis }, vec![x, indices]))
             }
             13 | 14 => {

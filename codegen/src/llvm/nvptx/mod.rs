@@ -20,7 +20,7 @@ pub(super) const PASSES: &str = "sroa,scalarizer,early-cse,simplifycfg,adce";
 
 impl Function<'_> {
     /// The module, once the body has been translated.
-    pub(super) fn gpu_module(&self, Block { threads, sizes, .. }: Block) -> String {
+    pub(super) fn gpu_module(&self, Block { threads, resident, sizes, .. }: Block) -> String {
         let parameters = chain!(
             ["first".into(), "fault".into()],
             (0..sizes).map(|number| format!("size{number}")),
@@ -30,7 +30,7 @@ impl Function<'_> {
         format!(
             "@memory = external addrspace(3) global [0 x i8], align 128\n\
              define ptx_kernel void @{}({}) convergent nounwind \
-             \"nvvm.reqntid\"=\"{threads}\" \"nvvm.minctasm\"=\"1\" {{\n{}ret void\n}}\n\
+             \"nvvm.reqntid\"=\"{threads}\" \"nvvm.minctasm\"=\"{resident}\" {{\n{}ret void\n}}\n\
              !0 = distinct !{{!0, !1}}\n!1 = !{{!\"llvm.loop.unroll.disable\"}}\n",
             self.kernel.name,
             parameters.map(|name| format!("i64 %{name}")).join(", "),

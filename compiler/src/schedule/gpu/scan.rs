@@ -79,7 +79,9 @@ impl Scan<'_> {
             let team = (cx.tile() * THREADS + cx.b.thread()).floor_div(self.team);
             let (part, sum) = cx.split(team, &self.parts, &self.sums());
             let number = cx.b.thread() & (self.team - 1);
-            cx.b.when(team.lt(cx.size(&teams)), || work(&Member { cx, scan: self, number, sum, part }));
+            cx.b.when(team.lt(cx.size(&teams)), || {
+                work(&Member { cx, scan: self, number, sum, part })
+            });
             (&teams * self.team).ceil_div(THREADS)
         })
     }

@@ -49,6 +49,7 @@ impl Task<'_> {
         let block = Block {
             capability: self.machine.capability(),
             threads: threads as usize,
+            resident: 1,
             sizes: self.symbols.len(),
         };
         self.stage_with(Builder::new(Some(block)), skeleton, lanes as usize, emit)

@@ -52,7 +52,8 @@ fn varied(
             let values = arg.to_f64().into_iter().map(function).collect_vec();
             Tensor::from_f64(DType::F64, arg.shape(), &values).unwrap()
         };
-        let mut wide = Node { op: op.clone(), ..node.clone() };
+        let mut wide = node.clone();
+        wide.op = op.clone();
         wide.ty.dtype = DType::F64;
         let args = args.iter().zip(functions).map(mapped).collect_vec();
         evaluate(&wide, &args.iter().collect_vec(), sizes).unwrap().to_f64()

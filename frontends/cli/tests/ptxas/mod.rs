@@ -13,7 +13,7 @@ use opweld_stand_in::Model;
 const REGISTERS: u32 = 65536;
 
 /// Goldens are small, so these have the sizes that take the most registers.
-const CROWDED: [(&str, &str, &str); 8] = [
+const CROWDED: [(&str, &str, &str); 12] = [
     ("heads_64", "q: bf16[h, s, 64], k: bf16[h, t, 64], v: bf16[h, t, 64]", "attention(q, k, v)"),
     ("heads_256", "q: bf16[s, 256], k: bf16[t, 256], v: bf16[t, 256]", "attention(q, k, v)"),
     ("any_heads", "q: f16[s, d], k: f16[t, d], v: f16[t, d]", "attention(q, k, v, causal=true)"),
@@ -21,6 +21,10 @@ const CROWDED: [(&str, &str, &str); 8] = [
     ("long_rows", "x: f16[m, 65536], w: f16[65536]", "layer_norm(x, w)"),
     ("grad_rows", "x: bf16[m, 4096], g: bf16[4096]", "rms_norm(x, g)"),
     ("grad_long_rows", "x: bf16[m, 16384], g: f32[16384], b: f32[16384]", "layer_norm(x, g, b)"),
+    ("grad_wide_rows", "x: f32[m, 8192], g: f32[8192]", "rms_norm(x, g)"),
+    ("grad_odd_rows", "x: bf16[m, 5001], g: bf16[5001], b: bf16[5001]", "layer_norm(x, g, b)"),
+    ("grad_any_rows", "x: f32[m, n], g: f32[n], b: f32[n]", "layer_norm(x, g, b)"),
+    ("grad_any_halves", "x: bf16[m, n], g: bf16[n]", "rms_norm(x, g)"),
     ("halves", "x: bf16[m, k], w: bf16[k, n]", "matmul(x, w)"),
 ];
 
@@ -29,7 +33,7 @@ pub fn trials() -> impl Iterator<Item = Trial> {
     iproduct!(CROWDED, targets).map(|((name, inputs, result), &target)| {
         let run = move || {
             let mut graph: Graph =
-                format!("graph g({inputs}) -> (y) {{ y = {result} }}").parse()?;
+                format!("graph {name}({inputs}) -> (y) {{ y = {result} }}").parse()?;
             if name.starts_with("grad_") {
                 let signature = graph.signature();
                 let names = Vec::from_iter(signature.inputs().iter().map(|port| &*port.name));
@@ -91,6 +95,10 @@ pub fn check(graph: &Graph, target: Target) -> Result<Completion> {
             registers.next_multiple_of(8) * threads <= REGISTERS,
             "`{name}` has {threads} threads of {registers} registers"
         );
+        // A gradient has its sums too, and must still leave a multiprocessor 16 warps.
+        let is_row_of_gradient =
+            launch.kind == "row" && threads >= 256 && graph.name().starts_with("grad_");
+        ensure!(!is_row_of_gradient || registers <= 128, "`{name}` has {registers} registers");
         ensure!(
             !section.contains("bytes smem"),
             "`{name}` has shared memory that its launch does not count"

@@ -11,7 +11,11 @@ use super::{Gpu, Handle, Out};
 pub enum Event {
     Unrecorded,
     /// After so many pieces of a stream's work.
-    Recorded { stream: Handle, after: usize, time: Instant },
+    Recorded {
+        stream: Handle,
+        after: usize,
+        time: Instant,
+    },
     /// In the capture that has this number.
     Captured(Handle),
 }

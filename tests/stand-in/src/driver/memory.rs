@@ -53,7 +53,11 @@ impl Gpu {
     }
 
     fn mapped_at(&self, host: *const AtomicU64) -> Result<usize> {
-        Ok(self.mapped.iter().position(|own| own.host.as_ptr() == host).ok_or(Code::InvalidValue)?)
+        Ok(self
+            .mapped
+            .iter()
+            .position(|own| own.host.as_ptr() == host)
+            .ok_or(Code::InvalidValue)?)
     }
 }
 

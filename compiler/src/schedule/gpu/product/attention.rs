@@ -85,7 +85,8 @@ impl Scaling {
         let usual = depth.as_constant().map(|depth| 1.0 / (depth as f64).sqrt());
         let scale = scale.map(|scale| scale.get()).or(usual);
         // A scale that can neither reorder the scores nor overflow them can wait for the exponential.
-        let is_mild = scale.is_none_or(|scale| (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale));
+        let is_mild =
+            scale.is_none_or(|scale| (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale));
         let has_bias = node.args.get(3).is_some_and(|&mask| body.ty(mask).dtype != DType::Bool);
         Self { scale, depth: depth.clone(), can_wait: is_mild && !has_bias, nan_rows }
     }
@@ -98,7 +99,8 @@ impl Scaling {
     }
 
     fn softmax<'b>(&self, cx: &Emitter<'b>) -> Softmax<'b> {
-        let scale = if self.can_wait { self.times(cx, LOG2_E) } else { cx.b.float(Scalar::F32, LOG2_E) };
+        let scale =
+            if self.can_wait { self.times(cx, LOG2_E) } else { cx.b.float(Scalar::F32, LOG2_E) };
         Softmax { scale, nan_rows: self.nan_rows }
     }
 }
@@ -267,7 +269,10 @@ impl Attention<'_> {
                 let query = top + own + constant;
                 let is_first = scorer.row_mates().member(cx).eq(0) & left.eq(0);
                 let place = self.parts.state(cx, part, cx.size(&(head * self.queries)) + query);
-                place.store_masked(Val::vector(&state), Some(is_first & query.lt(cx.size(self.queries))));
+                place.store_masked(
+                    Val::vector(&state),
+                    Some(is_first & query.lt(cx.size(self.queries))),
+                );
             });
         }
         let tile = Finished { matrix: head, m: self.queries, n: self.width, corner: [top, left] };

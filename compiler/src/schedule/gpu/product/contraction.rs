@@ -14,10 +14,10 @@ use super::gemv;
 use super::pipeline::{DEPTH_BYTES, Pipeline};
 use super::staging::Operand;
 use crate::schedule::emitter::Emitter;
-use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
 use crate::schedule::gpu::map::elementwise;
 use crate::schedule::gpu::variants::{Aligned, Variants, at_most, exceeds};
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
+use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
 use crate::schedule::quantized::block;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, batch_rank, scalar};
 

@@ -78,7 +78,11 @@ impl KeyParts {
         states.at((part * cx.size(&self.queries) + query) * 2)
     }
 
-    pub fn merge(&self, task: Task, softmax: impl for<'b> Fn(&Emitter<'b>) -> Softmax<'b>) -> Stage {
+    pub fn merge(
+        &self,
+        task: Task,
+        softmax: impl for<'b> Fn(&Emitter<'b>) -> Softmax<'b>,
+    ) -> Stage {
         let count = &self.queries * &self.width;
         let lanes = lanes_dividing(&self.width, full_lanes(task.body, &count));
         let stage = task.gpu_stage(Skeleton::Merge, THREADS, lanes, |cx| {

@@ -113,11 +113,7 @@ pub(super) struct Weights<'e, 'b> {
 }
 
 impl<'e, 'b> Weights<'e, 'b> {
-    pub fn new(
-        scorer: &'e Engine<'e, 'b>,
-        rounding: Rounding,
-        softmax: Softmax<'b>,
-    ) -> Self {
+    pub fn new(scorer: &'e Engine<'e, 'b>, rounding: Rounding, softmax: Softmax<'b>) -> Self {
         let Engine { cx, format, tiling, .. } = *scorer;
         let float = |number| cx.b.variable(cx.b.float(Scalar::F32, number));
         let query = |_| Query { peak: float(f64::NEG_INFINITY), total: float(0.0) };

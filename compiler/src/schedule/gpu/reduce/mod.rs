@@ -109,7 +109,7 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
 }
 
 fn stage(task: Task, frame: &Frame, plan: &Plan) -> Stage {
-    task.gpu_stage(plan.skeleton(), plan.threads, plan.lanes, |cx| {
+    let mut stage = task.gpu_stage(plan.skeleton(), plan.threads, plan.lanes, |cx| {
         let bits = cx.exponent(&plan.members, plan.most_members);
         let (team, teams) = Team::of(cx, plan.threads, bits, plan.is_interleaved);
         let rows =
@@ -128,5 +128,9 @@ fn stage(task: Task, frame: &Frame, plan: &Plan) -> Stage {
             row(start + teams.member(cx), end).compute(frame, Some((&sums, start)))
         });
         sums.finish()
-    })
+    });
+    if let Some(block) = &mut stage.kernel.block {
+        block.resident = plan.resident_blocks;
+    }
+    stage
 }

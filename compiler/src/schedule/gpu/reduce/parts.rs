@@ -66,7 +66,8 @@ impl<'a> Parts<'a> {
         let teams_in_block = plan.threads / plan.most_members;
         let teams = frame.rows.count().floor_div(rows_in_team);
         let blocks = teams.ceil_div(teams_in_block);
-        let is_long = exceeds(&frame.rows.len(), MOST_FOR_ONE_BLOCK / (teams_in_block * rows_in_team));
+        let is_long =
+            exceeds(&frame.rows.len(), MOST_FOR_ONE_BLOCK / (teams_in_block * rows_in_team));
         let condition = is_long.minimum(at_most(&blocks, FEW_BLOCKS));
         if is_long == 0 || condition == 0 {
             return None;
@@ -131,7 +132,8 @@ impl<'a> Parts<'a> {
             let number = block * teams.size(cx) + teams.member(cx);
             let exists = number.lt(cx.size(&self.teams));
             let single = &cx.with_lanes(1);
-            let mut row = Row::new([cx, single], plan, team, self.frame.rows.clone(), (number, exists));
+            let mut row =
+                Row::new([cx, single], plan, team, self.frame.rows.clone(), (number, exists));
 
             // In whole turns of the team, so that its accesses stay aligned.
             let span = self.vectors.ceil_div(parts).ceil_div(plan.most_members) * plan.most_members;

@@ -6,7 +6,7 @@ use opweld_ir::{Graph, Size, Value};
 
 use super::quantize::Quantizer;
 use super::ragged::SECTOR_BYTES;
-use super::stash::{STASH_BYTES, reduced_operands};
+use super::stash::{reduced_operands, stash_bytes};
 use super::sums::most_shared_turns;
 use crate::cost::estimate;
 use crate::fuse::{Frame, Role};
@@ -28,6 +28,15 @@ pub(super) const NEIGHBOURS: i64 = 8;
 const HELD_REGISTERS: i64 = 128;
 const MOST_HELD: i64 = 16;
 
+/// The same where several operands or sums go through a block, as in a gradient. Such a block waits at
+/// its barriers for each row, so a second has to fit beside it, which leaves a thread 128 registers in
+/// all. These two are the most that ptxas then fits with no spills.
+const SHARING_REGISTERS: i64 = 80;
+const SUM_REGISTERS: i64 = 64;
+
+/// A row of fixed width that is too long for those takes one block with the threads of two.
+const DOUBLE_BLOCK: i64 = 2 * THREADS;
+
 #[derive(Clone)]
 pub(super) struct Plan {
     pub threads: i64,
@@ -46,9 +55,19 @@ pub(super) struct Plan {
     /// How many vectors each member keeps in registers, and how many more in shared memory.
     pub held: i64,
     pub stashed: i64,
+    /// How many of the others it loads together.
+    pub in_flight: i64,
+    /// The blocks that are to fit in a multiprocessor's registers.
+    pub resident_blocks: usize,
 }
 
 impl Plan {
+    /// With one team of all its `threads` for each row.
+    fn for_whole_block(self, threads: i64) -> Self {
+        let resident_blocks = if threads == DOUBLE_BLOCK { 1 } else { self.resident_blocks };
+        Self { threads, members: threads.into(), most_members: threads, resident_blocks, ..self }
+    }
+
     pub fn skeleton(&self) -> Skeleton {
         if self.is_interleaved { Skeleton::Column } else { Skeleton::Row }
     }
@@ -158,7 +177,7 @@ impl Shape {
         let is_small = !is_interleaved && at_most(&members, THREADS / 2) == 1;
         let threads = if is_small { THREADS / 2 } else { THREADS };
         let most_members = most_members.min(threads);
-        let (turns, held, stashed) = (None, 0, 0);
+        let load = Load::of(body, frame);
         let plan = Plan {
             threads,
             lanes,
@@ -167,9 +186,11 @@ impl Shape {
             members,
             most_members,
             sector,
-            turns,
-            held,
-            stashed,
+            turns: None,
+            held: 0,
+            stashed: 0,
+            in_flight: (IN_FLIGHT / (load.operands + load.sums)).max(1),
+            resident_blocks: if load.is_shared() { 2 } else { 1 },
         };
         (plan, vectors)
     }
@@ -219,32 +240,39 @@ impl Shape {
 
     /// A plan that holds the rows in registers, and the condition that they fit.
     fn held(&self, body: &Graph, frame: &Frame) -> Option<(Plan, Size)> {
-        let (Load { operands, sums, words }, (Plan { lanes, sector, .. }, _)) =
-            (Load::of(body, frame), self.plan(body, frame, IN_FLIGHT));
-        // The sums of ragged rows are in shared memory, and their places take the registers of one.
-        let (sums, room) = match sector {
-            Some(_) if sums > 0 => (1, most_shared_turns(body, frame, lanes)?),
-            _ => (sums, MOST_HELD),
+        let load = Load::of(body, frame);
+        let (usual, _) = self.plan(body, frame, IN_FLIGHT);
+        let has_shared_sums = usual.sector.is_some() && load.sums > 0;
+        // Each operand and each sum is live throughout, and so is about one value between them. Sums
+        // in shared memory take as many registers as two, for their places.
+        let live = load.operands + if has_shared_sums { 2 } else { load.sums } + 1;
+        let registers = if load.is_shared() { SHARING_REGISTERS } else { HELD_REGISTERS };
+        let fitting = |live: i64, plan: &Plan| {
+            let room =
+                if has_shared_sums { most_shared_turns(body, frame, plan)? } else { MOST_HELD };
+            Some((registers / (live * load.words * plan.lanes)).clamp(1, room.min(MOST_HELD)))
         };
-        // Each operand and each sum is live throughout, and so is about one value between them.
-        let live = operands + sums + 1;
-        let most = (HELD_REGISTERS / (live * words * lanes)).clamp(1, room.min(MOST_HELD));
         let holding = |each, plan| Plan { turns: Some(each), held: each, ..plan };
 
+        let most = fitting(live, &usual)?;
         let (plan, vectors) = self.plan(body, frame, IN_FLIGHT.min(most));
         let members = power_of_two(&plan.members, plan.most_members);
         match vectors.ceil_div(members).as_constant() {
-            Some(each) => (each <= most).then(|| (holding(each, plan), 1.into())),
+            Some(each) if each <= most => Some((holding(each, plan), 1.into())),
+            // No other plan keeps the sums of ragged rows on chip.
+            Some(_) if has_shared_sums => {
+                let plan = plan.for_whole_block(DOUBLE_BLOCK);
+                let each = vectors.ceil_div(DOUBLE_BLOCK).as_constant()?;
+                (each <= fitting(live, &plan)?).then(|| (holding(each, plan), 1.into()))
+            }
+            Some(_) => None,
             None if plan.is_interleaved => None,
             None => {
                 // Short rows pay for all the vectors too, so there are fewer, and fewer still for
                 // the rarer rows that are unaligned. A loop over rows also keeps the place of each.
-                let most = (HELD_REGISTERS / ((live + sums.min(1)) * words * lanes)).clamp(1, most);
-                let affordable = if sector.is_none() && lanes == self.full_lanes {
-                    2 * MOST_HELD / lanes
-                } else {
-                    IN_FLIGHT
-                };
+                let most = fitting(live + load.sums.min(1), &usual)?;
+                let is_aligned = plan.sector.is_none() && plan.lanes == self.full_lanes;
+                let affordable = if is_aligned { 2 * MOST_HELD / plan.lanes } else { IN_FLIGHT };
                 let each = 1 << most.min(affordable).ilog2();
                 let (plan, vectors) = self.plan(body, frame, each);
                 let fits = at_most(&vectors, each * plan.most_members);
@@ -255,40 +283,55 @@ impl Shape {
 
     /// Plans for rows that are too long for that: a block takes each, and [stashes](super::stash) it.
     fn long(&self, body: &Graph, frame: &Frame) -> Vec<(Plan, Size)> {
-        let (Load { operands, sums, words }, (plan, vectors)) =
-            (Load::of(body, frame), self.plan(body, frame, IN_FLIGHT));
+        let load = Load::of(body, frame);
+        let (plan, vectors) = self.plan(body, frame, IN_FLIGHT);
         let kept = reduced_operands(body, &frame.rows).into_iter();
         let bytes: usize =
             kept.map(|position| body.ty(body.inputs()[position]).dtype.bytes()).sum();
-        let room = STASH_BYTES.checked_div(bytes as i64 * plan.lanes * THREADS).unwrap_or(0);
+        // With as many vectors in shared memory as it has room for.
+        let stashing = |threads| {
+            let room = stash_bytes(threads).checked_div(bytes as i64 * plan.lanes * threads);
+            Plan { stashed: room.unwrap_or(0), ..plan.clone().for_whole_block(threads) }
+        };
+        let usual = stashing(THREADS);
         let passes = reduction_passes(body, |value| {
             Rows::of(body, body.node(value)).as_ref() == Some(&frame.rows)
         });
-        if plan.is_interleaved || passes.is_empty() || room == 0 {
+        if plan.is_interleaved || passes.is_empty() || usual.stashed == 0 {
             return Vec::new();
         }
-        let (threads, members, most_members) = (THREADS, THREADS.into(), THREADS);
-        let plan = Plan { threads, members, most_members, stashed: room, ..plan };
-        let spare = HELD_REGISTERS / (words * plan.lanes);
-        let Some(turns) = vectors.ceil_div(THREADS).as_constant() else {
-            // A vector's place in each operand takes about as many registers as a sum.
-            let turns = if sums > 0 { (spare / (sums + operands.max(2))).min(room) } else { 0 };
-            let summing = Plan { turns: Some(turns), stashed: turns, ..plan.clone() };
-            let summing = (turns > 0).then(|| (summing, at_most(&vectors, turns * THREADS)));
-            return chain!(summing, [(plan, 1.into())]).collect();
+        let vector_registers = load.words * plan.lanes;
+        // The most vectors for each thread whose sums stay in registers. So does the place of each.
+        let most_summed = SUM_REGISTERS.checked_div(load.sums * vector_registers).unwrap_or(0);
+        let most_summed = most_summed.min(MOST_HELD / 2);
+        let summing = |turns: i64, plan: Plan| Plan {
+            turns: Some(turns),
+            stashed: turns.min(plan.stashed),
+            ..plan
         };
 
-        let rest = (turns - room).max(0);
-        let plan = Plan { stashed: turns - rest, ..plan };
-        // Registers and shared memory keep other blocks out, so they are taken only for a good gain.
-        let plan = if sums > 0 && turns * sums <= spare {
-            Some(Plan { turns: Some(turns), ..plan })
-        } else if sums == 0 && rest * operands <= spare {
-            Some(Plan { held: rest, ..plan })
-        } else {
-            (turns <= 4 * room).then_some(plan)
+        let Some(len) = vectors.as_constant() else {
+            // Whether each vector exists takes registers too.
+            let turns = most_summed.min(SUM_REGISTERS / (2 * vector_registers)).min(usual.stashed);
+            let short = (summing(turns, usual.clone()), at_most(&vectors, turns * THREADS));
+            return chain!((turns > 0).then_some(short), [(usual, 1.into())]).collect();
         };
-        Vec::from_iter(plan.map(|plan| (plan, 1.into())))
+        let turns_of = |threads: i64| (len + threads - 1) / threads;
+        if let Some(threads) =
+            [THREADS, DOUBLE_BLOCK].into_iter().find(|&own| turns_of(own) <= most_summed)
+        {
+            return vec![(summing(turns_of(threads), stashing(threads)), 1.into())];
+        }
+        // Registers and shared memory keep other blocks out, so they are taken only for a good gain.
+        let turns = turns_of(THREADS);
+        let rest = (turns - usual.stashed).max(0);
+        let is_worthwhile = turns <= 4 * usual.stashed;
+        let plan = Plan { stashed: turns - rest, ..usual };
+        if load.sums == 0 && rest * load.operands * vector_registers <= HELD_REGISTERS {
+            let resident_blocks = if rest > 0 { 1 } else { plan.resident_blocks };
+            return vec![(Plan { held: rest, resident_blocks, ..plan }, 1.into())];
+        }
+        Vec::from_iter(is_worthwhile.then(|| (plan, 1.into())))
     }
 }
 
@@ -300,6 +343,11 @@ struct Load {
 }
 
 impl Load {
+    /// Whether [`SHARING_REGISTERS`] applies.
+    fn is_shared(&self) -> bool {
+        self.operands + self.sums > 1
+    }
+
     fn of(body: &Graph, frame: &Frame) -> Self {
         let elements = frame.rows.elements();
         let is_large =

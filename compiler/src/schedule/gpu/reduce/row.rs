@@ -6,7 +6,7 @@ use itertools::Itertools;
 use opweld_ir::kernel::Val;
 use opweld_ir::{Size, Value};
 
-use super::plan::{IN_FLIGHT, Plan};
+use super::plan::Plan;
 use super::ragged::Ragged;
 use super::stash::Stash;
 use crate::rows::Rows;
@@ -143,9 +143,9 @@ impl<'e, 'b> Row<'e, 'b> {
             return;
         }
         let (b, members) = (self.cx.b, self.team.size(self.cx));
+        let most = self.plan.in_flight;
         let turns = self.most_vectors().ceil_div(members).as_integer();
-        let count =
-            turns.map_or(IN_FLIGHT, |turns| (turns - self.held_vectors).clamp(1, IN_FLIGHT));
+        let count = turns.map_or(most, |turns| (turns - self.held_vectors).clamp(1, most));
         let start = self.part.map_or(members * self.held_vectors, |(start, _)| start);
         b.repeat(start, self.vectors(), members * count, |skipped| {
             visit(&mut self.slots(skipped, 0..count))

@@ -13,8 +13,11 @@ use crate::schedule::emitter::Emitter;
 use crate::schedule::passes::{in_step, is_reduction};
 use crate::schedule::scalar;
 
-/// With what teams need to combine their results, this is all that a block can have on every GPU.
-pub(super) const STASH_BYTES: i64 = 96 << 10;
+/// All the shared memory that a block can have on every GPU, less a word for each thread, in which
+/// teams combine their results.
+pub(super) fn stash_bytes(threads: i64) -> i64 {
+    (98 << 10) - threads * size_of::<u64>() as i64
+}
 
 /// The positions of the operands that the reductions read in order.
 pub(super) fn reduced_operands(body: &Graph, rows: &Rows) -> Vec<usize> {
@@ -51,8 +54,8 @@ impl<'b> Stash<'b> {
             arrays: reduced_operands(cx.body, rows).into_iter().map(array).collect_vec(),
             first,
             end: first + len,
-            is_enough: (Size::from(first + len) - rows.len().floor_div(plan.lanes))
-                .is_never_negative(),
+            is_enough: plan.turns == Some(plan.held + plan.stashed)
+                || (Size::from(first + len) - rows.len().floor_div(plan.lanes)).is_never_negative(),
             is_filled: false,
         }
     }

@@ -6,10 +6,9 @@ use opweld_ir::{DType, Graph, Size};
 use super::plan::Plan;
 use super::ragged::SECTOR_BYTES;
 use super::row::Slot;
-use super::stash::STASH_BYTES;
+use super::stash::stash_bytes;
 use crate::fuse::{BlockSum, Frame};
 use crate::schedule::emitter::Emitter;
-use crate::schedule::gpu::THREADS;
 use crate::schedule::gpu::team::Team;
 use crate::schedule::pack::Range;
 use crate::schedule::scalar;
@@ -40,11 +39,11 @@ enum Totals<'b> {
 }
 
 /// The most vectors that a thread can have of a ragged row, if shared memory has room for any sums.
-pub(super) fn most_shared_turns(body: &Graph, frame: &Frame, lanes: i64) -> Option<i64> {
+pub(super) fn most_shared_turns(body: &Graph, frame: &Frame, plan: &Plan) -> Option<i64> {
     let dtypes = frame.block_sums(body).map(|(_, sum)| body.ty(sum.terms).dtype);
     let bytes: usize = dtypes.map(|dtype| scalar::held_as(dtype).bytes()).sum();
-    let entries = STASH_BYTES.checked_div(bytes as i64 * lanes)?;
-    Some((entries - MOST_TEAMS) / THREADS).filter(|&turns| turns > 0)
+    let entries = stash_bytes(plan.threads).checked_div(bytes as i64 * plan.lanes)?;
+    Some((entries - MOST_TEAMS) / plan.threads).filter(|&turns| turns > 0)
 }
 
 /// The entries that shared memory has for each lane of a sum. A row may end in part of a vector.

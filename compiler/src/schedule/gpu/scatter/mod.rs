@@ -36,7 +36,9 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) ->
     let scatter = &Scatter::of(task.body, value, axis, update);
     let sort = Sort::of(scatter);
     let mut variants = Variants::new();
-    variants.add(at_most(&scatter.count, FEW_INDICES), || updating(task, scatter, |own| own.by_search()));
+    variants.add(at_most(&scatter.count, FEW_INDICES), || {
+        updating(task, scatter, |own| own.by_search())
+    });
     let is_sorted =
         variants.add(1.into(), || updating(task, scatter, |own| own.in_order(&sort.order(own.cx))));
 
@@ -99,7 +101,8 @@ impl<'b> Updater<'_, 'b> {
     /// With the indices as they are, each slot being a position.
     fn by_search(&self) {
         let Self { cx, scatter, slot, .. } = *self;
-        let line_at = |position| scatter.line(cx.point(None), &cx.uniform(position, &scatter.count));
+        let line_at =
+            |position| scatter.line(cx.point(None), &cx.uniform(position, &scatter.count));
         let line = line_at(slot);
         let is_first = cx.b.variable(line.ge(0));
         cx.b.repeat(0, slot, 1, |earlier| is_first.set(is_first.get() & line_at(earlier).ne(line)));

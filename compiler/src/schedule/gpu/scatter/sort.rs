@@ -166,7 +166,9 @@ impl<'a> Sort<'a> {
         let total = cx.b.variable(cx.b.index(0));
         let before = cx.b.variable(cx.b.index(0));
         cx.b.repeat(0, blocks, TOGETHER, |first| {
-            let load = |step| self.count_of(cx, first + step).load_masked(1, Some((first + step).lt(blocks)));
+            let load = |step| {
+                self.count_of(cx, first + step).load_masked(1, Some((first + step).lt(blocks)))
+            };
             for (step, count) in (0_i64..).zip(Vec::from_iter((0..TOGETHER).map(load))) {
                 total.set(total.get() + count);
                 before.set(before.get() + (first + step).lt(cx.tile()).select(count, 0));
