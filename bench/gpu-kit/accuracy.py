@@ -13,7 +13,9 @@ def relative_error(found: Tensor, exact: Tensor) -> float:
     return float((found.detach().double() - exact).norm() / exact.norm().clamp(min=1e-30))
 
 
-def require_accuracy(ours: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor]) -> None:
+def require_accuracy(
+    ours: Sequence[Tensor], eager: Sequence[Tensor], exact: Sequence[Tensor]
+) -> None:
     for number, (own, usual, expected) in enumerate(zip(ours, eager, exact, strict=True)):
         rounding = torch.finfo(own.dtype).eps / 2 if own.is_floating_point() else 0
         bound = max(1e-5, rounding, 2 * relative_error(usual, expected))

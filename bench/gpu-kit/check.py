@@ -72,7 +72,9 @@ def run_stage(stage: Stage, options: argparse.Namespace, env: dict[str, str]) ->
     deadline = time.time() + seconds
     path = options.results / f"{stage.name}.jsonl"
     path.write_text("")
-    settings = Settings(stage.name, str(path), deadline, options.only, options.rehearse, options.quick)
+    settings = Settings(
+        stage.name, str(path), deadline, options.only, options.rehearse, options.quick
+    )
     command = [sys.executable, str(HERE / stage.script), json.dumps(asdict(settings))]
     # The emulator checks every access itself.
     if stage.name == "sanitizer" and not options.rehearse:

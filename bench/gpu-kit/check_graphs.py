@@ -1,4 +1,4 @@
-"""The stages that run `opweld check` on the GPU: the goldens, random graphs, and the sanitizer's."""
+"""The stages that run `opweld check` on the GPU: goldens, random graphs and the sanitizer."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ REHEARSED_GRAPHS = 40
 
 
 def check(graph: Path, target: str, *options: str) -> str | None:
-    """What the command has printed, if it failed. One process runs them all, to share its context."""
+    """What the command has printed, if it failed. It runs in this process, to save starting one."""
     with tempfile.TemporaryFile("w+") as output:
         own = [os.dup(1), os.dup(2)]
         os.dup2(output.fileno(), 1)
@@ -60,7 +60,9 @@ def gpu_target(settings: Settings) -> str:
 def cases(settings: Settings) -> dict[str, Case]:
     target = gpu_target(settings)
     if settings.stage == "random":
-        graphs = sorted(HERE.glob("random/*.ow"))[: REHEARSED_GRAPHS if settings.rehearses else None]
+        graphs = sorted(HERE.glob("random/*.ow"))[
+            : REHEARSED_GRAPHS if settings.rehearses else None
+        ]
         # Every other pair has its sizes fixed.
         sizes = [RAGGED_SIZES if number // 2 % 2 else () for number in range(len(graphs))]
         return {

@@ -42,7 +42,9 @@ class Subject:
         self.folder = tempfile.TemporaryDirectory()
         self.model = Path(self.folder.name, "model.onnx")
         names = [*self.case.inputs]
-        torch.onnx.export(self.case.module, self.arguments, self.model, input_names=names, dynamo=False)
+        torch.onnx.export(
+            self.case.module, self.arguments, self.model, input_names=names, dynamo=False
+        )
         torch.compiler.reset()
         self.by_inductor = torch.compile(self.case.module, dynamic=False)
 

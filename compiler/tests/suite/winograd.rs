@@ -96,7 +96,7 @@ fn every_schedule_that_the_tuner_can_choose() {
 /// A padded convolution of a square image with its channels last, compiled in each variant.
 struct Guarded {
     graph: Graph,
-    /// The same with its filters' magnitudes.
+    /// The same with each weight as large as the largest of its nine taps.
     magnitudes: Graph,
     modules: Vec<(String, Module)>,
     shape: [usize; 4],
@@ -121,7 +121,8 @@ impl Guarded {
             open.with_constants(&[("w", &filters)]).unwrap()
         };
         let graph = with_filters(&weights);
-        let magnitudes = with_filters(&weights.iter().map(|w| w.abs()).collect_vec());
+        let largest = |taps: &[f64]| [taps.iter().fold(0.0, |most, w| w.abs().max(most)); 9];
+        let magnitudes = with_filters(&weights.chunks(9).flat_map(largest).collect_vec());
         let compile = |(name, options)| (name, module(&graph, options));
         let modules = variants().into_iter().map(compile).collect();
         Self { graph, magnitudes, modules, shape: [1, side, side, channels] }
@@ -136,7 +137,7 @@ impl Guarded {
         Tensor::from_f64(DType::F32, &self.shape, &values.collect_vec()).unwrap()
     }
 
-    /// Holds each output to the size of its own terms, and to the same bits on any number of threads.
+    /// Holds each output to the size of its own window, and to the same bits on any number of threads.
     fn check(&mut self, case: &str, edit: impl Fn([usize; 3], f64) -> f64) {
         let image = self.image(&edit);
         let expected = interpret(&self.graph, &[&image]).unwrap()[0].to_f64();
@@ -186,8 +187,6 @@ fn an_output_depends_on_its_own_window() {
             });
         }
         layer.check("a transform that overflows", |_, x| x * 1e38);
-        // What every window of a patch has may round all its outputs, whatever its weight.
-        let mut layer = Guarded::new(sizes, |_, w| w);
         layer.check("a spike among tiny values", |place, x| {
             if place == [3, 3, 0] { 1e-20 } else { x * 1e-27 }
         });

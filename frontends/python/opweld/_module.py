@@ -12,7 +12,7 @@ import numpy as np
 from . import _native
 from ._native import Engine, Error, Primal
 
-# Up to so many bytes of weights are kept for gradients even where nothing suggests that any are due.
+# Up to so many bytes of weights are kept for gradients even in a process without PyTorch.
 _SMALL_WEIGHTS = 64 << 20
 
 

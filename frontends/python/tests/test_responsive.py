@@ -67,7 +67,7 @@ WEIGHTS = {
 
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_running_out_of_memory_while_compiling_is_an_error(name):
-    """There is room for the module's own copy of the weights, but for nothing else that is large."""
+    """There is room for the module's own copy of the weights, but for no other large tensor."""
     shape, x, op, policy = WEIGHTS[name]
     script = f"""
 import resource, numpy as np, opweld

@@ -187,7 +187,11 @@ impl<'b> Updater<'_, 'b> {
         self.cx.result(0).at(self.cx.first_of(&offset))
     }
 
+    /// The entries before any update, if they matter.
     fn load(&self, line: Val<'b>) -> Val<'b> {
+        if self.scatter.update == Update::Set {
+            return self.cx.point(None).zero(self.dtype).splat(self.cx.lanes);
+        }
         scalar::decode(self.place(line).load(self.cx.lanes), self.dtype)
     }
 
