@@ -1,7 +1,7 @@
 //! Computes at compile time, with the interpreter, whatever depends on no input.
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, Graph, GraphError, Node, Op, Size, Tensor, Value, evaluate};
+use opweld_ir::{Bindings, Graph, GraphError, Node, Op, RunError, Size, Tensor, Value, evaluate};
 use rustc_hash::FxHashMap;
 
 use crate::canonical::canonicalise;
@@ -39,7 +39,7 @@ struct Budget {
 /// The result is canonical.
 pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
     let source = canonicalise(source)?;
-    let known = constants(&source);
+    let known = constants(&source)?;
     canonicalise(&source.rebuild(|graph, value, args| {
         let node = source.node(value);
         Ok::<_, GraphError>(match known.get(&value).filter(|tensor| !is_free(node, tensor)) {
@@ -65,7 +65,7 @@ fn is_free(node: &Node, value: &Tensor) -> bool {
 }
 
 /// The values that are known, less those that only led to others.
-fn constants(graph: &Graph) -> FxHashMap<Value, Tensor> {
+fn constants(graph: &Graph) -> Result<FxHashMap<Value, Tensor>, GraphError> {
     let nodes = || graph.values().map(|value| graph.node(value));
     let given = nodes().map(|node| if let Op::Constant(own) = &node.op { own.count() } else { 0 });
     let given: usize = given.sum();
@@ -79,7 +79,16 @@ fn constants(graph: &Graph) -> FxHashMap<Value, Tensor> {
     for (value, node) in graph.values().zip(nodes()) {
         let operands: Option<Vec<&Tensor>> = node.args.iter().map(|arg| known.get(arg)).collect();
         let Some(operands) = operands else { continue };
-        let Some(tensor) = constant_value(graph, node, &operands, &mut budget) else { continue };
+        if !budget.spend_on(graph, node, &operands) {
+            continue;
+        }
+        let tensor = match evaluate(node, &operands, &Bindings::default()) {
+            Ok(tensor) => tensor,
+            // Going on without it would make the artifact depend on the machine's free memory.
+            Err(RunError::Memory(what)) => return Err(GraphError::Memory(what)),
+            // Any other failure is left to the call, where the error has a caller to go to.
+            Err(_) => continue,
+        };
         budget.elements = budget.elements.saturating_sub(tensor.count());
         for arg in node.args.iter().filter(|_| !is_free(node, &tensor)) {
             if *unfolded_uses.entry(arg).and_modify(|uses| *uses -= 1).or_default() == 0 {
@@ -88,33 +97,33 @@ fn constants(graph: &Graph) -> FxHashMap<Value, Tensor> {
         }
         known.insert(value, tensor);
     }
-    known
+    Ok(known)
 }
 
-/// An op that fails is left to fail in the call, where the error has a caller to go to.
-fn constant_value(
-    graph: &Graph,
-    node: &Node,
-    operands: &[&Tensor],
-    budget: &mut Budget,
-) -> Option<Tensor> {
-    match &node.op {
-        // Quantised weights stay so.
-        Op::Input(_) | Op::Dequantize { .. } => return None,
-        Op::Constant(tensor) => return Some(tensor.clone()),
-        _ => {}
+impl Budget {
+    /// Whether an op on these constants is to be folded. If so, its work is taken off.
+    fn spend_on(&mut self, graph: &Graph, node: &Node, operands: &[&Tensor]) -> bool {
+        match node.op {
+            // Quantised weights stay so.
+            Op::Input(_) | Op::Dequantize { .. } => return false,
+            Op::Constant(_) => return true,
+            _ => {}
+        }
+        let is_symbolic = node.op.sizes().into_iter().any(|size| size.as_constant().is_none());
+        let Some(count) = node.ty.count().as_constant().filter(|_| !is_symbolic) else {
+            return false;
+        };
+        let distinct = node.args.iter().zip(operands).unique_by(|(arg, _)| *arg);
+        let read: usize = distinct.map(|(_, operand)| operand.count()).sum();
+        let work = work(graph, node);
+        let is_too_large = count as usize > LARGEST_GROWTH.max(read).min(self.elements);
+        let is_too_slow = work > LONGEST_OP.max(read).min(self.work);
+        if is_too_large || is_too_slow {
+            return false;
+        }
+        self.work -= work;
+        true
     }
-    let count = usize::try_from(node.ty.count().as_constant()?).ok()?;
-    let distinct = node.args.iter().zip(operands).unique_by(|(arg, _)| *arg);
-    let read: usize = distinct.map(|(_, operand)| operand.count()).sum();
-    let work = work(graph, node);
-    let is_too_large = count > LARGEST_GROWTH.max(read).min(budget.elements);
-    let is_too_slow = work > LONGEST_OP.max(read).min(budget.work);
-    if is_too_large || is_too_slow {
-        return None;
-    }
-    budget.work -= work;
-    evaluate(node, operands, &Bindings::default()).ok()
 }
 
 /// The elements that the interpreter goes over for an op, or what its sums are worth if that is more.

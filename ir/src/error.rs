@@ -22,6 +22,9 @@ pub enum GraphError {
     /// The inputs and outputs do not make a callable graph.
     #[error("{0}")]
     Signature(String),
+    /// There is no room for a constant that is computed from the graph's own.
+    #[error("cannot allocate {0} while folding constants; free some memory")]
+    Memory(String),
 }
 
 /// A call that cannot be carried out.

@@ -72,7 +72,7 @@ def test_running_out_of_memory_while_compiling_is_an_error(name):
     script = f"""
 import resource, numpy as np, opweld
 text = "graph f(x: f32{x}, w: f32{shape}) -> (y) {{ y = {op} }}"
-w = np.full({shape}, 0.1, "f4")
+w = np.random.default_rng(0).random({shape}, "f4")
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (size + w.nbytes + (60 << 20), resource.RLIM_INFINITY))
 try:

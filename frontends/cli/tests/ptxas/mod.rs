@@ -96,8 +96,10 @@ pub fn check(graph: &Graph, target: Target) -> Result<Completion> {
             "`{name}` has {threads} threads of {registers} registers"
         );
         // A gradient has its sums too, and must still leave a multiprocessor 16 warps.
-        let is_row_of_gradient =
-            launch.kind == "row" && threads >= 256 && graph.name().starts_with("grad_");
+        let is_row_of_gradient = launch.kind == "row"
+            && threads >= 256
+            && target == Target::Sm90
+            && CROWDED.iter().any(|(name, ..)| *name == graph.name() && name.starts_with("grad_"));
         ensure!(!is_row_of_gradient || registers <= 128, "`{name}` has {registers} registers");
         ensure!(
             !section.contains("bytes smem"),

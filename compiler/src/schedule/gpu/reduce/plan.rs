@@ -28,11 +28,10 @@ pub(super) const NEIGHBOURS: i64 = 8;
 const HELD_REGISTERS: i64 = 128;
 const MOST_HELD: i64 = 16;
 
-/// The same where several operands or sums go through a block, as in a gradient. Such a block waits at
-/// its barriers for each row, so a second has to fit beside it, which leaves a thread 128 registers in
-/// all. These two are the most that ptxas then fits with no spills.
-const SHARING_REGISTERS: i64 = 80;
-const SUM_REGISTERS: i64 = 64;
+/// The same for a [lean](Shape::is_lean) kernel, and for its sums. A thread then has 128 registers in
+/// all, and these are the most that ptxas fits in them with no spills.
+const LEAN_HELD_REGISTERS: i64 = 80;
+const LEAN_SUM_REGISTERS: i64 = 64;
 
 /// A row of fixed width that is too long for those takes one block with the threads of two.
 const DOUBLE_BLOCK: i64 = 2 * THREADS;
@@ -79,6 +78,9 @@ pub(super) struct Shape {
     pub full_lanes: i64,
     is_across: bool,
     shifts_rows: bool,
+    /// Whether two blocks are to fit in a multiprocessor. A norm's gradient waits at its barriers for
+    /// each row, so it needs that. With more streams, or for other GPUs than sm_90, ptxas would spill.
+    is_lean: bool,
 }
 
 impl Shape {
@@ -112,7 +114,10 @@ impl Shape {
         let is_summary = frame.roles.iter().all(|&role| role == Role::Statistic);
         let may_turn = is_summary && (is_column || rows.are_contiguous());
         let is_turned = may_turn && scattering(!is_column) < scattering(is_column);
+        let Load { operands, sums, .. } = Load::of(body, frame);
+        let is_like_gradient = operands + sums > 1 && operands.max(sums) <= 2;
         Self {
+            is_lean: is_like_gradient && task.machine.capability() == 90,
             full_lanes: full_lanes(body, &rows.elements()),
             is_across: is_column != is_turned,
             shifts_rows: task.leeway.shifts_rows,
@@ -190,7 +195,7 @@ impl Shape {
             held: 0,
             stashed: 0,
             in_flight: (IN_FLIGHT / (load.operands + load.sums)).max(1),
-            resident_blocks: if load.is_shared() { 2 } else { 1 },
+            resident_blocks: if self.is_lean { 2 } else { 1 },
         };
         (plan, vectors)
     }
@@ -246,7 +251,7 @@ impl Shape {
         // Each operand and each sum is live throughout, and so is about one value between them. Sums
         // in shared memory take as many registers as two, for their places.
         let live = load.operands + if has_shared_sums { 2 } else { load.sums } + 1;
-        let registers = if load.is_shared() { SHARING_REGISTERS } else { HELD_REGISTERS };
+        let registers = if self.is_lean { LEAN_HELD_REGISTERS } else { HELD_REGISTERS };
         let fitting = |live: i64, plan: &Plan| {
             let room =
                 if has_shared_sums { most_shared_turns(body, frame, plan)? } else { MOST_HELD };
@@ -260,7 +265,7 @@ impl Shape {
         match vectors.ceil_div(members).as_constant() {
             Some(each) if each <= most => Some((holding(each, plan), 1.into())),
             // No other plan keeps the sums of ragged rows on chip.
-            Some(_) if has_shared_sums => {
+            Some(_) if has_shared_sums && self.is_lean => {
                 let plan = plan.for_whole_block(DOUBLE_BLOCK);
                 let each = vectors.ceil_div(DOUBLE_BLOCK).as_constant()?;
                 (each <= fitting(live, &plan)?).then(|| (holding(each, plan), 1.into()))
@@ -302,8 +307,13 @@ impl Shape {
         }
         let vector_registers = load.words * plan.lanes;
         // The most vectors for each thread whose sums stay in registers. So does the place of each.
-        let most_summed = SUM_REGISTERS.checked_div(load.sums * vector_registers).unwrap_or(0);
-        let most_summed = most_summed.min(MOST_HELD / 2);
+        let (registers, most_turns, blocks): (_, _, &[i64]) = if self.is_lean {
+            (LEAN_SUM_REGISTERS, MOST_HELD / 2, &[THREADS, DOUBLE_BLOCK])
+        } else {
+            (HELD_REGISTERS, MOST_HELD, &[THREADS])
+        };
+        let most_summed = registers.checked_div(load.sums * vector_registers).unwrap_or(0);
+        let most_summed = most_summed.min(most_turns);
         let summing = |turns: i64, plan: Plan| Plan {
             turns: Some(turns),
             stashed: turns.min(plan.stashed),
@@ -312,14 +322,14 @@ impl Shape {
 
         let Some(len) = vectors.as_constant() else {
             // Whether each vector exists takes registers too.
-            let turns = most_summed.min(SUM_REGISTERS / (2 * vector_registers)).min(usual.stashed);
+            let affordable =
+                HELD_REGISTERS / ((load.sums + load.operands.max(2)) * vector_registers);
+            let turns = most_summed.min(affordable).min(usual.stashed);
             let short = (summing(turns, usual.clone()), at_most(&vectors, turns * THREADS));
             return chain!((turns > 0).then_some(short), [(usual, 1.into())]).collect();
         };
         let turns_of = |threads: i64| (len + threads - 1) / threads;
-        if let Some(threads) =
-            [THREADS, DOUBLE_BLOCK].into_iter().find(|&own| turns_of(own) <= most_summed)
-        {
+        if let Some(&threads) = blocks.iter().find(|&&own| turns_of(own) <= most_summed) {
             return vec![(summing(turns_of(threads), stashing(threads)), 1.into())];
         }
         // Registers and shared memory keep other blocks out, so they are taken only for a good gain.
@@ -343,11 +353,6 @@ struct Load {
 }
 
 impl Load {
-    /// Whether [`SHARING_REGISTERS`] applies.
-    fn is_shared(&self) -> bool {
-        self.operands + self.sums > 1
-    }
-
     fn of(body: &Graph, frame: &Frame) -> Self {
         let elements = frame.rows.elements();
         let is_large =
