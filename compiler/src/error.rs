@@ -3,8 +3,6 @@
 use opweld_ir::{GraphError, RunError};
 use opweld_runtime::{ArtifactError, Target};
 
-use crate::PrecisionError;
-
 /// Why a graph could not be compiled, or measured.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -37,6 +35,32 @@ pub enum Error {
     /// Code that was compiled to be measured could not be loaded.
     #[error(transparent)]
     Load(#[from] ArtifactError),
+}
+
+/// A plan that cannot be read, applied or found.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PrecisionError {
+    #[error("not a precision plan: {0}")]
+    Malformed(String),
+    #[error("the graph has no matmul, convolution or attention of floats named `{name}`; {advice}")]
+    #[non_exhaustive]
+    UnknownOp { name: String, advice: String },
+    #[error("expected a tolerance that is a positive number, such as 1e-2, but found {0}")]
+    Tolerance(f64),
+    #[error(
+        "output `{0}` has a NaN in fp32, so no error can be measured; calibrate on inputs that give none"
+    )]
+    NotANumber(String),
+    #[error(
+        "every output is empty or zero in fp32, so no error can be measured; calibrate on real inputs"
+    )]
+    NothingToMeasure,
+    #[error(
+        "the policies that are set give an error of {error:.1e} by themselves, above the tolerance of {tolerance:.1e}; raise it, or set fewer"
+    )]
+    #[non_exhaustive]
+    Unreachable { error: f64, tolerance: f64 },
 }
 
 impl Error {

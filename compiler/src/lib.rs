@@ -10,46 +10,26 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod anatomy;
+mod analysis;
 mod assemble;
-mod audit;
-mod cache;
-mod canonical;
-mod concat;
+mod compile;
 mod cost;
-mod drift;
 mod error;
-mod explain;
-mod fold;
 mod fuse;
-mod gemv;
-mod gradient;
-mod layout;
-mod machine;
 mod options;
+mod passes;
 mod pipeline;
-mod precision;
-mod ptxas;
-mod rewrite;
-mod rows;
+mod report;
 mod schedule;
-mod sealed;
 mod search;
-mod split;
+mod target;
 mod tune;
-mod usual;
-mod windows;
-mod winograd;
 
-#[doc(hidden)]
-pub use anatomy::{Anatomy, KernelText, LaunchWork, anatomy};
-#[doc(hidden)]
-pub use audit::{Audit, Departure, Reference, audit};
-pub use cache::{Cache, CacheUsage};
-pub use error::Error;
-pub use explain::{Boundary, ContractionReport, Explanation, GpuKernel, LaunchReport};
-pub use gradient::differentiate;
-pub use options::Options;
+pub use assemble::cache::{Cache, CacheUsage};
+pub use compile::{compile, compile_owned};
+pub use cost::estimated_ms;
+pub use error::{Error, PrecisionError};
+pub use options::{Options, Tuning};
 pub use opweld_codegen::Backend;
 pub use opweld_ir::{
     Binary, DType, Element, Float, Format, Graph, GraphError, NanRows, Node, Op, PadMode, Part,
@@ -60,9 +40,11 @@ pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceMemory, DeviceTensor, GpuError, LaunchProfile, Mark,
     Module, Target,
 };
-pub use pipeline::{Stage, code_generator, compile, compile_owned, emit, explain};
-pub use precision::{
-    OpKind, PrecisionError, PrecisionPlan, choose_precision, interpret, is_faster, rounded,
-};
-pub use ptxas::Resources;
-pub use tune::Tuning;
+pub use passes::gradient::differentiate;
+pub use passes::precision::{OpKind, PrecisionPlan, interpret, is_faster, rounded};
+pub use report::anatomy::{Anatomy, KernelText, LaunchWork, anatomy};
+pub use report::audit::{Audit, Departure, Reference, audit};
+pub use report::explain::{Boundary, ContractionReport, Explanation, GpuKernel, LaunchReport};
+pub use report::ptxas::Resources;
+pub use report::{Stage, code_generator, emit, explain, explain_call};
+pub use tune::choose_precision;

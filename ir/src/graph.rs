@@ -299,13 +299,8 @@ impl Graph {
 
     /// The graph with the named symbols fixed.
     pub fn with_sizes(&self, sizes: &[(&str, usize)]) -> Result<Graph, GraphError> {
-        match sizes.iter().find(|(name, _)| !self.symbols().contains(name)) {
-            Some((name, _)) => Err(GraphError::Signature(format!(
-                "there is no size `{name}`; the graph's sizes are [{}]",
-                self.symbols().join(", ")
-            ))),
-            None => self.specialised(sizes, &[]),
-        }
+        sizes.iter().try_for_each(|(name, _)| self.check_symbol(name))?;
+        self.specialised(sizes, &[])
     }
 
     fn specialised(

@@ -21,6 +21,7 @@ mod precision;
 mod read;
 mod signature;
 mod size;
+mod symbol;
 mod tensor;
 mod text;
 
@@ -40,5 +41,6 @@ pub use precision::{Precision, UnknownPrecision};
 pub use read::read_bytes;
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
+pub use symbol::Symbol;
 pub use tensor::{Buffer, Tensor, byte_length};
 pub use text::unique_names;

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use crate::Symbol;
+
 /// An integer expression over symbols, which stand for numbers that are never negative.
 ///
 /// ```
@@ -26,7 +28,7 @@ pub struct Term {
 /// A factor that polynomial arithmetic cannot look into.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Atom {
-    Symbol(Arc<str>),
+    Symbol(Symbol),
     Div(Size, Size),
     Min(Size, Size),
     Max(Size, Size),
@@ -40,7 +42,7 @@ impl Size {
 
     /// A size that each call gives, through an input that has an axis of just that size.
     pub fn symbol(name: &str) -> Self {
-        Atom::Symbol(name.into()).into()
+        Atom::Symbol(Symbol::new(name)).into()
     }
 
     /// The number, if the size depends on no symbol.
@@ -185,12 +187,17 @@ impl Size {
 
     /// Every mention of a symbol, repeats included.
     pub fn symbols(&self) -> Vec<&str> {
+        self.hinted_symbols().into_iter().map(|symbol| &**symbol).collect()
+    }
+
+    /// The same, with their hints.
+    pub fn hinted_symbols(&self) -> Vec<&Symbol> {
         let atoms = self.0.iter().flat_map(|term| &term.factors);
         atoms
             .flat_map(|atom| match atom {
-                Atom::Symbol(name) => vec![&**name],
+                Atom::Symbol(symbol) => vec![symbol],
                 Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) | Atom::Broadcast(a, b) => {
-                    [a.symbols(), b.symbols()].concat()
+                    [a.hinted_symbols(), b.hinted_symbols()].concat()
                 }
             })
             .collect()
@@ -219,13 +226,24 @@ impl Size {
 
     /// `None` on overflow or for an unknown symbol.
     pub fn evaluate(&self, value: &dyn Fn(&str) -> Option<i64>) -> Option<i64> {
+        self.evaluate_with(&|symbol| value(symbol))
+    }
+
+    /// What it is with each symbol at its [hint](crate::Graph::with_hints), for estimates of cost.
+    pub fn expected(&self) -> f64 {
+        self.evaluate_with(&|symbol| Some(symbol.hint)).unwrap_or(i64::MAX).max(0) as f64
+    }
+
+    fn evaluate_with(&self, value: &dyn Fn(&Symbol) -> Option<i64>) -> Option<i64> {
         let atom = |atom: &Atom| match atom {
             Atom::Symbol(name) => value(name),
-            Atom::Div(a, b) => Some(a.evaluate(value)?.div_euclid(b.evaluate(value)?.max(1))),
-            Atom::Min(a, b) => Some(a.evaluate(value)?.min(b.evaluate(value)?)),
-            Atom::Max(a, b) => Some(a.evaluate(value)?.max(b.evaluate(value)?)),
-            Atom::Broadcast(a, b) => match a.evaluate(value)? {
-                1 => b.evaluate(value),
+            Atom::Div(a, b) => {
+                Some(a.evaluate_with(value)?.div_euclid(b.evaluate_with(value)?.max(1)))
+            }
+            Atom::Min(a, b) => Some(a.evaluate_with(value)?.min(b.evaluate_with(value)?)),
+            Atom::Max(a, b) => Some(a.evaluate_with(value)?.max(b.evaluate_with(value)?)),
+            Atom::Broadcast(a, b) => match a.evaluate_with(value)? {
+                1 => b.evaluate_with(value),
                 size => Some(size),
             },
         };

@@ -9,6 +9,7 @@ use opweld_ir::{DType, RunError, Signature, Tensor};
 
 use crate::call::Call;
 use crate::executable::{Executable, Watch};
+use crate::plan::THREADS;
 use crate::pool::{Lender, Pool};
 use crate::workspace::Workspace;
 use crate::{Artifact, ArtifactError, Device, GpuError, Target, cores, cuda};
@@ -20,6 +21,8 @@ pub struct Module {
     /// It is loaded by the first call that needs it.
     fallback: OnceLock<Executable>,
     threads: usize,
+    /// The threads that work is cut for, if those are not the ones that run it.
+    split: Option<usize>,
     /// One for each call that has ever run at the same time as another.
     idle: Mutex<Vec<(Workspace, Option<Arc<Pool>>)>>,
 }
@@ -33,6 +36,10 @@ pub struct LaunchProfile {
     pub kind: String,
     pub time: Duration,
     pub flops: f64,
+    /// The flops that would take as long as all its arithmetic, by the compiler's cost model.
+    pub cost: f64,
+    /// The pieces that threads can share.
+    pub tiles: usize,
     /// The size of the operands and results, each counted once.
     pub bytes: f64,
 }
@@ -61,7 +68,14 @@ impl Module {
             Device::Cuda(ordinal) => (gpu_program(&artifact, ordinal)?, 1),
         };
         let usual = Executable::load(&artifact, &artifact.programs()[program], device)?;
-        Ok(Self { artifact, usual, fallback: OnceLock::new(), threads, idle: Mutex::default() })
+        Ok(Self {
+            artifact,
+            usual,
+            fallback: OnceLock::new(),
+            threads,
+            split: None,
+            idle: Mutex::default(),
+        })
     }
 
     pub fn device(&self) -> Device {
@@ -71,6 +85,12 @@ impl Module {
     /// Uses this many threads, the caller's included. The results are the same for any number.
     pub fn with_threads(self, threads: usize) -> Self {
         Self { threads: threads.clamp(1, Self::MOST_THREADS), idle: Mutex::default(), ..self }
+    }
+
+    /// Cuts the work as for so many threads, and runs it on its own. That shows on a small machine
+    /// what the cuts for a large one cost.
+    pub fn split_for(self, threads: usize) -> Self {
+        Self { split: Some(threads.clamp(1, Self::MOST_THREADS)), idle: Mutex::default(), ..self }
     }
 
     pub fn threads(&self) -> usize {
@@ -192,6 +212,7 @@ impl Module {
         }
         workspace.falls_back = fallback.is_some();
         let program = &self.executable(workspace).program;
+        workspace.bindings.insert(THREADS, self.split.unwrap_or(self.threads) as i64);
         workspace.prepare(&self.artifact, program, self.threads, inputs)
     }
 

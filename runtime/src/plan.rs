@@ -55,6 +55,9 @@ pub struct Launch {
     /// The bytes that each thread needs to itself, or the shared memory of each block on a GPU.
     pub scratch: Size,
     pub flops: Size,
+    /// The flops that would take as long, by the compiler's cost model. Version 1 has none.
+    #[serde(default)]
+    pub cost: Option<Size>,
     /// The bytes of the operands and results.
     pub traffic: Size,
     /// The faults that the kernel can report, which it numbers from one.

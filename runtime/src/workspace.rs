@@ -7,7 +7,7 @@ use std::time::Duration;
 use itertools::Itertools;
 use opweld_ir::{Bindings, Buffer, DType, RunError, byte_length};
 
-use crate::plan::{Launch, Place, Program, THREADS};
+use crate::plan::{Launch, Place, Program};
 use crate::{Artifact, LaunchProfile};
 
 /// Launches with less work than either of these are over before another thread could join in.
@@ -148,7 +148,6 @@ impl Workspace {
         threads: usize,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<(), RunError> {
-        self.bindings.insert(THREADS, threads as i64);
         let (bindings, outputs) = (&self.bindings, artifact.signature().outputs().iter());
 
         self.sizes =
@@ -221,9 +220,16 @@ impl Workspace {
     }
 
     pub fn profile(&self, launch: &Launch, time: Duration) -> LaunchProfile {
-        let [flops, bytes] = [&launch.flops, &launch.traffic]
-            .map(|work| self.bindings.value(work).map_or(f64::NAN, |work| work as f64));
-        LaunchProfile { name: launch.name.clone(), kind: launch.kind.clone(), time, flops, bytes }
+        let amount = |work| self.bindings.value(work).map_or(f64::NAN, |work| work as f64);
+        LaunchProfile {
+            name: launch.name.clone(),
+            kind: launch.kind.clone(),
+            time,
+            flops: amount(&launch.flops),
+            cost: amount(launch.cost.as_ref().unwrap_or(&launch.flops)),
+            tiles: self.bindings.len(&launch.tiles).unwrap_or(0),
+            bytes: amount(&launch.traffic),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use opweld_runtime::plan::Place;
 use rustc_hash::FxHashMap;
 
 use super::weights::Source;
-use crate::canonical::base;
+use crate::analysis::values::base;
 use crate::cost;
 use crate::fuse::Group;
 use crate::schedule::{PanelSource, Schedule};

@@ -1,5 +1,6 @@
 //! Makes a program of scheduled groups: their code, their packed weights and their launches.
 
+pub(crate) mod cache;
 mod memory;
 mod weights;
 mod work;
@@ -11,14 +12,15 @@ use opweld_ir::{DType, Graph, Size, Tensor};
 use opweld_runtime::plan::{Launch, Place, Program};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-pub(crate) use work::stage_work;
+pub(crate) use work::{stage_cost, stage_work};
 
 use crate::Error;
-use crate::cache::{Cache, Entries};
-use crate::canonical::constant;
+use crate::analysis::values::constant;
+use crate::assemble::cache::{Cache, Entries};
 use crate::fuse::Group;
-use crate::machine::Machine;
-use crate::schedule::{PanelSource, Schedule, Scheduled, Skeleton, Stage, checks, updated_operand};
+use crate::schedule::checks;
+use crate::schedule::{PanelSource, Schedule, Scheduled, Skeleton, Stage, updated_operand};
+use crate::target::Machine;
 use memory::Memory;
 use weights::{Source, Unpacked};
 
@@ -105,6 +107,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         tiles: &stage.tiles * has_work,
         scratch: stage.scratch.clone(),
         flops,
+        cost: Some(stage_cost(body, stage)),
         traffic,
         checks,
         in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),

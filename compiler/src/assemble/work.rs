@@ -24,6 +24,24 @@ pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
     }
 }
 
+/// The flops that would take as long as a stage's arithmetic, by the cost model.
+pub(crate) fn stage_cost(body: &Graph, stage: &Stage) -> Size {
+    if stage.skeleton.is_auxiliary() && stage.skeleton != Skeleton::Partial {
+        return 0.into();
+    }
+    let mut total = Size::default();
+    for value in body.values() {
+        let node = body.node(value);
+        let args = node.args.iter().map(|&arg| body.ty(arg)).collect_vec();
+        let mut sums = cost::summing_flops(&node.op, &args, &node.ty);
+        if node.op.is_contraction() && stage.speedup != 1.0 {
+            sums = (sums * 16).floor_div((16.0 * stage.speedup) as i64);
+        }
+        total = total + sums + node.ty.count() * cost::element_flops(body, value) as i64;
+    }
+    total
+}
+
 /// The flops of a kernel, at one for each elementwise op, and the bytes that it must move.
 fn work(body: &Graph) -> (Size, Size) {
     let (mut flops, mut read) = (Size::default(), vec![Size::default(); body.values().len()]);

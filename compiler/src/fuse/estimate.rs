@@ -5,12 +5,11 @@ use itertools::Itertools;
 use opweld_ir::{Graph, Op, Size, Value};
 use rustc_hash::FxHashSet;
 
-use super::site::{Site, keeps_order};
 use super::space::{EGraph, How, Way};
-use crate::canonical::base;
-use crate::cost::{self, estimate};
+use crate::analysis::sites::{Site, keeps_order};
+use crate::analysis::values::base;
+use crate::cost;
 use crate::search::Selection;
-use crate::windows::TransposedWindows;
 
 /// Bounds the code of one kernel, and the recursion that emits it.
 pub(super) const MOST_STEPS: usize = 400;
@@ -25,9 +24,6 @@ const MOST_COPIES: f64 = 27.0;
 
 /// A left operand is packed, and its prologue run, once for about this many columns of a product.
 const COLUMNS_PER_PACKING: f64 = 512.0;
-
-/// What reading an element across a transposed last axis costs.
-const GATHER_FLOPS: f64 = 32.0;
 
 pub(super) struct Estimator<'e> {
     egraph: &'e EGraph,
@@ -79,10 +75,10 @@ impl Facts {
     fn of(graph: &Graph, value: Value) -> Self {
         let node = graph.node(value);
         let args = node.args.iter().map(|&arg| graph.ty(arg)).collect_vec();
-        let count = estimate(&node.ty.count()).max(1.0);
-        let queries = || estimate(&Size::product(&node.ty.shape[..node.ty.rank() - 1]));
+        let count = node.ty.count().expected().max(1.0);
+        let queries = || Size::product(&node.ty.shape[..node.ty.rank() - 1]).expected();
         let from_end = |position: usize, back: usize| {
-            estimate(&args[position].shape[args[position].rank() - back])
+            args[position].shape[args[position].rank() - back].expected()
         };
         let evaluated = |position: usize| match (&node.op, position) {
             (Op::Matmul, 0) => {
@@ -98,7 +94,7 @@ impl Facts {
                 | Op::Quantize { .. }
                 | Op::Scatter { .. },
                 _,
-            ) => estimate(&args[position].count()),
+            ) => args[position].count().expected(),
             _ => count,
         };
         let padded_axes = match &node.op {
@@ -110,8 +106,8 @@ impl Facts {
             copies: 3f64.powi(padded_axes as i32),
             reductions: reductions(&node.op),
             element_bytes: node.ty.dtype.bytes() as f64,
-            flops: cost::flops(&node.op, &args, &node.ty) / count
-                + if gathers(graph, value) { GATHER_FLOPS } else { 0.0 },
+            flops: cost::summing_flops(&node.op, &args, &node.ty).expected() / count
+                + cost::element_flops(graph, value),
             demand: (0..args.len()).map(|position| evaluated(position) / count).collect(),
             base: base(graph, value),
         }
@@ -125,13 +121,6 @@ pub(super) fn reductions(op: &Op) -> usize {
         Op::Reduce { .. } | Op::RmsNorm { .. } => 1,
         _ => 0,
     }
-}
-
-/// Whether `value` moves the last axis of its operand. That of windows is not the last in memory.
-fn gathers(graph: &Graph, value: Value) -> bool {
-    let Op::Transpose { perm } = &graph.node(value).op else { return false };
-    perm.last().is_some_and(|last| last + 1 != perm.len())
-        && TransposedWindows::of(graph, value).is_none()
 }
 
 impl<'e> Estimator<'e> {

@@ -6,9 +6,9 @@ use itertools::Itertools;
 use opweld_ir::{Blocks, Graph, Node, Op, PadMode, Reduction, Size, Value};
 use rustc_hash::FxHashSet;
 
-use super::site::{Site, operand_sites};
-use crate::canonical::base;
-use crate::rows::Rows;
+use crate::analysis::rows::Rows;
+use crate::analysis::sites::{Site, operand_sites};
+use crate::analysis::values::base;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Frame {

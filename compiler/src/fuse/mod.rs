@@ -5,7 +5,6 @@ mod frame;
 mod moves;
 mod price;
 mod siblings;
-mod site;
 mod space;
 #[cfg(test)]
 mod tests;
@@ -16,13 +15,13 @@ use opweld_ir::{Graph, Op, Value};
 use rustc_hash::FxHashMap;
 
 pub(crate) use frame::{Band, BlockSum, Frame, Role};
-pub(crate) use site::{broadcast_statistics, keeps_order};
 
-use crate::canonical::{base, deduplicated};
-use crate::cost::CostModel;
+use crate::analysis::sites::{Site, operand_sites, own_site};
+use crate::analysis::values::base;
+use crate::passes::canonical::deduplicated;
 use crate::search::{Selection, extract};
+use crate::target::Rates;
 use price::{Launch, Pricing};
-use site::{Site, operand_sites, own_site};
 use space::{EGraph, How, Way};
 
 /// A graph, cut into kernels.
@@ -47,9 +46,9 @@ pub(crate) struct Group {
 }
 
 /// The graph must be canonical. With `enabled` off, each op but a reshape gets a kernel.
-pub(crate) fn fuse(graph: Graph, costs: &CostModel, enabled: bool) -> Fused {
+pub(crate) fn fuse(graph: Graph, rates: &Rates, enabled: bool) -> Fused {
     let egraph = space::space(&graph, enabled);
-    let mut pricing = Pricing::new(&egraph, costs);
+    let mut pricing = Pricing::new(&egraph, rates);
     let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
     let best_ns = pricing.total_ns(&mut selection);
     let launches = pricing.launches();

@@ -6,8 +6,8 @@ use opweld_ir::{Graph, Node, Op, Value};
 
 use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, reductions};
 use super::price::Pricing;
-use super::site::Site;
 use super::space::{EGraph, How, Way};
+use crate::analysis::sites::Site;
 use crate::search::{Move, Objective, Selection};
 
 /// Where a value is computed on the spot, given that it can be.

@@ -8,14 +8,14 @@ use opweld_ir::Value;
 
 use super::estimate::{Estimator, Kernel};
 use super::space::{EGraph, How};
-use crate::canonical::base;
-use crate::cost::CostModel;
+use crate::analysis::values::base;
 use crate::search::Selection;
+use crate::target::Rates;
 
 pub(super) struct Pricing<'e> {
     pub egraph: &'e EGraph,
     estimator: Estimator<'e>,
-    costs: CostModel,
+    rates: Rates,
     accounts: Vec<Account>,
     /// For each class, the kernels that it is a part of.
     kernels_with: Vec<Values>,
@@ -65,14 +65,14 @@ fn set_member(set: &mut Values, value: Value, is_member: bool) {
 }
 
 impl<'e> Pricing<'e> {
-    pub fn new(egraph: &'e EGraph, costs: &CostModel) -> Self {
+    pub fn new(egraph: &'e EGraph, rates: &Rates) -> Self {
         let graph = &egraph.analysis.graph;
         let stale: BTreeSet<_> =
             graph.outputs().iter().map(|(_, value)| base(graph, *value)).collect();
         Self {
             egraph,
             estimator: Estimator::new(egraph),
-            costs: *costs,
+            rates: *rates,
             accounts: graph
                 .values()
                 .map(|value| Account { is_output: stale.contains(&value), ..Account::default() })
@@ -166,7 +166,7 @@ impl<'e> Pricing<'e> {
         let time_ns = account.kernel.as_ref().map_or(0.0, |kernel| {
             let written =
                 account.guests.iter().chain([&root]).map(|&value| self.estimator.bytes(value));
-            self.costs.kernel_ns(
+            self.rates.kernel_ns(
                 kernel.reads.iter().map(|(_, bytes)| *bytes).chain(written).sum(),
                 kernel.flops,
             )

@@ -10,10 +10,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Group;
 use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, reductions};
 use super::frame::{Frame, Role, is_computable};
-use super::site::{Site, own_site};
-use crate::canonical::{Canonical, Known, base, pruned};
-use crate::cost::estimate;
-use crate::rows::Rows;
+use crate::analysis::rows::Rows;
+use crate::analysis::sites::{Site, own_site};
+use crate::analysis::values::base;
+use crate::passes::canonical::{Canonical, Known, pruned};
 
 /// More results than this would take more write buffers than a core has.
 const MOST_RESULTS: usize = 16;
@@ -139,8 +139,8 @@ impl Order<'_> {
 
 /// Whether joining would spare a trip through memory, or a launch that is most of the time.
 fn gains(graph: &Graph, first: &Group, second: &Group) -> bool {
-    let least = estimate(&first.elements()).min(estimate(&second.elements()));
-    let is_large = |&value: &Value| 2.0 * estimate(&graph.ty(value).count()) >= least;
+    let least = first.elements().expected().min(second.elements().expected());
+    let is_large = |&value: &Value| 2.0 * graph.ty(value).count().expected() >= least;
     let shares = || {
         first.touched(graph).filter(is_large).any(|value| second.touched(graph).contains(&value))
     };
@@ -207,7 +207,7 @@ fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
     let is_good = |frame: &Frame| {
         let stays_parallel = [first, second].iter().all(|own| {
             let tiles = own.frame.as_ref().map_or(f64::INFINITY, |frame| tiles(frame, &own.body));
-            estimate(&own.elements()) < PARALLEL_ELEMENTS
+            own.elements().expected() < PARALLEL_ELEMENTS
                 || tiles.min(2.0) <= self::tiles(frame, body)
         });
         stays_parallel && resized(frame) <= frames.iter().map(|frame| resized(frame)).sum()
@@ -235,7 +235,7 @@ fn as_lines(first: &Group, second: &Group) -> Option<Rows> {
 
 /// The most pieces that threads could share.
 fn tiles(frame: &Frame, body: &Graph) -> f64 {
-    estimate(&frame.block_sums(body).next().map_or(frame.rows.count(), |(_, sum)| sum.blocks))
+    frame.block_sums(body).next().map_or(frame.rows.count(), |(_, sum)| sum.blocks).expected()
 }
 
 impl Group {

@@ -6,7 +6,7 @@
 use egg::{Analysis, DidMerge, Id, Language};
 use opweld_ir::{Graph, Op, Value};
 
-use super::site::{Site, hosts, operand_sites, own_site};
+use crate::analysis::sites::{Site, hosts, operand_sites, own_site};
 use crate::search::{Proposal, Rule, saturate};
 
 pub(super) type EGraph = egg::EGraph<Way, Program>;

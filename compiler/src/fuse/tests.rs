@@ -7,27 +7,26 @@ use opweld_runtime::Target;
 
 use super::price::Pricing;
 use super::{fuse, moves, space};
-use crate::cost::CostModel;
-use crate::fold::fold;
-use crate::machine::Machine;
+use crate::passes::fold::fold;
 use crate::search::{Selection, extract};
+use crate::target::{Machine, Rates};
 
 fn graph(outputs: &str, body: &str) -> Graph {
     let inputs = "x: f32[512, 512], r: f32[512, 512], w: f32[512, 512], v: f32[512]";
     fold(&format!("graph g({inputs}) -> ({outputs}) {{ {body} }}").parse().unwrap()).unwrap()
 }
 
-fn usual() -> CostModel {
-    Machine::of(Target::X86_64V4).costs
+fn usual() -> Rates {
+    Machine::of(Target::X86_64V4).rates
 }
 
 /// The ops of each kernel.
-fn kernels(graph: Graph, costs: CostModel) -> Vec<String> {
+fn kernels(graph: Graph, rates: Rates) -> Vec<String> {
     let ops = |body: &Graph| {
         let ops = body.values().map(|value| &body.node(value).op);
         ops.filter(|op| !op.is_given()).map(Op::name).join(" ")
     };
-    fuse(graph, &costs, true).groups.iter().map(|group| ops(&group.body)).collect()
+    fuse(graph, &rates, true).groups.iter().map(|group| ops(&group.body)).collect()
 }
 
 const CASES: [(&str, &str, &[&str]); 9] = [
@@ -53,9 +52,9 @@ fn fusions() {
 #[test]
 fn the_cost_model_alone_changes_the_fusion() {
     let graph = graph("y", "y = mul(x, tanh(v))");
-    let slow_arithmetic = CostModel { flops_per_ns: 10.0, ..usual() };
+    let slow_arithmetic = Rates { flops_per_ns: 10.0, ..usual() };
     assert_eq!(kernels(graph.clone(), slow_arithmetic), ["tanh", "mul"]);
-    assert_eq!(kernels(graph, CostModel { launch_ns: 1e7, ..slow_arithmetic }), ["tanh mul"]);
+    assert_eq!(kernels(graph, Rates { launch_ns: 1e7, ..slow_arithmetic }), ["tanh mul"]);
 }
 
 /// The least cost over every choice for every class that the program can reach.
@@ -94,11 +93,11 @@ fn the_extractor_finds_what_brute_force_does() {
     ];
     let models = [
         usual(),
-        CostModel { flops_per_ns: 5.0, ..usual() },
-        CostModel { launch_ns: 1e6, ..usual() },
-        CostModel { bytes_per_ns: 1.0, ..usual() },
+        Rates { flops_per_ns: 5.0, ..usual() },
+        Rates { launch_ns: 1e6, ..usual() },
+        Rates { bytes_per_ns: 1.0, ..usual() },
     ];
-    for ((outputs, body), costs) in CASES
+    for ((outputs, body), rates) in CASES
         .map(|(outputs, body, _)| (outputs, body))
         .into_iter()
         .chain(shared)
@@ -106,7 +105,7 @@ fn the_extractor_finds_what_brute_force_does() {
     {
         let graph = graph(outputs, body);
         let egraph = space::space(&graph, true);
-        let mut pricing = Pricing::new(&egraph, &costs);
+        let mut pricing = Pricing::new(&egraph, &rates);
         let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
         let found = pricing.total_ns(&mut selection);
         let roots = graph
@@ -116,10 +115,10 @@ fn the_extractor_finds_what_brute_force_does() {
             .collect_vec();
         let least = brute_force(&mut pricing, &mut selection, &mut Vec::new(), &roots);
         let kept_up = pricing.total_ns(&mut selection);
-        assert_eq!(kept_up, Pricing::new(&egraph, &costs).total_ns(&mut selection), "{body}");
+        assert_eq!(kept_up, Pricing::new(&egraph, &rates).total_ns(&mut selection), "{body}");
         assert!(
             found <= least * (1.0 + 1e-9),
-            "{found} against {least} for {body} under {costs:?}"
+            "{found} against {least} for {body} under {rates:?}"
         );
     }
 }

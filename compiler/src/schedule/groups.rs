@@ -10,12 +10,12 @@ use opweld_runtime::Target;
 use opweld_runtime::plan::{THREADS, UNALIGNED};
 use rustc_hash::FxBuildHasher;
 
-use super::contraction::is_packable;
+use super::cpu::is_packable;
 use super::{Choice, Knob, Knobs, Leeway, Schedule, Stage, Task, schedule};
-use crate::canonical::constant;
+use crate::analysis::exact::Exact;
+use crate::analysis::values::constant;
 use crate::fuse::{Frame, Fused, Group};
-use crate::machine::Machine;
-use crate::precision::Exact;
+use crate::target::Machine;
 
 /// A fused graph with its kernels written.
 pub(crate) struct Scheduled {

@@ -1,51 +1,27 @@
 //! Turns a fused group into kernels. Each skeleton is a loop nest that is generic over what it
-//! loads and stores: [`point`] supplies any value of the group at any index.
+//! loads and stores: [`emit::point`] supplies any value of the group at any index.
 
-mod attention;
-mod border;
-mod checks;
-mod column;
-mod contraction;
-mod emitter;
+mod cpu;
+mod emit;
 mod gpu;
 mod groups;
-mod index;
 mod knobs;
-mod map;
-mod pack;
-mod passes;
-mod point;
-mod quantized;
-mod reduction;
-mod row;
-mod scalar;
-mod scan;
-mod scatter;
-mod stencil;
-mod sweep;
-mod tile;
-mod transpose;
-mod writer;
 
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
 
-pub(crate) use checks::checks;
-pub(crate) use contraction::Panels;
+pub(crate) use cpu::Panels;
+pub(crate) use emit::checks::checks;
+pub(crate) use emit::scatter::updated_operand;
 pub(crate) use gpu::expand_unserved_attention;
 pub(crate) use groups::Scheduled;
 pub(crate) use knobs::{Choice, Knob};
-pub(crate) use scatter::updated_operand;
 
-use crate::canonical::deduplicated;
+use crate::analysis::exact::Exact;
 use crate::fuse::Frame;
-use crate::machine::Machine;
-use crate::precision::Exact;
+use crate::passes::canonical::deduplicated;
+use crate::target::Machine;
 use knobs::Knobs;
-
-/// How many places a kernel that waits for memory reads at once. Memory serves several streams half
-/// as fast again as one.
-const STREAMS: i64 = 4;
 
 /// The kinds of launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -107,7 +83,7 @@ pub(crate) struct Leeway {
 
 /// What a skeleton is given.
 #[derive(Clone, Copy)]
-struct Task<'a> {
+pub(crate) struct Task<'a> {
     pub body: &'a Graph,
     /// For each input of the body, whether its data is known now.
     pub constants: &'a [bool],
@@ -140,6 +116,8 @@ pub(crate) struct Stage {
     pub kernel: Kernel,
     pub tiles: Size,
     pub scratch: Size,
+    /// How much faster its products are than plain f32's.
+    pub speedup: f64,
     /// Whether the kernel can fail the call, by one of the body's [`checks`].
     pub has_checks: bool,
     /// Whether it does the work of the stage before it, for other sizes.
@@ -164,7 +142,7 @@ fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
         .body
         .values()
         .any(|value| matches!(task.body.node(value).op, Op::LayerNorm { .. } | Op::RmsNorm { .. }));
-    let source = checks::numbered(task.body);
+    let source = emit::checks::numbered(task.body);
     let body = &source.rebuild(|graph, value, args| match source.node(value) {
         node if node.op.is_named() && !matches!(node.op, Op::Attention { .. }) => {
             expand(graph, &node.op, args)
@@ -177,20 +155,7 @@ fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
     if task.machine.is_gpu() {
         return Ok(gpu::schedule(task, frame));
     }
-    let own_nest = body.values().find_map(|value| match body.node(value).op {
-        Op::Matmul => Some(contraction::schedule(task, value)),
-        Op::Attention { .. } => Some(attention::schedule(task, value).into()),
-        Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse).into()),
-        Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update).into()),
-        _ => None,
-    });
-    Ok(own_nest.unwrap_or_else(|| match frame {
-        Some(frame) => stencil::schedule(task, frame)
-            .or_else(|| column::schedule(task, frame))
-            .unwrap_or_else(|| row::schedule(task, frame, is_norm))
-            .into(),
-        None => map::schedule(task).into(),
-    }))
+    Ok(cpu::schedule(task, frame, is_norm))
 }
 
 /// How many leading axes of a matmul's result make its batch. Matrices that share their right

@@ -9,14 +9,15 @@ use opweld_runtime::plan::Manifest;
 use opweld_runtime::{Artifact, Module};
 
 use super::Tuning;
+use super::drift::{Outputs, worst_error};
+use super::ports::{binders, ports};
+use crate::Error;
+use crate::analysis::sizes::sizes_or_hints;
+use crate::analysis::values::constant;
 use crate::assemble::Blobs;
-use crate::audit::{binders, ports};
-use crate::canonical::constant;
-use crate::cost::sizes_or_hints;
-use crate::drift::{Outputs, worst_error};
+use crate::assemble::cache::Cache;
 use crate::fuse::{Fused, Group};
 use crate::schedule::{Choice, Scheduled};
-use crate::{Cache, Error};
 
 /// Two programs take so many turns each, of at least this length.
 const TURNS: usize = 9;

@@ -3,92 +3,26 @@
 //! Only a choice of knobs is remembered. Its code is found by what it is generated from, like any
 //! other, so there is no state in which the winner is known and its code cannot be had.
 
+mod auto;
 mod bench;
 mod descent;
+mod drift;
+pub(crate) mod ports;
 
-use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use itertools::Itertools;
 use opweld_codegen::Store;
-use opweld_ir::Tensor;
 
-use crate::cache::Entries;
+use crate::Tuning;
+use crate::assemble::cache::Entries;
 use crate::schedule::{Choice, Knob, Scheduled};
 use crate::{Error, Options};
+pub use auto::choose_precision;
 use bench::Bench;
 
 /// A kernel with less than this share of the time is not worth tuning.
 const LEAST_SHARE: f64 = 0.005;
-
-type Progress = dyn Fn(usize, usize) + Send + Sync;
-
-/// How [`Options::tune`] is to search. By default it takes up to 30 seconds, with every symbol at 64.
-///
-/// What it chooses depends on timings, and may change the last bits of a sum. The code still serves
-/// every size.
-#[derive(Clone)]
-pub struct Tuning {
-    budget: Duration,
-    inputs: Option<Vec<Tensor>>,
-    threads: Option<usize>,
-    progress: Option<Arc<Progress>>,
-    blind_turn: Option<usize>,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        Self {
-            budget: Duration::from_secs(30),
-            inputs: None,
-            threads: None,
-            progress: None,
-            blind_turn: None,
-        }
-    }
-}
-
-impl fmt::Debug for Tuning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tuning")
-            .field("budget", &self.budget)
-            .field("inputs", &self.inputs)
-            .finish_non_exhaustive()
-    }
-}
-
-impl Tuning {
-    /// No candidate is started once this time has passed, for each target.
-    pub fn within(self, budget: Duration) -> Self {
-        Self { budget, ..self }
-    }
-
-    /// Tunes for the sizes of these inputs, which are in the order of the graph's signature.
-    pub fn on(self, inputs: Vec<Tensor>) -> Self {
-        Self { inputs: Some(inputs), ..self }
-    }
-
-    pub(crate) fn inputs(&self) -> Option<&[Tensor]> {
-        self.inputs.as_deref()
-    }
-
-    /// Tunes for so many threads, and not for all the cores.
-    pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
-    }
-
-    /// `progress` is called with the kernels that are done, and all that there are to tune.
-    pub fn progress(self, progress: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
-        Self { progress: Some(Arc::new(progress)), ..self }
-    }
-
-    /// Times nothing, and turns each knob by so many steps, so that tests can reach every schedule.
-    #[doc(hidden)]
-    pub fn blindly(self, steps: usize) -> Self {
-        Self { blind_turn: Some(steps), ..self }
-    }
-}
 
 /// The same kernels with the best schedules that were found. A target that this machine cannot run is
 /// left as it is, unless that is true of all.

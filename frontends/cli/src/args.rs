@@ -77,6 +77,9 @@ pub struct Bench {
     /// How long to time whole calls for
     #[arg(long, value_name = "S", default_value = "1", value_parser = seconds)]
     pub seconds: Duration,
+    /// Cut the work as for N threads, and run it on those of --threads
+    #[arg(long, value_name = "N")]
+    pub split_for: Option<NonZero<usize>>,
     #[command(flatten)]
     pub call: Call,
 }
@@ -168,6 +171,9 @@ pub struct Build {
     /// Fix a symbolic size; for an artifact, choose that size of the random inputs
     #[arg(long = "dim", value_name = "NAME=N", value_parser = size)]
     pub sizes: Vec<(String, usize)>,
+    /// The size to expect of a symbol; the code still serves every size [default: that of --inputs]
+    #[arg(long = "hint", value_name = "NAME=N", value_parser = size)]
+    pub hints: Vec<(String, usize)>,
     /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-bf16, cpu:aarch64, or
     /// cuda:sm_80, sm_89, sm_90, sm_100 or sm_120; repeat it for several [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
@@ -252,7 +258,9 @@ impl Build {
     }
 
     pub fn options(&self) -> Options {
-        self.targets.iter().copied().fold(self.options_but_targets(), Options::target)
+        let options =
+            self.targets.iter().copied().fold(self.options_but_targets(), Options::target);
+        self.hints.iter().fold(options, |options, (symbol, size)| options.hint(symbol, *size))
     }
 
     pub fn options_but_targets(&self) -> Options {

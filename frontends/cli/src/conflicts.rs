@@ -94,6 +94,7 @@ impl Build {
         first_given([
             ("--target", !self.targets.is_empty()),
             ("--backend", self.backend.is_some()),
+            ("--hint", !self.hints.is_empty()),
             ("--no-fuse", self.no_fuse),
             ("--tune", self.tune),
         ])

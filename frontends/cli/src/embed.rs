@@ -108,12 +108,15 @@ pub fn build(
     let fixed = Fixed { sizes: call.build.sizes.clone(), weights, wrt: Vec::new() };
     let Source { graph, .. } = Source::read(origin, fixed, inputs)?;
     let is_measured = call.build.tune || call.build.policies.is_auto();
-    let samples = (is_measured && !inputs.is_empty()).then(|| {
-        let tensors = graph.signature().arrange(&borrowed(inputs))?.into_iter().cloned().collect();
-        anyhow::Ok(Inputs { tensors, notice: None })
-    });
-    let (plan, options) =
-        call.build.settled(&graph, samples.transpose()?.as_ref(), call.threads)?;
+    let samples = match graph.signature().arrange(&borrowed(inputs)) {
+        Ok(tensors) => {
+            Some(Inputs { tensors: tensors.into_iter().cloned().collect(), notice: None })
+        }
+        Err(error) if is_measured && !inputs.is_empty() => return Err(error.into()),
+        // They may be only those that decide shapes, or that override initializers.
+        Err(_) => None,
+    };
+    let (plan, options) = call.build.settled(&graph, samples.as_ref(), call.threads)?;
     let mut primal = None;
     if keeps(&graph) {
         primal = Some(Primal { graph: graph.clone(), plan: plan.clone(), flags: flags.to_vec() });

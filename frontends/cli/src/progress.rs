@@ -1,40 +1,41 @@
 //! Shows on stderr how far a long search has come.
 
-use std::io::{self, IsTerminal};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-const WIDTH: usize = 24;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// How often a log gets a line.
 const PAUSE: Duration = Duration::from_secs(2);
 
-/// A bar on a terminal, which is wiped when all is done, and otherwise a line now and then.
+/// A bar on a terminal, which is wiped at the end, and otherwise a line now and then.
 pub struct Progress {
-    what: &'static str,
-    shown: Mutex<Option<Instant>>,
+    bar: ProgressBar,
+    logged: Mutex<Option<Instant>>,
 }
 
 impl Progress {
     pub fn new(what: &'static str) -> Self {
-        Self { what, shown: Mutex::default() }
+        let style = ProgressStyle::with_template("[{bar:24}] {msg} {pos} of {len}");
+        let bar = ProgressBar::no_length()
+            .with_style(style.expect("the template is valid"))
+            .with_message(what)
+            .with_finish(ProgressFinish::AndClear);
+        Self { bar, logged: Mutex::default() }
     }
 
     pub fn show(&self, done: usize, all: usize) {
-        let text = format!("{} {done} of {all}", self.what);
-        if io::stderr().is_terminal() {
-            let bar = "=".repeat(WIDTH * done / all.max(1));
-            return if done < all {
-                eprint!("[{bar:WIDTH$}] {text}\x1b[K\r")
-            } else {
-                eprint!("\x1b[K")
-            };
+        self.bar.set_length(all as u64);
+        self.bar.set_position(done as u64);
+        if done == all {
+            self.bar.finish_and_clear();
         }
-        if let Ok(mut shown) = self.shown.lock()
-            && shown.is_none_or(|shown| shown.elapsed() > PAUSE)
+        if self.bar.is_hidden()
+            && let Ok(mut logged) = self.logged.lock()
+            && logged.is_none_or(|logged| logged.elapsed() > PAUSE)
         {
-            eprintln!("{text}");
-            *shown = Some(Instant::now());
+            eprintln!("{} {done} of {all}", self.bar.message());
+            *logged = Some(Instant::now());
         }
     }
 }

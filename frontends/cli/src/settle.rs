@@ -3,7 +3,7 @@
 use std::num::NonZero;
 
 use anyhow::Result;
-use opweld::{Graph, Options, PrecisionPlan, Tuning};
+use opweld::{Graph, Options, PrecisionPlan, Size, Tuning};
 
 use crate::args::Build;
 use crate::inputs::Inputs;
@@ -17,8 +17,15 @@ impl Build {
         inputs: Option<&Inputs>,
         threads: Option<NonZero<usize>>,
     ) -> Result<(PrecisionPlan, Options)> {
-        let plan = self.policies.plan(graph, &self.options(), inputs)?;
-        Ok((plan.clone(), self.tuned(self.options().precision(plan), inputs, threads)))
+        let mut options = self.options();
+        if let Some(samples) = inputs.filter(|inputs| inputs.notice.is_none()) {
+            let sizes = graph.signature().bind(&samples.refs())?;
+            for symbol in graph.symbols() {
+                options = options.hint(symbol, sizes.len(&Size::symbol(symbol))?);
+            }
+        }
+        let plan = self.policies.plan(graph, &options, inputs)?;
+        Ok((plan.clone(), self.tuned(options.precision(plan), inputs, threads)))
     }
 
     /// `options`, tuned for these inputs and threads if that is asked for.

@@ -107,6 +107,10 @@ impl Graph {
         Ok(Self(graph))
     }
 
+    fn symbols(&self) -> Vec<&str> {
+        self.0.symbols().collect()
+    }
+
     fn input_names(&self) -> Vec<String> {
         self.0.inputs().iter().map(|&input| self.0.node(input).name.to_string()).collect()
     }

@@ -107,7 +107,7 @@ fn missed(body: &str, rng: &mut Rng) -> String {
 
 #[test]
 fn every_pattern_is_a_graph() {
-    let ty = Type::new(opweld::DType::F32, [2, 5, 8].map(Into::into));
+    let ty = Type::new(opweld_ir::DType::F32, [2, 5, 8].map(Into::into));
     let mut rng = Rng::with_seed(0);
     let drawn = (0..2000).filter_map(|_| draw(&mut rng, &ty)).collect_vec();
     let ops = |graph: &Graph| graph.values().map(|own| graph.node(own).op.name()).collect_vec();

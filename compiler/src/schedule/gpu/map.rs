@@ -7,11 +7,11 @@ use opweld_ir::kernel::{Val, WARP};
 use super::THREADS;
 use super::variants::{Aligned, Variants};
 use super::vectors::{full_lanes, lanes_dividing, store_all};
-use crate::cost::estimate;
-use crate::schedule::emitter::Emitter;
-use crate::schedule::point::Point;
-use crate::schedule::transpose::Turned;
-use crate::schedule::{Schedule, Skeleton, Stage, Task, scalar};
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::point::Point;
+use crate::schedule::emit::scalar;
+use crate::schedule::emit::transpose::Turned;
+use crate::schedule::{Schedule, Skeleton, Stage, Task};
 
 pub(super) fn schedule(task: Task) -> Schedule {
     let ty = task.body.ty(task.body.outputs()[0].1);
@@ -61,7 +61,7 @@ impl Turned {
     fn for_threads(task: Task, shape: &[Size]) -> Option<Self> {
         // Squares that are mostly empty would cost more than they save.
         let mut ways = Self::all(shape)
-            .filter(|way| estimate(&way.lines).min(estimate(&way.width)) >= (WARP / 2) as f64);
+            .filter(|way| way.lines.expected().min(way.width.expected()) >= (WARP / 2) as f64);
         let is_in_order = |way: &Self| way.scattering(task, false) == 0;
         ways.find(|way| !is_in_order(way) && way.scattering(task, true) == 0)
     }

@@ -13,9 +13,10 @@ use opweld_ir::{Size, Value};
 use super::team::Team;
 use super::variants::exceeds;
 use super::{THREADS, WANTED_BLOCKS};
-use crate::schedule::emitter::Emitter;
-use crate::schedule::point::Point;
-use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, scalar};
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::point::Point;
+use crate::schedule::emit::scalar;
+use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 
 /// A thread takes at least so many terms of a part, which pays for the launch before it.
 const LEAST_TERMS: i64 = 32;

@@ -4,8 +4,8 @@ use opweld_ir::kernel::{Val, WARP};
 use opweld_ir::{DType, Size};
 
 use super::variants::exceeds;
-use crate::schedule::emitter::Emitter;
-use crate::schedule::scalar;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::scalar;
 
 /// The least power of two that is not below `wanted`, which is at most `most`.
 pub(super) fn power_of_two(wanted: &Size, most: i64) -> Size {

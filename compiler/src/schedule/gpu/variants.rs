@@ -3,10 +3,10 @@
 //! A condition on sizes is a size that is one or zero. It multiplies a variant's number of tiles.
 
 use itertools::Itertools;
-use opweld_ir::{Graph, Node, Size, Type};
+use opweld_ir::{Graph, Size, Symbol};
 
+use crate::analysis::rows::Rows;
 use crate::fuse::Frame;
-use crate::rows::Rows;
 use crate::schedule::{Schedule, Stage, Task};
 
 pub(super) fn at_most(size: &Size, limit: impl Into<Size>) -> Size {
@@ -51,7 +51,7 @@ impl From<Variants> for Schedule {
 
 /// A body for the calls in which some symbols are multiples of a vector.
 pub(super) struct Aligned {
-    multiples: Vec<(String, i64)>,
+    multiples: Vec<(Symbol, i64)>,
     body: Graph,
     pub condition: Size,
 }
@@ -64,34 +64,26 @@ impl Aligned {
         let last_axes = source.inputs().iter().filter_map(|&input| source.ty(input).shape.last());
         let last_axes = last_axes.flat_map(Size::symbols).collect_vec();
         for &(size, unit) in wanted.iter().sorted_by_key(|(_, unit)| -unit) {
-            let factors = size
-                .symbols()
-                .into_iter()
-                .filter(|name| size.exact_div(Size::symbol(name)).is_some());
+            let symbols = size.hinted_symbols().into_iter();
+            let factors = symbols.filter(|&own| size.exact_div(Size::from(own.clone())).is_some());
             if aligned.size(size).exact_div(unit).is_none()
-                && let Some(name) = factors.max_by_key(|name| last_axes.contains(name))
+                && let Some(symbol) = factors.max_by_key(|&own| last_axes.contains(&&**own))
             {
-                aligned.multiples.push((name.into(), unit));
-                let symbol = Size::symbol(name);
+                aligned.multiples.push((symbol.clone(), unit));
+                let symbol = Size::from(symbol.clone());
                 aligned.condition =
                     aligned.condition.minimum(at_most(&symbol, aligned.size(&symbol)));
             }
         }
-        for node in source.values().map(|value| source.node(value)) {
-            let mut node: Node = node.clone();
-            node.op = node.op.map_sizes(|size| aligned.size(size));
-            node.ty = Type::new(node.ty.dtype, node.ty.shape.iter().map(|size| aligned.size(size)));
-            aligned.body.copy(&node, &node.args);
-        }
-        source.outputs().iter().for_each(|(name, value)| aligned.body.output(name, *value));
+        aligned.body = source.respelled(|size| aligned.size(size));
         aligned
     }
 
     /// The same size in those calls, spelled so that its factor shows.
     pub fn size(&self, size: &Size) -> Size {
         size.substitute(&|name| {
-            let (_, unit) = self.multiples.iter().find(|(symbol, _)| symbol == name)?;
-            Some(Size::symbol(name).floor_div(*unit) * *unit)
+            let (symbol, unit) = self.multiples.iter().find(|(symbol, _)| **symbol == *name)?;
+            Some(Size::from(symbol.clone()).floor_div(*unit) * *unit)
         })
     }
 

@@ -4,10 +4,9 @@ use itertools::chain;
 use opweld_ir::kernel::{Block, Builder, Val};
 use opweld_ir::{Graph, Size};
 
-use crate::cost::estimate;
-use crate::schedule::emitter::Emitter;
-use crate::schedule::index::Spread;
-use crate::schedule::point::Point;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Spread;
+use crate::schedule::emit::point::Point;
 use crate::schedule::{Skeleton, Stage, Task};
 
 /// The most that a thread moves with one instruction.
@@ -21,9 +20,9 @@ const UNROLLED_VALUES: i64 = 400;
 
 /// The bytes of an element of each operand and result that has about `count` of them or more.
 pub(super) fn streams<'a>(body: &'a Graph, count: &Size) -> impl Iterator<Item = i64> + use<'a> {
-    let (results, least) = (body.outputs().iter().map(|(_, value)| value), estimate(count) / 2.0);
+    let (results, least) = (body.outputs().iter().map(|(_, value)| value), count.expected() / 2.0);
     let types = chain(body.inputs(), results).map(|&value| body.ty(value));
-    types.filter(move |ty| estimate(&ty.count()) >= least).map(|ty| ty.dtype.bytes() as i64)
+    types.filter(move |ty| ty.count().expected() >= least).map(|ty| ty.dtype.bytes() as i64)
 }
 
 /// The lanes that make one vector of the widest of those, so that a warp's accesses leave no gaps.

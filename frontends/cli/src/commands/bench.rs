@@ -15,6 +15,12 @@ use crate::report::{self, counted, milliseconds, say, table};
 
 pub fn bench(args: &Bench) -> Result<()> {
     let (engine, mut inputs) = Engine::from_args(&args.graph, &args.call)?;
+    let engine = match (engine, args.split_for) {
+        (Engine::Compiled(module), Some(threads)) => {
+            Engine::Compiled(module.split_for(threads.get()).into())
+        }
+        (engine, _) => engine,
+    };
     for tensor in &mut inputs.tensors {
         *tensor = aligned(tensor)?;
     }
@@ -80,13 +86,19 @@ fn median(times: &mut [Duration]) -> Duration {
     times[times.len() / 2]
 }
 
+/// What a launch took, and what the cost model expected.
+struct Timed {
+    launch: LaunchProfile,
+    estimated_ms: f64,
+}
+
 /// The launches of a call, each with its median time.
 fn profile(
     module: &Module,
     inputs: &[&Tensor],
     outputs: &mut Vec<Tensor>,
     duration: Duration,
-) -> Result<Vec<LaunchProfile>> {
+) -> Result<Vec<Timed>> {
     let mut launches = Vec::new();
     let calls = repeat(duration, || {
         launches = module.profile(inputs, outputs)?;
@@ -95,7 +107,9 @@ fn profile(
     for (index, launch) in launches.iter_mut().enumerate() {
         launch.time = median(&mut calls.iter().map(|times| times[index]).collect_vec());
     }
-    Ok(launches)
+    let timed =
+        |launch| Timed { estimated_ms: opweld::estimated_ms(module.target(), &launch), launch };
+    Ok(launches.into_iter().map(timed).collect())
 }
 
 /// GFLOP/s and GB/s.
@@ -103,12 +117,14 @@ fn rates(launch: &LaunchProfile) -> [f64; 2] {
     [launch.flops, launch.bytes].map(|work| work / launch.time.as_nanos().max(1) as f64)
 }
 
-fn launch_object(launch: &LaunchProfile) -> serde_json::Value {
+fn launch_object(Timed { launch, estimated_ms }: &Timed) -> serde_json::Value {
     let [arithmetic, traffic] = rates(launch);
     json!({
         "name": launch.name,
         "kind": launch.kind,
         "median_ms": milliseconds(launch.time),
+        "estimated_ms": estimated_ms,
+        "tiles": launch.tiles,
         "flops": launch.flops,
         "bytes": launch.bytes,
         "gflop_per_s": arithmetic,
@@ -116,9 +132,9 @@ fn launch_object(launch: &LaunchProfile) -> serde_json::Value {
     })
 }
 
-fn launch_table(launches: &[LaunchProfile]) -> String {
-    let total: Duration = launches.iter().map(|launch| launch.time).sum();
-    let rows = launches.iter().enumerate().map(|(number, launch)| {
+fn launch_table(launches: &[Timed]) -> String {
+    let total: Duration = launches.iter().map(|timed| timed.launch.time).sum();
+    let rows = launches.iter().enumerate().map(|(number, Timed { launch, estimated_ms })| {
         let [arithmetic, traffic] = rates(launch).map(|rate| format!("{rate:.1}"));
         let share = format!("{:.1}%", 100.0 * launch.time.div_duration_f64(total));
         let time = report::time(launch.time);
@@ -126,6 +142,8 @@ fn launch_table(launches: &[LaunchProfile]) -> String {
             number.to_string(),
             launch.kind.clone(),
             time,
+            report::time(Duration::try_from_secs_f64(estimated_ms / 1e3).unwrap_or_default()),
+            launch.tiles.to_string(),
             share,
             arithmetic,
             traffic,
@@ -136,6 +154,8 @@ fn launch_table(launches: &[LaunchProfile]) -> String {
         Right("launch"),
         Left("kind"),
         Right("time"),
+        Right("estimate"),
+        Right("tiles"),
         Right("share"),
         Right("GFLOP/s"),
         Right("GB/s"),

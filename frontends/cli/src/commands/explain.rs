@@ -16,7 +16,10 @@ pub fn explain(args: &Explain) -> Result<()> {
         true => say(serde_json::to_string_pretty(explanation)?),
         false => say(explanation),
     };
-    let Some(path) = &args.html else { return print(&opweld::explain(&graph, &options)?) };
+    let inputs = inputs.as_ref().map(|inputs| &inputs.tensors[..]);
+    let Some(path) = &args.html else {
+        return print(&opweld::explain_call(&graph, &options, inputs)?);
+    };
 
     // In `explain --html a.ow b.ow`, the slip would cost a graph.
     ensure!(
@@ -24,7 +27,6 @@ pub fn explain(args: &Explain) -> Result<()> {
         "expected a page to write, such as report.html, but found {}",
         path.display()
     );
-    let inputs = inputs.as_ref().map(|inputs| &inputs.tensors[..]);
     let anatomy = opweld::anatomy(&graph, &options, inputs)?;
     let html = page::render(&anatomy);
     write_with(path, |file| file.write_all(html.as_bytes()))?;

@@ -1,7 +1,7 @@
 """Compiles a graph for a PyTorch device, and calls it on that device's tensors."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -67,6 +67,7 @@ class Runner:
         device: torch.device,
         settings: Settings,
         op_policies: Sequence[str] = (),
+        hints: Mapping[str, int] | None = None,
     ) -> None:
         """`op_policies` are `op:NAME=POLICY`, with the graph's own names."""
         precision = settings.precision or permitted_precision(device)
@@ -79,6 +80,7 @@ class Runner:
             tune_seconds=settings.tune_seconds,
         )
         self._flags += to_flags(precision=op_policies)
+        self._flags += to_flags(hint=[f"{name}={size}" for name, size in (hints or {}).items()])
         self._gpu = device.index if device.type == "cuda" else None
         self.inputs = graph.input_names()
         # The tuner and `auto` measure their choices on the inputs of the first call.

@@ -1,7 +1,7 @@
 """Dynamo's symbolic numbers: as opweld's sizes, and as Python that computes them at each call."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -39,6 +39,7 @@ class Symbols:
             if isinstance(size, torch.SymInt)
         }
         self._sources: dict[sympy.Symbol, Callable[[], fx.Node]] = {}
+        self._examples: dict[sympy.Symbol, sympy.Integer] = {}
         self._sizes: dict[sympy.Expr, Dim] = {}
         # What each of opweld's symbols stands for.
         self.meanings: dict[str, sympy.Expr] = {}
@@ -49,6 +50,8 @@ class Symbols:
         def note(number: Any, source: Callable[[], fx.Node]) -> None:
             if isinstance(number, SYMBOLIC) and number.node.expr.is_Symbol:
                 self._sources.setdefault(number.node.expr, source)
+                if isinstance(number.node.hint, int):
+                    self._examples[number.node.expr] = sympy.Integer(number.node.hint)
 
         note(example, lambda: node)
         if isinstance(example, torch.Tensor) and example.layout == torch.strided:
@@ -57,6 +60,12 @@ class Symbols:
                     note(number, partial(self._graph.call_method, query, (node, axis)))
             offset = partial(self._graph.call_method, "storage_offset", (node,))
             note(example.storage_offset(), offset)
+
+    def hints(self, names: Sequence[str]) -> dict[str, int]:
+        """What opweld's symbols of these names were in the call that was traced."""
+        known = [name for name in names if name in self.meanings]
+        found = {name: self.meanings[name].xreplace(self._examples) for name in known}
+        return {name: int(size) for name, size in found.items() if size.is_Integer}
 
     def knows(self, expression: sympy.Expr) -> bool:
         return all(symbol in self._sources for symbol in expression.free_symbols)

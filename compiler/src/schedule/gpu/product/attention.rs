@@ -16,7 +16,7 @@ use super::epilogue::{self, Finished, Waiting};
 use super::key_parts::KeyParts;
 use super::staging::{Operand, Source};
 use super::weights::{Rounding, Softmax, Weights};
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::gpu::variants::{Aligned, Variants, at_most};
 use crate::schedule::gpu::vectors::{MOST_LANES, full_lanes, lanes_dividing};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
@@ -181,9 +181,10 @@ fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
     };
     let tiling = Tiling { rows, columns, threads: THREADS, warp_columns: 1 };
     let lanes = lanes_dividing(width, full_lanes(body, &node.ty.count()));
-    task.gpu_stage(Skeleton::Attention, THREADS, lanes, |cx| {
+    let stage = task.gpu_stage(Skeleton::Attention, THREADS, lanes, |cx| {
         attention.emit(cx, &sources, tiling, [tile_depth, step])
-    })
+    });
+    Stage { speedup: format.speedup(task.machine), ..stage }
 }
 
 impl Attention<'_> {

@@ -13,13 +13,14 @@ use super::format::Format;
 use super::gemv;
 use super::pipeline::{DEPTH_BYTES, Pipeline};
 use super::staging::Operand;
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::quantized::block;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::map::elementwise;
 use crate::schedule::gpu::variants::{Aligned, Variants, at_most, exceeds};
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
-use crate::schedule::quantized::block;
-use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, batch_rank, scalar};
+use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, batch_rank};
 
 /// With fewer large tiles than this, smaller ones do better.
 const LEAST_LARGE_TILES: i64 = 64;
@@ -175,7 +176,9 @@ impl Product {
         }
         let pipeline = Pipeline { sources, format, tiling };
         let lanes = lanes_dividing(&self.n, full_lanes(task.body, &self.count()));
-        task.gpu_stage(Skeleton::Contraction, tiling.threads, lanes, |cx| self.emit(cx, &pipeline))
+        let stage = task
+            .gpu_stage(Skeleton::Contraction, tiling.threads, lanes, |cx| self.emit(cx, &pipeline));
+        Stage { speedup: format.speedup(task.machine), ..stage }
     }
 
     fn emit(&self, cx: &Emitter, pipeline: &Pipeline) -> Size {

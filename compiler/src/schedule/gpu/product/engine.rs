@@ -5,7 +5,7 @@ use opweld_ir::kernel::{Scalar, Val, WARP};
 
 use super::format::Format;
 use super::shared::{Position, SharedTile};
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::gpu::team::Team;
 
 /// The threads side by side in a block that uses FMAs.

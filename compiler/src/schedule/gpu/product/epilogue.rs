@@ -6,9 +6,9 @@ use opweld_ir::kernel::{Pointer, Val};
 use opweld_ir::{Size, Value};
 
 use super::engine::{Engine, Sums, Tiling};
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::vectors::store_all;
-use crate::schedule::scalar;
 
 /// What a row has to spare, so that the rows which a warp writes together are in different banks.
 const SKEW: i64 = 8;

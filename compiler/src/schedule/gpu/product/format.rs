@@ -1,13 +1,15 @@
 //! What the operands of a product are multiplied as, and whether they can be copied as they are.
 
 use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val};
-use opweld_ir::{DType, Op, PadMode, Size, Unary, Value};
+use opweld_ir::{DType, Op, PadMode, Precision, Size, Unary, Value};
 
-use crate::precision::Exact;
-use crate::schedule::emitter::Emitter;
-use crate::schedule::index::{Spread, broadcast, flatten};
-use crate::schedule::quantized::block;
-use crate::schedule::{Task, scalar};
+use crate::analysis::exact::Exact;
+use crate::schedule::Task;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::{Spread, broadcast, flatten};
+use crate::schedule::emit::quantized::block;
+use crate::schedule::emit::scalar;
+use crate::target::Machine;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Format {
@@ -45,6 +47,17 @@ impl Format {
 
     pub fn plain(dtype: DType) -> Self {
         Self { dtype: dtype.widened(), mma: None }
+    }
+
+    /// How much faster than FMAs its products are.
+    pub fn speedup(self, machine: &Machine) -> f64 {
+        let precision = match self.mma {
+            None => Precision::Fp32,
+            Some(MmaFormat::Tf32) => Precision::Tf32,
+            Some(MmaFormat::F16 | MmaFormat::Bf16) => Precision::Bf32,
+            Some(MmaFormat::E4M3 | MmaFormat::E5M2) => Precision::Fp8,
+        };
+        machine.speedup(precision).map_or(1.0, |speedup| speedup.products)
     }
 
     pub fn stored(self) -> Scalar {

@@ -8,12 +8,13 @@ use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{Graph, Op, Size, Value};
 
 use super::weights::Softmax;
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::map::elementwise;
 use crate::schedule::gpu::variants::exceeds;
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
-use crate::schedule::{Skeleton, Stage, Task, scalar};
+use crate::schedule::{Skeleton, Stage, Task};
 
 /// The fewest queries that a block takes.
 const QUERIES: i64 = 64;

@@ -7,8 +7,8 @@ use opweld_ir::kernel::Val;
 use super::engine::{Engine, Sums, Tiling};
 use super::format::Format;
 use super::staging::{Pending, Source};
-use crate::schedule::emitter::Emitter;
-use crate::schedule::pack::Range;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Range;
 
 /// A tile takes this much of each row of the left operand: one line of the cache.
 pub(super) const DEPTH_BYTES: i64 = 128;

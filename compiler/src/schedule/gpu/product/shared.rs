@@ -2,7 +2,7 @@
 
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::gpu::vectors::VECTOR_BYTES;
 
 /// So many vectors cover all the banks once.

@@ -6,9 +6,9 @@ use opweld_ir::{Size, Value};
 use super::format::{Format, Stored};
 use super::shared::{Position, SharedTile};
 use crate::schedule::Task;
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Spread;
 use crate::schedule::gpu::vectors::{MOST_LANES, VECTOR_BYTES, lanes_dividing};
-use crate::schedule::index::Spread;
 
 /// The most vectors that a thread keeps in registers while the engine works on an earlier tile.
 const MOST_PENDING: i64 = 4;

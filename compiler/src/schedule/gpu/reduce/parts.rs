@@ -18,12 +18,13 @@ use opweld_ir::{Size, Value};
 use super::plan::{IN_FLIGHT, Plan, Shape};
 use super::row::{Row, store};
 use crate::fuse::{Frame, Role};
+use crate::schedule::emit::passes::reduction_passes;
+use crate::schedule::emit::reduction::Reducer;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::WANTED_BLOCKS;
 use crate::schedule::gpu::team::Team;
 use crate::schedule::gpu::variants::{at_most, exceeds};
-use crate::schedule::passes::reduction_passes;
-use crate::schedule::reduction::Reducer;
-use crate::schedule::{Skeleton, Stage, Task, scalar};
+use crate::schedule::{Skeleton, Stage, Task};
 
 /// A block is through so many elements in about the time of the further launches. It is also the
 /// longest row that a block can hold, and so read only once.

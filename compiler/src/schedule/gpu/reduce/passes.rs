@@ -8,13 +8,13 @@ use super::plan::{IN_FLIGHT, NEIGHBOURS};
 use super::quantize::{Quantizer, handed_over};
 use super::row::{Row, Slot, store};
 use super::sums::Sums;
+use crate::analysis::rows::Rows;
 use crate::fuse::{Frame, Role};
-use crate::rows::Rows;
+use crate::schedule::emit::passes::reduction_passes;
+use crate::schedule::emit::reduction::Reducer;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::team::Team;
 use crate::schedule::gpu::vectors::lanes_dividing;
-use crate::schedule::passes::reduction_passes;
-use crate::schedule::reduction::Reducer;
-use crate::schedule::scalar;
 
 /// A sum that may be longer than this is kept in f64.
 const LONG_SUM: i64 = 4096;

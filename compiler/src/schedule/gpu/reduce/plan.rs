@@ -8,15 +8,15 @@ use super::quantize::Quantizer;
 use super::ragged::SECTOR_BYTES;
 use super::stash::{reduced_operands, stash_bytes};
 use super::sums::most_shared_turns;
-use crate::cost::estimate;
+use crate::analysis::rows::Rows;
 use crate::fuse::{Frame, Role};
-use crate::rows::Rows;
+use crate::schedule::emit::passes::{is_reduction, reduction_passes};
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::THREADS;
 use crate::schedule::gpu::team::power_of_two;
 use crate::schedule::gpu::variants::at_most;
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing, streams};
-use crate::schedule::passes::{is_reduction, reduction_passes};
-use crate::schedule::{Skeleton, Task, scalar};
+use crate::schedule::{Skeleton, Task};
 
 /// So many vectors for each thread keep the memory bus busy.
 pub(super) const IN_FLIGHT: i64 = 4;
@@ -154,7 +154,7 @@ impl Shape {
         };
         let vectors = if is_across { rows.len() } else { rows.len().floor_div(lanes) };
         let is_interleaved =
-            is_across || rows.run != 1 && rows.are_columns() && estimate(&rows.run) <= lanes as f64;
+            is_across || rows.run != 1 && rows.are_columns() && rows.run.expected() <= lanes as f64;
         let (members, most_members) = match is_interleaved {
             true => {
                 let side_by_side = rows
@@ -356,7 +356,7 @@ impl Load {
     fn of(body: &Graph, frame: &Frame) -> Self {
         let elements = frame.rows.elements();
         let is_large =
-            |&&input: &&Value| 2.0 * estimate(&body.ty(input).count()) >= estimate(&elements);
+            |&&input: &&Value| 2.0 * body.ty(input).count().expected() >= elements.expected();
         Self {
             operands: body.inputs().iter().filter(is_large).count().max(1) as i64,
             sums: frame.results(body, Role::Blocks).count() as i64,

@@ -9,12 +9,12 @@ use opweld_ir::{Blocks, DType, Graph, Op, Part, Size, Value};
 
 use super::row::Slot;
 use crate::fuse::{Band, Frame, Role};
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::passes::is_reduction;
+use crate::schedule::emit::quantized::block::{self, Encoder};
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::THREADS;
 use crate::schedule::gpu::team::Team;
-use crate::schedule::passes::is_reduction;
-use crate::schedule::quantized::block::{self, Encoder};
-use crate::schedule::scalar;
 
 /// The rows of a band that are read at a time. No word has more codes.
 const TOGETHER: i64 = 8;

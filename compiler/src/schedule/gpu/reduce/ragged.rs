@@ -6,8 +6,8 @@
 use opweld_ir::Size;
 use opweld_ir::kernel::Val;
 
-use crate::schedule::emitter::Emitter;
-use crate::schedule::index::Spread;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Spread;
 
 /// Memory moves in aligned pieces of this size.
 pub(super) const SECTOR_BYTES: i64 = 32;

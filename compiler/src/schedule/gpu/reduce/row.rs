@@ -9,11 +9,11 @@ use opweld_ir::{Size, Value};
 use super::plan::Plan;
 use super::ragged::Ragged;
 use super::stash::Stash;
-use crate::rows::Rows;
-use crate::schedule::emitter::Emitter;
+use crate::analysis::rows::Rows;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::point::Point;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::team::Team;
-use crate::schedule::point::Point;
-use crate::schedule::scalar;
 
 /// The offset of the element at `[runs, run]` in the row at `[outer, inner]`.
 pub(super) fn offset(rows: &Rows, row: &[Size; 2], place: &[Size; 2]) -> Size {

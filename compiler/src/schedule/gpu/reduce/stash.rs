@@ -8,10 +8,10 @@ use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{Graph, Op, Size};
 
 use super::plan::Plan;
-use crate::rows::Rows;
-use crate::schedule::emitter::Emitter;
-use crate::schedule::passes::{in_step, is_reduction};
-use crate::schedule::scalar;
+use crate::analysis::rows::Rows;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::passes::{in_step, is_reduction};
+use crate::schedule::emit::scalar;
 
 /// All the shared memory that a block can have on every GPU, less a word for each thread, in which
 /// teams combine their results.

@@ -8,10 +8,10 @@ use super::ragged::SECTOR_BYTES;
 use super::row::Slot;
 use super::stash::stash_bytes;
 use crate::fuse::{BlockSum, Frame};
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Range;
+use crate::schedule::emit::scalar;
 use crate::schedule::gpu::team::Team;
-use crate::schedule::pack::Range;
-use crate::schedule::scalar;
 
 /// The most teams that a block has for ragged rows.
 const MOST_TEAMS: i64 = 32;

@@ -18,9 +18,10 @@ use opweld_ir::{DType, Size, Update, Value};
 use super::THREADS;
 use super::variants::{Variants, at_most};
 use super::vectors::{full_lanes, lanes_dividing};
-use crate::schedule::emitter::Emitter;
-use crate::schedule::scatter::Scatter;
-use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, scalar};
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::scalar;
+use crate::schedule::emit::scatter::Scatter;
+use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 use sort::{Order, Sort};
 
 /// Up to so many indices, comparing each with all is quicker than the launches of a sort.

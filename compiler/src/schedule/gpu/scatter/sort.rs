@@ -12,10 +12,10 @@
 use opweld_ir::Size;
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 
-use crate::schedule::emitter::Emitter;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::scatter::Scatter;
 use crate::schedule::gpu::variants::exceeds;
 use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
-use crate::schedule::scatter::Scatter;
 use crate::schedule::{Skeleton, Stage, Task};
 
 const DIGIT_BITS: i64 = THREADS.ilog2() as i64;

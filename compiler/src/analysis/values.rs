@@ -1,0 +1,38 @@
+//! Where the values of a graph come from.
+
+use opweld_ir::{Graph, Node, Op, Tensor, Value};
+
+/// The first value that `is_passed` stops at, going back from `value` by first operands.
+pub(crate) fn behind(graph: &Graph, mut value: Value, is_passed: impl Fn(&Op) -> bool) -> Value {
+    while is_passed(&graph.node(value).op) {
+        value = graph.node(value).args[0];
+    }
+    value
+}
+
+/// The value whose memory holds `value`.
+pub(crate) fn base(graph: &Graph, value: Value) -> Value {
+    behind(graph, value, |op| matches!(op, Op::Reshape { .. }))
+}
+
+/// The data of `value`, if that and its shape are known now.
+pub(crate) fn constant(graph: &Graph, value: Value) -> Option<&Tensor> {
+    let Op::Constant(tensor) = &graph.node(base(graph, value)).op else { return None };
+    graph.ty(value).static_shape().and(Some(tensor))
+}
+
+/// For each value, whether it depends on no input.
+pub(crate) fn are_constant(graph: &Graph) -> Vec<bool> {
+    let mut is_constant: Vec<bool> = Vec::new();
+    for Node { op, args, .. } in graph.values().map(|value| graph.node(value)) {
+        let is_fixed = args.iter().all(|arg| is_constant[arg.index()]);
+        is_constant.push(is_fixed && !matches!(op, Op::Input(_)));
+    }
+    is_constant
+}
+
+/// Whether it is a matmul of more than one column. Any other becomes a reduction.
+pub(crate) fn is_tiled(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Matmul
+        && matches!(&graph.ty(node.args[1]).shape[..], [.., _, columns] if *columns != 1)
+}

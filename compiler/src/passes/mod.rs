@@ -1,0 +1,13 @@
+//! From a graph to a graph. [`crate::pipeline`] has their order.
+
+pub(crate) mod canonical;
+pub(crate) mod concat;
+pub(crate) mod fold;
+pub(crate) mod gemv;
+pub(crate) mod gradient;
+pub(crate) mod layout;
+pub(crate) mod precision;
+pub(crate) mod rewrite;
+mod sealed;
+pub(crate) mod split;
+pub(crate) mod usual;

@@ -1,0 +1,60 @@
+//! Keeps f32 weights in bf16 where that loses nothing, as when a checkpoint was widened for export.
+
+use itertools::Itertools;
+use opweld_codegen::in_parallel;
+use opweld_ir::{DType, Graph, GraphError, Op, Size, Value};
+use rustc_hash::FxHashMap;
+
+use super::narrow::narrowed;
+use crate::analysis::windows::TransposedWindows;
+use crate::passes::canonical::pruned;
+
+/// Smaller weights stay in the cache either way.
+const LEAST_BYTES: usize = 64 << 10;
+
+/// A product that is known to have more rows waits for its arithmetic, which widening adds to.
+const MOST_ROWS: i64 = 48;
+
+/// The graph must be canonical and folded, and stays canonical.
+pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
+    let weights = source.values().filter_map(|user| {
+        weight_position(source, user).map(|position| source.node(user).args[position])
+    });
+    let weights = weights.unique().collect_vec();
+    let narrow = in_parallel(&weights, |&weight| match &source.node(weight).op {
+        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => narrowed(tensor),
+        _ => None,
+    });
+    if narrow.iter().all(Option::is_none) {
+        return Ok(source.clone());
+    }
+    let narrow: FxHashMap<_, _> = weights.into_iter().zip(narrow).collect();
+    let graph = source.rebuild(|graph, value, args| {
+        let (node, mut args) = (source.node(value), args.to_vec());
+        let found = weight_position(source, value)
+            .and_then(|position| Some((position, narrow[&node.args[position]].clone()?)));
+        let Some((position, tensor)) = found else { return Ok(graph.copy(node, &args)) };
+        let widen = Op::Cast { to: DType::F32 };
+        args[position] = graph.constant(tensor);
+        if node.op != Op::Matmul {
+            let picked = graph.add(node.op.clone(), &args)?;
+            return graph.add(widen, &[picked]);
+        }
+        args[position] = graph.add(widen, &[args[position]])?;
+        Ok::<_, GraphError>(graph.copy(node, &args))
+    })?;
+    Ok(pruned(&graph))
+}
+
+/// The operand that is a table or a matrix. Filters are left for Winograd's forms.
+fn weight_position(graph: &Graph, user: Value) -> Option<usize> {
+    let node = graph.node(user);
+    let is_convolution = || TransposedWindows::of(graph, node.args[0]).is_some();
+    let has_many_rows =
+        || Size::product(&node.ty.shape[..node.ty.rank() - 1]).as_constant() > Some(MOST_ROWS);
+    match node.op {
+        Op::Gather { .. } => Some(0),
+        Op::Matmul if !is_convolution() && !has_many_rows() => Some(1),
+        _ => None,
+    }
+}

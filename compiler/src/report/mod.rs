@@ -1,0 +1,93 @@
+//! What a compilation does, for people: why, in what code, and whether rightly.
+
+pub(crate) mod anatomy;
+pub(crate) mod audit;
+mod estimate;
+pub(crate) mod explain;
+pub(crate) mod ptxas;
+
+use opweld_ir::{Graph, Tensor};
+
+use crate::analysis::sizes::sizes_or_hints;
+use crate::passes::precision::Policies;
+use crate::passes::usual::as_called;
+use crate::schedule::Scheduled;
+use crate::tune::tune;
+use crate::{Backend, Error, Options, pipeline};
+use explain::Explanation;
+
+/// The kernels that [`compile`](crate::compile()) gives for the first target.
+fn lower(graph: &Graph, options: &Options) -> Result<(Scheduled, Policies), Error> {
+    let (scheduled, policies) = pipeline::lower(graph, options)?;
+    Ok((tune(scheduled, options)?, policies))
+}
+
+/// Says what [`compile`](crate::compile()) would fuse for the first target, what it would not, and why.
+pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
+    explain_call(graph, options, None)
+}
+
+/// The same, with the estimates for a call on `inputs` and not for the expected sizes.
+pub fn explain_call(
+    graph: &Graph,
+    options: &Options,
+    inputs: Option<&[Tensor]>,
+) -> Result<Explanation, Error> {
+    options.check(graph)?;
+    let sizes = sizes_or_hints(&options.hinted(graph.clone()), inputs)?;
+    let graph = &as_called(graph, inputs.and(Some(&sizes)));
+    let (scheduled, policies) = lower(graph, options)?;
+    Explanation::of(graph, &scheduled, policies, &options.precision, &sizes)
+}
+
+/// A point in the pipeline whose result can be printed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// One graph for each kernel.
+    Fused,
+    /// The kernel IR.
+    Kernel,
+    /// LLVM IR, whichever back end the options choose.
+    Llvm,
+    /// The back end's assembly, or PTX for a CUDA target.
+    Assembly,
+    /// Cranelift's IR, whichever back end the options choose.
+    Clif,
+    /// One module with all the kernels, for a CUDA target.
+    Ptx,
+}
+
+/// The result of a stage for the first target, as text for people to read.
+pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Error> {
+    let backend = match stage {
+        Stage::Llvm => Backend::Llvm,
+        Stage::Clif => Backend::Cranelift,
+        _ => options.backend,
+    };
+    options.check(graph)?;
+    let (scheduled, _) = lower(&as_called(graph, None), &options.clone().backend(backend))?;
+    let (kernels, processor) = (scheduled.kernels().into_iter(), scheduled.machine.processor);
+    let parts: Result<Vec<_>, _> = match stage {
+        Stage::Fused => Ok(scheduled.groups().map(|(group, _)| group.body.to_string()).collect()),
+        Stage::Kernel => Ok(kernels.map(ToString::to_string).collect()),
+        Stage::Llvm => kernels.map(|kernel| opweld_codegen::llvm_ir(kernel, processor)).collect(),
+        Stage::Clif => kernels.map(|kernel| opweld_codegen::clif(kernel, processor)).collect(),
+        Stage::Ptx if !scheduled.machine.is_gpu() => return Err(Error::NoPtx(scheduled.target)),
+        Stage::Ptx | Stage::Assembly if scheduled.machine.is_gpu() => return scheduled.ptx(),
+        Stage::Ptx | Stage::Assembly => {
+            kernels.map(|kernel| opweld_codegen::assembly(kernel, backend, processor)).collect()
+        }
+    };
+    Ok(parts.map_err(Error::codegen)?.join("\n"))
+}
+
+/// The back end's step alone, for the first target, to be timed. It gives the size of the code.
+#[doc(hidden)]
+pub fn code_generator(
+    graph: &Graph,
+    options: &Options,
+) -> Result<impl Fn() -> Result<usize, Error> + use<>, Error> {
+    let (scheduled, _) = lower(&as_called(graph, None), options)?;
+    Ok(move || Ok(scheduled.generate(None)?.bytes.len()))
+}

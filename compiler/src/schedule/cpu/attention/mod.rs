@@ -1,0 +1,234 @@
+//! The attention skeleton: softmax(q kᵀ) v a block of keys at a time, with no score matrix.
+//!
+//! A tile of work is a block of one head's queries.
+
+mod products;
+mod single;
+mod softmax;
+
+use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::{DType, NanRows, Op, Size, Value};
+use opweld_runtime::plan::THREADS;
+
+use super::pack::{Matrix, Source};
+use super::sweep::Sweep;
+use super::tile::Tile;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::scalar;
+use crate::schedule::{Skeleton, Stage, Task};
+
+/// The keys in a block. A tile's scores for them stay in the first-level cache.
+const KEYS: i64 = 384;
+
+/// The most queries in a block. The keys and values are packed once for each.
+const QUERIES: i64 = 528;
+
+struct Attention<'a> {
+    value: Value,
+    /// q, k, v and perhaps a mask.
+    args: &'a [Value],
+    batch_shape: &'a [Size],
+    queries: &'a Size,
+    keys: &'a Size,
+    depth: &'a Size,
+    width: &'a Size,
+    scale: Option<f64>,
+    causal: bool,
+    nan_rows: NanRows,
+    wide: DType,
+    tile: Tile,
+    block_keys: i64,
+}
+
+/// A thread's memory.
+struct Scratch<'b> {
+    queries: Matrix<'b>,
+    /// A row is a panel.
+    keys: Matrix<'b>,
+    values: Matrix<'b>,
+    scores: Matrix<'b>,
+    /// For each query: the weighted sum of values, the sum of the weights lane by lane, and the
+    /// greatest score.
+    sums: Matrix<'b>,
+    totals: Matrix<'b>,
+    peaks: Pointer<'b>,
+    /// For each row of a tile: what to take from its scores, and what to multiply its sums by.
+    shifts: Pointer<'b>,
+    decays: Pointer<'b>,
+}
+
+/// A tile's queries against a block of keys.
+struct Patch<'a, 'b> {
+    head: &'a [Size],
+    /// The first query, its row in the block, and how many there are.
+    query: Val<'b>,
+    row: Val<'b>,
+    rows: Val<'b>,
+    /// The first key, and how many there are.
+    key: Val<'b>,
+    keys: Val<'b>,
+}
+
+pub(super) fn schedule(task: Task, value: Value) -> Stage {
+    let node = task.body.node(value);
+    let Op::Attention { scale, causal, nan_rows } = node.op else {
+        unreachable!("the skeleton was chosen by this op")
+    };
+    let matrices =
+        |value| task.body.ty(value).shape.split_last_chunk().expect("attention is of matrices");
+    let (batch_shape, [queries, width]) = matrices(value);
+    let (_, [keys, depth]) = matrices(node.args[1]);
+    let wide = node.ty.dtype.widened();
+    let lanes = task.lanes(scalar::held_as(wide));
+    let scale = scale.map(|scale| scale.get());
+    let tile = Tile::tuned(task, task.machine.attention_tile, lanes);
+    let attention = Attention {
+        value,
+        args: &node.args,
+        batch_shape,
+        queries,
+        keys,
+        depth,
+        width,
+        scale,
+        causal,
+        nan_rows,
+        wide,
+        tile,
+        block_keys: task.knobs.get("keys", KEYS, [192, 768]),
+    };
+    task.stage(Skeleton::Attention, lanes, |cx| attention.emit(cx))
+}
+
+impl Attention<'_> {
+    fn held(&self) -> Scalar {
+        scalar::held_as(self.wide)
+    }
+
+    fn emit(&self, cx: &Emitter) -> Size {
+        let (b, tile, heads) = (cx.b, self.tile, Size::product(self.batch_shape));
+        let for_threads = (Size::symbol(THREADS) * 2).ceil_div(heads.maximum(1));
+        let most = cx.task.knobs.get("queries", QUERIES, [132, 264, 1056]);
+        let wanted = self.queries.ceil_div(most).maximum(for_threads).maximum(1);
+        let block_rows = self.queries.ceil_div(wanted).ceil_div(tile.rows) * tile.rows;
+        let blocks = self.queries.ceil_div(block_rows.maximum(1));
+        let (scratch, is_single) = (self.scratch(cx, &block_rows), self.is_single(cx));
+
+        let (first, end) = cx.tiles();
+        b.repeat(first, end, 1, |work| {
+            let number = cx.uniform(work.floor_div(cx.size(&blocks)), &heads);
+            let top = work.floor_mod(cx.size(&blocks)) * cx.size(&block_rows);
+            let head = &cx.unflatten(&number, self.batch_shape);
+            let bottom = (top + cx.size(&block_rows)).min(cx.size(self.queries));
+            self.begin(cx, &scratch, head, (top, bottom));
+            let visible = |bottom| {
+                if self.causal { cx.size(self.keys).min(bottom) } else { cx.size(self.keys) }
+            };
+            b.repeat(0, visible(bottom), self.block_keys, |key| {
+                b.when(!is_single, || {
+                    let end = (key + self.block_keys).min(visible(bottom));
+                    self.pack_keys_and_values(cx, &scratch, head, (key, end))
+                });
+                b.repeat(top, bottom, tile.rows, |query| {
+                    let (rows, row) = ((bottom - query).min(tile.rows), query - top);
+                    let keys = (visible(query + rows) - key).min(self.block_keys);
+                    let patch = Patch { head, query, row, rows, key, keys };
+                    b.when(keys.gt(0), || self.attend(cx, &scratch, &patch, is_single));
+                });
+            });
+            b.repeat(top, bottom, 1, |query| {
+                let row = query - top;
+                self.finish(
+                    cx,
+                    &scratch,
+                    row,
+                    &(&number * self.queries + cx.uniform(query, self.queries)),
+                );
+            });
+        });
+        heads * blocks
+    }
+
+    fn attend<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        scratch: &Scratch<'b>,
+        patch: &Patch<'_, 'b>,
+        is_single: Val<'b>,
+    ) {
+        cx.b.branch(
+            is_single,
+            || self.score_single(cx, scratch, patch),
+            || self.score(cx, scratch, patch),
+        );
+        self.scale_and_mask(cx, scratch, patch);
+        self.weigh(cx, scratch, patch);
+        cx.b.branch(
+            is_single,
+            || self.accumulate_single(cx, scratch, patch),
+            || self.accumulate(cx, scratch, patch),
+        );
+    }
+
+    fn scratch<'b>(&self, cx: &Emitter<'b>, block_rows: &Size) -> Scratch<'b> {
+        let (held, lanes, columns) = (self.held(), self.tile.lanes, self.tile.columns());
+        let value_panels = self.width.ceil_div(columns);
+        // Vectors of per-row figures may reach past a tile's rows.
+        let per_row = |rows: Size| cx.scratch(held, rows + lanes);
+        Scratch {
+            queries: cx.matrix(held, block_rows, self.depth),
+            keys: cx.matrix(
+                held,
+                self.block_keys / columns,
+                self.depth.ceil_div(lanes) * lanes * columns,
+            ),
+            values: cx.matrix(held, &value_panels, self.block_keys * columns),
+            scores: cx.matrix(held, self.tile.rows, self.block_keys),
+            sums: cx.matrix(held, block_rows, value_panels * columns),
+            totals: cx.matrix(held, block_rows, lanes),
+            peaks: per_row(block_rows.clone()),
+            shifts: per_row(self.tile.rows.into()),
+            decays: per_row(self.tile.rows.into()),
+        }
+    }
+
+    fn begin<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        scratch: &Scratch<'b>,
+        head: &[Size],
+        queries: (Val<'b>, Val<'b>),
+    ) {
+        let height = (queries.1 - queries.0).ceil_div(self.tile.rows) * self.tile.rows;
+        let index = |_: &Emitter, row: &Size, column: &Size| {
+            [head, &[row.clone(), column.clone()]].concat()
+        };
+        let source =
+            Source { value: self.args[0], rows: self.queries, columns: self.depth, index: &index };
+        let whole = (cx.b.index(0), cx.size(self.depth));
+        source.pack_rows(cx, scratch.queries, queries, whole, height);
+        for matrix in [scratch.sums, scratch.totals] {
+            cx.clear(matrix.start, height * matrix.stride, self.held());
+        }
+        let lowest = cx.b.float(self.held(), f64::NEG_INFINITY).splat(cx.lanes);
+        cx.b.repeat(0, height, self.tile.lanes, |row| scratch.peaks.at(row).store(lowest));
+    }
+
+    /// Divides a row's sums by its total weight, and runs the epilogue. `number` counts through all heads.
+    fn finish<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, row: Val<'b>, number: &Size) {
+        let total = scratch.totals.row(row).load(cx.lanes).fold_lanes(|a, b| a + b);
+        let is_dropped = match self.nan_rows {
+            NanRows::ZeroAll => !total.gt(0.0),
+            NanRows::Keep => cx.size(self.keys).eq(0),
+            _ => total.eq(0.0),
+        };
+        let factor =
+            is_dropped.select(cx.b.float(self.held(), 0.0), cx.b.float(self.held(), 1.0) / total);
+        Sweep::plain(self.width).all(cx, |step| {
+            let mut point = cx.point(step.tail);
+            let sums = scratch.sums.row(row).at(step.first).load(cx.lanes);
+            point.give(self.value, scalar::round(sums * factor, cx.body.ty(self.value).dtype));
+            point.store_all(&(number * self.width + &step.index));
+        });
+    }
+}

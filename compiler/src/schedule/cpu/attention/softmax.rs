@@ -1,0 +1,102 @@
+//! The online softmax. Each query keeps the greatest score so far, and its sums are scaled down
+//! whenever that rises.
+
+use opweld_ir::NanRows;
+use opweld_ir::kernel::{Scalar, UnaryOp, Val};
+
+use super::{Attention, Patch, Scratch};
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Spread;
+
+impl Attention<'_> {
+    /// Also leaves each row's greatest score in `shifts`.
+    pub(super) fn scale_and_mask<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        scratch: &Scratch<'b>,
+        patch: &Patch<'_, 'b>,
+    ) {
+        let (b, hidden) = (cx.b, cx.b.float(self.held(), f64::NEG_INFINITY));
+        let default_scale = || {
+            b.float(self.held(), 1.0)
+                / cx.size(self.depth).max(1).to(self.held()).unary(UnaryOp::Sqrt)
+        };
+        let scale = self.scale.map_or_else(default_scale, |scale| b.float(self.held(), scale));
+        b.repeat(0, patch.rows, 1, |row| {
+            let (peak, query) = (b.variable(hidden.splat(cx.lanes)), patch.query + row);
+            let shown = if self.causal {
+                (query + 1 - patch.key).min(patch.keys).max(0)
+            } else {
+                patch.keys
+            };
+            let visit = |key: Val<'b>, tail: Option<Val<'b>>| {
+                let place = scratch.scores.row(row).at(key);
+                let mut score =
+                    self.masked(cx, patch, (query, key), tail, place.load(cx.lanes), scale);
+                score = tail.map_or(score, |tail| tail.select(score, hidden));
+                place.store(score);
+                // A NaN is passed over here, and reaches the sums through its own weight.
+                peak.set(peak.get().max(score));
+            };
+            let whole = shown.floor_div(self.tile.lanes) * self.tile.lanes;
+            b.repeat(0, whole, self.tile.lanes, |key| visit(key, None));
+            b.repeat(whole, patch.keys, self.tile.lanes, |key| {
+                let hide = || scratch.scores.row(row).at(key).store(hidden.splat(cx.lanes));
+                b.branch(key.lt(shown), || visit(key, Some(cx.first_lanes(shown - key))), hide);
+            });
+            scratch.shifts.at(row).store(peak.get().fold_lanes(Val::max));
+        });
+    }
+
+    fn masked<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        patch: &Patch<'_, 'b>,
+        (query, key): (Val<'b>, Val<'b>),
+        tail: Option<Val<'b>>,
+        product: Val<'b>,
+        scale: Val<'b>,
+    ) -> Val<'b> {
+        let Some(&mask) = self.args.get(3) else { return product * scale };
+        let row = cx.uniform(query, self.queries);
+        let column = cx.name(Spread::Consecutive(patch.key + key), self.keys);
+        let index = [patch.head, &[row, column]].concat();
+        match cx.point(tail).broadcast_at(mask, &index) {
+            shown if shown.scalar() == Scalar::Bool => {
+                shown.select(product * scale, f64::NEG_INFINITY)
+            }
+            bias => product * scale + bias,
+        }
+    }
+
+    /// Turns scores into weights, and finds what the earlier ones must decay by.
+    pub(super) fn weigh<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, patch: &Patch<'_, 'b>) {
+        let (b, zero) = (cx.b, cx.b.float(self.held(), 0.0));
+        let scrubbed = |x: Val<'b>| {
+            if self.nan_rows == NanRows::ZeroAll { x.is_nan().select(zero, x) } else { x }
+        };
+        b.repeat(0, self.tile.rows, self.tile.lanes, |row| {
+            let rows = Some(cx.first_lanes(patch.rows - row));
+            let peaks = scratch.peaks.at(patch.row + row);
+            let old = peaks.load_masked(cx.lanes, rows);
+            let new = old.max(scratch.shifts.at(row).load_masked(cx.lanes, rows));
+            // While every score is -inf, every weight is to be zero, not NaN.
+            let shift = new.eq(f64::NEG_INFINITY).select(zero, new);
+            peaks.store_masked(new, rows);
+            scratch.shifts.at(row).store(shift);
+            scratch.decays.at(row).store(scrubbed((old - shift).normal_exp_of_nonpositive()));
+        });
+        b.repeat(0, patch.rows, 1, |row| {
+            let shift = scratch.shifts.at(row).load(1);
+            let totals = scratch.totals.row(patch.row + row);
+            let total = b.variable(totals.load(cx.lanes) * scratch.decays.at(row).load(1));
+            b.repeat(0, patch.keys, self.tile.lanes, |key| {
+                let place = scratch.scores.row(row).at(key);
+                let weight = (place.load(cx.lanes) - shift).normal_exp_of_nonpositive();
+                total.set(total.get() + weight);
+                place.store(scrubbed(weight));
+            });
+            totals.store(total.get());
+        });
+    }
+}

@@ -1,0 +1,92 @@
+//! The contraction skeleton: matmul, with prologues on its operands and an epilogue on its result.
+//!
+//! A tile of work is a block of rows by a block of panels. The rows are packed into the
+//! second-level cache, and each panel of the right operand streams past them while the next one is
+//! fetched. How the work is cut never changes the order of a sum.
+
+mod blocking;
+mod coded;
+mod nest;
+mod panels;
+mod patches;
+mod right;
+
+use opweld_ir::kernel::Scalar;
+use opweld_ir::{DType, Size, Value};
+
+use crate::analysis::exact::fits_bf16;
+use crate::schedule::emit::scalar;
+use crate::schedule::{Schedule, Skeleton, Task, batch_rank};
+use blocking::Blocking;
+use coded::Coded;
+pub(crate) use coded::is_packable;
+use nest::Nest;
+pub(crate) use panels::Panels;
+use patches::Patches;
+use right::Right;
+
+/// A product of `batch` matrices of `m` by `k` with as many of `k` by `n`.
+struct Product<'a> {
+    value: Value,
+    left: Value,
+    right: Value,
+    /// The result's axes but the last, and the right operand's but the last two.
+    row_shape: &'a [Size],
+    right_batch: &'a [Size],
+    batch: Size,
+    m: Size,
+    k: Size,
+    n: Size,
+    /// What the sums are made in.
+    wide: DType,
+    /// Whether the operands are packed as pairs of bf16, for the machine's dot product.
+    is_paired: bool,
+    coded: Option<Coded>,
+}
+
+pub(super) fn schedule(task: Task, value: Value) -> Schedule {
+    let product = &Product::of(task, value);
+    if let Some(patches) = Patches::of(task, product) {
+        return patches.schedule(task);
+    }
+    let blocking = &Blocking::of(task, product);
+    let (right, lanes) = (&Right::of(task, product, blocking), task.lanes(product.held()));
+    let pack = right
+        .is_packed_ahead()
+        .then(|| task.stage(Skeleton::Pack, lanes, |cx| right.pack_ahead(cx)));
+    let multiply = task
+        .stage(Skeleton::Contraction, lanes, |cx| Nest::new(cx, product, blocking, right).emit());
+    Schedule {
+        stages: pack.into_iter().chain([multiply]).collect(),
+        panels: right.source(),
+        is_paired: product.is_paired,
+    }
+}
+
+impl<'a> Product<'a> {
+    fn of(task: Task<'a>, value: Value) -> Self {
+        let (body, node) = (task.body, task.body.node(value));
+        let (left, right, wide) = (node.args[0], node.args[1], node.ty.dtype.widened());
+        let (right_batch, [k, n]) =
+            body.ty(right).shape.split_last_chunk().expect("the graph is canonical");
+        let row_shape = &node.ty.shape[..node.ty.rank() - 1];
+        let shared = batch_rank(body, value);
+        let (batch, m) = (Size::product(&row_shape[..shared]), Size::product(&row_shape[shared..]));
+        let (k, n) = (k.clone(), n.clone());
+        let is_paired = task.machine.dots_pairs
+            && wide == DType::F32
+            && fits_bf16(body, left)
+            && fits_bf16(body, right);
+        let coded = Coded::of(task, right);
+        Self { value, left, right, row_shape, right_batch, batch, m, k, n, wide, is_paired, coded }
+    }
+
+    /// The entries of the inner axis in one packed element.
+    fn group(&self) -> i64 {
+        1 + i64::from(self.is_paired)
+    }
+
+    fn held(&self) -> Scalar {
+        scalar::held_as(self.wide)
+    }
+}

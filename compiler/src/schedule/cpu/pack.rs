@@ -1,0 +1,267 @@
+//! Lays operands out for the register tile, running their prologues on the way.
+
+use opweld_ir::kernel::{Operand, Pointer, Scalar, Val};
+use opweld_ir::{Graph, Op, Size, Value};
+
+use super::sweep::{Step, Sweep};
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Range;
+use crate::schedule::emit::scalar;
+
+/// The most runs of a window whose copying is unrolled.
+const MOST_UNROLLED: i64 = 32;
+
+/// Rows at a fixed distance from each other.
+#[derive(Clone, Copy)]
+pub(super) struct Matrix<'b> {
+    pub start: Pointer<'b>,
+    pub stride: Val<'b>,
+}
+
+impl<'b> Matrix<'b> {
+    pub fn row(self, row: impl Operand<'b>) -> Pointer<'b> {
+        self.start.at(self.stride * row)
+    }
+
+    /// The matrix from `row` on.
+    pub fn below(self, row: Val<'b>) -> Self {
+        Self { start: self.row(row), ..self }
+    }
+}
+
+impl<'b> Emitter<'b> {
+    /// A matrix in scratch memory. Its rows are an odd number of vectors apart, and so fall in
+    /// different sets of the cache. There is room for one more vector after the last.
+    pub(super) fn matrix(
+        &self,
+        of: Scalar,
+        rows: impl Into<Size>,
+        columns: impl Into<Size>,
+    ) -> Matrix<'b> {
+        let lanes = self.lanes as i64;
+        let stride = (columns.into().ceil_div(lanes).floor_div(2) * 2 + 1) * lanes;
+        Matrix {
+            start: self.scratch(of, rows.into() * &stride + lanes),
+            stride: self.size(&stride),
+        }
+    }
+
+    /// Zeroes `count` elements, rounded up to whole vectors.
+    pub fn clear(&self, start: Pointer<'b>, count: Val<'b>, of: Scalar) {
+        self.b.repeat(0, count, self.lanes as i64, |offset| {
+            start.at(offset).store(self.b.integer(of, 0).splat(self.lanes))
+        });
+    }
+}
+
+/// A value of the body, seen as a matrix.
+pub(super) struct Source<'s> {
+    pub value: Value,
+    pub rows: &'s Size,
+    pub columns: &'s Size,
+    /// The index of the element at a row and a column, before broadcasting.
+    pub index: &'s dyn Fn(&Emitter, &Size, &Size) -> Vec<Size>,
+}
+
+/// The number of entries in each of the sliding windows that `value` is computed from, if any.
+pub(super) fn window_entries(body: &Graph, value: Value) -> Option<Size> {
+    let mut entries: Vec<Option<Size>> = Vec::new();
+    for node in body.values().map(|value| body.node(value)) {
+        let inherited = node.args.iter().find_map(|arg| entries[arg.index()].clone());
+        entries.push(match &node.op {
+            Op::Window { len, .. } => Some(inherited.unwrap_or(1.into()) * len),
+            _ => inherited,
+        });
+    }
+    entries.swap_remove(value.index())
+}
+
+impl Source<'_> {
+    fn scalar(&self, cx: &Emitter) -> Scalar {
+        scalar::held_as(cx.body.ty(self.value).dtype)
+    }
+
+    /// The best sweep along a row, and its cost.
+    fn sweep(&self, cx: &Emitter) -> (Sweep, f64) {
+        Sweep::fitted(cx, self.columns, |cx, column| {
+            let row = cx.uniform(cx.tiles().0, self.rows);
+            cx.point(None).broadcast_at(self.value, &(self.index)(cx, &row, column));
+        })
+    }
+
+    /// For a matrix of windows, the innermost of the axes that its rows, and its columns, were
+    /// joined from. Along these, no index needs a division.
+    fn innermost(&self, cx: &Emitter) -> Option<[Size; 2]> {
+        let mut node = cx.body.node(self.value);
+        if let Op::Cast { .. } = node.op {
+            node = cx.body.node(node.args[0]);
+        }
+        if !matches!(node.op, Op::Reshape { .. }) || window_entries(cx.body, self.value).is_none() {
+            return None;
+        }
+        let shape = &cx.body.ty(node.args[0]).shape;
+        let split =
+            (0..shape.len()).find(|&axis| Size::product(&shape[axis..]) == *self.columns)?;
+        let last = |axes: &[Size]| axes.iter().rfind(|size| **size != 1).cloned();
+        let line = last(&shape[..split]).filter(|line| self.rows.exact_div(line).is_some())?;
+        Some([line, last(&shape[split..])?])
+    }
+
+    /// `to` is where the row's first column would go. Only the `stored` lanes are written.
+    fn copy<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Pointer<'b>,
+        row: &Size,
+        step: &Step<'b>,
+        stored: Option<Val<'b>>,
+    ) {
+        let values =
+            cx.point(step.tail).broadcast_at(self.value, &(self.index)(cx, row, &step.index));
+        // Only what bf16 holds exactly is packed that narrowly.
+        let is_narrowed = to.scalar() != values.scalar();
+        let values =
+            if is_narrowed { (values.bits(Scalar::I32) >> 16).to(Scalar::I16) } else { values };
+        to.at(step.first).store_masked(values.splat(cx.lanes), stored);
+    }
+
+    /// Copies a block to `to`, and zeroes its rows from there up to `height`. Masked stores are slow,
+    /// so up to a vector after each row is overwritten too.
+    pub fn pack_rows<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Matrix<'b>,
+        rows: Range<'b>,
+        columns: Range<'b>,
+        height: Val<'b>,
+    ) {
+        self.copy_block(cx, to, (rows, columns), height, true);
+    }
+
+    fn copy_block<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Matrix<'b>,
+        (rows, columns): (Range<'b>, Range<'b>),
+        height: Val<'b>,
+        may_overrun: bool,
+    ) {
+        let ((sweep, _), innermost) = (self.sweep(cx), self.innermost(cx));
+        // A run of less than a vector takes longer to find than to copy. Unrolled, the runs of a
+        // window share their masks, and their places are found once for a line.
+        let short_run = innermost.as_ref().and_then(|[_, run]| run.as_constant());
+        let parts = match (short_run, columns.0.as_integer(), columns.1.as_integer()) {
+            (Some(run), Some(0), Some(end))
+                if (1..cx.lanes as i64).contains(&run)
+                    && end <= run * MOST_UNROLLED
+                    && !sweep.is_whole(cx) =>
+            {
+                let bounds = |start| (cx.b.index(start), cx.b.index(end.min(start + run)));
+                (0..end).step_by(run as usize).map(bounds).collect()
+            }
+            _ => vec![columns],
+        };
+        let pack_row = |row: Val<'b>, index: Size| {
+            let to = to.row(row - rows.0).at(-columns.0);
+            for &(start, end) in &parts {
+                sweep.over(cx, start, end, |step| {
+                    self.copy(cx, to, &index, &step, step.tail.filter(|_| !may_overrun))
+                });
+            }
+        };
+        match &innermost {
+            None => cx.b.repeat(rows.0, rows.1, 1, |row| pack_row(row, cx.uniform(row, self.rows))),
+            Some([len, _]) => {
+                let (lines, step) = (self.rows.exact_div(len).unwrap_or_default(), cx.size(len));
+                cx.b.repeat(rows.0.floor_div(step), rows.1.ceil_div(step), 1, |line| {
+                    let (first, index) = (line * step, cx.uniform(line, &lines) * len);
+                    cx.b.repeat((rows.0 - first).max(0), (rows.1 - first).min(step), 1, |place| {
+                        pack_row(first + place, index + cx.uniform(place, len))
+                    });
+                })
+            }
+        }
+        cx.b.repeat(rows.1 - rows.0, height, 1, |row| {
+            cx.clear(to.row(row), columns.1 - columns.0, to.start.scalar())
+        });
+    }
+
+    /// Copies a narrow block that has a column for each window, and `entries` rows for each channel.
+    /// The channels are the inner loop, since they all have the pad in the same place.
+    fn pack_windows<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        to: Matrix<'b>,
+        rows: Range<'b>,
+        columns: Range<'b>,
+        entries: &Size,
+    ) {
+        let channels = self.rows.exact_div(entries).unwrap_or_default();
+        let period = cx.size(entries);
+        self.sweep(cx).0.over(cx, columns.0, columns.1, |step| {
+            cx.b.repeat(0, period, 1, |entry| {
+                let [first, end] = [rows.0, rows.1].map(|row| (row - entry).ceil_div(period));
+                let within = cx.uniform(entry, entries);
+                cx.b.repeat(first, end, 1, |channel| {
+                    let to = to.row(channel * period + (entry - rows.0)).at(-columns.0);
+                    self.copy(
+                        cx,
+                        to,
+                        &(cx.uniform(channel, &channels) * entries + within),
+                        &step,
+                        step.tail,
+                    );
+                });
+            });
+        });
+    }
+
+    /// Copies `rows` of the `width` columns from `first` on to a panel, with zeros past the last
+    /// column. The panel has room for a whole number of vectors' worth of rows, up to `most_rows`.
+    pub fn pack_panel<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        panel: Pointer<'b>,
+        rows: Range<'b>,
+        most_rows: &Size,
+        first: Val<'b>,
+        width: i64,
+    ) {
+        let (lanes, height) = (cx.lanes as i64, rows.1 - rows.0);
+        let to = Matrix { start: panel, stride: cx.b.index(width) };
+        let end = (first + width).min(cx.size(self.columns));
+        let index = |cx: &Emitter, row: &Size, column: &Size| (self.index)(cx, column, row);
+        let transposed =
+            Source { value: self.value, rows: self.columns, columns: self.rows, index: &index };
+        // Transposing in registers costs about as much as one more load for each vector.
+        if self.sweep(cx).1 <= transposed.sweep(cx).1 + 1.0 {
+            cx.b.when((end - first).lt(width), || cx.clear(panel, height * width, self.scalar(cx)));
+            return match window_entries(cx.body, self.value) {
+                Some(entries) if self.rows.exact_div(&entries).is_some() => {
+                    self.pack_windows(cx, to, rows, (first, end), &entries)
+                }
+                _ => self.copy_block(cx, to, (rows, (first, end)), height, false),
+            };
+        }
+        let staged = cx.matrix(self.scalar(cx), lanes, most_rows);
+        cx.b.repeat(0, width, lanes, |column| {
+            let start = (first + column).min(end);
+            transposed.pack_rows(
+                cx,
+                staged,
+                (start, (start + lanes).min(end)),
+                rows,
+                cx.b.index(lanes),
+            );
+            cx.b.repeat(0, height, lanes, |row| {
+                let block = (0..lanes)
+                    .map(|line| staged.start.at(row).at(staged.stride * line).load(cx.lanes))
+                    .collect();
+                let corner = to.row(row).at(column);
+                (0..lanes)
+                    .zip(Val::transpose(block))
+                    .for_each(|(line, vector)| corner.at(line * width).store(vector));
+            });
+        });
+    }
+}

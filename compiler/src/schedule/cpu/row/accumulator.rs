@@ -1,0 +1,61 @@
+//! A reduction along the lanes, while it is being made.
+
+use itertools::Itertools;
+use opweld_ir::Value;
+use opweld_ir::kernel::{Scalar, Val, Variable};
+
+use crate::schedule::cpu::sweep::Step;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::reduction::Reducer;
+
+/// Sums of more elements than this are made in blocks, which are added up in f64.
+pub(super) const BLOCK: i64 = 4096;
+
+pub(super) struct Accumulator<'b> {
+    reducer: Reducer<'b>,
+    /// One for each vector of an unrolled sweep.
+    partials: Vec<Variable<'b>>,
+    /// The earlier blocks, if there may be any.
+    totals: Option<Variable<'b>>,
+}
+
+impl<'b> Accumulator<'b> {
+    pub fn new(cx: &Emitter<'b>, reduction: Value, unroll: usize) -> Self {
+        let reducer = Reducer::of(cx, reduction);
+        let partials =
+            (0..unroll).map(|_| cx.b.variable(reducer.identity.splat(cx.lanes))).collect();
+        let totals = reducer
+            .is_sum_beyond(BLOCK)
+            .then(|| cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(cx.lanes)));
+        Self { reducer, partials, totals }
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.totals.is_some()
+    }
+
+    pub fn take(&self, step: &Step<'b>, terms: Val<'b>) {
+        let partial = self.partials[step.slot];
+        let terms = step.tail.map_or(terms, |tail| tail.select(terms, self.reducer.identity));
+        partial.set(self.reducer.combine(partial.get(), terms));
+    }
+
+    pub fn end_block(&self) {
+        if let Some(totals) = self.totals {
+            totals.set(totals.get() + self.combined().to(Scalar::F64));
+            self.partials.iter().for_each(|partial| partial.set(self.reducer.identity));
+        }
+    }
+
+    pub fn finish(&self) -> Val<'b> {
+        self.reducer.finish(match self.totals {
+            Some(totals) => totals.get().fold_lanes(|a, b| a + b),
+            None => self.combined().fold_lanes(|a, b| self.reducer.combine(a, b)),
+        })
+    }
+
+    fn combined(&self) -> Val<'b> {
+        let partials = self.partials.iter().map(|partial| partial.get());
+        partials.tree_reduce(|a, b| self.reducer.combine(a, b)).unwrap_or(self.reducer.identity)
+    }
+}

@@ -1,0 +1,102 @@
+//! Running sums, with a prologue and an epilogue. Floats are summed in f64.
+
+use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::{Size, Value};
+
+use super::sweep::Sweep;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Spread;
+use crate::schedule::emit::scalar;
+use crate::schedule::{Skeleton, Stage, Task};
+
+/// The columns in a tile.
+const STRIP: i64 = 256;
+
+/// The operand as matrices of `len` by `width`, summed down their columns.
+struct Scan {
+    value: Value,
+    outer: Size,
+    len: Size,
+    width: Size,
+    reverse: bool,
+    wide: Scalar,
+}
+
+pub(super) fn schedule(task: Task, value: Value, axis: usize, reverse: bool) -> Stage {
+    let ty = task.body.ty(value);
+    let (outer, width) = (Size::product(&ty.shape[..axis]), Size::product(&ty.shape[axis + 1..]));
+    let wide = if ty.dtype.is_float() { Scalar::F64 } else { scalar::held_as(ty.dtype) };
+    let scan = Scan { value, outer, len: ty.shape[axis].clone(), width, reverse, wide };
+    task.stage(Skeleton::Scan, task.lanes(Scalar::F32), |cx| {
+        if scan.width == 1 { scan.along_lanes(cx) } else { scan.down_columns(cx) }
+    })
+}
+
+impl Scan {
+    /// Stores the results at `offset`, from the sums that `accumulate` makes of the terms there.
+    fn step<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        offset: &Size,
+        tail: Option<Val<'b>>,
+        accumulate: impl FnOnce(Val<'b>) -> Val<'b>,
+    ) {
+        let (node, mut point) = (cx.body.node(self.value), cx.point(tail));
+        let terms = point.at_offset(node.args[0], offset).to(self.wide).splat(cx.lanes);
+        point.give(self.value, scalar::round(accumulate(terms), node.ty.dtype));
+        point.store_all(offset);
+    }
+
+    /// Within a vector, each round adds the lanes twice as far back as the last did.
+    fn along_lanes(&self, cx: &Emitter) -> Size {
+        let ((first, end), len, lanes) = (cx.tiles(), cx.size(&self.len), cx.lanes);
+        let (zero, vectors) = (cx.b.integer(self.wide, 0).splat(lanes), len.ceil_div(lanes as i64));
+        cx.b.repeat(first, end, 1, |row| {
+            let (origin, carried) = (cx.uniform(row, &self.outer) * &self.len, cx.b.variable(zero));
+            cx.b.repeat(0, vectors, 1, |number| {
+                let start = if self.reverse { vectors - 1 - number } else { number } * lanes as i64;
+                let tail = cx.first_lanes(len - start);
+                let column = cx.name(Spread::Consecutive(start), &self.len.maximum(2));
+                self.step(cx, &(&origin + column), Some(tail), |terms| {
+                    let sums = (0..lanes.ilog2()).map(|round| 1 << round).fold(
+                        tail.select(terms, zero),
+                        |sums, back| match self.reverse {
+                            true => sums + sums.shuffle(zero, back..lanes + back),
+                            false => sums + zero.shuffle(sums, lanes - back..2 * lanes - back),
+                        },
+                    );
+                    let before = carried.get();
+                    carried.set(before + sums.lane(if self.reverse { 0 } else { lanes - 1 }));
+                    before + sums
+                });
+            });
+        });
+        self.outer.clone()
+    }
+
+    fn down_columns(&self, cx: &Emitter) -> Size {
+        let ((first, end), len, strips) =
+            (cx.tiles(), cx.size(&self.len), self.width.ceil_div(STRIP));
+        let sums = cx.scratch(self.wide, STRIP);
+        cx.b.repeat(first, end, 1, |tile| {
+            let outer = cx.uniform(tile.floor_div(cx.size(&strips)), &self.outer);
+            let start = tile.floor_mod(cx.size(&strips)) * STRIP;
+            let end = (start + STRIP).min(cx.size(&self.width));
+            cx.clear(sums, end - start, self.wide);
+            cx.b.repeat(0, len, 1, |number| {
+                let line =
+                    cx.uniform(if self.reverse { len - 1 - number } else { number }, &self.len);
+                let origin = (&outer * &self.len + line) * &self.width;
+                Sweep::plain(&self.width).over(cx, start, end, |step| {
+                    self.step(cx, &(&origin + &step.index), step.tail, |terms| {
+                        let place = sums.at(step.first - start);
+                        let sum = place.load(cx.lanes) + terms;
+                        place.store(sum);
+                        sum
+                    });
+                });
+            });
+        });
+        &self.outer * strips
+    }
+}

@@ -1,0 +1,276 @@
+//! Indices as polynomials over loop variables.
+//!
+//! Views compose by substitution, and the divisions that reshapes bring cancel, or resolve through
+//! the variables' bounds. What is left shows whether an access is contiguous across the lanes.
+
+use itertools::Itertools;
+use num_integer::gcd;
+use opweld_ir::kernel::{Argument, Scalar, Val};
+use opweld_ir::{Atom, Size, Term};
+
+use super::emitter::Emitter;
+
+/// Starts the name of a loop variable, as no size's name does.
+const MARK: &str = "opweld.i";
+
+/// How often an index may mention a symbol before it is computed and named.
+const LONGEST_INDEX: usize = 64;
+
+/// A symbol that stands for a value of the kernel, which lies in `0..bound`.
+pub(crate) struct Variable<'b> {
+    bound: Size,
+    value: Spread<'b>,
+}
+
+/// How an index varies across the lanes.
+#[derive(Clone, Copy)]
+pub(crate) enum Spread<'b> {
+    Uniform(Val<'b>),
+    /// This in the first lane, and one more in each after it.
+    Consecutive(Val<'b>),
+    Scattered(Val<'b>),
+}
+
+impl<'b> Spread<'b> {
+    pub fn of(value: Val<'b>) -> Self {
+        if value.lanes() == 1 { Self::Uniform(value) } else { Self::Scattered(value) }
+    }
+
+    pub fn plus(self, amount: Val<'b>) -> Self {
+        match self {
+            Self::Consecutive(first) => Self::Consecutive(first + amount),
+            Self::Uniform(value) | Self::Scattered(value) => Self::of(value + amount),
+        }
+    }
+}
+
+impl Variable<'_> {
+    pub fn with_value<'c>(&self, value: Val<'c>) -> Variable<'c> {
+        Variable { bound: self.bound.clone(), value: Spread::Uniform(value) }
+    }
+}
+
+fn variable_number(symbol: &str) -> Option<usize> {
+    symbol.strip_prefix(MARK)?.parse().ok()
+}
+
+fn has_variable(atom: &Atom) -> bool {
+    Size::from(atom.clone()).symbols().into_iter().any(|symbol| variable_number(symbol).is_some())
+}
+
+/// A term without its variables.
+fn stride(term: &Term) -> Size {
+    let steady = term.factors.iter().filter(|atom| !has_variable(atom));
+    steady.fold(Size::from(term.coefficient), |product, atom| product * Size::from(atom.clone()))
+}
+
+/// A factor other than one of both `divisor` and the stride of `term`.
+fn common_factor(term: &Term, divisor: &Size) -> Option<Size> {
+    let number =
+        divisor.terms().iter().fold(term.coefficient, |number, own| gcd(number, own.coefficient));
+    let symbolic = stride(term).exact_div(term.coefficient)? * number;
+    [symbolic, number.into()]
+        .into_iter()
+        .find(|factor| *factor != 1 && divisor.exact_div(factor).is_some())
+}
+
+/// The offset of an element in a row-major array.
+pub(crate) fn flatten(index: &[Size], shape: &[Size]) -> Size {
+    index
+        .iter()
+        .zip(shape)
+        .fold(Size::default(), |offset, (position, size)| offset * size + position)
+}
+
+/// The index into an operand of `shape` that is broadcast to be read at `index`.
+pub(crate) fn broadcast(index: &[Size], shape: &[Size]) -> Vec<Size> {
+    let index = &index[index.len() - shape.len()..];
+    index
+        .iter()
+        .zip(shape)
+        .map(|(position, size)| if *size == 1 { 0.into() } else { position.clone() })
+        .collect()
+}
+
+impl<'b> Emitter<'b> {
+    /// A symbol for `value`, which lies in `0..bound`.
+    pub fn name(&self, value: Spread<'b>, bound: &Size) -> Size {
+        if *bound == 1 {
+            return 0.into();
+        }
+        let mut variables = self.variables.borrow_mut();
+        variables.push(Variable { bound: bound.clone(), value });
+        Size::symbol(&format!("{MARK}{}", variables.len() - 1))
+    }
+
+    pub fn uniform(&self, value: Val<'b>, bound: &Size) -> Size {
+        self.name(Spread::Uniform(value), bound)
+    }
+
+    /// The index of the element at `offset` in a row-major array.
+    pub fn unflatten(&self, offset: &Size, shape: &[Size]) -> Vec<Size> {
+        let (mut index, mut rest) = (vec![Size::default(); shape.len()], offset.clone());
+        // Divisions that do not cancel double in size at each reshape, unless they are given a name.
+        if offset.symbols().len() > LONGEST_INDEX {
+            rest = self.name(self.spread(offset), &Size::product(shape));
+        }
+        let Some(first) = shape.iter().position(|size| *size != 1) else { return index };
+        for axis in (first + 1..shape.len()).rev() {
+            let quotient = self.divide(&rest, &shape[axis]);
+            index[axis] = rest - &quotient * &shape[axis];
+            rest = quotient;
+        }
+        index[first] = rest;
+        index
+    }
+
+    /// Rounds down. The divisor is an axis of a tensor that has elements, so it is positive.
+    pub fn divide(&self, index: &Size, divisor: &Size) -> Size {
+        let (quotient, rest) = index.div_rem(divisor);
+        if self.lies_below(&rest, divisor) {
+            return quotient;
+        }
+        // (a g + b) / (d g) = a / d if b is below g, which frees the quotient of the variables in b.
+        let coarser =
+            rest.terms().iter().filter_map(|term| common_factor(term, divisor)).find_map(|unit| {
+                let (units, within) = rest.div_rem(&unit);
+                self.lies_below(&within, &unit).then_some((units, divisor.exact_div(unit)?))
+            });
+        quotient
+            + coarser.map_or_else(
+                || rest.floor_div(divisor),
+                |(units, divisor)| self.divide(&units, &divisor),
+            )
+    }
+
+    /// True only if the index is sure to be in `0..limit`.
+    pub fn lies_below(&self, index: &Size, limit: &Size) -> bool {
+        index.is_never_negative()
+            && self
+                .greatest(index)
+                .is_some_and(|greatest| (limit - greatest - 1).is_never_negative())
+    }
+
+    /// For an index that is consecutive across the lanes: true only if it starts at a multiple of them.
+    pub fn is_aligned(&self, index: &Size) -> bool {
+        index.div_rem(&(self.lanes as i64).into()).1.as_symbol().is_some()
+    }
+
+    fn greatest(&self, index: &Size) -> Option<Size> {
+        let of_atom = |atom: &Atom| match atom {
+            _ if !has_variable(atom) => Some(atom.clone().into()),
+            Atom::Symbol(symbol) => {
+                Some(&self.variables.borrow()[variable_number(symbol)?].bound - 1)
+            }
+            Atom::Div(a, b) if a.is_never_negative() => Some(self.greatest(a)?.floor_div(b)),
+            _ => None,
+        };
+        index.terms().iter().try_fold(
+            Size::default(),
+            |sum, term @ Term { factors, coefficient }| {
+                let rises = !factors.iter().any(has_variable) || stride(term).is_never_negative();
+                let product = factors.iter().try_fold(Size::from(*coefficient), |product, atom| {
+                    Some(product * of_atom(atom)?)
+                });
+                Some(sum + product.filter(|_| rises)?)
+            },
+        )
+    }
+
+    /// The value of a size, or of an index that is the same in all lanes.
+    pub fn size(&self, size: &Size) -> Val<'b> {
+        self.lanes_of(self.spread(size))
+    }
+
+    pub fn lanes_of(&self, spread: Spread<'b>) -> Val<'b> {
+        match spread {
+            Spread::Uniform(value) | Spread::Scattered(value) => value,
+            Spread::Consecutive(first) => first + self.b.lane_numbers(Scalar::I64, self.lanes),
+        }
+    }
+
+    pub fn spread(&self, index: &Size) -> Spread<'b> {
+        // Outer variables are older. Adding them first lets the builder hoist the partial sums.
+        let age = |(_, factors): &(Size, Vec<Atom>)| {
+            let symbols = Size::product(&factors.iter().cloned().map(Size::from).collect_vec());
+            symbols.symbols().into_iter().filter_map(variable_number).max()
+        };
+        let terms =
+            self.products(index).into_iter().sorted_by_cached_key(age).map(|(stride, factors)| {
+                let stride = stride
+                    .as_constant()
+                    .map_or_else(|| self.size(&stride), |known| self.b.index(known));
+                let factors = factors.iter().map(|atom| self.spread_of_atom(atom));
+                factors.fold(Spread::Uniform(stride), |product, factor| match (product, factor) {
+                    (Spread::Uniform(one), _) if one.as_integer() == Some(1) => factor,
+                    _ => self.combine(product, factor, |a, b| a * b),
+                })
+            });
+        terms.fold(Spread::Uniform(self.b.index(0)), |sum, term| match (sum, term) {
+            (Spread::Uniform(a), Spread::Consecutive(b))
+            | (Spread::Consecutive(a), Spread::Uniform(b)) => Spread::Consecutive(a + b),
+            _ => self.combine(sum, term, |a, b| a + b),
+        })
+    }
+
+    /// The terms, each as a stride and the factors that it multiplies. A GPU has no stack to keep a
+    /// stride for each, so there the terms with the same variables share one.
+    fn products(&self, index: &Size) -> Vec<(Size, Vec<Atom>)> {
+        let mut products: Vec<(Size, Vec<Atom>)> = Vec::new();
+        for term in index.terms() {
+            if !self.b.is_for_gpu() || !term.factors.iter().any(has_variable) {
+                products.push((term.coefficient.into(), term.factors.clone()));
+                continue;
+            }
+            let variables =
+                term.factors.iter().filter(|atom| has_variable(atom)).cloned().collect_vec();
+            match products.iter_mut().find(|(_, factors)| *factors == variables) {
+                Some((sum, _)) => *sum = &*sum + stride(term),
+                None => products.push((stride(term), variables)),
+            }
+        }
+        products
+    }
+
+    fn spread_of_atom(&self, atom: &Atom) -> Spread<'b> {
+        match atom {
+            Atom::Symbol(symbol) => match variable_number(symbol) {
+                Some(number) => self.variables.borrow()[number].value,
+                None => {
+                    let position = self.task.symbols.iter().position(|known| **known == **symbol);
+                    Spread::Uniform(self.b.argument(Argument::Size(
+                        position.expect("a verified graph binds its symbols"),
+                    )))
+                }
+            },
+            Atom::Div(a, b) => {
+                let divide = if a.is_never_negative() { Val::unsigned_div } else { Val::floor_div };
+                let quotient = self.combine(self.spread(a), self.spread(b), divide);
+                self.penalty.update(|penalty| {
+                    penalty + 4 * u32::from(matches!(quotient, Spread::Scattered(_)))
+                });
+                quotient
+            }
+            Atom::Min(a, b) => self.combine(self.spread(a), self.spread(b), Val::min),
+            Atom::Max(a, b) => self.combine(self.spread(a), self.spread(b), Val::max),
+            Atom::Broadcast(a, b) => {
+                self.combine(self.spread(a), self.spread(b), |a, b| a.eq(1).select(b, a))
+            }
+        }
+    }
+
+    fn combine(
+        &self,
+        a: Spread<'b>,
+        b: Spread<'b>,
+        op: fn(Val<'b>, Val<'b>) -> Val<'b>,
+    ) -> Spread<'b> {
+        match (a, b) {
+            (Spread::Uniform(a), Spread::Uniform(b)) => Spread::Uniform(op(a, b)),
+            _ => Spread::Scattered(op(self.lanes_of(a), self.lanes_of(b))),
+        }
+    }
+}
+
+/// A start and an end.
+pub(crate) type Range<'b> = (Val<'b>, Val<'b>);
