@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 .PHONY: fuzz random-graphs scaling peers cuda-tools
-.PHONY: test-oldest-torch test-gpu-kit
+.PHONY: test-oldest-torch test-gpu-kit estimates
 
 # The command, as target/release/opweld.
 build: llvm
@@ -114,19 +114,20 @@ test-large: llvm
 FUZZ_SECONDS := 900
 FUZZ_TARGETS := text onnx artifact
 FUZZ := $(abspath $(TARGET))/fuzz
-fuzz: $(FUZZ)/bin/cargo-fuzz $(FUZZ)/corpus
+# The coverage that guides libFuzzer. With --target, build scripts and macros go without it.
+FUZZ_FLAGS := --cfg fuzzing -Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-level=4 \
+	$(addprefix -Cllvm-args=-sanitizer-coverage-,inline-8bit-counters pc-table trace-compares)
+fuzz: $(FUZZ)/corpus
 	for target in $(FUZZ_TARGETS); do \
-		$< run --fuzz-dir .ci/fuzz --target-dir $(FUZZ) --features libfuzzer-sys --sanitizer none \
-			--dev $$target $(FUZZ)/corpus/$$target -- -artifact_prefix=$(FUZZ)/$$target- \
-			-max_total_time=$(FUZZ_SECONDS) -timeout=10 -rss_limit_mb=2048 $(ARGS) || exit; \
+		RUSTFLAGS="$(FUZZ_FLAGS)" cargo test --package opweld-fuzz --features libfuzzer-sys --test $$target \
+			--target $$(rustc --print host-tuple) --target-dir $(FUZZ) -- $</$$target \
+			-artifact_prefix=$(FUZZ)/$$target- -max_total_time=$(FUZZ_SECONDS) -timeout=10 \
+			-rss_limit_mb=2048 $(ARGS) || exit; \
 	done
-
-$(FUZZ)/bin/cargo-fuzz:
-	cargo install --debug --locked --root $(FUZZ) cargo-fuzz@0.13.2
 
 $(FUZZ)/corpus: | llvm $(PEERS)
 	cargo build --workspace --bin opweld
-	$(PYTHON) .ci/fuzz/seeds.py $(TARGET)/debug/opweld $@
+	$(PYTHON) tests/fuzz/seeds.py $(TARGET)/debug/opweld $@
 
 # Random graphs on every back end. Each failure is shrunk and left in target/tmp.
 SEEDS := 0..20000
@@ -144,7 +145,7 @@ bless: llvm $(PEERS)
 
 # Races opweld against PyTorch, Inductor, ONNX Runtime and OpenVINO.
 race: install-python
-	cargo build --release --example ceilings
+	cargo bench --package opweld-ceilings --no-run
 	$(PYTHON) bench/race.py $(ARGS)
 
 # Times LayerNorm's backward pass against PyTorch's at sizes around the powers of two, and draws it.
@@ -155,9 +156,13 @@ heat-map: install-python
 precision: build $(PEERS)
 	$(PYTHON) bench/precision.py $(ARGS)
 
+# Sets the cost model's estimate of each launch beside its time.
+estimates: install-python
+	$(PYTHON) bench/estimates.py $(ARGS)
+
 # Compares every norm and pad, forward and backward, with the machine's memory bandwidth.
 bandwidth: llvm
-	cargo run --release --example bandwidth -- $(ARGS)
+	cargo bench --package opweld-bandwidth -- $(ARGS)
 
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)
@@ -167,12 +172,11 @@ minilm: build $(PEERS)
 gpu-kit: llvm $(PEERS)
 	rm -rf $(TARGET)/gpu-kit-wheel
 	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(TARGET)/gpu-kit-wheel .
-	cargo build --workspace --lib --example gpu-kit
+	cargo build --workspace --lib
 	scripts/pack-gpu-kit $(TARGET)/gpu-kit $(STAND_IN) $(TARGET)/gpu-kit-wheel/*.whl
 
 # A few cases of each of the kit's stages, on the debug build and the emulator.
 test-gpu-kit: stage-python
-	cargo build --workspace --example gpu-kit
 	scripts/pack-gpu-kit $(TARGET)/test-gpu-kit $(STAND_IN)
 	$(STAGED) $(TARGET)/test-gpu-kit/check.py --rehearse --quick
 

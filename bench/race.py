@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import peers
-from common import TARGET, THREADS, ContenderError, json_of, keep_to_two_cores, output_of, processor
+from common import OPWELD, ROOT, TARGET, THREADS, ContenderError, json_of, keep_to_two_cores, output_of, processor
 from contenders import Contender
 from entries import PUBLISHED, Entry, prepare
 from peers import PEERS, PYTORCH_PEERS
@@ -27,7 +27,7 @@ from workloads import WORKLOADS
 # Wide enough for two implementations of a deep model, and too narrow for the next precision down.
 TOLERANCES = {"fp32": 1e-4, "bf32": 5e-2}
 STEP_TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
-OPWELD = (sys.executable, "-m", "opweld")
+CEILINGS = ("cargo", "bench", "--quiet", "--manifest-path", ROOT / "bench/ceilings/Cargo.toml")
 
 
 def progress(message: str) -> None:
@@ -92,7 +92,7 @@ def race(entry: Entry, options: argparse.Namespace) -> Result:
 def run_round(
     result: Result, contenders: dict[str, Contender], options: argparse.Namespace
 ) -> None:
-    ceilings = json_of(options.ceilings)
+    ceilings = json_of(*CEILINGS)
     result.instructions = ceilings["instructions"]
     result.peak_gflop_per_s = max(result.peak_gflop_per_s, ceilings["gflop_per_s"])
     result.read_gb_per_s = max(result.read_gb_per_s, ceilings["gb_per_s"])
@@ -131,7 +131,6 @@ def parse_options() -> argparse.Namespace:
     add("--startup", action="store_true", help="also report first results' times and peak memory")
     add("--plain-pytorch", action="store_true", help="leave its threads and allocator as they come")
     add("--save", type=Path, help="a JSON file for the results, which draw.py reads")
-    add("--ceilings", type=Path, default=TARGET / "release/examples/ceilings", help="its binary")
     options = parser.parse_args()
 
     if options.precision != "fp32":
@@ -139,8 +138,6 @@ def parse_options() -> argparse.Namespace:
         known = [name for name in known if name not in STEPS]
     if options.rounds < 1 or options.seconds < 0:
         parser.error("expected at least 1 round of at least 0 seconds")
-    if not options.ceilings.exists():
-        parser.error(f"there is no {options.ceilings}; `make race` builds it")
     for pattern in options.workloads:
         if not fnmatch.filter(known, pattern):
             parser.error(f"no workload matches `{pattern}`; there are {', '.join(known)}")

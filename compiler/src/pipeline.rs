@@ -1,9 +1,16 @@
 //! The whole compiler, stage by stage.
 
+use itertools::Itertools;
 use opweld_ir::{Graph, GraphError};
-use opweld_runtime::Target;
+use opweld_runtime::plan::{Fallback, Manifest, Program};
+use opweld_runtime::{Artifact, Target};
 
+use crate::analysis::sizes::sizes_or_hints;
+use crate::assemble::Blobs;
+use crate::error::Error;
 use crate::fuse::fuse;
+use crate::options::Options;
+use crate::options::Tuning;
 use crate::passes::canonical::separate_outputs;
 use crate::passes::concat::split_long_concats;
 use crate::passes::fold::fold;
@@ -12,9 +19,11 @@ use crate::passes::layout::choose_layouts;
 use crate::passes::precision::{Policies, narrow_operands, narrow_weights, resolve};
 use crate::passes::rewrite::rewrite;
 use crate::passes::split::split_sums;
+use crate::passes::unserved::expand_unserved;
+use crate::passes::usual::Usual;
 use crate::schedule::{Leeway, Scheduled, expand_unserved_attention};
 use crate::target::Machine;
-use crate::{Backend, Error, Options};
+use opweld_codegen::Backend;
 
 /// From a graph to kernels in the kernel IR, for the first target.
 pub(crate) fn lower(graph: &Graph, options: &Options) -> Result<(Scheduled, Policies), Error> {
@@ -33,7 +42,7 @@ pub(crate) fn lower_for(
 ) -> Result<Scheduled, Error> {
     // Only now, so that no hint changes what a policy rounds.
     let mut graph = options.hinted(graph);
-    let machine = Machine::of(target).like(options.schedules_of).through(options.backend);
+    let machine = Machine::of(target).like(options.schedules_of);
     let (fuses, is_gpu) = (options.fuse, machine.is_gpu());
     if is_gpu && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
@@ -43,6 +52,7 @@ pub(crate) fn lower_for(
         (fuses, &|graph| rewrite(graph, &machine.rates)),
         (true, &fold),
         (is_gpu, &|graph| fold(&expand_unserved_attention(graph)?)),
+        (true, &|graph| expand_unserved(graph, &machine)),
         (fuses && !is_gpu, &sum_along_rows),
         (fuses, &|graph| split_sums(graph, &machine)),
         (fuses && policies.round(), &narrow_operands),
@@ -54,7 +64,70 @@ pub(crate) fn lower_for(
         graph = pass(&graph)?;
     }
     debug_assert_eq!(graph.verify(), Ok(()));
-    let fused = fuse(graph, &machine.rates, fuses);
+    let fused = fuse(graph, &machine, fuses);
     let leeway = Leeway { weight_digits: policies.weight_digits(), shifts_rows: fuses };
-    Ok(Scheduled::new(fused, target, machine, leeway, &[])?)
+    Ok(Scheduled::new(fused, target, machine.through(options.backend), leeway, &[])?)
+}
+
+/// What may choose other schedules for the same groups.
+pub(crate) type Tuner = fn(Scheduled, &Options) -> Result<Scheduled, Error>;
+
+/// All the stages, for every target.
+pub(crate) fn artifact(graph: Graph, options: &Options, tune: Tuner) -> Result<Artifact, Error> {
+    options.check(&graph)?;
+    let name = graph.name().into();
+    let signature = graph.signature();
+    let mut blobs = Blobs::default();
+    let programs = match Usual::of(&graph) {
+        None => programs(graph, options, tune, &mut blobs)?,
+        Some(usual) => programs_with_fallbacks(graph, usual, options, tune, &mut blobs)?,
+    };
+    // Code that has no use for an extension is that of the plain target.
+    let programs = programs.into_iter().unique_by(|program| program.target).collect();
+    Ok(Artifact::new(Manifest { name, signature, programs }, blobs))
+}
+
+/// One for each target.
+fn programs(
+    graph: Graph,
+    options: &Options,
+    tune: Tuner,
+    blobs: &mut Blobs,
+) -> Result<Vec<Program>, Error> {
+    let (rounded, policies) = resolve(&graph, &options.precision)?;
+    drop(graph);
+    let targets = options.targets();
+    let mut programs = Vec::new();
+    // The last target takes the graph itself, so that no weights are kept that it has replaced.
+    for (graph, target) in std::iter::repeat_n(rounded, targets.len()).zip(targets) {
+        let scheduled = tune(lower_for(target, graph, &policies, options)?, options)?;
+        let unpacked = scheduled.unpacked(options.cache.as_ref())?;
+        drop(scheduled);
+        programs.push(unpacked.pack(blobs)?);
+    }
+    Ok(programs)
+}
+
+/// The programs for the usual call, each with one behind it for calls in which a size stretches.
+fn programs_with_fallbacks(
+    graph: Graph,
+    usual: Usual,
+    options: &Options,
+    tune: Tuner,
+    blobs: &mut Blobs,
+) -> Result<Vec<Program>, Error> {
+    // Only the program that the tuner's inputs reach is tuned.
+    let untuned = &Options { tuning: None, ..options.clone() };
+    let inputs = options.tuning.as_ref().and_then(Tuning::inputs);
+    let tunes_usual = inputs.is_none() || usual.serves(&sizes_or_hints(&graph, inputs)?);
+    let mut all = programs(usual.graph, if tunes_usual { options } else { untuned }, tune, blobs)?;
+    let fallbacks = programs(graph, if tunes_usual { untuned } else { options }, tune, blobs)?;
+    for (first, program) in all.iter_mut().zip(fallbacks) {
+        if program.target == Target::X86_64V4Bf16 {
+            first.target = program.target;
+        }
+        first.fallback =
+            Some(Box::new(Fallback { unless_zero: usual.assumptions.clone(), program }));
+    }
+    Ok(all)
 }

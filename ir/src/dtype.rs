@@ -65,7 +65,6 @@ impl DType {
     }
 
     /// The type that arithmetic on this one is done in.
-    #[doc(hidden)]
     pub fn widened(self) -> Self {
         match self {
             Self::F16 | Self::BF16 | Self::F8E4M3 | Self::F8E5M2 => Self::F32,
@@ -74,7 +73,6 @@ impl DType {
     }
 
     /// The least and greatest values of an integer type or of bool.
-    #[doc(hidden)]
     pub fn integer_range(self) -> (i128, i128) {
         let bits = if self == Self::Bool { 1 } else { 8 * self.bytes() };
         match self.is_signed_integer() {

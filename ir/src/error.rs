@@ -74,12 +74,10 @@ pub enum RunError {
 }
 
 impl RunError {
-    #[doc(hidden)]
     pub fn output(name: &str, expected: impl ToString, found: impl ToString) -> Self {
         Self::Output { name: name.into(), expected: expected.to_string(), found: found.to_string() }
     }
 
-    #[doc(hidden)]
     pub fn index(node: &str, index: Option<i64>, valid: Range<i64>) -> Self {
         Self::Index { node: node.into(), index, least: valid.start, len: valid.end }
     }

@@ -197,7 +197,6 @@ impl Graph {
         (0..self.nodes.len() as u32).map(Value)
     }
 
-    #[doc(hidden)]
     pub fn value_at(&self, index: usize) -> Option<Value> {
         (index < self.nodes.len()).then_some(Value(index as u32))
     }
@@ -335,7 +334,6 @@ impl Graph {
 
     /// A new graph in which `visit` stands in for each input and live node, given its operands' new
     /// values.
-    #[doc(hidden)]
     pub fn rebuild<E>(
         &self,
         visit: impl FnMut(&mut Graph, Value, &[Value]) -> Result<Value, E>,
@@ -364,7 +362,6 @@ impl Graph {
     }
 
     /// Adds a node of another graph, on operands of the types that it had there.
-    #[doc(hidden)]
     pub fn copy(&mut self, node: &Node, args: &[Value]) -> Value {
         match node.op {
             Op::Input(_) => self.input(&node.name, node.ty.clone()),
@@ -373,7 +370,6 @@ impl Graph {
     }
 
     /// For each value, whether an output depends on it.
-    #[doc(hidden)]
     pub fn liveness(&self) -> Vec<bool> {
         self.needed_for(self.outputs.iter().map(|(_, value)| *value))
     }

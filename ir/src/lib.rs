@@ -35,7 +35,7 @@ pub use interpret::{evaluate, interpret, interpret_with};
 pub use lfs::refuse_lfs_pointer;
 pub use op::{
     Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,
-    Unary, Update, expand,
+    Unary, Update, channels_first_orders, expand,
 };
 pub use precision::{Precision, UnknownPrecision};
 pub use read::read_bytes;

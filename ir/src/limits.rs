@@ -15,7 +15,6 @@ const DEEPEST_SIZE: usize = 128;
 
 impl Graph {
     /// Readers call this on each node that they add, so that they stop at the first that is too large.
-    #[doc(hidden)]
     pub fn check_limits(&self, value: Value) -> Result {
         let node = self.node(value);
         let (name, rank) = (&node.name, node.ty.rank());

@@ -102,13 +102,11 @@ impl Signature {
     }
 
     /// Checks the inputs of a call and reads the symbols off them.
-    #[doc(hidden)]
     pub fn bind(&self, inputs: &[&Tensor]) -> Result<Bindings, RunError> {
         self.bind_types(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape())))
     }
 
     /// Likewise, from each input's dtype and shape.
-    #[doc(hidden)]
     pub fn bind_types<'s>(
         &self,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,

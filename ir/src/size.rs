@@ -40,6 +40,9 @@ impl Size {
     /// The symbol for any number of leading axes, flattened.
     pub const ELLIPSIS: &str = "...";
 
+    /// Starts the names that a launch plan defines. Unlike other symbols, they may be negative.
+    pub const DEFINED: &str = "opweld.size";
+
     /// A size that each call gives, through an input that has an axis of just that size.
     pub fn symbol(name: &str) -> Self {
         Atom::Symbol(Symbol::new(name)).into()
@@ -122,7 +125,6 @@ impl Size {
 }
 
 /// The algebra that opweld's own crates build on.
-#[doc(hidden)]
 impl Size {
     /// The compiler's own symbols, for threads and loop variables, have names that no graph's may.
     pub fn is_reserved(symbol: &str) -> bool {
@@ -231,7 +233,12 @@ impl Size {
 
     /// What it is with each symbol at its [hint](crate::Graph::with_hints), for estimates of cost.
     pub fn expected(&self) -> f64 {
-        self.evaluate_with(&|symbol| Some(symbol.hint)).unwrap_or(i64::MAX).max(0) as f64
+        self.evaluate_with(&|symbol| Some(symbol.expected())).unwrap_or(i64::MAX).max(0) as f64
+    }
+
+    /// The same, if every symbol in it has been given a hint.
+    pub fn hinted(&self) -> Option<i64> {
+        self.evaluate_with(&|symbol| symbol.hint)
     }
 
     fn evaluate_with(&self, value: &dyn Fn(&Symbol) -> Option<i64>) -> Option<i64> {
@@ -272,7 +279,7 @@ impl Term {
 impl Atom {
     pub(crate) fn is_never_negative(&self) -> bool {
         match self {
-            Self::Symbol(_) => true,
+            Self::Symbol(name) => !name.starts_with(Size::DEFINED),
             Self::Div(a, _) => a.is_never_negative(),
             Self::Min(a, b) | Self::Broadcast(a, b) => {
                 a.is_never_negative() && b.is_never_negative()
@@ -294,7 +301,6 @@ impl From<&Size> for Size {
     }
 }
 
-#[doc(hidden)]
 impl From<Atom> for Size {
     fn from(atom: Atom) -> Self {
         Self([Term { factors: vec![atom], coefficient: 1 }].into())

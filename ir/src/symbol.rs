@@ -17,12 +17,16 @@ const USUAL_HINT: i64 = 64;
 #[derive(Debug, Clone)]
 pub struct Symbol {
     name: Arc<str>,
-    pub(crate) hint: i64,
+    pub(crate) hint: Option<i64>,
 }
 
 impl Symbol {
     pub(crate) fn new(name: &str) -> Self {
-        Self { name: name.into(), hint: USUAL_HINT }
+        Self { name: name.into(), hint: None }
+    }
+
+    pub(crate) fn expected(&self) -> i64 {
+        self.hint.unwrap_or(USUAL_HINT)
     }
 }
 
@@ -72,7 +76,7 @@ impl Graph {
     pub fn with_hints(&self, hints: &[(&str, usize)]) -> Graph {
         let hinted = |name: &str| {
             let (_, hint) = hints.iter().find(|(own, _)| *own == name)?;
-            let hint = i64::try_from(*hint).unwrap_or(i64::MAX);
+            let hint = Some(i64::try_from(*hint).unwrap_or(i64::MAX));
             Some(Symbol { name: name.into(), hint }.into())
         };
         self.respelled(|size| size.substitute(&hinted))
@@ -81,7 +85,7 @@ impl Graph {
     /// Each symbol, with the size that is expected of it.
     pub fn hints(&self) -> impl Iterator<Item = (&str, i64)> {
         let sizes = self.inputs().iter().flat_map(|&input| &self.ty(input).shape);
-        sizes.flat_map(Size::hinted_symbols).unique().map(|symbol| (&**symbol, symbol.hint))
+        sizes.flat_map(Size::hinted_symbols).unique().map(|symbol| (&**symbol, symbol.expected()))
     }
 
     /// Refuses a name that is not one of the graph's symbols.

@@ -78,7 +78,6 @@ impl Tensor {
     }
 
     /// Zeros, which `fill` then writes over.
-    #[doc(hidden)]
     pub fn filled(
         dtype: DType,
         shape: &[usize],
@@ -90,7 +89,6 @@ impl Tensor {
     }
 
     /// The data, if no other tensor shares it.
-    #[doc(hidden)]
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         match &mut self.data {
             Data::Owned(buffer) => Arc::get_mut(buffer).map(|buffer| &mut **buffer),
@@ -98,7 +96,6 @@ impl Tensor {
         }
     }
 
-    #[doc(hidden)]
     pub fn reshaped(&self, shape: &[usize]) -> Result<Self, RunError> {
         check_length(self.dtype, shape, self.bytes().len())?;
         Ok(Self { shape: shape.to_vec(), ..self.clone() })

@@ -35,7 +35,6 @@ struct Contents {
 }
 
 impl Artifact {
-    #[doc(hidden)]
     pub fn new(manifest: Manifest, blobs: impl IntoIterator<Item = Tensor>) -> Self {
         Self { manifest, blobs: blobs.into_iter().map(Bytes::from_owner).collect() }
     }
@@ -157,12 +156,10 @@ impl Artifact {
         self.manifest.programs.iter().map(|program| program.target)
     }
 
-    #[doc(hidden)]
     pub fn programs(&self) -> &[Program] {
         &self.manifest.programs
     }
 
-    #[doc(hidden)]
     pub fn blob(&self, index: usize) -> &[u8] {
         &self.blobs[index]
     }

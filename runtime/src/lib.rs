@@ -21,7 +21,6 @@ mod device;
 mod error;
 mod executable;
 mod module;
-#[doc(hidden)]
 pub mod plan;
 mod pool;
 mod replace;
@@ -29,14 +28,12 @@ mod target;
 mod workspace;
 
 pub use artifact::Artifact;
-#[doc(hidden)]
 pub use call::{Call, Destination};
 pub use device::{Device, DeviceMemory, DeviceTensor, Mark};
 pub use error::{ArtifactError, GpuError};
 pub use executable::Interrupt;
 pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
-#[doc(hidden)]
 pub use pool::Lender;
 pub use replace::replace_file;
 pub use target::Target;

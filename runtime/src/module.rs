@@ -165,7 +165,6 @@ impl Module {
     }
 
     /// Readies a call on inputs of these dtypes and shapes, whose memory the caller owns.
-    #[doc(hidden)]
     pub fn prepare<'s>(
         &self,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
@@ -174,7 +173,6 @@ impl Module {
     }
 
     /// Like [`Module::prepare`]. With a lender, the call runs on its threads.
-    #[doc(hidden)]
     pub fn prepare_with<'s>(
         &self,
         lender: Option<Lender>,

@@ -28,6 +28,9 @@ pub struct Program {
     pub code: usize,
     /// The sizes that every kernel is given, in order.
     pub symbols: Vec<String>,
+    /// Names for parts of the sizes below. Each may use those before it. Version 1 has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub definitions: Vec<(String, Size)>,
     /// The size of each intermediate, in bytes.
     pub temporaries: Vec<Size>,
     pub launches: Vec<Launch>,

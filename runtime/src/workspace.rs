@@ -148,6 +148,12 @@ impl Workspace {
         threads: usize,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<(), RunError> {
+        for (name, size) in &program.definitions {
+            // One that overflows stays unknown, and fails only what needs it.
+            if let Ok(value) = self.bindings.value(size) {
+                self.bindings.insert(name, value);
+            }
+        }
         let (bindings, outputs) = (&self.bindings, artifact.signature().outputs().iter());
 
         self.sizes =

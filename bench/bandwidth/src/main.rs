@@ -23,6 +23,9 @@ struct Args {
     /// Each round times every direction of a case, and the machine's own limit
     #[arg(long, default_value_t = 9)]
     rounds: usize,
+    /// `cargo bench` passes it.
+    #[arg(long = "bench", hide = true)]
+    _bench: bool,
 }
 
 /// One direction of a case, ready to run.

@@ -19,7 +19,7 @@ struct Times {
 }
 
 fn main() -> Result<()> {
-    let mut arguments = std::env::args().skip(1);
+    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
     let model = arguments.next().context(USAGE)?;
     let rounds: usize = arguments.next().map_or(Ok(21), |text| text.parse()).context(USAGE)?;
     ensure!(rounds > 0, USAGE);

@@ -292,9 +292,21 @@ impl Function<'_> {
             Some(mask) => self.typed(mask),
         };
         let intrinsic = if is_gather { "gather" } else { "load" };
-        format!(
+        let call = format!(
             "call {result} @llvm.masked.{intrinsic}({}, {mask}, {result} zeroinitializer)",
             self.typed(address)
-        )
+        );
+        let bytes = ty.scalar.bytes() * ty.lanes;
+        if is_gather
+            || self.processor != Processor::X86_64V4
+            || bytes < 16
+            || self.kernel.block.is_some()
+        {
+            return call;
+        }
+        // LLVM 22 folds such a load into a user that has the same mask, and may then read all its lanes.
+        let loaded = self.value(call);
+        let words = self.opaque(&format!("{result} {loaded}"), bytes);
+        format!("bitcast {words} to {result}")
     }
 }

@@ -1,5 +1,6 @@
 //! Questions about a graph that passes, costs and schedules all ask. Nothing here changes one.
 
+pub(crate) mod access;
 pub(crate) mod exact;
 pub(crate) mod rows;
 pub(crate) mod sites;

@@ -18,7 +18,7 @@ pub(crate) enum Site {
     PerRow(Rows),
     /// Of a value with an equal share for each row: any element of the share of the row at hand.
     Within(Rows),
-    /// One for one with the result of this product, attention, scan or scatter.
+    /// One for one with the result of this product, convolution, pool, attention, scan or scatter.
     Epilogue(Value),
     /// The codes or scales of these rows, which only a kernel's result can be.
     Blocks(Rows),
@@ -52,6 +52,7 @@ pub(crate) fn own_site(graph: &Graph, value: Value) -> Site {
         (Op::Matmul | Op::Attention { .. } | Op::Cumsum { .. } | Op::Scatter { .. }, _) => {
             Site::Epilogue(value)
         }
+        (op, _) if op.has_windows() || matches!(op, Op::Result { .. }) => Site::Epilogue(value),
         (Op::Quantize { axis, .. }, _) => {
             Site::Blocks(Rows::to_quantize(&graph.ty(node.args[0]).shape, *axis))
         }
@@ -71,6 +72,9 @@ pub(crate) fn operand_sites(
     match (&own, site) {
         _ if node.op.is_given() => {
             return Err("it is given, not computed");
+        }
+        _ if matches!(node.op, Op::Result { .. }) => {
+            return Err("it is a further result of an op, whose kernel stores it");
         }
         (Site::Aligned, _) => {}
         _ if own == *site => {}
@@ -172,7 +176,13 @@ pub(crate) fn hosts(graph: &Graph) -> Vec<[Option<Site>; 2]> {
         };
         latest.push(match own_site(graph, value) {
             Site::Aligned => [inherited(0), inherited(1)],
-            _ if matches!(node.op, Op::Scatter { .. } | Op::Quantize { .. }) => [None, None],
+            _ if matches!(
+                node.op,
+                Op::Scatter { .. } | Op::Quantize { .. } | Op::Result { .. }
+            ) =>
+            {
+                [None, None]
+            }
             site @ Site::Epilogue(_) => [Some((value, site)), None],
             site => [None, Some((value, site))],
         });

@@ -2,7 +2,7 @@
 
 use opweld_ir::{Bindings, Graph, Tensor};
 
-use crate::Error;
+use crate::error::Error;
 
 /// The sizes of a call on `inputs`, or without any, those that costs assume.
 pub(crate) fn sizes_or_hints(graph: &Graph, inputs: Option<&[Tensor]>) -> Result<Bindings, Error> {

@@ -1,6 +1,7 @@
 //! Where the values of a graph come from.
 
 use opweld_ir::{Graph, Node, Op, Tensor, Value};
+use rustc_hash::FxHashMap;
 
 /// The first value that `is_passed` stops at, going back from `value` by first operands.
 pub(crate) fn behind(graph: &Graph, mut value: Value, is_passed: impl Fn(&Op) -> bool) -> Value {
@@ -35,4 +36,21 @@ pub(crate) fn are_constant(graph: &Graph) -> Vec<bool> {
 pub(crate) fn is_tiled(graph: &Graph, node: &Node) -> bool {
     node.op == Op::Matmul
         && matches!(&graph.ty(node.args[1]).shape[..], [.., _, columns] if *columns != 1)
+}
+
+/// For each value, the further results that its op gives. They come after it.
+pub(crate) fn further_results(graph: &Graph) -> Vec<Vec<Value>> {
+    let mut further = vec![Vec::new(); graph.values().len()];
+    let mut firsts = FxHashMap::default();
+    for value in graph.values() {
+        let Node { op, args, .. } = graph.node(value);
+        match op {
+            Op::Attention { .. } => _ = firsts.insert((op, args), value),
+            Op::Result { of, .. } if let Some(first) = firsts.get(&(of, args)) => {
+                further[first.index()].push(value)
+            }
+            _ => {}
+        }
+    }
+    further
 }

@@ -89,7 +89,7 @@ fn is_only_right_operand(body: &Graph, value: Value) -> bool {
     });
     let is_result = body.outputs().iter().any(|(_, result)| *result == value);
     !is_result
-        && users
-            .exactly_one()
-            .is_ok_and(|user| body.node(user).op == Op::Matmul || is_only_right_operand(body, user))
+        && users.exactly_one().is_ok_and(|user| {
+            body.node(user).op.is_contraction() || is_only_right_operand(body, user)
+        })
 }

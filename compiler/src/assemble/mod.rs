@@ -2,6 +2,7 @@
 
 pub(crate) mod cache;
 mod memory;
+mod names;
 mod weights;
 mod work;
 
@@ -14,9 +15,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 pub(crate) use work::{stage_cost, stage_work};
 
-use crate::Error;
 use crate::analysis::values::constant;
 use crate::assemble::cache::{Cache, Entries};
+use crate::error::Error;
 use crate::fuse::Group;
 use crate::schedule::checks;
 use crate::schedule::{PanelSource, Schedule, Scheduled, Skeleton, Stage, updated_operand};
@@ -62,14 +63,16 @@ impl Scheduled {
                 launches.push(launch(group, stage, entries[&stage.kernel.name], buffers.clone()));
             }
         }
-        let program = Program {
+        let mut program = Program {
             target: self.target,
             code,
             symbols: self.symbols.clone(),
+            definitions: Vec::new(),
             temporaries: memory.temporaries,
             launches,
             fallback: None,
         };
+        names::name_sizes(&mut program);
         Ok(Unpacked { program, sources: memory.blobs })
     }
 }
@@ -107,7 +110,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         tiles: &stage.tiles * has_work,
         scratch: stage.scratch.clone(),
         flops,
-        cost: Some(stage_cost(body, stage)),
+        cost: Some(stage_cost(group, stage)),
         traffic,
         checks,
         in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),

@@ -9,7 +9,7 @@ use opweld_ir::Tensor;
 use opweld_runtime::plan::{Place, Program};
 
 use super::Blobs;
-use crate::Error;
+use crate::error::Error;
 use crate::schedule::Panels;
 
 /// What a blob is made from.

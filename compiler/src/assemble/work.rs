@@ -4,6 +4,7 @@ use itertools::Itertools;
 use opweld_ir::{Graph, Op, Size};
 
 use crate::cost;
+use crate::fuse::Group;
 use crate::schedule::{Skeleton, Stage};
 
 /// The flops of a stage, and the bytes that it must move.
@@ -12,7 +13,7 @@ pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
     match stage.skeleton {
         Skeleton::Pack => {
             let product =
-                body.values().map(|value| body.node(value)).find(|node| node.op == Op::Matmul);
+                body.values().map(|value| body.node(value)).find(|node| node.op.is_contraction());
             let right = product.map_or(0.into(), |product| cost::bytes(body.ty(product.args[1])));
             (0.into(), right * 2 * stage.tiles.minimum(1))
         }
@@ -25,21 +26,22 @@ pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
 }
 
 /// The flops that would take as long as a stage's arithmetic, by the cost model.
-pub(crate) fn stage_cost(body: &Graph, stage: &Stage) -> Size {
+/// It is known at the expected sizes, and grows with the kernel's sums, or else with its results.
+pub(crate) fn stage_cost(group: &Group, stage: &Stage) -> Size {
+    /// The cost for each unit is a whole number of such parts.
+    const PARTS: i64 = 64;
     if stage.skeleton.is_auxiliary() && stage.skeleton != Skeleton::Partial {
         return 0.into();
     }
-    let mut total = Size::default();
-    for value in body.values() {
-        let node = body.node(value);
+    let body = &group.body;
+    let mut units = body.ty(body.outputs()[0].1).count();
+    for node in body.values().map(|value| body.node(value)) {
         let args = node.args.iter().map(|&arg| body.ty(arg)).collect_vec();
-        let mut sums = cost::summing_flops(&node.op, &args, &node.ty);
-        if node.op.is_contraction() && stage.speedup != 1.0 {
-            sums = (sums * 16).floor_div((16.0 * stage.speedup) as i64);
-        }
-        total = total + sums + node.ty.count() * cost::element_flops(body, value) as i64;
+        units = units + cost::summing_flops(&node.op, &args, &node.ty);
     }
-    total
+    let each = group.arithmetic.total(stage.speedup) / units.expected().max(1.0);
+    let parts = (each * PARTS as f64).round().min(f64::from(i32::MAX)) as i64;
+    (units * parts).floor_div(PARTS)
 }
 
 /// The flops of a kernel, at one for each elementwise op, and the bytes that it must move.
@@ -47,7 +49,7 @@ fn work(body: &Graph) -> (Size, Size) {
     let (mut flops, mut read) = (Size::default(), vec![Size::default(); body.values().len()]);
     for node in body.values().map(|value| body.node(value)) {
         let args = node.args.iter().map(|&arg| body.ty(arg)).collect_vec();
-        let each = if matches!(node.op, Op::Attention { .. }) {
+        let each = if node.op.is_contraction() || node.op.has_windows() {
             0
         } else if node.op.is_named() {
             5

@@ -1,110 +1,153 @@
 //! The one cost model. Every pass that chooses asks it, and reports show its figures.
 //!
-//! A kernel takes a launch, and the longer of its traffic and its arithmetic, at the machine's
-//! [`Rates`]. This file says what each op adds to those. The others price what needs more than one op
-//! to be seen: a [`convolution`] in each layout, [`winograd`]'s forms, and precision [`policies`].
+//! A launch is so much [`Work`], and [`Rates::time_ns`] says how long that takes. The other files
+//! count work. Arithmetic is in flops, and any other instruction counts as the FMA that it displaces.
+//!
+//! | File | Counts |
+//! |---|---|
+//! | [`ops`] | the arithmetic of one op |
+//! | [`loads`] | what each kind of load adds |
+//! | [`kernel`] | a fused kernel, op by op |
+//! | [`product`] | a matmul's padding and packing |
+//! | [`windows`] | each method for a convolution or a pool |
+//! | [`policies`] | what a precision policy saves |
 
-pub(crate) mod convolution;
+pub(crate) mod kernel;
+pub(crate) mod loads;
+mod ops;
 pub(crate) mod policies;
-pub(crate) mod winograd;
+pub(crate) mod product;
+pub(crate) mod windows;
 
-use opweld_ir::{Binary, Graph, Op, Size, Type, Unary, Value};
+use std::ops::{Add, Mul};
+
 use opweld_runtime::{LaunchProfile, Target};
 
-use crate::analysis::windows::TransposedWindows;
-use crate::target::{Machine, Rates};
+pub(crate) use ops::{bytes, flops, instructions, summing_flops};
 
-/// What reading an element across a transposed last axis costs.
-const GATHER_FLOPS: f64 = 32.0;
+use crate::target::{CacheLevel, Machine, Rates};
 
-impl Rates {
-    /// The time of one kernel. The shorter of its two limits counts a little, since they never
-    /// overlap fully, and so that waste which hides under the other still loses a tie.
-    pub fn kernel_ns(&self, bytes: f64, flops: f64) -> f64 {
-        let (memory, arithmetic) = (bytes / self.bytes_per_ns, flops / self.flops_per_ns);
-        self.launch_ns + memory.max(arithmetic) + memory.min(arithmetic) / 8.0
+/// What a launch does.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Work {
+    pub bytes: f64,
+    pub flops: f64,
+    /// The bytes that have to stay in a cache for it to serve them.
+    pub footprint: f64,
+    /// The pieces that cores can share.
+    pub tiles: f64,
+}
+
+impl Work {
+    /// With tiles for any number of cores.
+    pub fn new(bytes: f64, flops: f64) -> Self {
+        Self { bytes, flops, footprint: bytes, tiles: f64::INFINITY }
     }
 
-    /// The same for a launch of so many tiles. Cores idle while the last of them are worked on.
-    pub fn tiled_ns(&self, bytes: f64, flops: f64, tiles: f64) -> f64 {
-        if tiles == 0.0 {
+    /// For a kernel that moves tensors of these sizes. Its largest, and as much again for its result,
+    /// decide the cache, so that joining two kernels does not make either one's data dearer.
+    pub fn moving(tensors: impl IntoIterator<Item = f64>, flops: f64) -> Self {
+        let mut work = Self::new(0.0, flops);
+        for bytes in tensors {
+            work.bytes += bytes;
+            work.footprint = work.footprint.max(2.0 * bytes);
+        }
+        work
+    }
+
+    pub fn in_tiles(self, tiles: f64) -> Self {
+        Self { tiles, ..self }
+    }
+}
+
+/// In flops.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Arithmetic {
+    /// What narrower operands can make faster, counted as in f32.
+    pub products: f64,
+    pub rest: f64,
+}
+
+impl Arithmetic {
+    pub fn total(self, speedup: f64) -> f64 {
+        self.products / speedup + self.rest
+    }
+}
+
+impl Add for Arithmetic {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { products: self.products + other.products, rest: self.rest + other.rest }
+    }
+}
+
+impl Mul<f64> for Arithmetic {
+    type Output = Self;
+
+    fn mul(self, times: f64) -> Self {
+        Self { products: self.products * times, rest: self.rest * times }
+    }
+}
+
+/// How much of the shorter of a kernel's two limits counts. They never overlap fully, and waste that
+/// hides under the longer is still to lose a tie.
+const EXPOSED: f64 = 1.0 / 8.0;
+
+impl Rates {
+    /// On one core or on all, whichever is sooner.
+    pub fn time_ns(&self, work: Work) -> f64 {
+        if work.tiles == 0.0 {
             return 0.0;
         }
-        let slowdown = (tiles / self.cores).ceil() * self.cores / tiles;
-        self.kernel_ns(bytes * slowdown, flops * slowdown)
+        let alone = self.launch_ns + self.core_ns(work, self.private_cache);
+        alone.min(self.wake_ns + self.shared_ns(work))
+    }
+
+    /// On all cores, if they are awake. Unlike [`Self::time_ns`] it prices the same work the same
+    /// in a small launch and a large one, so what it favours at the expected sizes holds at others.
+    pub fn shared_ns(&self, work: Work) -> f64 {
+        // Cores idle while the last round of tiles is worked on.
+        let rounds = (work.tiles / self.cores).ceil();
+        let busy_cores = if work.tiles.is_finite() { work.tiles / rounds } else { self.cores };
+        // What one core wrote, another reads, so no core's own cache serves.
+        self.launch_ns + self.core_ns(work, None) / busy_cores
+    }
+
+    /// What it takes of one core's time.
+    fn core_ns(&self, work: Work, private_cache: Option<CacheLevel>) -> f64 {
+        let mut caches = private_cache.into_iter().chain(self.shared_cache);
+        let cache = caches.find(|cache| work.footprint <= cache.bytes);
+        let memory =
+            work.bytes / cache.map_or(self.memory_bytes_per_ns, |cache| cache.bytes_per_ns);
+        let arithmetic = work.flops / self.flops_per_ns;
+        memory.max(arithmetic) + memory.min(arithmetic) * EXPOSED
+    }
+
+    /// The flops that one instruction on a whole vector displaces.
+    pub fn flops_per_instruction(&self) -> f64 {
+        2.0 * self.lanes
+    }
+
+    /// How many vectors hold `len` elements.
+    pub fn vectors(&self, len: f64) -> f64 {
+        (len / self.lanes).ceil()
     }
 
     /// Fetching an f32 weight from memory takes as long as using it so many times.
     pub fn uses_per_fetch(&self) -> f64 {
-        let fetching_ns = size_of::<f32>() as f64 / self.bytes_per_ns;
+        let fetching_ns = size_of::<f32>() as f64 / self.memory_bytes_per_ns;
         let multiply_add_ns = 2.0 / self.flops_per_ns;
         fetching_ns / multiply_add_ns
     }
 }
 
 /// How long the cost model takes a launch to be, in milliseconds, on the machine that `target` stands
-/// for. A real one is faster or slower by about the same factor for all launches.
-pub fn estimated_ms(target: Target, launch: &LaunchProfile) -> f64 {
-    Machine::of(target).rates.tiled_ns(launch.bytes, launch.cost, launch.tiles as f64) / 1e6
-}
-
-pub(crate) fn bytes(ty: &Type) -> Size {
-    ty.count() * ty.dtype.bytes() as i64
-}
-
-/// Roughly the vector instructions that one element takes.
-pub(crate) fn instructions(op: &Op) -> f64 {
-    match op {
-        Op::Unary(Unary::Sin | Unary::Cos) | Op::Binary(Binary::Pow) => 120.0,
-        Op::Unary(Unary::Erf | Unary::Erfc | Unary::Log | Unary::Log1p)
-        | Op::Gelu
-        | Op::GeluTanh
-        | Op::RandomBits
-        | Op::Softplus => 40.0,
-        Op::Unary(Unary::Exp | Unary::Tanh) | Op::Sigmoid | Op::Silu | Op::Softmax { .. } => 25.0,
-        Op::Binary(Binary::Rem) => 25.0,
-        Op::Unary(Unary::Sqrt)
-        | Op::Binary(Binary::Div)
-        | Op::LayerNorm { .. }
-        | Op::RmsNorm { .. } => 8.0,
-        Op::Gather { .. } | Op::Concat { .. } => 2.0,
-        Op::Unary(Unary::RoundTf32) => 4.0,
-        // `Dequantize` is left at nothing, so that what is held as codes is never stored decoded.
-        Op::Unpad { .. } | Op::Unwindow { .. } | Op::Cumsum { .. } => 4.0,
-        op if op.is_elementwise() => 1.0,
-        _ => 0.0,
-    }
-}
-
-/// The sums of products or of elements in an op, in flops.
-pub(crate) fn summing_flops(op: &Op, args: &[&Type], result: &Type) -> Size {
-    let from_end = |ty: &Type, back: usize| ty.shape[ty.rank() - back].clone();
-    match op {
-        Op::Matmul => result.count() * from_end(args[0], 1) * 2,
-        Op::Attention { causal, .. } => {
-            let scores = Size::product(&result.shape[..result.rank() - 1]) * from_end(args[1], 2);
-            scores * (from_end(args[0], 1) + from_end(args[2], 1)) * if *causal { 1 } else { 2 }
-        }
-        Op::Reduce { .. } | Op::Unwindow { .. } => args[0].count(),
-        Op::Scatter { .. } => args[2].count(),
-        _ => 0.into(),
-    }
-}
-
-/// All of an op's arithmetic. An instruction takes the place of an FMA, which is two flops.
-pub(crate) fn flops(op: &Op, args: &[&Type], result: &Type) -> f64 {
-    summing_flops(op, args, result).expected() + 2.0 * instructions(op) * result.count().expected()
-}
-
-/// The arithmetic for each element of a value, sums aside.
-pub(crate) fn element_flops(graph: &Graph, value: Value) -> f64 {
-    let reading = if gathers(graph, value) { GATHER_FLOPS } else { 0.0 };
-    2.0 * instructions(&graph.node(value).op) + reading
-}
-
-/// Whether `value` moves the last axis of its operand. That of windows is not the last in memory.
-fn gathers(graph: &Graph, value: Value) -> bool {
-    let Op::Transpose { perm } = &graph.node(value).op else { return false };
-    perm.last().is_some_and(|last| last + 1 != perm.len())
-        && TransposedWindows::of(graph, value).is_none()
+/// for. A real one is faster or slower by about the same factor for all launches. A CPU's launch is
+/// shared among `threads`.
+pub fn estimated_ms(target: Target, threads: usize, launch: &LaunchProfile) -> f64 {
+    let machine = Machine::of(target);
+    let cores = if machine.is_gpu() { machine.rates.cores } else { threads.max(1) as f64 };
+    let work = Work::new(launch.bytes, launch.cost).in_tiles(launch.tiles as f64);
+    Rates { cores, ..machine.rates }.time_ns(work) / 1e6
 }

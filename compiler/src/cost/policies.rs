@@ -3,10 +3,11 @@
 use itertools::Itertools;
 use opweld_ir::{Bindings, DType, Graph, Node, Op, Precision, Size, Value};
 
-use super::summing_flops;
-use super::winograd::Extent;
+use super::windows::{Operands, Plan};
+use super::{Work, summing_flops};
 use crate::analysis::exact::is_decoded;
 use crate::analysis::values::is_tiled;
+use crate::analysis::windows::Windows;
 use crate::target::Machine;
 
 /// The policies that the search tries. The other variants of MXFP8 are no faster, and less exact.
@@ -47,7 +48,8 @@ impl<'a> Speeds<'a> {
             graph,
             machine,
             sizes,
-            streams_weights: machine.is_gpu() || bytes.sum::<i64>() >= machine.streaming_bytes,
+            streams_weights: machine.is_gpu()
+                || bytes.sum::<i64>() >= machine.cpu().streaming_bytes,
         }
     }
 
@@ -76,16 +78,29 @@ impl<'a> Speeds<'a> {
             speedup.map_or((1.0, 1.0), |speedup| (speedup.products, speedup.attention));
         let flops = self.number(&summing_flops(&node.op, &types, &node.ty));
         match node.op {
-            Op::Conv { groups, .. } => {
-                let is_served =
-                    groups == 1 && matches!(precision, Precision::Tf32 | Precision::Bf32);
-                let is_plain = precision == Precision::Fp32
-                    && matches!(self.graph.node(node.args[1]).op, Op::Constant(_));
-                let form = Extent::of(node, &types[1].shape)
-                    .filter(|_| is_plain)
-                    .and_then(|extent| extent.best_form(self.machine));
-                2.0 * self.number(&(node.ty.count() * Size::product(&types[1].shape[1..])))
-                    / if is_served { products } else { form.map_or(1.0, |(_, speedup)| speedup) }
+            _ if let Some(windows) = Windows::of(self.graph, node) => {
+                let operands = Operands {
+                    has_constant_filters: matches!(
+                        self.graph.node(node.args[1]).op,
+                        Op::Constant(_)
+                    ),
+                    are_rounded: precision != Precision::Fp32,
+                    speedup: if matches!(precision, Precision::Tf32 | Precision::Bf32) {
+                        products
+                    } else {
+                        1.0
+                    },
+                };
+                let price = |is_channels_last| {
+                    let plan = Plan::best(
+                        &Windows { is_channels_last, ..windows.clone() },
+                        operands,
+                        self.machine,
+                    );
+                    plan.arithmetic.total(operands.speedup)
+                };
+                // A plan is for the expected sizes, and this is for those of the call.
+                flops * price(true).min(price(false)) / (2.0 * windows.terms().expected()).max(1.0)
             }
             Op::Attention { .. } => flops / attention,
             _ if is_tiled(self.graph, node) => flops / products,
@@ -117,11 +132,17 @@ impl<'a> Speeds<'a> {
                 // A tensor scale takes a pass of its own.
                 _ => {
                     let passes = if precision == Precision::Fp8 { 2.0 } else { 1.0 };
-                    before_ns += passes * rates.kernel_ns(5.0 * count, QUANTIZING * count);
+                    before_ns +=
+                        passes * rates.shared_ns(streamed(5.0 * count, QUANTIZING * count));
                     (bytes, flops) = (bytes + read, flops + QUANTIZING * count);
                 }
             }
         }
-        before_ns + rates.kernel_ns(bytes, flops)
+        before_ns + rates.shared_ns(streamed(bytes, flops))
     }
+}
+
+/// What is counted here comes from memory, however little one contraction has of it.
+fn streamed(bytes: f64, flops: f64) -> Work {
+    Work { footprint: f64::INFINITY, ..Work::new(bytes, flops) }
 }

@@ -1,42 +1,39 @@
-//! What one kernel of a selection reads and computes.
+//! What one kernel of a selection reads and computes, and whether it is too large to emit.
 
 use egg::{Id, Language};
-use itertools::Itertools;
-use opweld_ir::{Graph, Op, Size, Value};
+use opweld_ir::{Graph, Node, Op, Value};
 use rustc_hash::FxHashSet;
 
 use super::space::{EGraph, How, Way};
 use crate::analysis::sites::{Site, keeps_order};
 use crate::analysis::values::base;
-use crate::cost;
+use crate::cost::kernel::{Directions, OpCost, Tally};
+use crate::cost::{Arithmetic, Work};
 use crate::search::Selection;
+use crate::target::Machine;
 
 /// Bounds the code of one kernel, and the recursion that emits it.
 pub(super) const MOST_STEPS: usize = 400;
-
 /// Bounds the reductions of one kernel. A pass along a row computes again much of what the earlier
 /// ones did, so code and time grow with the square of their number. A layer norm with all its
 /// gradients has 8.
 pub(super) const MOST_REDUCTIONS: usize = 16;
-
-/// Bounds how often the adjoints of pads, one inside another, repeat the code of what they read.
+/// Bounds how often ops that repeat the code of what they read do so, one inside another. The
+/// adjoint of a pad of three axes has so many copies.
 const MOST_COPIES: f64 = 27.0;
-
-/// A left operand is packed, and its prologue run, once for about this many columns of a product.
-const COLUMNS_PER_PACKING: f64 = 512.0;
 
 pub(super) struct Estimator<'e> {
     egraph: &'e EGraph,
+    machine: &'e Machine,
     facts: Vec<Facts>,
 }
 
-/// Estimates for one value.
+/// What is known of one value, whichever kernel has it.
 struct Facts {
-    count: f64,
-    element_bytes: f64,
-    flops: f64,
-    /// For each operand, how many of its elements are evaluated for one of the value's.
-    demand: Vec<f64>,
+    cost: OpCost,
+    /// How a map kernel can run through it, and how any other does.
+    as_map: Directions,
+    in_order: Directions,
     /// How often its code holds that of an operand.
     copies: f64,
     reductions: usize,
@@ -52,65 +49,23 @@ pub(super) struct Kernel {
     pub reads: Vec<(Value, f64)>,
     /// The values but its root that it computes once for each element, and so could store.
     pub storable: Vec<Value>,
-    pub flops: f64,
+    pub arithmetic: Arithmetic,
+    pub tiles: f64,
     pub is_too_large: bool,
 }
 
 impl Kernel {
     /// However often a value is read, memory serves it once.
     fn read(&mut self, facts: &Facts, elements: f64) {
-        let known = self.reads.iter().position(|(read, _)| *read == facts.base);
-        let position = known.unwrap_or(self.reads.len());
-        self.reads.extend(known.is_none().then_some((facts.base, 0.0)));
-        let bytes = &mut self.reads[position].1;
-        *bytes = (*bytes + elements * facts.element_bytes).min(facts.count * facts.element_bytes);
+        let bytes = elements * facts.cost.element_bytes;
+        match self.reads.iter_mut().find(|(read, _)| *read == facts.base) {
+            Some((_, earlier)) => *earlier = (*earlier + bytes).min(facts.cost.bytes()),
+            None => self.reads.push((facts.base, bytes.min(facts.cost.bytes()))),
+        }
     }
 
     fn too_large(self) -> Self {
         Self { choices: self.choices, is_too_large: true, ..Self::default() }
-    }
-}
-
-impl Facts {
-    fn of(graph: &Graph, value: Value) -> Self {
-        let node = graph.node(value);
-        let args = node.args.iter().map(|&arg| graph.ty(arg)).collect_vec();
-        let count = node.ty.count().expected().max(1.0);
-        let queries = || Size::product(&node.ty.shape[..node.ty.rank() - 1]).expected();
-        let from_end = |position: usize, back: usize| {
-            args[position].shape[args[position].rank() - back].expected()
-        };
-        let evaluated = |position: usize| match (&node.op, position) {
-            (Op::Matmul, 0) => {
-                queries() * from_end(0, 1) * (from_end(1, 1) / COLUMNS_PER_PACKING).max(2.0)
-            }
-            (Op::Attention { .. }, 3) => queries() * from_end(1, 2),
-            (Op::Unpad { .. }, _) => 3.0 * count,
-            (
-                Op::Matmul
-                | Op::Attention { .. }
-                | Op::Reduce { .. }
-                | Op::Unwindow { .. }
-                | Op::Quantize { .. }
-                | Op::Scatter { .. },
-                _,
-            ) => args[position].count().expected(),
-            _ => count,
-        };
-        let padded_axes = match &node.op {
-            Op::Unpad { pads, .. } => pads.iter().filter(|pad| **pad != Default::default()).count(),
-            _ => 0,
-        };
-        Self {
-            count,
-            copies: 3f64.powi(padded_axes as i32),
-            reductions: reductions(&node.op),
-            element_bytes: node.ty.dtype.bytes() as f64,
-            flops: cost::summing_flops(&node.op, &args, &node.ty).expected() / count
-                + cost::element_flops(graph, value),
-            demand: (0..args.len()).map(|position| evaluated(position) / count).collect(),
-            base: base(graph, value),
-        }
     }
 }
 
@@ -123,36 +78,78 @@ pub(super) fn reductions(op: &Op) -> usize {
     }
 }
 
+/// How often the code of a node holds that of an operand.
+pub(super) fn copies(graph: &Graph, node: &Node) -> f64 {
+    match &node.op {
+        Op::Unpad { pads, .. } => {
+            let padded_axes = pads.iter().filter(|pad| **pad != Default::default()).count();
+            3f64.powi(padded_axes as i32)
+        }
+        Op::Resize { .. } => {
+            graph.ty(node.args[1]).shape[0].as_constant().unwrap_or(1).max(1) as f64
+        }
+        _ => 1.0,
+    }
+}
+
 impl<'e> Estimator<'e> {
-    pub fn new(egraph: &'e EGraph) -> Self {
+    pub fn new(egraph: &'e EGraph, machine: &'e Machine) -> Self {
         let graph = &egraph.analysis.graph;
-        Self { egraph, facts: graph.values().map(|value| Facts::of(graph, value)).collect() }
+        let facts = |value: Value| {
+            let node = graph.node(value);
+            Facts {
+                cost: OpCost::of(graph, value, machine),
+                as_map: Directions::turnable(&node.ty, usize::MAX, &machine.rates),
+                in_order: Directions::in_order(&node.ty),
+                copies: copies(graph, node),
+                reductions: reductions(&node.op),
+                base: base(graph, value),
+            }
+        };
+        Self { egraph, machine, facts: graph.values().map(facts).collect() }
     }
 
-    pub fn bytes(&self, value: Value) -> f64 {
-        self.facts[value.index()].count * self.facts[value.index()].element_bytes
+    /// The time of a kernel that stores these values.
+    pub fn time_ns(&self, kernel: &Kernel, results: impl Iterator<Item = Value>) -> f64 {
+        let written = results.map(|value| self.facts[value.index()].cost.bytes());
+        let tensors = kernel.reads.iter().map(|(_, bytes)| *bytes).chain(written);
+        let work = Work::moving(tensors, kernel.arithmetic.total(1.0));
+        self.machine.rates.shared_ns(work.in_tiles(kernel.tiles))
     }
 
     /// A value that is reached through two different views is computed twice, and paid for twice.
     pub fn walk(&self, root: Value, selection: &Selection) -> Kernel {
-        let (graph, stored) = (&self.egraph.analysis.graph, &self.egraph.analysis.stored);
-        let (mut kernel, mut seen, mut views) = (Kernel::default(), FxHashSet::default(), 0);
-        let mut pending = vec![(stored[root.index()], views, self.facts[root.index()].count, 1.0)];
-        let limit = MOST_STEPS + graph.node(root).args.len();
+        let program = &self.egraph.analysis;
+        let class = program.stored[root.index()];
+        let How::Kernel(site) = &selection.node(self.egraph, class).how else {
+            unreachable!("only a kernel is walked")
+        };
+        let mut kernel = Kernel { tiles: self.tiles(site), ..Kernel::default() };
+        let mut tally = Tally::default();
+        let facts = &self.facts[root.index()];
+        let directions = if *site == Site::Aligned { &facts.as_map } else { &facts.in_order };
+        let mut pending = vec![(class, 0, tally.start(directions, facts.cost.count), 1.0)];
+        let mut seen = FxHashSet::default();
+        let mut views = 0;
         let mut reductions = 0;
-        while let Some((class, view, evaluations, copies)) = pending.pop() {
+        let limit = MOST_STEPS + program.graph.node(root).args.len();
+
+        while let Some((class, view, mut cursor, copies)) = pending.pop() {
             if !seen.insert((class, view)) {
                 continue;
-            } else if seen.len() > limit {
+            }
+            if seen.len() > limit {
                 return kernel.too_large();
             }
             kernel.choices.push((class, selection.position(class)));
             let way @ Way { value, how, .. } = selection.node(self.egraph, class);
             let facts = &self.facts[value.index()];
             let (How::Kernel(site) | How::Inline(site)) = how else {
-                kernel.read(facts, evaluations);
+                kernel.read(facts, cursor.evaluations);
+                tally.load(cursor, &self.machine.rates);
                 continue;
             };
+
             reductions += facts.reductions;
             let are_copies_nested = facts.copies.min(copies) > 1.0;
             if reductions > MOST_REDUCTIONS
@@ -160,18 +157,39 @@ impl<'e> Estimator<'e> {
             {
                 return kernel.too_large();
             }
-            let evaluations = if site.is_in_step() { facts.count } else { evaluations };
-            kernel.storable.extend((site.is_in_step() && *value != root).then_some(*value));
-            kernel.flops += evaluations * facts.flops;
-            for (&operand, demand) in way.children().iter().zip(&facts.demand) {
-                let is_aligned =
-                    !matches!(self.egraph[operand].nodes[0].how, How::Load(Site::Anywhere));
+            if site.is_in_step() {
+                cursor.evaluations = facts.cost.count;
+                if *value != root {
+                    kernel.storable.push(*value);
+                }
+                kernel.storable.extend(&program.further_results[value.index()]);
+            }
+            tally.compute(&facts.cost, cursor);
+
+            for (position, &operand) in way.children().iter().enumerate() {
+                let is_aligned = self.egraph[operand].nodes[0].how != How::Load(Site::Anywhere);
                 views += 1;
-                let view =
-                    if is_aligned || keeps_order(&graph.node(*value).op) { view } else { views };
-                pending.push((operand, view, evaluations * demand, copies * facts.copies));
+                let view = if is_aligned || keeps_order(&program.graph.node(*value).op) {
+                    view
+                } else {
+                    views
+                };
+                pending.push((
+                    operand,
+                    view,
+                    tally.operand(&facts.cost, position, cursor),
+                    copies * facts.copies,
+                ));
             }
         }
-        kernel
+        Kernel { arithmetic: tally.total(), ..kernel }
+    }
+
+    /// A CPU's thread takes whole rows. Every other skeleton cuts its work to suit the machine.
+    fn tiles(&self, site: &Site) -> f64 {
+        match site.rows() {
+            Some(rows) if !self.machine.is_gpu() => rows.count().expected().max(1.0),
+            _ => f64::INFINITY,
+        }
     }
 }

@@ -18,9 +18,10 @@ pub(crate) use frame::{Band, BlockSum, Frame, Role};
 
 use crate::analysis::sites::{Site, operand_sites, own_site};
 use crate::analysis::values::base;
+use crate::cost::Arithmetic;
 use crate::passes::canonical::deduplicated;
 use crate::search::{Selection, extract};
-use crate::target::Rates;
+use crate::target::Machine;
 use price::{Launch, Pricing};
 use space::{EGraph, How, Way};
 
@@ -41,14 +42,16 @@ pub(crate) struct Group {
     pub results: Vec<Value>,
     /// Set for a kernel that works by rows.
     pub frame: Option<Frame>,
+    /// At the expected sizes.
+    pub arithmetic: Arithmetic,
     /// The computed values that it reads, each with the reason why it does not compute them itself.
     pub refusals: Vec<(Value, String)>,
 }
 
 /// The graph must be canonical. With `enabled` off, each op but a reshape gets a kernel.
-pub(crate) fn fuse(graph: Graph, rates: &Rates, enabled: bool) -> Fused {
+pub(crate) fn fuse(graph: Graph, machine: &Machine, enabled: bool) -> Fused {
     let egraph = space::space(&graph, enabled);
-    let mut pricing = Pricing::new(&egraph, rates);
+    let mut pricing = Pricing::new(&egraph, machine);
     let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
     let best_ns = pricing.total_ns(&mut selection);
     let launches = pricing.launches();
@@ -75,7 +78,10 @@ pub(crate) fn fuse(graph: Graph, rates: &Rates, enabled: bool) -> Fused {
         group
     };
     let groups = launches.iter().map(&mut group).collect();
-    Fused { groups: if enabled { siblings::join_siblings(&graph, groups) } else { groups }, graph }
+    Fused {
+        groups: if enabled { siblings::join_siblings(&graph, machine, groups) } else { groups },
+        graph,
+    }
 }
 
 fn is_given(graph: &Graph, value: Value) -> bool {
@@ -115,6 +121,7 @@ impl<'e> Body<'e> {
             body: Graph::new(&graph.node(launch.root).name),
             operands: Vec::new(),
             results,
+            arithmetic: launch.arithmetic,
             refusals: Vec::new(),
         };
         let mut body = Self {
@@ -155,7 +162,18 @@ impl<'e> Body<'e> {
                 let args: Vec<_> =
                     way.children().iter().map(|&operand| self.build(operand)).collect();
                 let built = self.group.body.copy(node, &args);
-                self.aligned.extend(site.is_in_step().then_some((*value, built)));
+                if site.is_in_step() {
+                    self.aligned.insert(*value, built);
+                }
+                let program = &self.egraph.analysis;
+                for &result in &program.further_results[value.index()] {
+                    if self.group.results.contains(&result) {
+                        self.aligned.insert(
+                            result,
+                            self.group.body.copy(program.graph.node(result), &args),
+                        );
+                    }
+                }
                 built
             }
             _ if matches!(&node.op, Op::Constant(tensor) if tensor.count() == 1) => {

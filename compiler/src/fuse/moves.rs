@@ -2,9 +2,9 @@
 
 use egg::Id;
 use itertools::Itertools;
-use opweld_ir::{Graph, Node, Op, Value};
+use opweld_ir::{Graph, Node, Value};
 
-use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, reductions};
+use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, copies, reductions};
 use super::price::Pricing;
 use super::space::{EGraph, How, Way};
 use crate::analysis::sites::Site;
@@ -23,21 +23,21 @@ enum Inlined {
 struct Footprint {
     steps: usize,
     reductions: usize,
-    holds_unpad: bool,
+    repeats_code: bool,
 }
 
 impl Footprint {
-    const LOAD: Self = Self { steps: 1, reductions: 0, holds_unpad: false };
+    const LOAD: Self = Self { steps: 1, reductions: 0, repeats_code: false };
 
-    fn of(op: &Op) -> Self {
-        Self { steps: 1, reductions: reductions(op), holds_unpad: matches!(op, Op::Unpad { .. }) }
+    fn of(graph: &Graph, node: &Node) -> Self {
+        Self { steps: 1, reductions: reductions(&node.op), repeats_code: copies(graph, node) > 1.0 }
     }
 
     fn plus(self, other: Self) -> Self {
         Self {
             steps: self.steps + other.steps,
             reductions: self.reductions + other.reductions,
-            holds_unpad: self.holds_unpad || other.holds_unpad,
+            repeats_code: self.repeats_code || other.repeats_code,
         }
     }
 }
@@ -95,22 +95,25 @@ impl<'e> Classes<'e> {
         let mut selection = Selection::new(self.egraph);
         let mut footprints: Vec<Footprint> = Vec::new();
         for value in graph.values() {
-            let Node { op, args, .. } = graph.node(value);
-            let own = Footprint::of(op);
+            let args = &graph.node(value).args;
+            let own = Footprint::of(graph, graph.node(value));
             let operands = args.iter().map(|arg| footprints[arg.index()]);
             let operands = operands.fold(Footprint::default(), Footprint::plus);
             let mut whole = own.plus(operands);
-            // One pad's adjoint inside another's may be too large already.
+            // One op that repeats code inside another may be too large already.
             if whole.steps > MOST_STEPS
                 || whole.reductions > MOST_REDUCTIONS
-                || own.holds_unpad && operands.holds_unpad
+                || own.repeats_code && operands.repeats_code
             {
                 for &arg in args {
                     selection.apply(&self.inlining(arg, Inlined::Nowhere));
                 }
                 whole.reductions = own.reductions;
             }
-            let is_inlined = users.get(&value) == Some(&1) && whole.steps < MOST_STEPS / 4;
+            // In a later kernel it would give its further results too late.
+            let has_one_result = self.egraph.analysis.further_results[value.index()].is_empty();
+            let is_inlined =
+                has_one_result && users.get(&value) == Some(&1) && whole.steps < MOST_STEPS / 4;
             footprints.push(if is_inlined { whole } else { Footprint::LOAD });
             let inlined = if is_inlined { Inlined::Everywhere } else { Inlined::Nowhere };
             selection.apply(&self.inlining(value, inlined));

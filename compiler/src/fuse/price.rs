@@ -4,18 +4,19 @@
 
 use std::collections::BTreeSet;
 
-use opweld_ir::Value;
+use egg::Id;
+use opweld_ir::{Op, Value};
 
 use super::estimate::{Estimator, Kernel};
 use super::space::{EGraph, How};
 use crate::analysis::values::base;
+use crate::cost::Arithmetic;
 use crate::search::Selection;
-use crate::target::Rates;
+use crate::target::Machine;
 
 pub(super) struct Pricing<'e> {
     pub egraph: &'e EGraph,
     estimator: Estimator<'e>,
-    rates: Rates,
     accounts: Vec<Account>,
     /// For each class, the kernels that it is a part of.
     kernels_with: Vec<Values>,
@@ -51,6 +52,7 @@ impl Account {
 pub(super) struct Launch {
     pub root: Value,
     pub beside: Vec<Value>,
+    pub arithmetic: Arithmetic,
 }
 
 /// A small set, in order.
@@ -65,14 +67,13 @@ fn set_member(set: &mut Values, value: Value, is_member: bool) {
 }
 
 impl<'e> Pricing<'e> {
-    pub fn new(egraph: &'e EGraph, rates: &Rates) -> Self {
+    pub fn new(egraph: &'e EGraph, machine: &'e Machine) -> Self {
         let graph = &egraph.analysis.graph;
         let stale: BTreeSet<_> =
             graph.outputs().iter().map(|(_, value)| base(graph, *value)).collect();
         Self {
             egraph,
-            estimator: Estimator::new(egraph),
-            rates: *rates,
+            estimator: Estimator::new(egraph, machine),
             accounts: graph
                 .values()
                 .map(|value| Account { is_output: stale.contains(&value), ..Account::default() })
@@ -92,7 +93,7 @@ impl<'e> Pricing<'e> {
         }
         // Settling a value affects only earlier ones. An impossible one reads nothing, so going on
         // past it would take down every kernel before it, only for the next move to put them back.
-        while self.stale.last() >= self.impossible.last()
+        while self.stale.last() >= self.first_to_settle().as_ref()
             && let Some(value) = self.stale.pop_last()
         {
             self.settle(value, selection);
@@ -100,35 +101,46 @@ impl<'e> Pricing<'e> {
         if self.impossible.is_empty() { self.total_ps as f64 / 1000.0 } else { f64::INFINITY }
     }
 
+    /// The earliest value that may yet make the last impossible one possible.
+    fn first_to_settle(&self) -> Option<Value> {
+        let last = *self.impossible.last()?;
+        // A further result is stored by a kernel that comes before it.
+        let is_further = matches!(self.egraph.analysis.graph.node(last).op, Op::Result { .. });
+        if is_further { None } else { Some(last) }
+    }
+
     /// The kernels of the selection that was priced last, in order.
     pub fn launches(&self) -> Vec<Launch> {
-        let accounts = self.egraph.analysis.graph.values().zip(&self.accounts);
-        let running = accounts.filter(|(_, account)| account.kernel.is_some());
-        running.map(|(root, account)| Launch { root, beside: account.guests.clone() }).collect()
+        let launch = |(root, account): (Value, &Account)| {
+            let arithmetic = account.kernel.as_ref()?.arithmetic;
+            Some(Launch { root, beside: account.guests.clone(), arithmetic })
+        };
+        self.egraph.analysis.graph.values().zip(&self.accounts).filter_map(launch).collect()
     }
 
     fn settle(&mut self, value: Value, selection: &Selection) {
         let account = &self.accounts[value.index()];
-        let way = selection.node(self.egraph, self.egraph.analysis.stored[value.index()]);
-        let how = account.is_wanted().then_some(&way.how);
-        let (runs, is_guest) = (matches!(how, Some(How::Kernel(_))), how == Some(&How::Beside));
+        let how = &selection.node(self.egraph, self.egraph.analysis.stored[value.index()]).how;
+        let has_own_kernel = account.is_wanted() && matches!(how, How::Kernel(_));
+        let is_guest = account.is_wanted() && *how == How::Beside;
 
-        let is_in_time =
-            |host: &Value| is_guest && account.readers.first().is_none_or(|reader| host < reader);
-        let host = account.candidates.first().copied().filter(is_in_time);
-        let is_current = |kernel: &Kernel| {
-            runs && kernel
-                .choices
-                .iter()
-                .all(|&(class, choice)| selection.position(class) == choice)
-        };
-        if !account.kernel.as_ref().map_or(!runs, is_current) {
-            self.replace_kernel(value, runs.then(|| self.estimator.walk(value, selection)));
+        // A guest is stored by the first kernel that computes it, which has to run before any reader.
+        let is_in_time = |host: &Value| account.readers.first().is_none_or(|reader| host < reader);
+        let host = account.candidates.first().copied().filter(|host| is_guest && is_in_time(host));
+
+        let is_chosen = |&(class, choice): &(Id, usize)| selection.position(class) == choice;
+        match &account.kernel {
+            Some(kernel) if has_own_kernel && kernel.choices.iter().all(is_chosen) => {}
+            _ if has_own_kernel => {
+                self.replace_kernel(value, Some(self.estimator.walk(value, selection)))
+            }
+            Some(_) => self.replace_kernel(value, None),
+            None => {}
         }
         self.replace_host(value, host);
 
-        let is_too_large =
-            self.accounts[value.index()].kernel.as_ref().is_some_and(|kernel| kernel.is_too_large);
+        let kernel = &self.accounts[value.index()].kernel;
+        let is_too_large = kernel.as_ref().is_some_and(|kernel| kernel.is_too_large);
         set_member(&mut self.impossible, value, is_too_large || is_guest && host.is_none());
     }
 
@@ -146,7 +158,9 @@ impl<'e> Pricing<'e> {
             for &computed in storable {
                 let account = &mut self.accounts[computed.index()];
                 set_member(&mut account.candidates, root, runs);
-                self.stale.extend(account.is_wanted().then_some(computed));
+                if account.is_wanted() {
+                    self.stale.insert(computed);
+                }
             }
         }
         self.accounts[root.index()].kernel = new;
@@ -155,7 +169,10 @@ impl<'e> Pricing<'e> {
 
     fn replace_host(&mut self, guest: Value, new: Option<Value>) {
         let old = std::mem::replace(&mut self.accounts[guest.index()].host, new);
-        for host in old.into_iter().chain(new).filter(|_| old != new) {
+        if old == new {
+            return;
+        }
+        for host in old.into_iter().chain(new) {
             set_member(&mut self.accounts[host.index()].guests, guest, Some(host) == new);
             self.reprice(host);
         }
@@ -163,14 +180,9 @@ impl<'e> Pricing<'e> {
 
     fn reprice(&mut self, root: Value) {
         let account = &mut self.accounts[root.index()];
-        let time_ns = account.kernel.as_ref().map_or(0.0, |kernel| {
-            let written =
-                account.guests.iter().chain([&root]).map(|&value| self.estimator.bytes(value));
-            self.rates.kernel_ns(
-                kernel.reads.iter().map(|(_, bytes)| *bytes).chain(written).sum(),
-                kernel.flops,
-            )
-        });
+        let results = account.guests.iter().copied().chain([root]);
+        let time_ns =
+            account.kernel.as_ref().map_or(0.0, |kernel| self.estimator.time_ns(kernel, results));
         self.total_ps -= u128::from(account.time_ps);
         account.time_ps = (time_ns * 1000.0) as u64;
         self.total_ps += u128::from(account.time_ps);

@@ -13,14 +13,16 @@ use super::frame::{Frame, Role, is_computable};
 use crate::analysis::rows::Rows;
 use crate::analysis::sites::{Site, own_site};
 use crate::analysis::values::base;
+use crate::cost::{self, Work};
 use crate::passes::canonical::{Canonical, Known, pruned};
+use crate::target::Machine;
 
 /// More results than this would take more write buffers than a core has.
 const MOST_RESULTS: usize = 16;
 
-/// A kernel with fewer elements stays on one thread anyway.
-const PARALLEL_ELEMENTS: f64 = (1 << 14) as f64;
-
+/// Kernels that share no data are joined only if that saves this share of their time, since a joined
+/// kernel has more streams and needs more registers than the model knows.
+const LEAST_UNRELATED_GAIN: f64 = 0.125;
 /// Blocks of longer lines may be too few for the threads, which columns would still be shared by.
 const SHORT_LINE: i64 = 2048;
 
@@ -30,9 +32,14 @@ const NEAREST: usize = 8;
 /// How many kernels may be put off until after a joined one, for the same reason.
 const MOST_WAITING: usize = 32;
 
-pub(super) fn join_siblings(graph: &Graph, groups: Vec<Group>) -> Vec<Group> {
-    let (touching, writers) = Default::default();
-    let mut order = Order { graph, groups: Vec::new(), touching, writers };
+pub(super) fn join_siblings(graph: &Graph, machine: &Machine, groups: Vec<Group>) -> Vec<Group> {
+    let mut order = Order {
+        graph,
+        machine,
+        groups: Vec::new(),
+        touching: FxHashMap::default(),
+        writers: FxHashMap::default(),
+    };
     let mut pending = groups.into_iter().rev().collect_vec();
     while let Some(group) = pending.pop() {
         order.push(group, &mut pending);
@@ -50,6 +57,7 @@ pub(super) fn join_siblings(graph: &Graph, groups: Vec<Group>) -> Vec<Group> {
 /// Kernels in the order that they run. One that has moved leaves a gap.
 struct Order<'g> {
     graph: &'g Graph,
+    machine: &'g Machine,
     groups: Vec<Option<Group>>,
     /// The positions of the kernels that read or write each value.
     touching: FxHashMap<Value, Vec<usize>>,
@@ -99,11 +107,22 @@ impl Order<'_> {
         });
         let latest = self.groups.iter().rposition(Option::is_some);
         nearest.copied().chain(latest).sorted().dedup().find_map(|position| {
-            let sibling = self.groups[position]
-                .as_ref()
-                .filter(|sibling| gains(self.graph, sibling, group))?;
-            Some((position, self.place(position, group)?, join(self.graph, sibling, group)?))
+            let sibling = self.groups[position].as_ref()?;
+            let least_gain = least_gain(self.graph, sibling, group)?;
+            let place = self.place(position, group)?;
+            let apart_ns = self.time_ns(sibling) + self.time_ns(group);
+            let pays = |joined: &Group| self.time_ns(joined) < apart_ns * (1.0 - least_gain);
+            Some((position, place, join(self.graph, sibling, group, pays)?))
         })
+    }
+
+    fn time_ns(&self, group: &Group) -> f64 {
+        let tensors =
+            group.touched(self.graph).map(|value| cost::bytes(self.graph.ty(value)).expected());
+        // No more is read of a table than is picked from it.
+        let most = group.elements().expected() * size_of::<f64>() as f64;
+        let work = Work::moving(tensors.map(|bytes| bytes.min(most)), group.arithmetic.total(1.0));
+        self.machine.rates.time_ns(work.in_tiles(group.tiles(self.machine)))
     }
 
     /// `None` if a kernel has to run between the one at `position` and `group`, or too many after.
@@ -137,24 +156,65 @@ impl Order<'_> {
     }
 }
 
-/// Whether joining would spare a trip through memory, or a launch that is most of the time.
-fn gains(graph: &Graph, first: &Group, second: &Group) -> bool {
-    let least = first.elements().expected().min(second.elements().expected());
-    let is_large = |&value: &Value| 2.0 * graph.ty(value).count().expected() >= least;
-    let shares = || {
-        first.touched(graph).filter(is_large).any(|value| second.touched(graph).contains(&value))
-    };
-    let are_short = || {
-        first.frame.is_some()
-            && first.elements() == second.elements()
-            && least <= 8.0 * PARALLEL_ELEMENTS
-    };
-    [first, second].into_iter().all(Group::is_joinable)
-        && (second.reads_from(graph, first) || shares() || are_short())
+/// The share of their time that joining has to save, or `None` if these are no candidates.
+fn least_gain(graph: &Graph, first: &Group, second: &Group) -> Option<f64> {
+    if !first.is_joinable() || !second.is_joinable() {
+        return None;
+    }
+    let elements = first.elements().expected().min(second.elements().expected());
+    let is_large = |&value: &Value| 2.0 * graph.ty(value).count().expected() >= elements;
+    let mut large = first.touched(graph).filter(is_large);
+    if second.reads_from(graph, first) || large.any(|value| second.touched(graph).contains(&value))
+    {
+        return Some(0.0);
+    }
+    if first.frame.is_some() && first.elements() == second.elements() {
+        return Some(LEAST_UNRELATED_GAIN);
+    }
+    None
 }
 
-/// One kernel for both, if there is one. `second` may read what `first` gives.
-fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
+/// One kernel for both, if there is one that `pays`. `second` may read what `first` gives.
+fn join(
+    graph: &Graph,
+    first: &Group,
+    second: &Group,
+    pays: impl Fn(&Group) -> bool,
+) -> Option<Group> {
+    let (mut joined, passed) = concatenated(graph, first, second)?;
+    let body = &joined.body;
+    let reductions: usize = body.values().map(|value| reductions(&body.node(value).op)).sum();
+    if body.values().len() > MOST_STEPS
+        || reductions > MOST_REDUCTIONS
+        || joined.results.len() > MOST_RESULTS
+    {
+        return None;
+    }
+
+    let frames = chain(&first.frame, &second.frame).collect_vec();
+    if frames.is_empty() {
+        let is_aligned = |&(_, value): &(String, Value)| {
+            body.ty(value).count() == first.elements()
+                && is_computable(body, value, Site::Aligned, &passed)
+        };
+        let is_map = body.outputs().iter().all(is_aligned);
+        return Some(joined).filter(|joined| is_map && pays(joined));
+    }
+    // A result that becomes resized would take a pass of its own.
+    let resized = |frame: &Frame| frame.roles.iter().filter(|&&role| role == Role::Resized).count();
+    let most_resized: usize = frames.iter().map(|frame| resized(frame)).sum();
+    for rows in chain(as_lines(first, second), frames.iter().map(|frame| frame.rows.clone())) {
+        joined.frame =
+            Frame::of(&joined.body, &rows, &passed).filter(|frame| resized(frame) <= most_resized);
+        if joined.frame.is_some() && pays(&joined) {
+            return Some(joined);
+        }
+    }
+    None
+}
+
+/// Both bodies as one, with no frame yet, and the values in it that `first` passes to `second`.
+fn concatenated(graph: &Graph, first: &Group, second: &Group) -> Option<(Group, Vec<Value>)> {
     let (mut body, mut known) = (Graph::new(second.body.name()), Known::default());
     let mut builder = Canonical { graph: &mut body, known: &mut known };
     let (mut operands, mut results, mut passed) = (Vec::new(), Vec::new(), Vec::new());
@@ -172,7 +232,9 @@ fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
                 operands.push(operand);
                 builder.graph.input(&graph.node(operand).name, graph.ty(operand).clone())
             });
-            passed.extend(results.contains(&operand).then_some(whole));
+            if results.contains(&operand) {
+                passed.push(whole);
+            }
             builder.graph.label(&node.name);
             values.push(builder.reshape(whole, node.ty.shape.clone()).ok()?);
         }
@@ -182,63 +244,37 @@ fn join(graph: &Graph, first: &Group, second: &Group) -> Option<Group> {
             results.push(result);
         }
     }
-    let reductions: usize = body.values().map(|value| reductions(&body.node(value).op)).sum();
-    if body.values().len() > MOST_STEPS
-        || reductions > MOST_REDUCTIONS
-        || results.len() > MOST_RESULTS
-    {
-        return None;
-    }
     let refusals =
         chain(&first.refusals, &second.refusals).filter(|(value, _)| operands.contains(value));
     let refusals = refusals.unique_by(|(value, _)| *value).cloned().collect();
-    let mut joined = Group { body, operands, results, frame: None, refusals };
-
-    let frames = chain(&first.frame, &second.frame).collect_vec();
-    let body = &joined.body;
-    if frames.is_empty() {
-        let is_aligned = |&(_, value): &(String, Value)| {
-            body.ty(value).count() == first.elements()
-                && is_computable(body, value, Site::Aligned, &passed)
-        };
-        return body.outputs().iter().all(is_aligned).then_some(joined);
-    }
-    let resized = |frame: &Frame| frame.roles.iter().filter(|&&role| role == Role::Resized).count();
-    let is_good = |frame: &Frame| {
-        let stays_parallel = [first, second].iter().all(|own| {
-            let tiles = own.frame.as_ref().map_or(f64::INFINITY, |frame| tiles(frame, &own.body));
-            own.elements().expected() < PARALLEL_ELEMENTS
-                || tiles.min(2.0) <= self::tiles(frame, body)
-        });
-        stays_parallel && resized(frame) <= frames.iter().map(|frame| resized(frame)).sum()
-    };
-    joined.frame = Some(
-        chain(as_lines(first, second), frames.iter().map(|frame| frame.rows.clone()))
-            .filter_map(|rows| Frame::of(body, &rows, &passed))
-            .find(is_good)?,
-    );
-    Some(joined)
+    let arithmetic = first.arithmetic + second.arithmetic;
+    Some((Group { body, operands, results, frame: None, arithmetic, refusals }, passed))
 }
 
 /// For a map and sums down short lines: those lines as rows, which serves both in one pass.
 fn as_lines(first: &Group, second: &Group) -> Option<Rows> {
-    let ((Some(frame), None, map) | (None, Some(frame), map)) =
-        (&first.frame, &second.frame, if first.frame.is_some() { second } else { first })
-    else {
-        return None;
+    let (frame, map) = match (&first.frame, &second.frame) {
+        (Some(frame), None) => (frame, second),
+        (None, Some(frame)) => (frame, first),
+        _ => return None,
     };
-    let width = Some(&frame.rows.inner).filter(|width| {
-        width.as_constant().is_some_and(|width| (2..=SHORT_LINE).contains(&width))
-    })?;
+    let width = &frame.rows.inner;
+    if !(2..=SHORT_LINE).contains(&width.as_constant()?) {
+        return None;
+    }
     Rows::over(&[map.elements().exact_div(width)?, width.clone()], |axis| axis == 1)
 }
 
-/// The most pieces that threads could share.
-fn tiles(frame: &Frame, body: &Graph) -> f64 {
-    frame.block_sums(body).next().map_or(frame.rows.count(), |(_, sum)| sum.blocks).expected()
-}
-
 impl Group {
+    /// The most pieces that threads could share. A GPU's schedules cut long rows further.
+    fn tiles(&self, machine: &Machine) -> f64 {
+        let Some(frame) = self.frame.as_ref().filter(|_| !machine.is_gpu()) else {
+            return f64::INFINITY;
+        };
+        let blocks = frame.block_sums(&self.body).next().map(|(_, sum)| sum.blocks);
+        blocks.unwrap_or_else(|| frame.rows.count()).expected().max(1.0)
+    }
+
     fn is_joinable(&self) -> bool {
         self.body.values().all(|value| !matches!(own_site(&self.body, value), Site::Epilogue(_)))
     }

@@ -7,6 +7,7 @@ use egg::{Analysis, DidMerge, Id, Language};
 use opweld_ir::{Graph, Op, Value};
 
 use crate::analysis::sites::{Site, hosts, operand_sites, own_site};
+use crate::analysis::values::further_results;
 use crate::search::{Proposal, Rule, saturate};
 
 pub(super) type EGraph = egg::EGraph<Way, Program>;
@@ -60,12 +61,24 @@ pub(super) struct Program {
     pub graph: Graph,
     /// For each value, its class in memory.
     pub stored: Vec<Id>,
+    pub further_results: Vec<Vec<Value>>,
     hosts: Vec<[Option<Site>; 2]>,
 }
 
 impl Default for Program {
     fn default() -> Self {
-        Self { graph: Graph::new(""), stored: Vec::new(), hosts: Vec::new() }
+        Self::of(&Graph::new(""))
+    }
+}
+
+impl Program {
+    fn of(graph: &Graph) -> Self {
+        Self {
+            graph: graph.clone(),
+            stored: Vec::new(),
+            further_results: further_results(graph),
+            hosts: hosts(graph),
+        }
     }
 }
 
@@ -134,12 +147,12 @@ fn add(egraph: &mut EGraph, value: Value, how: How) -> Option<Id> {
 
 /// With `fuse` off, each class has one node: the program with a kernel for each op.
 pub(super) fn space(graph: &Graph, fuse: bool) -> EGraph {
-    let mut egraph =
-        EGraph::new(Program { graph: graph.clone(), stored: Vec::new(), hosts: hosts(graph) });
+    let mut egraph = EGraph::new(Program::of(graph));
     for value in graph.values() {
         let how = match graph.node(value).op {
             Op::Input(_) | Op::Constant(_) => How::Given,
             Op::Reshape { .. } => How::Alias,
+            Op::Result { .. } => How::Beside,
             _ => How::Kernel(own_site(graph, value)),
         };
         let class = add(&mut egraph, value, how).expect("every op can have a kernel of its own");

@@ -26,7 +26,11 @@ fn kernels(graph: Graph, rates: Rates) -> Vec<String> {
         let ops = body.values().map(|value| &body.node(value).op);
         ops.filter(|op| !op.is_given()).map(Op::name).join(" ")
     };
-    fuse(graph, &rates, true).groups.iter().map(|group| ops(&group.body)).collect()
+    fuse(graph, &Machine { rates, ..Machine::of(Target::X86_64V4) }, true)
+        .groups
+        .iter()
+        .map(|group| ops(&group.body))
+        .collect()
 }
 
 const CASES: [(&str, &str, &[&str]); 9] = [
@@ -95,7 +99,7 @@ fn the_extractor_finds_what_brute_force_does() {
         usual(),
         Rates { flops_per_ns: 5.0, ..usual() },
         Rates { launch_ns: 1e6, ..usual() },
-        Rates { bytes_per_ns: 1.0, ..usual() },
+        Rates { shared_cache: None, memory_bytes_per_ns: 1.0, ..usual() },
     ];
     for ((outputs, body), rates) in CASES
         .map(|(outputs, body, _)| (outputs, body))
@@ -105,7 +109,8 @@ fn the_extractor_finds_what_brute_force_does() {
     {
         let graph = graph(outputs, body);
         let egraph = space::space(&graph, true);
-        let mut pricing = Pricing::new(&egraph, &rates);
+        let machine = Machine { rates, ..Machine::of(Target::X86_64V4) };
+        let mut pricing = Pricing::new(&egraph, &machine);
         let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
         let found = pricing.total_ns(&mut selection);
         let roots = graph
@@ -115,7 +120,7 @@ fn the_extractor_finds_what_brute_force_does() {
             .collect_vec();
         let least = brute_force(&mut pricing, &mut selection, &mut Vec::new(), &roots);
         let kept_up = pricing.total_ns(&mut selection);
-        assert_eq!(kept_up, Pricing::new(&egraph, &rates).total_ns(&mut selection), "{body}");
+        assert_eq!(kept_up, Pricing::new(&egraph, &machine).total_ns(&mut selection), "{body}");
         assert!(
             found <= least * (1.0 + 1e-9),
             "{found} against {least} for {body} under {rates:?}"

@@ -58,7 +58,7 @@ impl Options {
         Self { fuse, ..self }
     }
 
-    /// Sets how contractions round their operands: one [`Precision`](crate::Precision), or a plan.
+    /// Sets how contractions round their operands: one [`Precision`](opweld_ir::Precision), or a plan.
     pub fn precision(self, plan: impl Into<PrecisionPlan>) -> Self {
         Self { precision: plan.into(), ..self }
     }
@@ -83,7 +83,6 @@ impl Options {
 
     /// Takes the vectors and tiles of another CPU, so that a machine can test schedules whose own
     /// instructions it lacks.
-    #[doc(hidden)]
     pub fn schedules_of(self, target: Target) -> Self {
         Self { schedules_of: Some(target), ..self }
     }

@@ -68,7 +68,6 @@ impl Tuning {
     }
 
     /// Times nothing, and turns each knob by so many steps, so that tests can reach every schedule.
-    #[doc(hidden)]
     pub fn blindly(self, steps: usize) -> Self {
         Self { blind_turn: Some(steps), ..self }
     }

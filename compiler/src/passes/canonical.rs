@@ -1,5 +1,5 @@
 //! Brings a graph to the form that the later passes expect: nothing computed twice, no view that
-//! does nothing, matmuls of matrices only, and reductions whose axes make [`Rows`].
+//! does nothing, matmuls of matrices only, convolutions without a bias, and reductions whose axes make [`Rows`].
 
 use std::convert::Infallible;
 
@@ -57,6 +57,7 @@ impl Canonical<'_> {
         let (ty, rank) = (self.graph.ty(x).clone(), self.graph.ty(x).rank());
         match op {
             op if op.is_compound() => self.expansion(op, args),
+            op if op.is_convolution() => self.convolution(op, args),
             Op::Reshape { .. } => self.reshape(x, shape.to_vec()),
             Op::Transpose { perm } => self.transpose(x, perm.clone()),
             Op::Cast { to } => self.cast(x, *to),
@@ -110,6 +111,24 @@ impl Canonical<'_> {
             }
             _ => self.add(op.clone(), args),
         }
+    }
+
+    /// With its bias and its roundings as ops of their own, which are its prologues and its epilogue.
+    fn convolution(&mut self, op: &Op, args: &[Value]) -> Result {
+        let dtype = self.graph.ty(args[0]).dtype;
+        let wide =
+            if dtype.is_integer() && dtype.bytes() < 4 { DType::I32 } else { dtype.widened() };
+        let args: Vec<_> = args.iter().map(|&arg| self.cast(arg, wide)).try_collect()?;
+        let mut y = self.add(op.clone(), &args[..2])?;
+        if let Some(&bias) = args.get(2) {
+            let mut shape = vec![self.graph.ty(bias).count()];
+            if !matches!(op, Op::ChannelsLast(_)) {
+                shape.resize(self.graph.ty(y).rank() - 1, 1.into());
+            }
+            let bias = self.reshape(bias, shape)?;
+            y = self.add(Binary::Add.into(), &[y, bias])?;
+        }
+        self.cast(y, dtype)
     }
 
     /// A sum starts from zero, so it is never -0, even if its one term is.

@@ -5,6 +5,7 @@ use opweld_ir::{Bindings, Graph, GraphError, Node, Op, RunError, Size, Tensor, V
 use rustc_hash::FxHashMap;
 
 use super::canonical::canonicalise;
+use crate::analysis::windows::Windows;
 use crate::cost::summing_flops;
 
 /// No op is folded into more elements than this, unless its operands have as many.
@@ -125,8 +126,14 @@ fn work(graph: &Graph, node: &Node) -> usize {
     let work = match node.op {
         Op::Reshape { .. } => 0.0,
         Op::Matmul => count.max(products),
-        Op::Attention { .. } => {
-            let queries = Size::product(&node.ty.shape[..node.ty.rank() - 1]);
+        // Its windows are spelled out first.
+        _ if let Some(windows) = Windows::of(graph, node) => {
+            let entries = windows.terms().expected()
+                / windows.outputs.expected().min(windows.channels.expected()).max(1.0);
+            count.max(products).max(entries)
+        }
+        Op::Attention { .. } | Op::Result { .. } => {
+            let queries = Size::product(&args[0].shape[..args[0].rank() - 1]);
             let scores = queries * &args[1].shape[args[1].rank() - 2];
             products + scores.expected() * OPS_PER_SCORE
         }

@@ -48,7 +48,8 @@ fn named_op_score(graph: &Graph) -> usize {
 /// Ops whose gradient would be lost or be slower if the passes expanded or merged them.
 fn is_sealed(Node { op, precision, .. }: &Node) -> bool {
     op.is_compound()
+        || op.has_windows()
         || precision.is_some()
         || op.is_gradient_mark()
-        || matches!(op, Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Attention { .. })
+        || matches!(op.plain(), Op::LayerNorm { .. } | Op::RmsNorm { .. } | Op::Attention { .. })
 }

@@ -10,4 +10,5 @@ pub(crate) mod precision;
 pub(crate) mod rewrite;
 mod sealed;
 pub(crate) mod split;
+pub(crate) mod unserved;
 pub(crate) mod usual;

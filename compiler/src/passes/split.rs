@@ -9,15 +9,13 @@ use rustc_hash::FxHashSet;
 use super::canonical::{Canonical, Known, pruned};
 use crate::analysis::rows::Rows;
 use crate::analysis::sites::broadcast_statistics;
-use crate::target::Machine;
+use crate::cost::Work;
+use crate::target::{Machine, Rates};
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
 
-/// A sum of fewer elements is over before a second stage could be launched. A norm's kernel does
-/// more for each, and cannot be shared by threads unless the sums in it are cut.
-const LEAST_ELEMENTS: i64 = 1 << 17;
-const LEAST_HOSTED: i64 = 1 << 14;
-
+/// The tensors that a norm's backward pass moves. It cannot be shared by threads unless its sums are cut.
+const HOSTED_TENSORS: f64 = 3.0;
 /// Enough partial sums for any number of threads, and few enough to add up in no time.
 const MOST_BLOCKS: i64 = 128;
 
@@ -65,7 +63,7 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
         else {
             return Ok(splitter.0.copy(node, args));
         };
-        let Some(cut) = cut(&rows, &statistics, machine.is_gpu()) else {
+        let Some(cut) = cut(&rows, &statistics, machine) else {
             return Ok(splitter.0.copy(node, args));
         };
 
@@ -84,7 +82,9 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
         }
         let sum = splitter.0.cast(sum, node.ty.dtype)?;
         let result = splitter.0.reshape(sum, node.ty.shape.clone())?;
-        means.extend((*kind == Reduction::Mean).then_some((args[0], result)));
+        if *kind == Reduction::Mean {
+            means.insert((args[0], result));
+        }
         Ok::<_, GraphError>(result)
     })?;
     Ok(pruned(&graph))
@@ -102,49 +102,65 @@ fn covaried(graph: &Graph) -> FxHashSet<Value> {
     products.flat_map(|terms| terms.args.iter().copied()).collect()
 }
 
+/// Whether a kernel that moves `tensors` of these rows is over sooner on all cores, with a second
+/// stage, than on one. Sizes that are not known have to be ready for that.
+fn pays(rows: &Rows, tensors: f64, rates: &Rates) -> bool {
+    let Some(elements) = rows.elements().as_constant() else { return true };
+    let work = Work::new(tensors * elements as f64 * size_of::<f32>() as f64, elements as f64);
+    let second_stage = Work::new(0.0, 0.0);
+    rates.time_ns(work) + rates.time_ns(second_stage) < rates.time_ns(work.in_tiles(1.0))
+}
+
 /// `statistics` are the rows of the graph's norms.
-fn cut(rows: &Rows, statistics: &[Rows], is_gpu: bool) -> Option<Cut> {
-    let most_blocks = if is_gpu { MOST_GPU_BLOCKS } else { MOST_BLOCKS };
-    let reaches = |least| rows.elements().as_constant().is_none_or(|elements| elements >= least);
+fn cut(rows: &Rows, statistics: &[Rows], machine: &Machine) -> Option<Cut> {
     let Rows { outer, runs, inner, run } = rows;
-    let is_matrix = *outer == 1 && *run == 1;
-    let least = Size::from(LEAST_BLOCK).floor_div(inner).maximum(LEAST_LINES);
-    // One block of threads reduces a row, so a few rows of many runs would leave a GPU idle.
-    let are_few = rows.count().expected() < (MOST_GPU_BLOCKS / 4) as f64;
-    // A norm may hold its row instead, which spares it two more reads.
-    let may_be_held = statistics.contains(rows)
-        && rows.len().as_constant().is_none_or(|len| len <= LONGEST_HELD_ROW);
-    if is_gpu
-        && are_few
-        && !may_be_held
-        && *runs != 1
-        && !rows.are_columns()
-        && reaches(LEAST_ELEMENTS)
-    {
+    let is_worthwhile = pays(rows, 1.0, &machine.rates);
+    if is_worthwhile && machine.is_gpu() && leaves_gpu_idle(rows, statistics) {
         return Some(Cut::by_runs(rows));
     }
+
+    let is_matrix = *outer == 1 && *run == 1;
+    let least_height = Size::from(LEAST_BLOCK).floor_div(inner).maximum(LEAST_LINES);
     if statistics.contains(rows) {
         // Each block is read twice, so it has to stay in the cache.
-        return Cut::blocks(runs, inner, least).filter(|_| is_matrix && reaches(LEAST_ELEMENTS));
+        return Cut::blocks(runs, inner, least_height).filter(|_| is_matrix && is_worthwhile);
     }
+    // A norm by columns gives these sums on its way.
     if statistics.iter().any(|host| host.are_columns() && host.ungrouped() == *rows) {
         return None;
     }
-    let mut hosts = statistics
-        .iter()
-        .filter(|host| host.elements() == rows.elements() && reaches(LEAST_HOSTED));
-    hosts.find_map(|host| hosted_cut(rows, host, is_gpu)).or_else(|| match rows.count() == 1 {
-        _ if !reaches(LEAST_ELEMENTS) => None,
-        true => Cut::blocks(run, inner, run.ceil_div(most_blocks).maximum(least))
-            .filter(|_| is_gpu || run.as_constant().is_some()),
-        false => Cut::blocks(runs, inner, runs.ceil_div(most_blocks).maximum(least))
-            .filter(|_| is_matrix),
-    })
+    if pays(rows, HOSTED_TENSORS, &machine.rates) {
+        let mut hosts = statistics.iter().filter(|host| host.elements() == rows.elements());
+        if let Some(cut) = hosts.find_map(|host| hosted_cut(rows, host, machine)) {
+            return Some(cut);
+        }
+    }
+
+    let is_total = rows.count() == 1;
+    let can_be_blocked =
+        if is_total { machine.is_gpu() || run.as_constant().is_some() } else { is_matrix };
+    if !is_worthwhile || !can_be_blocked {
+        return None;
+    }
+    let lines = if is_total { run } else { runs };
+    let most_blocks = if machine.is_gpu() { MOST_GPU_BLOCKS } else { MOST_BLOCKS };
+    Cut::blocks(lines, inner, lines.ceil_div(most_blocks).maximum(least_height))
+}
+
+/// One block of threads reduces a row, so a few rows of many runs would.
+fn leaves_gpu_idle(rows: &Rows, statistics: &[Rows]) -> bool {
+    let are_few = rows.count().expected() < (MOST_GPU_BLOCKS / 4) as f64;
+    // A norm may hold its row instead, which spares it two more reads.
+    let is_short = rows.len().as_constant().is_none_or(|len| len <= LONGEST_HELD_ROW);
+    let may_be_held = statistics.contains(rows) && is_short;
+    are_few && !may_be_held && rows.runs != 1 && !rows.are_columns()
 }
 
 /// A cut whose first stage the kernel of a norm along `host` can do.
-fn hosted_cut(rows: &Rows, host: &Rows, is_gpu: bool) -> Option<Cut> {
-    let height = if is_gpu { hosted_gpu_height } else { hosted_height };
+fn hosted_cut(rows: &Rows, host: &Rows, machine: &Machine) -> Option<Cut> {
+    let height = |rows| {
+        if machine.is_gpu() { hosted_gpu_height(rows) } else { hosted_height(rows, &machine.rates) }
+    };
     let Rows { outer, runs, inner, run } = rows;
     let is_matrix = *outer == 1 && *run == 1;
     if !host.are_contiguous() {
@@ -161,9 +177,12 @@ fn hosted_cut(rows: &Rows, host: &Rows, is_gpu: bool) -> Option<Cut> {
 }
 
 /// A block of a row kernel is all that a thread has to share, so even a few rows make several.
-fn hosted_height(rows: &Size) -> Size {
-    let (eighth, half) = (rows.ceil_div(8).minimum(64), rows.ceil_div(2).minimum(4));
-    rows.ceil_div(MOST_BLOCKS).maximum(eighth).maximum(half).maximum(1)
+fn hosted_height(rows: &Size, rates: &Rates) -> Size {
+    // The sums of a taller block are too few beside its rows to matter.
+    let for_all_cores = rows.ceil_div(rates.cores as i64).minimum(64);
+    // Those of a lower one would be as much traffic as its rows.
+    let least = rows.ceil_div(2).minimum(4);
+    rows.ceil_div(MOST_BLOCKS).maximum(for_all_cores).maximum(least).maximum(1)
 }
 
 /// Blocks first grow in number until they fill a GPU, and then in height until their sums are few

@@ -9,9 +9,11 @@ use super::estimate::Estimate;
 use super::lower;
 use crate::analysis::sizes::sizes_or_hints;
 use crate::analysis::values::base;
+use crate::error::Error;
+use crate::options::Options;
 use crate::passes::usual::as_called;
+use crate::report::explain::Explanation;
 use crate::schedule::Scheduled;
-use crate::{Error, Explanation, Options};
 
 pub struct Anatomy {
     pub explanation: Explanation,
@@ -66,8 +68,8 @@ pub fn anatomy(
         kernels: kernels.try_collect().map_err(Error::codegen)?,
         sizes: graph.symbols().filter_map(size).collect(),
         launches: launches(&scheduled, &sizes),
-        flops_per_ns: machine.rates.flops_per_ns,
-        bytes_per_ns: machine.rates.bytes_per_ns,
+        flops_per_ns: machine.rates.flops_per_ns * machine.rates.cores,
+        bytes_per_ns: machine.rates.memory_bytes_per_ns * machine.rates.cores,
     })
 }
 
@@ -78,7 +80,7 @@ fn launches(scheduled: &Scheduled, sizes: &Bindings) -> Vec<LaunchWork> {
     for (number, variants) in scheduled.launches() {
         let group = &fused.groups[number];
         let Estimate { flops, bytes, nanoseconds, .. } =
-            Estimate::of(&group.body, variants, sizes, &scheduled.machine.rates);
+            Estimate::of(group, variants, sizes, &scheduled.machine.rates);
         // A group's later launches follow its earlier ones, which count as writing its results.
         let touched = group.operands.iter().chain(&group.results);
         let follows = touched.filter_map(|&value| writers.get(&base(&fused.graph, value)));

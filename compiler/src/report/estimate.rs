@@ -1,8 +1,10 @@
 //! What the cost model expects of a launch, at the sizes of one call.
 
-use opweld_ir::{Bindings, Graph, Size};
+use opweld_ir::{Bindings, Size};
 
 use crate::assemble::{stage_cost, stage_work};
+use crate::cost::Work;
+use crate::fuse::Group;
 use crate::schedule::Stage;
 use crate::target::Rates;
 
@@ -15,16 +17,17 @@ pub(super) struct Estimate {
 
 impl Estimate {
     /// Of the one of a launch's `variants` that these sizes choose.
-    pub fn of(body: &Graph, variants: &[Stage], sizes: &Bindings, rates: &Rates) -> Self {
+    pub fn of(group: &Group, variants: &[Stage], sizes: &Bindings, rates: &Rates) -> Self {
         // The only symbol without a size is the number of threads.
         let value = |symbol: &str| sizes.get(symbol).or(Some(rates.cores as i64));
         let amount = |work: &Size| work.evaluate(&value).unwrap_or(i64::MAX).max(0) as f64;
         let stage =
             variants.iter().find(|stage| amount(&stage.tiles) > 0.0).unwrap_or(&variants[0]);
-        let (flops, bytes) = stage_work(body, stage);
+        let (flops, bytes) = stage_work(&group.body, stage);
         let bytes = amount(&bytes);
         let tiles = amount(&stage.tiles);
-        let nanoseconds = rates.tiled_ns(bytes, amount(&stage_cost(body, stage)), tiles);
+        let work = Work::new(bytes, amount(&stage_cost(group, stage)));
+        let nanoseconds = rates.time_ns(work.in_tiles(tiles));
         Self { flops: amount(&flops), bytes, tiles: tiles as usize, nanoseconds }
     }
 }

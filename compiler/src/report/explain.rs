@@ -10,10 +10,14 @@ use serde::Serialize;
 
 use super::estimate::Estimate;
 use super::ptxas::{self, Resources};
-use crate::Error;
 use crate::analysis::values::are_constant;
+use crate::analysis::values::base;
+use crate::error::Error;
+use crate::fuse::{Fused, Group};
 use crate::passes::precision::{OpKind, Policies, PrecisionPlan};
 use crate::schedule::{Scheduled, Stage};
+use opweld_ir::Op;
+use rustc_hash::FxHashSet;
 
 /// Prints as a report, and serialises as the object that `opweld explain --json` gives.
 #[derive(Debug, Clone, Serialize)]
@@ -126,7 +130,7 @@ impl Explanation {
         let name = |&value: &Value| fused.graph.node(value).name.to_string();
         let launch = |(number, variants): (usize, &[Stage])| {
             let (group, skeleton) = (&fused.groups[number], variants[0].skeleton);
-            let estimate = Estimate::of(&group.body, variants, sizes, &scheduled.machine.rates);
+            let estimate = Estimate::of(group, variants, sizes, &scheduled.machine.rates);
             let mut report = LaunchReport {
                 kind: skeleton.name().into(),
                 results: group.results.iter().map(name).collect(),
@@ -191,6 +195,7 @@ fn owners<'a>(source: &'a Graph, scheduled: &'a Scheduled) -> FxHashMap<&'a str,
     for (number, (group, _)) in scheduled.groups().enumerate() {
         computed(&group.body).for_each(|node| owners.entry(&node.name).or_default().push(number));
     }
+    credit_merged_products(source, &scheduled.fused, &mut owners);
     let is_constant = are_constant(source);
     let mut inherited: Vec<Vec<usize>> = vec![Vec::new(); is_constant.len()];
     for value in source.values().rev().filter(|value| !is_constant[value.index()]) {
@@ -202,6 +207,28 @@ fn owners<'a>(source: &'a Graph, scheduled: &'a Scheduled) -> FxHashMap<&'a str,
             .for_each(|arg| inherited[arg.index()] = groups[..1].to_vec());
     }
     owners
+}
+
+/// A product that was merged with others has become a slice of their result. It goes with the group
+/// that makes that, and not with those that read the slice.
+fn credit_merged_products<'a>(
+    source: &'a Graph,
+    fused: &'a Fused,
+    owners: &mut FxHashMap<&'a str, Vec<usize>>,
+) {
+    let products: FxHashSet<_> =
+        computed(source).filter(|node| node.op == Op::Matmul).map(|node| &*node.name).collect();
+    let graph = &fused.graph;
+    for slice in computed(graph).filter(|node| matches!(node.op, Op::Slice { .. })) {
+        let merged = graph.node(base(graph, slice.args[0]));
+        if merged.op != Op::Matmul || !products.contains(&*slice.name) {
+            continue;
+        }
+        let makes_it = |group: &Group| {
+            computed(&group.body).any(|node| node.op == Op::Matmul && node.name == merged.name)
+        };
+        owners.insert(&slice.name, fused.groups.iter().positions(makes_it).collect());
+    }
 }
 
 impl fmt::Display for Explanation {

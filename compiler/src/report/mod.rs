@@ -9,12 +9,15 @@ pub(crate) mod ptxas;
 use opweld_ir::{Graph, Tensor};
 
 use crate::analysis::sizes::sizes_or_hints;
+use crate::error::Error;
+use crate::options::Options;
 use crate::passes::precision::Policies;
 use crate::passes::usual::as_called;
+use crate::pipeline;
 use crate::schedule::Scheduled;
 use crate::tune::tune;
-use crate::{Backend, Error, Options, pipeline};
 use explain::Explanation;
+use opweld_codegen::Backend;
 
 /// The kernels that [`compile`](crate::compile()) gives for the first target.
 fn lower(graph: &Graph, options: &Options) -> Result<(Scheduled, Policies), Error> {
@@ -83,7 +86,6 @@ pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Er
 }
 
 /// The back end's step alone, for the first target, to be timed. It gives the size of the code.
-#[doc(hidden)]
 pub fn code_generator(
     graph: &Graph,
     options: &Options,

@@ -6,7 +6,7 @@ use std::{env, fs};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::Error;
+use crate::error::Error;
 use crate::schedule::Scheduled;
 
 /// What one thread of a GPU kernel takes, as ptxas reports it.

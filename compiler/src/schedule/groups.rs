@@ -50,7 +50,7 @@ impl Likeness {
             constant(graph, operand).is_some_and(|tensor| is_packable(body, position, tensor))
         };
         let needs_formats = nodes().any(|node| node.op.is_contraction())
-            && (machine.is_gpu() || nodes().any(|node| matches!(node.op, Op::Window { .. })));
+            && (machine.is_gpu() || nodes().any(|node| node.op.is_convolution()));
         let judged = operands.iter().filter(|_| needs_formats);
         Self {
             nodes: nodes().map(unnamed).collect(),

@@ -6,9 +6,10 @@ mod emit;
 mod gpu;
 mod groups;
 mod knobs;
+mod lower;
 
 use opweld_ir::kernel::Kernel;
-use opweld_ir::{Graph, GraphError, Op, Size, Value, expand};
+use opweld_ir::{Graph, GraphError, Op, Size, Value};
 
 pub(crate) use cpu::Panels;
 pub(crate) use emit::checks::checks;
@@ -19,7 +20,6 @@ pub(crate) use knobs::{Choice, Knob};
 
 use crate::analysis::exact::Exact;
 use crate::fuse::Frame;
-use crate::passes::canonical::deduplicated;
 use crate::target::Machine;
 use knobs::Knobs;
 
@@ -142,20 +142,13 @@ fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
         .body
         .values()
         .any(|value| matches!(task.body.node(value).op, Op::LayerNorm { .. } | Op::RmsNorm { .. }));
-    let source = emit::checks::numbered(task.body);
-    let body = &source.rebuild(|graph, value, args| match source.node(value) {
-        node if node.op.is_named() && !matches!(node.op, Op::Attention { .. }) => {
-            expand(graph, &node.op, args)
-        }
-        node => Ok(graph.copy(node, args)),
-    })?;
-    // A norm and its gradient share their statistics from here on.
-    let body = &deduplicated(body);
+    let method = lower::method(task);
+    let body = &lower::lowered(task.body, method)?;
     let task = Task { body, ..task };
     if task.machine.is_gpu() {
         return Ok(gpu::schedule(task, frame));
     }
-    Ok(cpu::schedule(task, frame, is_norm))
+    Ok(cpu::schedule(task, frame, method, is_norm))
 }
 
 /// How many leading axes of a matmul's result make its batch. Matrices that share their right

@@ -12,11 +12,14 @@ use opweld_runtime::Module;
 
 use super::drift::{Outputs, worst_error};
 use crate::cost::policies::{CANDIDATES, Speeds};
+use crate::error::Error;
+use crate::error::PrecisionError;
+use crate::options::Options;
 use crate::passes::precision::plan::Measured;
 use crate::passes::precision::{Contraction, Contractions, PrecisionPlan, round};
 use crate::passes::usual::as_called;
+use crate::pipeline;
 use crate::target::Machine;
-use crate::{Error, Options, PrecisionError, compile};
 
 /// The least that a failed attempt takes from the squared error of the next.
 const SHRINKAGE: f64 = 0.9;
@@ -124,7 +127,7 @@ impl Progress<'_> {
 
 impl Search<'_> {
     fn run_whole(&mut self, graph: &Graph, plan: &PrecisionPlan) -> Result<Outputs, Error> {
-        let module = Module::new(compile(graph, &self.host.clone().precision(plan.clone()))?)?;
+        let module = module(graph.clone(), &self.host.clone().precision(plan.clone()))?;
         self.progress.run(&module, self.inputs, None)
     }
 
@@ -177,7 +180,7 @@ impl Search<'_> {
                     .positions(|savings| savings.contains_key(&precision))
                     .collect_vec();
                 let graph = round::switchable(self.contractions, &numbers, precision)?;
-                let module = Module::new(compile(&graph, &self.host)?)?;
+                let module = module(graph, &self.host)?;
                 self.progress.needed += 1;
                 let plain = self.progress.run(&module, self.inputs, Some(-1))?;
                 self.switchable.insert(precision, (module, plain));
@@ -230,4 +233,9 @@ impl Search<'_> {
             (choices[number], spent) = (Some(to), spent + cost);
         }
     }
+}
+
+/// Untuned, since only its values matter.
+fn module(graph: Graph, options: &Options) -> Result<Module, Error> {
+    Ok(Module::new(pipeline::artifact(graph, options, |scheduled, _| Ok(scheduled))?)?)
 }

@@ -11,11 +11,11 @@ use opweld_runtime::{Artifact, Module};
 use super::Tuning;
 use super::drift::{Outputs, worst_error};
 use super::ports::{binders, ports};
-use crate::Error;
 use crate::analysis::sizes::sizes_or_hints;
 use crate::analysis::values::constant;
 use crate::assemble::Blobs;
 use crate::assemble::cache::Cache;
+use crate::error::Error;
 use crate::fuse::{Fused, Group};
 use crate::schedule::{Choice, Scheduled};
 

@@ -14,10 +14,11 @@ use std::time::Instant;
 use itertools::Itertools;
 use opweld_codegen::Store;
 
-use crate::Tuning;
 use crate::assemble::cache::Entries;
+use crate::error::Error;
+use crate::options::Options;
+use crate::options::Tuning;
 use crate::schedule::{Choice, Knob, Scheduled};
-use crate::{Error, Options};
 pub use auto::choose_precision;
 use bench::Bench;
 

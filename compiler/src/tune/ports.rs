@@ -2,7 +2,7 @@
 
 use opweld_ir::{Bindings, DType, Graph, Op, Size, Type};
 
-use crate::Error;
+use crate::error::Error;
 
 /// A graph with an empty input to bind each of `source`'s symbols.
 pub(crate) fn binders(source: &Graph) -> Graph {

@@ -26,12 +26,14 @@ fn launches(graph: &Graph, options: &Options) -> Vec<LaunchReport> {
     explain(graph, options).unwrap().launches
 }
 
-/// Whether some window slides along axis 1, which with the channels first it never does.
+/// The ops of each kernel, as text.
+fn kernels(graph: &Graph, options: &Options) -> Vec<String> {
+    let fused = emit(graph, options, Stage::Fused).unwrap();
+    fused.split("graph ").skip(1).map(String::from).collect()
+}
+
 fn has_channels_last(graph: &Graph) -> bool {
-    on_every_cpu(|options| {
-        let fused = emit(graph, &options, Stage::Fused).unwrap();
-        fused.lines().any(|line| line.contains("window(") && line.contains("axis=1"))
-    })
+    on_every_cpu(|options| kernels(graph, &options).concat().contains("channels_last=true"))
 }
 
 #[test]
@@ -176,8 +178,8 @@ fn a_residual_network_stores_only_what_each_layer_gives() {
         let (layers, head) = launches.split_at(4);
         let results = layers.iter().flat_map(|launch| &launch.results).collect_vec();
         assert_eq!(results, ["stem", "pooled", "normed", "joined"], "{target}: {launches:#?}");
-        assert_eq!(layers[2].computes, ["pad", "matmul", "sub", "mul", "mul", "add", "silu"]);
-        assert_eq!(layers[3].computes[..3], ["matmul", "add", "add"]);
+        assert_eq!(layers[2].computes, ["pad", "conv", "sub", "mul", "mul", "add", "silu"]);
+        assert_eq!(layers[3].computes[..3], ["conv", "add", "add"]);
         assert!(head.iter().all(|launch| launch.kind != "map"), "{target}: {launches:#?}");
     }
     assert!(has_channels_last(&graph));
@@ -197,13 +199,11 @@ fn neither_pads_nor_windows_are_stored() {
         let graphs = [parse(&text), frozen(&text, &[64, 64])];
         for ((target, options), graph) in every_cpu().cartesian_product(&graphs) {
             let launches = launches(graph, &options);
-            // Whatever else runs is a transpose at an edge, which may take in the epilogue.
-            let fused = emit(graph, &options, Stage::Fused).unwrap();
-            for kernel in
-                fused.split("graph ").filter(|own| own.contains("pad(") || own.contains("window("))
-            {
-                let sums = kernel.contains("matmul(") || kernel.contains("reduce_sum(");
-                assert!(sums, "{target}: {text}: {fused}");
+            // Whatever else runs is a transpose at an edge, which may take in the pad or the epilogue.
+            for kernel in kernels(graph, &options) {
+                let is_transpose = kernel.contains("transpose(");
+                assert!(kernel.contains("conv(") || is_transpose, "{target}: {text}: {kernel}");
+                assert!(!kernel.contains("window("), "{target}: {text}: {kernel}");
             }
             let packs = launches.iter().any(|launch| launch.kind == "pack");
             assert!(!packs, "{target}: {text}: {launches:#?}");
@@ -220,14 +220,13 @@ fn a_lone_3x3_convolution_stores_only_its_image_and_its_result_turned() {
                 y = relu(conv(pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]], mode={mode}), w, wb))
             }}"
         );
-        assert_eq!(kinds(&parse(&text)), ["contraction"], "{mode}");
         let graph = frozen(&text, &[64, 64]);
         for (target, options) in every_cpu() {
             let launches = launches(&graph, &options);
             let computes = launches.iter().map(|launch| launch.computes.join(" ")).collect_vec();
             // The pad goes with the transpose or with the product.
             let is_padded =
-                matches!([&*computes[0], &*computes[1]], ["pad", "matmul"] | ["", "pad matmul"]);
+                matches!([&*computes[0], &*computes[1]], ["pad", "conv"] | ["", "pad conv"]);
             assert!(is_padded && computes[2..] == ["add relu"], "{target}: {launches:#?}");
         }
     }

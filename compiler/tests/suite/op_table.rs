@@ -149,6 +149,9 @@ pub const PRODUCTS: &[Case] = &[
     case("q: f32[a, b, c], k: f32[a, n, c], v: f32[a, n, k], m: f32[b, n]", "attention(q, k, v, m)"),
     case("q: f32[a, 2, b, 4], k: f32[a, 1, n, 4], v: f32[a, 1, n, 3]", "attention(q, k, v, causal=true, scale=0.3)"),
     case("q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3], m: bool[b, 1]", "attention(q, k, v, m)"),
+    case("q: f32[a, b, c], k: f32[a, n, c], v: f32[a, n, k], m: f32[b, n]",
+        "add(attention(q, k, v, m), reshape(attention(q, k, v, m, result=1), shape=[a, b, 1]))").taking(n_at_least::<1>),
+    case("q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3]", "attention(q, k, v, causal=true, result=1)").taking(n_at_least::<1>),
 ];
 
 #[rustfmt::skip]
@@ -157,6 +160,13 @@ pub const WINDOWS: &[Case] = &[
         .taking(|symbol, size| match symbol { "k" => (1..=5).contains(&size), _ => n_at_least::<2>(symbol, size) }),
     case("x: f32[a, 4, n, 4], w: f32[6, 2, 2, 3]", "conv(x, w, strides=[3, 2], dilations=[2, 1], groups=2)").taking(n_at_least::<3>),
     case("x: f32[a, 1, 3, 2, n], w: f32[2, 1, 2, 1, 2]", "conv(x, w, strides=[1, 1, 2])").taking(n_at_least::<2>),
+    case("x: f32[a, n, 3, b], w: f32[2, 2, b, c], bias: f32[c]", "conv(x, w, bias, strides=[2, 1], channels_last=true)").taking(n_at_least::<2>),
+    case("x: f32[a, b, n], w: f32[b, c, k], bias: f32[c]", "conv_transpose(x, w, bias, strides=[2], crops=[[1, -1]])")
+        .taking(|symbol, size| size > 0 || !["n", "k"].contains(&symbol)),
+    case("x: f32[a, 4, n, 2], w: f32[4, 3, 2, 3]", "conv_transpose(x, w, strides=[3, 2], dilations=[2, 2], groups=2)").taking(n_at_least::<1>),
+    case("x: f32[a, n, 4], w: f32[3, 4, 3]", "conv_transpose(x, w, strides=[2], groups=2, channels_last=true)").taking(n_at_least::<1>),
+    case("x: f32[a, n, b], i: i64[k, c], w: f32[k, c]", "resize(x, i, w, axis=1)").taking(n_at_least::<1>),
+    case("x: f32[a, n], i: i32[3, b, c], w: f32[3, b, c]", "resize(x, i, w)").taking(n_at_least::<1>),
     case("x: f32[a, n, 4]", "max_pool(x, window=[3, 2], strides=[1, 2])").taking(n_at_least::<3>),
     case(ONE, "avg_pool(x, window=[2], strides=[2], dilations=[2])").taking(n_at_least::<3>),
 ];

@@ -3,14 +3,13 @@
 use std::ffi::OsString;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::Once;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, ValueEnum};
-use opweld::{Cache, Options, Target};
+use opweld::Target;
 
-use crate::policies::Policies;
+use opweld_driver::Policy;
 
 /// Compiles tensor op graphs to fused native kernels, once for all shapes.
 #[derive(Parser)]
@@ -197,6 +196,25 @@ pub struct Build {
     pub no_cache: bool,
 }
 
+/// The options that choose precision policies.
+#[derive(Args, Default)]
+pub struct Policies {
+    /// How the operands of contractions are rounded: fp32, tf32, bf32, fp8, mxfp8 or auto. Repeat it
+    /// with KIND=POLICY for matmul, convolution or attention, and op:NAME=POLICY for one op
+    /// [default: fp32]
+    #[arg(long, value_name = "POLICY")]
+    pub precision: Vec<Policy>,
+    /// The relative L2 error from fp32 that each output may have, for auto and --against
+    #[arg(long, value_name = "E", value_parser = tolerance, allow_hyphen_values = true)]
+    pub tolerance: Option<f64>,
+    /// Start from the policies in this precision plan
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
+    /// Write the policies as a precision plan (JSON)
+    #[arg(long, value_name = "FILE")]
+    pub save_plan: Option<PathBuf>,
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Emit {
     /// The source graph in the text form
@@ -256,34 +274,6 @@ impl Build {
     pub fn is_interpreted(&self) -> bool {
         self.backend == Some(Backend::Interp)
     }
-
-    pub fn options(&self) -> Options {
-        let options =
-            self.targets.iter().copied().fold(self.options_but_targets(), Options::target);
-        self.hints.iter().fold(options, |options, (symbol, size)| options.hint(symbol, *size))
-    }
-
-    pub fn options_but_targets(&self) -> Options {
-        let cache = Cache::of_user().filter(|_| !self.no_cache);
-        if let Some(notice) = cache.as_ref().and_then(unused_cache_notice) {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| eprintln!("warning: {notice}"));
-        }
-        Options::default().cache(cache).fuse(!self.no_fuse).backend(match self.backend {
-            Some(Backend::Llvm) => opweld::Backend::Llvm,
-            Some(Backend::Cranelift) => opweld::Backend::Cranelift,
-            Some(Backend::Interp) | None => opweld::Backend::default(),
-        })
-    }
-}
-
-pub fn unused_cache_notice(cache: &Cache) -> Option<String> {
-    Some(format!(
-        "the cache in {} is not used, because it holds code and {}; set OPWELD_CACHE_DIR to a \
-         folder of your own, with mode 700",
-        cache.folder().display(),
-        cache.distrust()?
-    ))
 }
 
 fn size(text: &str) -> Result<(String, usize), &'static str> {
@@ -294,4 +284,9 @@ fn size(text: &str) -> Result<(String, usize), &'static str> {
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     parsed.ok_or("expected a number of seconds, such as 0.5")
+}
+
+fn tolerance(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|&number: &f64| number > 0.0 && number.is_finite());
+    number.ok_or("expected a positive number, such as 1e-2")
 }

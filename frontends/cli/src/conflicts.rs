@@ -4,29 +4,38 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use crate::args::{Backend, Bench, Build, Call, Check, Command, Compile, Emit, Explain, Run};
-use crate::files::is_same;
+use crate::args::{Backend, Bench, Build, Check, Command, Compile, Emit, Explain, Policies, Run};
+use opweld::Precision;
+use opweld_driver::Policy;
+use opweld_driver::files::is_same;
 
 impl Command {
     /// Says what is wrong with the options as a whole.
     pub fn conflict(&self) -> Option<String> {
-        let (graph, build, own) = match self {
-            Self::Compile(args) => (&args.graph, &args.build, args.conflict()),
-            Self::Check(args) => (&args.graph, &args.call.build, args.conflict()),
+        let (graph, build, threads, own) = match self {
+            Self::Compile(args) => (&args.graph, &args.build, None, args.conflict()),
+            Self::Check(args) => {
+                (&args.graph, &args.call.build, args.call.threads, args.conflict())
+            }
             Self::Explain(Explain { graph, build, .. }) => {
-                (graph, build, build.needs_code().or(build.needs_one_target()))
+                (graph, build, None, build.needs_code().or(build.needs_one_target()))
             }
             Self::Run(Run { graph, call, .. }) | Self::Bench(Bench { graph, call, .. }) => {
-                (graph, &call.build, call.needless_for_interpreter())
+                (graph, &call.build, call.threads, None)
             }
-            Self::Grad(args) => (&args.graph, &args.build(), None),
+            Self::Grad(args) => (&args.graph, &args.build(), None, None),
             Self::Inspect(_) | Self::Cache { .. } => return None,
         };
-        let is_compared = matches!(self, Self::Check(Check { against: Some(_), .. }));
-        let repeated = build.sizes.iter().map(|(name, _)| name).duplicates().next();
-        own.or(build.policies.conflict(is_compared))
-            .or(repeated.map(|name| format!("--dim gives `{name}` twice")))
-            .or(replaces(graph, build.policies.save_plan.as_deref(), "the plan"))
+        let mut settings = build.plain_settings(threads);
+        // `check --against` has a use of its own for a tolerance.
+        if matches!(self, Self::Check(Check { against: Some(_), .. })) && !settings.is_auto() {
+            settings.tolerance = None;
+        }
+        own.or(settings.conflict()).or(replaces(
+            graph,
+            build.policies.save_plan.as_deref(),
+            "the plan",
+        ))
     }
 }
 
@@ -60,25 +69,29 @@ impl Check {
             return Some("--backend interp has no kernels; leave out --kernels".into());
         }
         let policy = build.policies.option().filter(|_| self.bless && !build.policies.is_plain());
-        self.call.needless_for_interpreter().or(policy.map(|option| {
+        policy.map(|option| {
             format!(
                 "a golden is of the graph as it is written; leave out {option}, or give its ops a \
                  `precision`"
             )
-        }))
+        })
     }
 }
 
-impl Call {
-    pub fn needless_for_interpreter(&self) -> Option<String> {
-        let is_threaded = self.threads.is_some_and(|threads| threads.get() > 1);
-        let option = first_given([
-            ("--target", !self.build.targets.is_empty()),
-            ("--threads", is_threaded),
-            ("--tune", self.build.tune),
-        ]);
-        let option = option.filter(|_| self.build.is_interpreted())?;
-        Some(format!("--backend interp generates no code and has one thread; leave out {option}"))
+impl Policies {
+    /// Whether they say nothing but fp32.
+    pub fn is_plain(&self) -> bool {
+        self.plan.is_none()
+            && self.precision.iter().all(|policy| *policy == Policy::All(Precision::Fp32))
+    }
+
+    /// The first of these options that is given.
+    fn option(&self) -> Option<&'static str> {
+        first_given([
+            ("--precision", !self.precision.is_empty()),
+            ("--plan", self.plan.is_some()),
+            ("--save-plan", self.save_plan.is_some()),
+        ])
     }
 }
 

@@ -4,14 +4,15 @@ use std::fmt;
 use std::num::NonZero;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use opweld::{Artifact, ArtifactError, Graph, Module, Options, Signature, Tensor, interpret};
+use anyhow::{Context, Result, bail, ensure};
+use opweld::{Graph, Module, Options, Signature, Tensor, interpret};
 
 use crate::args::Call;
-use crate::files::extension;
-use crate::inputs::Inputs;
-use crate::source::Source;
-use crate::tensors;
+use opweld_driver::Built;
+use opweld_driver::files::extension;
+use opweld_driver::files::load_artifact;
+use opweld_driver::inputs::Inputs;
+use opweld_driver::tensors;
 
 pub enum Engine {
     Compiled(Box<Module>),
@@ -27,14 +28,11 @@ impl Engine {
     pub(crate) fn from_args(path: &Path, Call { threads, build }: &Call) -> Result<(Self, Inputs)> {
         let file = build.inputs.as_deref();
         if extension(path) != "owa" {
-            let (Source { graph, .. }, tensors) = Source::from_args(path, build)?;
-            let inputs = Inputs::new(&graph.signature(), file.zip(tensors), &[])?;
-            let (plan, options) = build.settled(&graph, Some(&inputs), *threads)?;
-            let engine = match build.is_interpreted() {
-                true => Self::Interpreted(opweld::rounded(&graph, &plan)?),
-                false => {
-                    Self::Compiled(Module::new(opweld::compile_owned(graph, &options)?)?.into())
-                }
+            let mut prepared = build.prepare_call(path, *threads)?;
+            let inputs = prepared.samples.take().expect("a call has inputs");
+            let engine = match prepared.build()? {
+                Built::Interpreted(graph) => Self::Interpreted(graph),
+                Built::Compiled(artifact) => Self::Compiled(Module::new(artifact)?.into()),
             };
             return Ok((engine.with_threads(*threads), inputs));
         }
@@ -106,17 +104,5 @@ impl fmt::Display for Engine {
             Self::Compiled(module) => module.target().fmt(f),
             Self::Interpreted(_) => f.pad("interp"),
         }
-    }
-}
-
-pub fn load_artifact(path: &Path) -> Result<Artifact> {
-    Artifact::load(path).map_err(|error| naming(path, error))
-}
-
-/// The error of an artifact, with its file's name.
-pub fn naming(path: &Path, error: ArtifactError) -> anyhow::Error {
-    match error {
-        ArtifactError::File { .. } => anyhow!(error),
-        _ => anyhow!(error).context(path.display().to_string()),
     }
 }

@@ -11,10 +11,10 @@ use similar::TextDiff;
 
 use crate::compare::{Expected, Verdict};
 use crate::engine::Engine;
-use crate::files::{read_text, read_with, write_with};
-use crate::source::{Fixed, Source};
-use crate::tensors::safetensors::{self, Notes};
-use crate::tensors::{Named, borrowed};
+use opweld_driver::files::{read_text, read_with, write_with};
+use opweld_driver::source::{Fixed, Source};
+use opweld_driver::tensors::safetensors::{self, Notes};
+use opweld_driver::tensors::{Named, borrowed};
 
 const VERSION: u32 = 1;
 /// The header is one entry of the metadata, because several would be written in no fixed order.

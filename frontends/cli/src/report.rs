@@ -3,12 +3,12 @@
 use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::iter;
-use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use miette::{Diagnostic, LabeledSpan, MietteHandlerOpts, NamedSource, ReportHandler, SourceCode};
+use miette::{MietteHandlerOpts, ReportHandler};
+use opweld_driver::source::SourceError;
 
 /// Prints `text` and ends its line. A reader that has stopped listening is no error.
 pub fn say(text: impl Display) -> Result<()> {
@@ -20,37 +20,15 @@ pub fn say(text: impl Display) -> Result<()> {
 
 pub fn error(error: &anyhow::Error) {
     let handler = MietteHandlerOpts::new().force_graphical(true).wrap_lines(false).build();
+    let in_text = match error.downcast_ref() {
+        Some(opweld_driver::Error::Text(error)) => Some(&**error),
+        _ => error.downcast_ref::<SourceError>(),
+    };
     // If stderr is gone too, the exit status is all that is left to speak.
-    let _ = match error.downcast_ref::<SourceError>() {
+    let _ = match in_text {
         Some(error) => write!(io::stderr(), "{}", fmt::from_fn(|f| handler.debug(error, f))),
         None => writeln!(io::stderr(), "error: {error:#}"),
     };
-}
-
-/// An error that is shown with the lines of text that it is about.
-#[derive(Debug)]
-pub struct SourceError {
-    pub message: String,
-    pub text: NamedSource<String>,
-    pub span: Range<usize>,
-}
-
-impl Display for SourceError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for SourceError {}
-
-impl Diagnostic for SourceError {
-    fn source_code(&self) -> Option<&dyn SourceCode> {
-        Some(&self.text)
-    }
-
-    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
-        Some(Box::new(iter::once(LabeledSpan::underline(self.span.clone()))))
-    }
 }
 
 #[derive(Clone, Copy)]

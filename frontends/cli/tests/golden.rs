@@ -16,7 +16,7 @@ use opweld::{Artifact, Backend, Device, Graph, Module, Options, Precision, Targe
 use opweld_cli::compare::{Expected, Verdict};
 use opweld_cli::engine::Engine;
 use opweld_cli::golden::{Case, Fusion, Golden};
-use opweld_cli::source::Source;
+use opweld_driver::source::Source;
 use opweld_stand_in::Gpu;
 
 const HAS_GPUS: bool = cfg!(all(feature = "llvm", feature = "cuda"));

@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _native
 from ._native import Engine, Error, Primal
+from ._settings import Settings, listed
 
 # Up to so many bytes of weights are kept for gradients even in a process without PyTorch.
 _SMALL_WEIGHTS = 64 << 20
@@ -92,7 +93,7 @@ class Module:
                 " `differentiable=True`, or detach its inputs"
             )
         if (wrt, used) not in self._gradients:
-            engine, primal = self._primal.gradient(wrt, used, self._threads)
+            engine, primal = self._primal.gradient(wrt, used)
             self._gradients[wrt, used] = Module(engine, self._threads, primal)
         return self._gradients[wrt, used]
 
@@ -100,10 +101,10 @@ class Module:
         return _unpickle, (self._engine.to_bytes(), self._threads, self._primal)
 
     def __repr__(self) -> str:
-        def listed(ports: dict[str, str]) -> str:
+        def spelled(ports: dict[str, str]) -> str:
             return ", ".join(f"{name}: {ty}" for name, ty in ports.items())
 
-        return f"<opweld.Module ({listed(self._inputs)}) -> ({listed(self._outputs)})>"
+        return f"<opweld.Module ({spelled(self._inputs)}) -> ({spelled(self._outputs)})>"
 
 
 def _is_recorded(tensors: Sequence[Any]) -> bool:
@@ -138,23 +139,13 @@ class _Recipe:
     """The arguments of `compile`. For an ONNX model it refers to no file or array of the caller."""
 
     origin: str | Path | _native.Onnx
-    flags: list[str]
-    plan: str | None
+    settings: Settings
     weights: dict[str, _native.Weight]
-    threads: int | None
     differentiable: bool | None
 
     def build(self, inputs: Mapping[str, Any]) -> Module:
-        engine, primal = _native.compile(
-            self.origin,
-            self.flags,
-            self.weights,
-            dict(inputs),
-            self.threads,
-            self.plan,
-            self._kept_bytes(),
-        )
-        return Module(engine, self.threads, primal)
+        engine, primal = _native.compile(self.origin, self.settings, self.weights, dict(inputs), self._kept_bytes())
+        return Module(engine, self.settings.threads, primal)
 
     def _kept_bytes(self) -> int | None:
         """The most weights with which the graph is kept for its gradients."""
@@ -263,29 +254,22 @@ def compile(
     The options are those of the command, with tensors by name where it takes files.
     `differentiable` says whether the module keeps its graph, and so its weights, for autograd.
     """
-    flags = to_flags(
-        target=target,
-        backend=backend,
-        precision=precision,
+    settings = Settings(
+        target=listed(target),
+        backend=listed(backend),
+        precision=listed(precision),
         tolerance=tolerance,
-        plan=plan,
+        plan=None if plan is None else _native.read_plan(plan),
         save_plan=save_plan,
-        dim=[f"{name}={size}" for name, size in (dim or {}).items()],
-        hint=[f"{name}={size}" for name, size in (hint or {}).items()],
-        no_fuse=no_fuse,
-        tune=tune,
+        dim=list((dim or {}).items()),
+        hint=list((hint or {}).items()),
+        fuse=not no_fuse,
+        tune=bool(tune),
         tune_seconds=tune_seconds,
-        no_cache=no_cache,
+        cache=not no_cache,
         threads=threads,
     )
-    recipe = _Recipe(
-        origin=_origin(source),
-        flags=flags,
-        plan=None if plan is None else _native.read_text(plan),
-        weights=_copies(weights or {}),
-        threads=threads,
-        differentiable=differentiable,
-    )
+    recipe = _Recipe(_origin(source), settings, _copies(weights or {}), differentiable)
     samples = dict(inputs or {})
     try:
         module = recipe.build(samples)
@@ -297,8 +281,8 @@ def compile(
     # What was bound stays bound, and the plan that was saved stays that of this module.
     names = {*model.inputs(), *model.optional_inputs()} - module._inputs.keys()
     bound = _copies({name: tensor for name, tensor in samples.items() if name in names})
-    flags = [flag for flag in flags if not flag.startswith("--save-plan=")]
-    return _Recompiling(replace(recipe, flags=flags, weights=bound | recipe.weights), module)
+    settings = replace(settings, save_plan=None)
+    return _Recompiling(replace(recipe, settings=settings, weights=bound | recipe.weights), module)
 
 
 def load(path: str | PathLike[str], *, threads: int | None = None, mmap: bool = False) -> Module:
@@ -308,17 +292,6 @@ def load(path: str | PathLike[str], *, threads: int | None = None, mmap: bool = 
     """
     read = _native.map if mmap else _native.load
     return _Loaded(read(Path(path), threads), threads)
-
-
-def to_flags(**options: Any) -> list[str]:
-    """The command line that says the same."""
-    flags = []
-    for name, given in options.items():
-        flag = "--" + name.replace("_", "-")
-        for value in given if isinstance(given, list | tuple) else [given]:
-            if value is not None and value is not False:
-                flags.append(flag if value is True else f"{flag}={value}")
-    return flags
 
 
 def _origin(source: str | bytes | PathLike[str] | OnnxModel) -> str | Path | _native.Onnx:

@@ -2,6 +2,8 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any, TypeAlias
 
+from ._settings import Settings
+
 VERSION: str
 
 _Typed: TypeAlias = tuple[int, str, list[int | Size]]
@@ -56,9 +58,9 @@ class Onnx:
     def optional_inputs(self) -> list[str]: ...
 
 class Primal:
-    def __init__(self, graph: str, plan: str, flags: list[str]) -> None: ...
+    def __init__(self, graph: str, plan: str, settings: Settings) -> None: ...
     def gradient(
-        self, wrt: Sequence[str], used: Sequence[str], threads: int | None
+        self, wrt: Sequence[str], used: Sequence[str]
     ) -> tuple[Engine, Primal]: ...
 
 class Weight:
@@ -68,16 +70,14 @@ class Weight:
 
 def compile(
     source: str | PathLike[str] | Onnx | Graph,
-    flags: list[str],
+    settings: Settings,
     weights: dict[str, Any],
     inputs: dict[str, Any],
-    threads: int | None,
-    plan: str | None = None,
     kept_bytes: int | None = None,
 ) -> tuple[Engine, Primal | None]: ...
 def load(source: bytes | str | PathLike[str], threads: int | None) -> Engine: ...
 def map(path: str | PathLike[str], threads: int | None) -> Engine: ...
-def read_text(path: str | PathLike[str]) -> str: ...
+def read_plan(path: str | PathLike[str]) -> str: ...
 def cuda_target(capability: int) -> str | None: ...
 def is_faster(target: str, kind: str, policy: str) -> bool: ...
 def borrow_threads(parallel_for: int | None) -> None: ...

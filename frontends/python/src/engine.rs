@@ -8,9 +8,8 @@ use std::time::Instant;
 
 use itertools::Itertools;
 use opweld::{Artifact, ArtifactError, DType, Device, Module, RunError, Signature, Tensor};
-use opweld_cli::embed::{self, Built};
-use opweld_cli::source::Origin;
-use opweld_cli::tensors::Named;
+use opweld_driver::tensors::Named;
+use opweld_driver::{Built, Origin, Request};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 
@@ -19,6 +18,7 @@ use crate::call::Call;
 use crate::graph::Graph;
 use crate::interrupt::cancellable;
 use crate::primal::{Primal, is_worth_keeping};
+use crate::settings;
 use crate::source::{Onnx, Weight};
 use crate::{NeedsValue, error, in_flight};
 
@@ -31,17 +31,15 @@ pub(crate) fn totals() -> (u64, f64) {
     (COMPILES.load(Relaxed), NANOSECONDS.load(Relaxed) as f64 / 1e9)
 }
 
-/// `source` is a path, a text, an ONNX model or a built graph. `plan` is the text of `--plan`. The
-/// graph is kept for its gradients if its weights take no more than `kept_bytes`.
+/// `source` is a path, a text, an ONNX model or a built graph. The graph is kept for its gradients if
+/// its weights take no more than `kept_bytes`.
 #[pyfunction]
-#[pyo3(signature = (source, flags, weights, inputs, threads, plan = None, kept_bytes = None))]
+#[pyo3(signature = (source, settings, weights, inputs, kept_bytes = None))]
 pub(crate) fn compile(
     source: &Bound<'_, PyAny>,
-    flags: Vec<String>,
+    settings: &Bound<'_, PyAny>,
     weights: &Bound<'_, PyDict>,
     inputs: &Bound<'_, PyDict>,
-    threads: Option<NonZero<usize>>,
-    plan: Option<String>,
     kept_bytes: Option<usize>,
 ) -> PyResult<(Engine, Option<Primal>)> {
     let (text, path, graph);
@@ -57,12 +55,21 @@ pub(crate) fn compile(
         path = source.extract::<PathBuf>()?;
         Origin::File(&path)
     };
-    let weights = named(weights)?;
-    let mut inputs = named(inputs)?;
-    let keeps = |graph: &_| kept_bytes.is_some_and(|most| is_worth_keeping(graph, most));
-    let build = || embed::build(&origin, &flags, plan, weights, &mut inputs, keeps);
-    let (built, primal) = counted(source.py(), build)?;
-    Ok((Engine::of(built, threads), primal.map(Primal)))
+    let mut request = Request::new(origin, settings::settings(settings)?);
+    request.weights = named(weights)?;
+    request.inputs = named(inputs)?;
+    let threads = request.settings.threads;
+    let (built, kept) = counted(source.py(), || {
+        let prepared = request.prepare()?;
+        let mut kept = None;
+        if kept_bytes.is_some_and(|most| is_worth_keeping(&prepared.graph, most)) {
+            kept = Some((prepared.graph.clone(), prepared.plan.clone()));
+        }
+        Ok((prepared.build()?, kept))
+    })?;
+    let primal =
+        kept.map(|(graph, plan)| Primal { graph, plan, settings: settings.clone().unbind() });
+    Ok((Engine::of(built, threads), primal))
 }
 
 /// Runs a compilation, and adds it to the [`totals`].
@@ -72,7 +79,9 @@ pub(crate) fn counted<T: Send>(
 ) -> PyResult<T> {
     let started = Instant::now();
     let built = cancellable(py, build)?.map_err(|cause| match cause.downcast_ref() {
-        Some(opweld_onnx::Error::NeedsValue { .. }) => NeedsValue::new_err(format!("{cause:#}")),
+        Some(opweld_driver::Error::NeedsValue { message, .. }) => {
+            NeedsValue::new_err(message.clone())
+        }
         _ => error(cause),
     })?;
     COMPILES.fetch_add(1, Relaxed);
@@ -102,7 +111,7 @@ pub(crate) fn load(source: &Bound<'_, PyAny>, threads: Option<NonZero<usize>>) -
         }
         Err(_) => {
             let path = source.extract::<PathBuf>()?;
-            source.py().detach(|| opweld_cli::engine::load_artifact(&path)).map_err(error)?
+            source.py().detach(|| opweld_driver::files::load_artifact(&path)).map_err(error)?
         }
     };
     Ok(Engine::new(artifact, threads))
@@ -117,7 +126,7 @@ pub(crate) fn map(
 ) -> PyResult<Engine> {
     // SAFETY: `opweld.load` asks whoever passes `mmap` to leave the file as it is.
     let artifact = py.detach(|| unsafe { Artifact::map(&path) });
-    let artifact = artifact.map_err(|cause| error(opweld_cli::engine::naming(&path, cause)))?;
+    let artifact = artifact.map_err(|cause| error(opweld_driver::files::naming(&path, cause)))?;
     Ok(Engine::new(artifact, threads))
 }
 

@@ -8,6 +8,7 @@ mod graph;
 mod in_flight;
 mod interrupt;
 mod primal;
+mod settings;
 mod size;
 mod source;
 mod threads;
@@ -50,7 +51,9 @@ mod _native {
     #[pymodule_export]
     use super::engine::{Engine, compile, load, map, totals};
     #[pymodule_export]
-    use super::source::{Onnx, Weight, read_text};
+    use super::settings::read_plan;
+    #[pymodule_export]
+    use super::source::{Onnx, Weight};
     #[pymodule_export]
     use super::threads::borrow_threads;
     #[pymodule_export]

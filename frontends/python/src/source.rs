@@ -29,7 +29,8 @@ impl Onnx {
             return Ok(Self { model, name: "<onnx>".into() });
         }
         let path = source.extract::<PathBuf>()?;
-        let model = source.py().detach(|| opweld_cli::source::load_model(&path)).map_err(error)?;
+        let model =
+            source.py().detach(|| opweld_driver::source::load_model(&path)).map_err(error)?;
         Ok(Self { model, name: path.display().to_string() })
     }
 
@@ -70,10 +71,4 @@ impl Weight {
         let parts = (tensor.dtype().to_string(), tensor.shape().to_vec(), tensor.bytes().to_vec());
         (py.get_type::<Self>(), parts)
     }
-}
-
-/// A text file, decoded as the command decodes it.
-#[pyfunction]
-pub(crate) fn read_text(path: PathBuf) -> PyResult<String> {
-    opweld_cli::embed::read_text(&path).map_err(error)
 }

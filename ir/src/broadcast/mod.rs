@@ -70,6 +70,7 @@ fn target(op: &Op, args: &[&Type], position: usize) -> Option<Vec<Size>> {
     let along =
         |operand: usize, back: usize| args.get(operand)?.shape.iter().nth_back(back).cloned();
     match op {
+        Op::Result { of, .. } => target(of, args, position),
         Op::Binary(_) | Op::Select | Op::RandomBits => Some(common(0)),
         Op::Broadcast { shape } => Some(shape.clone()),
         Op::Attention { .. } if position == 3 => {
@@ -97,6 +98,9 @@ fn target(op: &Op, args: &[&Type], position: usize) -> Option<Vec<Size>> {
         | Op::RunningMean { axis, .. }
         | Op::RunningVariance { axis, .. } => Some(vec![x.get(*axis)?.clone()]),
         Op::Conv { .. } if position == 2 => Some(vec![args[1].shape.first()?.clone()]),
+        Op::ConvTranspose { groups, .. } if position == 2 => {
+            Some(vec![args[1].shape.get(1)? * *groups])
+        }
         Op::Scatter { axis, .. } if position == 2 => {
             Some([x.get(..*axis)?, &args[1].shape, x.get(axis + 1..)?].concat())
         }

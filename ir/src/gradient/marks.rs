@@ -10,7 +10,6 @@ use crate::{Graph, GraphError, Op, Value};
 
 impl Graph {
     /// The same function without the marks, or the ops that only they needed.
-    #[doc(hidden)]
     pub fn without_gradient_marks(&self) -> Result<Graph, GraphError> {
         let plain = self.rebuild(|graph, value, args| match self.node(value).op {
             Op::StopGradient | Op::WithGradient => Ok(args[0]),

@@ -53,13 +53,7 @@ pub(super) fn flip(x: Term<'_>, axis: usize) -> Term<'_> {
 }
 
 /// `size` zeros along `axis`, with entry `i` of `x` at `start + i * step`.
-pub(super) fn spread<'t>(
-    mut x: Term<'t>,
-    axis: usize,
-    start: &Size,
-    step: i64,
-    size: &Size,
-) -> Term<'t> {
+fn spread<'t>(mut x: Term<'t>, axis: usize, start: &Size, step: i64, size: &Size) -> Term<'t> {
     let mut shape = x.shape();
     let Some(count) = shape.get(axis) else { return x };
     let step = if *count == 1 { 1 } else { step };

@@ -54,6 +54,26 @@ impl<'t> Step<'t> {
             _ => d_scores,
         }
     }
+
+    /// Of attention's second result, whose slope by each score is that score's weight.
+    pub(super) fn log_sum_exp(&self, attention: &Op) -> Option<Term<'t>> {
+        let &Op::Attention { scale, causal, .. } = attention else {
+            unreachable!("{} has one result", attention.name())
+        };
+        let args = self.args.iter().map(|arg| arg.wide()).collect_vec();
+        let q = args[0];
+        let k = args[1];
+        let values = args.iter().map(|arg| arg.value).collect_vec();
+        let [scores, scale] = q.expanding(|e| e.scores(&values, scale, causal));
+        let dy = self.dy.reshape([self.dy.shape(), vec![1.into()]].concat());
+        let d_scores = attention_weights(scores, NanRows::ZeroMasked) * dy;
+        match self.operand {
+            0 => Some(summed_product(d_scores, k, &q.shape()) * scale),
+            1 => Some(summed_product(d_scores.transposed(), q, &k.shape()) * scale),
+            2 => None,
+            _ => Some(d_scores),
+        }
+    }
 }
 
 /// A dropped row never reaches the softmax, whose NaNs would spoil the second derivatives.

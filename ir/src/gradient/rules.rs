@@ -67,6 +67,12 @@ impl<'t> Step<'t> {
             Op::Conv { ref strides, ref dilations, groups } => {
                 self.conv((strides, dilations), groups)
             }
+            Op::ConvTranspose { ref strides, ref dilations, groups, ref crops } => {
+                self.conv_transpose((strides, dilations), groups, crops)
+            }
+            Op::ChannelsLast(ref conv) => self.channels_last(conv)?,
+            Op::Resize { axis } => self.resize(axis),
+            Op::Result { ref of, .. } => self.log_sum_exp(of)?,
             Op::MaxPool { ref window, ref strides, ref dilations }
             | Op::AvgPool { ref window, ref strides, ref dilations } => {
                 self.pool(op, window, (strides, dilations))

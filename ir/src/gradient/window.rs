@@ -1,50 +1,113 @@
-//! Gradients of convolution and pooling.
+//! Gradients of convolution, pooling and resizing.
 
 use itertools::{Itertools, chain};
 
 use super::Step;
-use super::movement::{flip, spread};
+use super::movement::flip;
 use super::product::summed_product;
 use super::term::Term;
 use crate::Binary::Ne;
-use crate::op::{Steps, step_at};
-use crate::{Op, Reduction, Size};
+use crate::op::{Steps, channels_first_orders, step_at};
+use crate::{Op, PadMode, Reduction, Size, Update};
 
 impl<'t> Step<'t> {
     pub(super) fn conv(&self, steps: Steps, groups: i64) -> Term<'t> {
         match self.operand {
             0 => self.conv_input(steps, groups),
-            1 => self.conv_filters(steps, groups),
+            1 => conv_filters(self.args[0], self.dy, self.args[1].shape(), steps, groups),
             _ => self.summed(self.dy, Some(1)),
         }
     }
 
-    /// A convolution by the mirrored filters, of `dy` with zeros where the strides skipped.
     fn conv_input(&self, (strides, dilations): Steps, groups: i64) -> Term<'t> {
-        let (x, shape) = (self.args[0].shape(), self.args[1].shape());
-        let (outputs, channels, lens) = (shape[0].floor_div(groups), &shape[1], &shape[2..]);
+        if strides.iter().all(|&stride| stride == 1) {
+            return self.mirrored_conv(dilations, groups);
+        }
+        let image = self.args[0].shape();
+        let filters = self.args[1].shape();
+        let windows = self.dy.shape();
+        // The last entries of an axis may be in no window.
+        let crop = |axis: usize| {
+            let reach = (&filters[axis] - 1) * step_at(dilations, axis - 2) + 1;
+            let covered = (&windows[axis] - 1) * step_at(strides, axis - 2) + reach;
+            (Size::default(), covered - &image[axis])
+        };
+        let crops = (2..image.len()).map(crop).collect();
+        let adjoint = Op::ConvTranspose {
+            strides: strides.to_vec(),
+            dilations: dilations.to_vec(),
+            groups,
+            crops,
+        };
+        self.dy.with(adjoint, &[self.args[1]]).reshape(image)
+    }
+
+    /// Without strides, the adjoint is a convolution by the mirrored filters.
+    fn mirrored_conv(&self, dilations: &[i64], groups: i64) -> Term<'t> {
+        let shape = self.args[1].shape();
+        let outputs = shape[0].floor_div(groups);
+        let taps = &shape[2..];
         let mut filters = self.args[1]
             .reshape([&[groups.into(), outputs.clone()], &shape[1..]].concat())
             .transpose(chain([0, 2, 1], 3..=shape.len()))
-            .reshape([&[channels * groups, outputs], lens].concat());
-        let mut dy = self.dy;
-        for (number, len) in lens.iter().enumerate() {
-            let (axis, reach) = (number + 2, (len - 1) * step_at(dilations, number));
-            dy = spread(dy, axis, &reach, step_at(strides, number), &(&x[axis] + &reach));
-            filters = flip(filters, axis);
+            .reshape([&[&shape[1] * groups, outputs], taps].concat());
+        let mut pads = vec![Default::default(); 2];
+        for (number, len) in taps.iter().enumerate() {
+            let border = (len - 1) * step_at(dilations, number);
+            pads.push((border.clone(), border));
+            filters = flip(filters, number + 2);
         }
+        let padded = self.dy.map(Op::Pad { pads, mode: PadMode::Constant });
         let conv = Op::Conv { strides: Vec::new(), dilations: dilations.to_vec(), groups };
-        dy.with(conv, &[filters]).reshape(x)
+        padded.with(conv, &[filters]).reshape(self.args[0].shape())
     }
 
-    /// A product over every window of every sample.
-    fn conv_filters(&self, steps: Steps, groups: i64) -> Term<'t> {
-        let (x, filters, y) = (self.args[0], self.args[1].shape(), self.dy.shape());
-        let [columns] = x.expanding(|e| Ok([e.columns(x.value, &filters, steps, groups)?]));
-        let (outputs, depth) = (filters[0].floor_div(groups), Size::product(&filters[1..]));
-        let rows = vec![y[0].clone(), groups.into(), outputs.clone(), Size::product(&y[2..])];
-        let shape = [groups.into(), outputs, depth];
-        summed_product(self.dy.reshape(rows), columns.transposed(), &shape).reshape(filters)
+    /// It is a convolution's adjoint, so `dy` takes the place of that one's image.
+    pub(super) fn conv_transpose(
+        &self,
+        steps: Steps,
+        groups: i64,
+        crops: &[(Size, Size)],
+    ) -> Term<'t> {
+        let mut pads = [&[Default::default(), Default::default()], crops].concat();
+        pads.resize(self.dy.rank(), Default::default());
+        let image = self.dy.map(Op::Pad { pads, mode: PadMode::Constant });
+        let conv = Op::Conv { strides: steps.0.to_vec(), dilations: steps.1.to_vec(), groups };
+        match self.operand {
+            0 => image.with(conv, &[self.args[1]]).reshape(self.args[0].shape()),
+            1 => conv_filters(image, self.args[0], self.args[1].shape(), steps, groups),
+            _ => self.summed(self.dy, Some(1)),
+        }
+    }
+
+    /// By the rule of `conv` itself, between transposes.
+    pub(super) fn channels_last(&self, conv: &Op) -> Option<Term<'t>> {
+        let orders = channels_first_orders(conv, self.dy.rank());
+        let mut args = self.args.clone();
+        for (arg, order) in args.iter_mut().zip(&orders) {
+            *arg = arg.transpose(order.clone());
+        }
+        let [y, dy] = [self.y, self.dy].map(|term| term.transpose(orders[0].clone()));
+        let gradient = Step { args, operand: self.operand, y, dy }.gradient(conv)?;
+        let Some(order) = orders.get(self.operand) else { return Some(gradient) };
+        Some(gradient.transpose((0..order.len()).sorted_by_key(|&axis| order[axis])))
+    }
+
+    pub(super) fn resize(&self, axis: usize) -> Term<'t> {
+        let x = self.wide(0);
+        let [places, is_inside] = x.expanding(|e| e.taps(x.value, self.args[1].value, axis));
+        let mut for_all_taps = self.dy.shape();
+        for_all_taps.insert(axis, 1.into());
+        let dy = self.dy.wide().reshape(for_all_taps);
+        if self.operand == 0 {
+            let weights = self.args[2].cast(x.dtype());
+            let [weights] = x.expanding(|e| Ok([e.beside_taps(weights.value, x.value, axis)?]));
+            let shares = (dy * weights).only_if(is_inside);
+            let zeros = x.number(0.0).broadcast(x.shape());
+            return zeros.with(Op::Scatter { axis, update: Update::Add }, &[places, shares]);
+        }
+        let terms = (dy * x.with(Op::Gather { axis }, &[places])).only_if(is_inside);
+        terms.sum_to(&is_inside.shape()).reshape(self.args[2].shape())
     }
 
     pub(super) fn pool(&self, op: &Op, lens: &[Size], steps: Steps) -> Term<'t> {
@@ -62,6 +125,23 @@ impl<'t> Step<'t> {
             shares.map(Op::Unwindow { axis, size: shape[axis].clone(), stride, dilation })
         })
     }
+}
+
+/// The gradient of filters of this shape: a product over every window of every sample.
+fn conv_filters<'t>(
+    image: Term<'t>,
+    dy: Term<'t>,
+    filters: Vec<Size>,
+    steps: Steps,
+    groups: i64,
+) -> Term<'t> {
+    let [columns] = image.expanding(|e| Ok([e.columns(image.value, &filters, steps, groups)?]));
+    let outputs = filters[0].floor_div(groups);
+    let windows = dy.shape();
+    let rows =
+        vec![windows[0].clone(), groups.into(), outputs.clone(), Size::product(&windows[2..])];
+    let shape = [groups.into(), outputs, Size::product(&filters[1..])];
+    summed_product(dy.reshape(rows), columns.transposed(), &shape).reshape(filters)
 }
 
 /// True at one entry of each window, which is PyTorch's: the last NaN, or else the first maximum.

@@ -49,13 +49,11 @@ impl Tensor {
         }
     }
 
-    #[doc(hidden)]
     pub fn scalar(dtype: DType, value: f64) -> Self {
         Self::from_f64(dtype, &[], &[value]).expect("one value fills a scalar")
     }
 
     /// The elements as integers, floats rounded toward zero.
-    #[doc(hidden)]
     pub fn to_i128(&self) -> Vec<i128> {
         match self.dtype() {
             DType::Bool => self.elements::<bool>().map(i128::from).collect(),
@@ -65,7 +63,6 @@ impl Tensor {
     }
 
     /// Casts `values` to `dtype`, as the `cast` op does.
-    #[doc(hidden)]
     pub fn from_i128(dtype: DType, shape: &[usize], values: &[i128]) -> Result<Self, RunError> {
         match dtype {
             DType::F16 => narrowed(shape, values, |x| f16::from_f32(x as f32)),

@@ -10,11 +10,10 @@ use crate::{Graph, Node, Value};
 pub(crate) type Attributes = serde_json::Map<String, Json>;
 
 /// Variants of [`Op`] that the stored forms spell in some other way.
-const UNSPELLED: [&str; 4] = ["input", "unary", "binary", "reduce"];
+const UNSPELLED: [&str; 6] = ["input", "unary", "binary", "reduce", "channels_last", "result"];
 
 impl Op {
     /// The name of every op that the stored forms can spell.
-    #[doc(hidden)]
     pub fn names<'a>() -> impl Iterator<Item = &'a str> {
         let names = [Op::VARIANTS, Unary::VARIANTS, Binary::VARIANTS, Reduction::VARIANTS];
         names.into_iter().flatten().copied().filter(|name| !UNSPELLED.contains(name))
@@ -22,14 +21,52 @@ impl Op {
 
     /// The attributes of any op but an input or a constant.
     pub(crate) fn attributes(&self) -> Attributes {
-        let Ok(Json::Object(tagged)) = serde_json::to_value(self) else { return Attributes::new() };
+        let Ok(Json::Object(tagged)) = serde_json::to_value(self.plain()) else {
+            return Attributes::new();
+        };
         let fields = tagged.into_iter().filter_map(|(_, fields)| fields.as_object().cloned());
-        fields.flatten().filter(|(key, _)| key != "kind").collect()
+        let mut attributes: Attributes =
+            fields.flatten().filter(|(key, _)| key != "kind").collect();
+        match self {
+            Self::ChannelsLast(_) => _ = attributes.insert("channels_last".into(), json!(true)),
+            Self::Result { position, .. } => {
+                _ = attributes.insert("result".into(), json!(position))
+            }
+            _ => {}
+        }
+        attributes
     }
 
     /// `rank` is that of the first operand: negative axes count back from it.
-    #[doc(hidden)]
     pub fn from_attributes(
+        name: &str,
+        mut attributes: Attributes,
+        rank: usize,
+    ) -> Result<Self, String> {
+        let result = attributes.shift_remove("result");
+        let layout = attributes.shift_remove("channels_last");
+        let mut op = Self::plain_from_attributes(name, attributes, rank)?;
+        match layout {
+            Some(_) if !op.is_convolution() => {
+                return Err(format!("{name} takes no `channels_last`; conv and conv_transpose do"));
+            }
+            None | Some(Json::Bool(false)) => {}
+            Some(Json::Bool(true)) => op = Self::ChannelsLast(op.into()),
+            Some(other) => {
+                return Err(format!(
+                    "{name}: expected true or false for `channels_last`, but found {other}"
+                ));
+            }
+        }
+        let Some(position) = result else { return Ok(op) };
+        let results = op.results();
+        let found = position.as_u64().and_then(|position| results.get(position as usize));
+        found.cloned().ok_or_else(|| {
+            format!("{name}: expected a `result` below {}, but found {position}", results.len())
+        })
+    }
+
+    fn plain_from_attributes(
         name: &str,
         mut attributes: Attributes,
         rank: usize,
@@ -58,7 +95,7 @@ impl Op {
             default("axes", (0..rank).collect());
         }
         match name {
-            "softmax" | "layer_norm" | "rms_norm" | "cumsum" | "argmax" | "argmin" => {
+            "softmax" | "layer_norm" | "rms_norm" | "cumsum" | "argmax" | "argmin" | "resize" => {
                 default("axis", json!(-1))
             }
             "quantize" => default("axis", json!(rank.saturating_sub(1))),

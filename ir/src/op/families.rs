@@ -2,7 +2,6 @@
 
 use super::{Format, Op, Part};
 
-#[doc(hidden)]
 impl Op {
     /// Whether each element of the result depends on one element of each (broadcast) operand.
     pub fn is_elementwise(&self) -> bool {
@@ -30,13 +29,24 @@ impl Op {
 
     /// Whether a precision policy rounds its operands.
     pub fn is_contraction(&self) -> bool {
-        matches!(self, Self::Matmul | Self::Conv { .. } | Self::Attention { .. })
+        self.is_convolution() || matches!(self.plain(), Self::Matmul | Self::Attention { .. })
+    }
+
+    /// Whether it is a convolution, transposed or not, in either layout.
+    pub fn is_convolution(&self) -> bool {
+        matches!(self.plain(), Self::Conv { .. } | Self::ConvTranspose { .. })
+    }
+
+    /// Whether it is a convolution or a pool.
+    pub fn has_windows(&self) -> bool {
+        self.is_convolution() || matches!(self, Self::MaxPool { .. } | Self::AvgPool { .. })
     }
 
     /// Whether the op is defined by an expansion into primitives.
     pub fn is_named(&self) -> bool {
         self.is_activation()
             || self.is_compound()
+            || self.has_windows()
             || matches!(
                 self,
                 Self::Softmax { .. }
@@ -44,6 +54,8 @@ impl Op {
                     | Self::LayerNorm { .. }
                     | Self::RmsNorm { .. }
                     | Self::Attention { .. }
+                    | Self::Resize { .. }
+                    | Self::Result { .. }
             )
     }
 
@@ -61,9 +73,6 @@ impl Op {
                 | Self::FrozenBatchNorm { .. }
                 | Self::RunningMean { .. }
                 | Self::RunningVariance { .. }
-                | Self::Conv { .. }
-                | Self::MaxPool { .. }
-                | Self::AvgPool { .. }
                 | Self::Quantize { part: Part::SwizzledScales | Part::TensorScale, .. }
                 | Self::Quantize { format: Format::Fp8 | Format::Fp8E5m2, .. }
                 | Self::Dequantize { swizzled: true, .. }

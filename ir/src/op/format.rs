@@ -102,7 +102,6 @@ impl Minifloat {
 
 impl Format {
     /// What a code is, unless it is an integer.
-    #[doc(hidden)]
     pub fn minifloat(self) -> Option<Minifloat> {
         match self {
             Self::Mxfp8 | Self::Fp8 => Some(Minifloat::E4M3),
@@ -112,13 +111,11 @@ impl Format {
         }
     }
 
-    #[doc(hidden)]
     pub fn bits(self) -> i64 {
         self.minifloat().map_or(if self == Self::Affine4 { 4 } else { 8 }, Minifloat::bits)
     }
 
     /// The dtype that holds the codes, the first in its lowest bits.
-    #[doc(hidden)]
     pub fn word(self) -> DType {
         match self.minifloat() {
             Some(Minifloat::E4M3) => DType::F8E4M3,
@@ -128,18 +125,15 @@ impl Format {
         }
     }
 
-    #[doc(hidden)]
     pub fn codes_per_word(self) -> i64 {
         8 * self.word().bytes() as i64 / self.bits()
     }
 
-    #[doc(hidden)]
     pub fn is_mx(self) -> bool {
         matches!(self, Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4)
     }
 
     /// The operands of `dequantize`, in order.
-    #[doc(hidden)]
     pub fn parts(self) -> &'static [Part] {
         match self {
             Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4 => &[Part::Codes, Part::Scales],
@@ -150,7 +144,6 @@ impl Format {
     }
 
     /// How many entries share a scale, unless all do. Only the affine formats heed `group`.
-    #[doc(hidden)]
     pub fn block(self, group: Option<i64>) -> Option<i64> {
         match self {
             Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4 => Some(32),

@@ -137,7 +137,6 @@ pub enum Update {
 
 impl Update {
     /// What combines the two, unless the update replaces the entry.
-    #[doc(hidden)]
     pub fn op(self) -> Option<Binary> {
         match self {
             Self::Set => None,

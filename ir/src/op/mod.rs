@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use attributes::Attributes;
 pub use format::{Blocks, Format, Minifloat, Part, ScaleRule};
 pub use kinds::{Binary, NanRows, PadMode, Reduction, Unary, Update};
-pub use named::expand;
 pub(crate) use named::{Expansion, GELU_CUBIC, Norm, Steps, all_but, gelu_slope, step_at};
+pub use named::{channels_first_orders, expand};
 pub(crate) use types::{Condition, broadcast_shapes, infer};
 
 use crate::{DType, Size, Tensor, Type};
@@ -259,6 +259,27 @@ pub enum Op {
         #[serde(default = "one")]
         groups: i64,
     },
+    /// The adjoint of `Conv`, with its operands. The filters are `[channels, outputs / groups, ..]`.
+    /// `crops` takes a `(before, after)` off each axis of the windows; a negative one adds entries.
+    ConvTranspose {
+        #[serde(default)]
+        strides: Vec<i64>,
+        #[serde(default)]
+        dilations: Vec<i64>,
+        #[serde(default = "one")]
+        groups: i64,
+        #[serde(default)]
+        crops: Vec<(Size, Size)>,
+    },
+    /// That `Conv` or `ConvTranspose`, of an image and a result that have their channels last. The
+    /// filters have their taps first, then the axis that is summed, and then that of the outputs.
+    #[serde(skip)]
+    ChannelsLast(Box<Op>),
+    /// `(x, indices, weights)`: along `axis`, each entry is a weighted sum of some of `x`'s. Both tables
+    /// are `[taps, ..]`, and their other axes take the place of `axis`. A tap outside `x` is skipped.
+    Resize {
+        axis: usize,
+    },
     /// The greatest entry of each window over the last axes, which has the sizes `window`.
     MaxPool {
         window: Vec<Size>,
@@ -276,6 +297,13 @@ pub enum Op {
         dilations: Vec<i64>,
     },
 
+    /// The result at `position` of an op that has [several](Op::results), on that op's operands. The
+    /// op itself stands for its first. One kernel gives all of them.
+    #[serde(skip)]
+    Result {
+        of: Box<Op>,
+        position: usize,
+    },
     /// The operand, through which no gradient flows back.
     StopGradient,
     /// Zeros like the operand, which stand for its gradient in a `WithGradient`.
@@ -324,21 +352,40 @@ impl Op {
             Self::Unary(op) => op.into(),
             Self::Binary(op) => op.into(),
             Self::Reduce { kind, .. } => kind.into(),
+            Self::ChannelsLast(op) | Self::Result { of: op, .. } => op.name(),
             other => other.into(),
         }
     }
 
+    /// An op for each of its results, in order. Attention's second is the log-sum-exp of each
+    /// query's scores.
+    pub fn results(&self) -> Vec<Op> {
+        let count = if matches!(self, Self::Attention { .. }) { 2 } else { 1 };
+        let further = (1..count).map(|position| Self::Result { of: self.clone().into(), position });
+        std::iter::once(self.clone()).chain(further).collect()
+    }
+
+    /// The op that this one is a form or a further result of, or else itself.
+    pub fn plain(&self) -> &Op {
+        match self {
+            Self::ChannelsLast(op) | Self::Result { of: op, .. } => op,
+            _ => self,
+        }
+    }
+
     /// The type of the result, or `None` if the op does not accept such operands.
-    #[doc(hidden)]
     pub fn result_type(&self, args: &[&Type]) -> Option<Type> {
         infer(self, args).ok().map(|(ty, _)| ty)
     }
 
     /// The op with `change` applied to each size among its attributes.
-    #[doc(hidden)]
     pub fn map_sizes(&self, mut change: impl FnMut(&Size) -> Size) -> Op {
         let mut op = self.clone();
-        let sizes = match &mut op {
+        let plain = match &mut op {
+            Self::ChannelsLast(op) | Self::Result { of: op, .. } => op,
+            op => op,
+        };
+        let sizes = match plain {
             Self::Size { of: size }
             | Self::Iota { len: size }
             | Self::Window { len: size, .. }
@@ -353,7 +400,9 @@ impl Op {
             | Self::MaxPool { window: shape, .. }
             | Self::AvgPool { window: shape, .. } => shape.iter_mut().collect(),
             Self::Slice { start, len, .. } => vec![start, len],
-            Self::Pad { pads, .. } | Self::Unpad { pads, .. } => {
+            Self::Pad { pads, .. }
+            | Self::Unpad { pads, .. }
+            | Self::ConvTranspose { crops: pads, .. } => {
                 pads.iter_mut().flat_map(|(before, after)| [before, after]).collect()
             }
             _ => Vec::new(),
@@ -363,7 +412,6 @@ impl Op {
     }
 
     /// The sizes among the op's attributes.
-    #[doc(hidden)]
     pub fn sizes(&self) -> Vec<Size> {
         let mut sizes = Vec::new();
         self.map_sizes(|size| {

@@ -58,7 +58,15 @@ impl<'f> Builder<'f> {
 
     pub fn statement(&mut self, scope: &mut Scope, statement: &Statement) -> Result<()> {
         let Statement { names, value } = statement;
-        let results = self.results(scope, value)?;
+        let mut results = self.results(scope, value)?;
+        if let (Expression::Call(call), [Operand::Value(first)]) = (value, &results[..])
+            && names.len() > 1
+            && !self.functions.contains_key(&*call.callee.text)
+        {
+            let further =
+                self.further_results(*first).map_err(|error| self.error(&call.span, error))?;
+            results.extend(further.into_iter().map(Operand::Value));
+        }
         if results.len() != names.len() {
             let span = names[0].span.start..names[names.len() - 1].span.end;
             let (expected, found) = (results.len(), names.len());
@@ -68,6 +76,16 @@ impl<'f> Builder<'f> {
         }
         let mut named = names.iter().zip(results);
         named.try_for_each(|(name, result)| scope.define(name, Meaning::Operand(result)))
+    }
+
+    /// The results that an op has besides `first`, which a statement need not name.
+    fn further_results(&mut self, first: Value) -> std::result::Result<Vec<Value>, GraphError> {
+        let node = self.graph.node(first).clone();
+        self.graph.precision(node.precision);
+        let ops = node.op.results().into_iter().skip(1);
+        let values = ops.map(|op| self.graph.add(op, &node.args)).collect();
+        self.graph.precision(None);
+        values
     }
 
     fn results(&mut self, scope: &Scope, expression: &Expression) -> Result<Vec<Operand>> {
@@ -138,7 +156,7 @@ impl<'f> Builder<'f> {
 
     /// Gives each literal the dtype of the first value that it has to match.
     fn typed(&mut self, op: &str, operands: Vec<Operand>) -> Result<Vec<Value>> {
-        let is_index = |position| position == 1 && ["gather", "scatter"].contains(&op);
+        let is_index = |position| position == 1 && ["gather", "scatter", "resize"].contains(&op);
         let like = operands.iter().skip(usize::from(op == "select")).find_map(Operand::value);
         let like = like
             .filter(|_| !op.ends_with("quantize"))

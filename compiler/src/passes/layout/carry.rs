@@ -1,18 +1,19 @@
 //! The ops that work as well with the channels last.
 
-use itertools::Itertools;
-use opweld_ir::{Node, Op, Reduction, Value};
+use itertools::{Itertools, chain};
+use opweld_ir::{Graph, Node, Op, Size, Value, channels_first_orders};
 
 use super::order::{moved, moved_axis};
-use super::windows::Slides;
-use super::{Mover, Result, Twin};
+use super::{Mover, Result};
 
 /// The operands that an op takes in its own layout. None, if it needs the channels first.
-pub(super) fn carried_operands(node: &Node) -> &[Value] {
+pub(super) fn carried_operands<'n>(graph: &Graph, node: &'n Node) -> &'n [Value] {
     match node.op {
         _ if node.op.is_elementwise() => &node.args,
         Op::Concat { .. } => &node.args,
+        Op::Resize { axis } if axis > 1 && graph.ty(node.args[1]).rank() == 2 => &node.args[..1],
         Op::Conv { .. }
+        | Op::ConvTranspose { .. }
         | Op::MaxPool { .. }
         | Op::AvgPool { .. }
         | Op::Pad { .. }
@@ -38,48 +39,46 @@ pub(super) fn has_twin(op: &Op) -> bool {
 }
 
 impl Mover<'_> {
+    /// `args` are the operands of `node` in the new graph, with their channels first.
     pub(super) fn carry(&mut self, node: &Node, args: &[Value]) -> Result {
-        if node.op.is_elementwise() {
-            return self.elementwise(node, args);
-        }
-        let (rank, mut args) = (self.graph.ty(args[0]).rank(), args.to_vec());
-        for arg in &mut args[..carried_operands(node).len()] {
-            *arg = self.channels_last(*arg, rank)?;
-        }
-        let value = match &node.op {
-            Op::MaxPool { window, strides, dilations }
-            | Op::AvgPool { window, strides, dilations } => {
-                let is_max = matches!(node.op, Op::MaxPool { .. });
-                let axes = (rank - window.len()..rank).map(|axis| moved_axis(axis, rank));
-                let slides = Slides::new(axes, window, strides, dilations);
-                self.pool(if is_max { Reduction::Max } else { Reduction::Mean }, args[0], &slides)
+        let is_elementwise = node.op.is_elementwise();
+        let rank = if is_elementwise { node.ty.rank() } else { self.graph.ty(args[0]).rank() };
+        let carried =
+            if is_elementwise || matches!(node.op, Op::Concat { .. }) { args.len() } else { 1 };
+        let mut args = args.to_vec();
+        for arg in &mut args[..carried] {
+            if self.graph.ty(*arg).rank() > 0 {
+                *arg = self.channels_last(*arg, rank)?;
             }
-            op => self.graph.add(with_moved_axes(op.clone(), rank), &args),
-        }?;
+        }
+        if node.op.is_convolution() {
+            let [_, order] = channels_first_orders(&node.op, rank);
+            args[1] = self.transpose(args[1], (0..rank).sorted_by_key(|&axis| order[axis]))?;
+        }
+        let value = self.graph.add(with_moved_axes(node.op.clone(), rank), &args)?;
         if self.graph.ty(value).rank() < rank {
             return Ok(value);
         }
-        self.channels_first(Twin { value, groups: 1 })
+        self.channels_first(value)
     }
+}
 
-    /// It follows its latest operand, whose product it may be the epilogue of.
-    fn elementwise(&mut self, node: &Node, args: &[Value]) -> Result {
-        let whole = args.iter().filter(|&&arg| self.graph.ty(arg).shape == node.ty.shape);
-        let latest = whole.filter_map(|arg| self.twins.get(arg)).max_by_key(|twin| twin.value);
-        let groups = latest.map_or(1, |twin| twin.groups);
-        let arranged = |&arg: &Value| match self.graph.ty(arg).rank() {
-            0 => Ok(arg),
-            _ => self.grouped(arg, node.ty.rank(), groups),
-        };
-        let args: Vec<_> = args.iter().map(arranged).try_collect()?;
-        let value = self.graph.add(node.op.clone(), &args)?;
-        self.channels_first(Twin { value, groups })
-    }
+/// A pool's setting for its last axes, for all of them with the channels last.
+fn moved_setting<T: Clone>(setting: &[T], still: T, rank: usize) -> Vec<T> {
+    moved(&chain(vec![still; rank - setting.len()], setting.iter().cloned()).collect_vec())
 }
 
 /// A reduction keeps its axes, so that the others can be put back in order.
 fn with_moved_axes(mut op: Op, rank: usize) -> Op {
     match &mut op {
+        Op::Conv { .. } | Op::ConvTranspose { .. } => return Op::ChannelsLast(op.into()),
+        Op::MaxPool { window, strides, dilations } | Op::AvgPool { window, strides, dilations } => {
+            // The first axis may be `...`, which no window can slide along.
+            let skipped = usize::from(window.len() < rank);
+            *window = moved_setting(window, Size::from(1), rank).split_off(skipped);
+            *strides = moved_setting(strides, 1, rank).split_off(skipped);
+            *dilations = moved_setting(dilations, 1, rank).split_off(skipped);
+        }
         Op::Pad { pads, .. } => *pads = moved(pads),
         Op::Reduce { axes, keep, .. } => {
             *axes = axes.iter().map(|&axis| moved_axis(axis, rank)).sorted().collect();
@@ -87,6 +86,7 @@ fn with_moved_axes(mut op: Op, rank: usize) -> Op {
         }
         Op::Concat { axis }
         | Op::Slice { axis, .. }
+        | Op::Resize { axis }
         | Op::Softmax { axis }
         | Op::GroupNorm { axis, .. }
         | Op::InstanceNorm { axis, .. }
@@ -94,7 +94,7 @@ fn with_moved_axes(mut op: Op, rank: usize) -> Op {
         | Op::FrozenBatchNorm { axis, .. }
         | Op::RunningMean { axis, .. }
         | Op::RunningVariance { axis, .. } => *axis = moved_axis(*axis, rank),
-        _ => unreachable!("{} does not carry a layout", op.name()),
+        _ => debug_assert!(op.is_elementwise()),
     }
     op
 }

@@ -1,11 +1,10 @@
 //! The views between a value and its twins.
 
 use itertools::{Itertools, chain};
-use opweld_ir::{Graph, Op, Size, Type, Value};
+use opweld_ir::{Graph, Op, Size, Value};
 
-use super::{Mover, Result, Twin};
+use super::{Mover, Result};
 use crate::analysis::values::behind;
-use crate::cost::convolution::TURN;
 
 /// Where an axis is once the channels are last.
 pub(super) fn moved_axis(axis: usize, rank: usize) -> usize {
@@ -55,10 +54,9 @@ impl Mover<'_> {
     }
 
     /// The value that `twin` stands for.
-    pub(super) fn channels_first(&mut self, twin: Twin) -> Result {
-        let last = self.ungrouped(twin)?;
-        let rank = self.graph.ty(last).rank();
-        let first = self.transpose(last, (0..rank).map(|axis| moved_axis(axis, rank)))?;
+    pub(super) fn channels_first(&mut self, twin: Value) -> Result {
+        let rank = self.graph.ty(twin).rank();
+        let first = self.transpose(twin, (0..rank).map(|axis| moved_axis(axis, rank)))?;
         self.twins.insert(first, twin);
         Ok(first)
     }
@@ -67,7 +65,7 @@ impl Mover<'_> {
     pub(super) fn channels_last(&mut self, x: Value, rank: usize) -> Result {
         let node = self.graph.node(x).clone();
         match (self.twins.get(&x).filter(|_| node.ty.rank() == rank), node.op) {
-            (Some(&twin), _) => self.ungrouped(twin),
+            (Some(&twin), _) => Ok(twin),
             // The transpose goes first, so that the pad can fuse into whatever reads it.
             (None, Op::Pad { pads, mode }) if pads.len() == rank => {
                 let args = [&[self.channels_last(node.args[0], rank)?], &node.args[1..]].concat();
@@ -80,36 +78,4 @@ impl Mover<'_> {
             }
         }
     }
-
-    /// Likewise, in so many groups. A single channel broadcasts to all of them.
-    pub(super) fn grouped(&mut self, x: Value, rank: usize, groups: i64) -> Result {
-        let is_ready = |twin: &&Twin| twin.groups == groups && self.graph.ty(x).rank() == rank;
-        if let Some(twin) = self.twins.get(&x).filter(is_ready) {
-            return Ok(twin.value);
-        }
-        let last = self.channels_last(x, rank)?;
-        let mut shape = self.shape(last);
-        if groups == 1 || shape[rank - 1] == 1 {
-            return Ok(last);
-        }
-        shape.splice(rank - 1.., [groups.into(), shape[rank - 1].floor_div(groups)]);
-        let split = self.reshape(last, shape)?;
-        self.transpose(split, chain!([rank - 1], 0..rank - 1, [rank]))
-    }
-
-    fn ungrouped(&mut self, Twin { value, groups }: Twin) -> Result {
-        if groups == 1 {
-            return Ok(value);
-        }
-        let mut shape = self.shape(value).split_off(1);
-        let rank = shape.len();
-        shape[rank - 1] = &shape[rank - 1] * groups;
-        let adjacent = self.transpose(value, chain!(1..rank, [0, rank]))?;
-        self.reshape(adjacent, shape)
-    }
-}
-
-/// Changing the order of a value of type `ty`.
-pub(super) fn transposing(ty: &Type) -> f64 {
-    if is_either_order(&ty.shape) { 0.0 } else { ty.count().expected() * TURN }
 }

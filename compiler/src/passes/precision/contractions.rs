@@ -9,11 +9,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{OpKind, PrecisionPlan};
 use crate::analysis::values::is_tiled;
+use crate::error::Error;
+use crate::error::PrecisionError;
 use crate::passes::fold::fold;
 use crate::passes::rewrite::recognise;
 use crate::passes::sealed::{cut_out, put_back};
 use crate::target::Machine;
-use crate::{Error, PrecisionError};
 
 /// What differentiation adds to the name of an op to name those of its gradient.
 const GRADIENT: &str = ".grad";
@@ -116,6 +117,7 @@ fn differentiated(name: &str) -> Option<&str> {
 /// Ops that the passes would expand, or would take for equal although their policies differ.
 fn is_sealed(graph: &Graph, node: &Node) -> bool {
     node.op.is_compound()
+        || node.op.is_convolution()
         || node.precision.is_some()
         || node.op == Op::Matmul && !is_tiled(graph, node)
 }
@@ -128,8 +130,8 @@ fn is_rounded(graph: &Graph, node: &Node) -> bool {
 }
 
 fn kind_of(op: &Op) -> OpKind {
-    match op {
-        Op::Conv { .. } => OpKind::Convolution,
+    match op.plain() {
+        Op::Conv { .. } | Op::ConvTranspose { .. } => OpKind::Convolution,
         Op::Attention { .. } => OpKind::Attention,
         _ => OpKind::Matmul,
     }

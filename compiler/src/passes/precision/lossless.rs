@@ -6,7 +6,6 @@ use opweld_ir::{DType, Graph, GraphError, Op, Size, Value};
 use rustc_hash::FxHashMap;
 
 use super::narrow::narrowed;
-use crate::analysis::windows::TransposedWindows;
 use crate::passes::canonical::pruned;
 
 /// Smaller weights stay in the cache either way.
@@ -49,12 +48,11 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
 /// The operand that is a table or a matrix. Filters are left for Winograd's forms.
 fn weight_position(graph: &Graph, user: Value) -> Option<usize> {
     let node = graph.node(user);
-    let is_convolution = || TransposedWindows::of(graph, node.args[0]).is_some();
     let has_many_rows =
         || Size::product(&node.ty.shape[..node.ty.rank() - 1]).as_constant() > Some(MOST_ROWS);
     match node.op {
         Op::Gather { .. } => Some(0),
-        Op::Matmul if !is_convolution() && !has_many_rows() => Some(1),
+        Op::Matmul if !has_many_rows() => Some(1),
         _ => None,
     }
 }

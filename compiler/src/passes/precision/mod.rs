@@ -14,8 +14,8 @@ pub(crate) use narrow::narrow_operands;
 pub use plan::{OpKind, PrecisionPlan};
 
 use super::usual::as_called;
-use crate::Error;
 use crate::cost::policies::LEAST_GAIN;
+use crate::error::Error;
 use crate::target::Machine;
 pub(crate) use contractions::{Contraction, Contractions};
 

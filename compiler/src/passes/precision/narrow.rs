@@ -32,7 +32,8 @@ pub(crate) fn narrow_operands(source: &Graph) -> Result<Graph, GraphError> {
         let (node, mut args, mut builder) =
             (source.node(value), args.to_vec(), Canonical { graph, known });
         // A product with one column has become a sum of products.
-        let is_product = node.op == Op::Matmul || node.op == Binary::Mul.into();
+        let is_product =
+            node.op == Op::Matmul || node.op.is_convolution() || node.op == Binary::Mul.into();
         for side in [0, 1].into_iter().filter(|_| is_product) {
             if builder.graph.ty(args[side]).dtype == DType::F32
                 && builder.graph.ty(args[side]).count() != 1

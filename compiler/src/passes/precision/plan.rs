@@ -8,7 +8,7 @@ use opweld_ir::Precision;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::PrecisionError;
+use crate::error::PrecisionError;
 
 const VERSION: u32 = 1;
 

@@ -92,11 +92,17 @@ fn rebuild(
 fn along(op: &Op, position: usize, operand: &Type) -> Option<Along> {
     let from_end =
         |back: usize| Some(Along { axis: operand.rank().saturating_sub(back), groups: 1 });
-    match (op, position) {
+    let is_channels_last = matches!(op, Op::ChannelsLast(_));
+    let axis =
+        |first: usize, back: usize| if is_channels_last { operand.rank() - back } else { first };
+    match (op.plain(), position) {
         (Op::Matmul, 0) | (Op::Attention { .. }, 0 | 1) => from_end(1),
         (Op::Matmul, 1) | (Op::Attention { .. }, 2) => from_end(2),
-        (&Op::Conv { groups, .. }, 0) => Some(Along { axis: 1, groups }),
-        (Op::Conv { .. }, 1) => Some(Along { axis: 1, groups: 1 }),
+        (&(Op::Conv { groups, .. } | Op::ConvTranspose { groups, .. }), 0) => {
+            Some(Along { axis: axis(1, 1), groups })
+        }
+        (Op::Conv { .. }, 1) => Some(Along { axis: axis(1, 2), groups: 1 }),
+        (&Op::ConvTranspose { groups, .. }, 1) => Some(Along { axis: axis(0, 2), groups }),
         _ => None,
     }
 }

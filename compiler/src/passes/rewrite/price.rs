@@ -77,7 +77,7 @@ fn price_ns(egraph: &EGraph, term: &Term, result: &Type, rates: &Rates) -> f64 {
         return 0.0;
     }
     let bytes = args.into_iter().chain([result]).map(|ty| cost::bytes(ty).expected()).sum();
-    rates.kernel_ns(bytes, flops)
+    rates.shared_ns(cost::Work::new(bytes, flops))
 }
 
 impl Objective for Unfused<'_> {

@@ -5,9 +5,9 @@ use opweld_ir::{Bindings, DType, Size, Tensor};
 use opweld_runtime::plan::{Launch, Manifest, Place, Program};
 use opweld_runtime::{Artifact, Module};
 
-use crate::Error;
 use crate::assemble::Blobs;
 use crate::assemble::cache::Cache;
+use crate::error::Error;
 use crate::schedule::Scheduled;
 use crate::tune::ports::ports;
 
@@ -67,8 +67,15 @@ impl<'a> Parts<'a> {
         launches.iter_mut().for_each(|launch| launch.buffers.clone_from(&buffers));
 
         let (target, symbols) = (self.program.target, self.program.symbols.clone());
-        let programs =
-            vec![Program { target, code: 0, symbols, temporaries, launches, fallback: None }];
+        let programs = vec![Program {
+            target,
+            code: 0,
+            symbols,
+            definitions: self.program.definitions.clone(),
+            temporaries,
+            launches,
+            fallback: None,
+        }];
         let signature = ports(source, sizes, passed, body)?.signature();
         let artifact = Artifact::new(Manifest { name: String::new(), signature, programs }, blobs);
         Ok(Module::new(artifact)?.run(&inputs.iter().collect_vec())?)

@@ -14,9 +14,12 @@ pub use reference::Reference;
 
 use super::lower;
 use crate::analysis::values::base;
+use crate::error::Error;
+use crate::options::Options;
 use crate::passes::usual::as_called;
+use crate::report::explain::Explanation;
+use crate::report::explain::LaunchReport;
 use crate::schedule::Scheduled;
-use crate::{Error, Explanation, LaunchReport, Options};
 use isolate::Parts;
 
 pub enum Audit {

@@ -3,6 +3,7 @@
 mod attention;
 mod column;
 mod contraction;
+mod direct;
 mod map;
 mod pack;
 mod quantize;
@@ -21,27 +22,43 @@ pub(crate) use contraction::Panels;
 pub(super) use contraction::is_packable;
 
 use super::{Schedule, Task};
+use crate::analysis::windows::Windows;
+use crate::cost::windows::Method;
 use crate::fuse::Frame;
 
 /// How many places a kernel that waits for memory reads at once. Memory serves several streams half
 /// as fast again as one.
 const STREAMS: i64 = 4;
 
-/// `is_norm` says whether the body had a norm, before that was expanded.
-pub(super) fn schedule(task: Task, frame: Option<&Frame>, is_norm: bool) -> Schedule {
+/// `method` is that of the body's convolution or pool. `is_norm` says whether the body had a norm,
+/// before that was expanded.
+pub(super) fn schedule(
+    task: Task,
+    frame: Option<&Frame>,
+    method: Option<Method>,
+    is_norm: bool,
+) -> Schedule {
     let body = task.body;
-    let own_nest = body.values().find_map(|value| match body.node(value).op {
-        Op::Matmul => Some(contraction::schedule(task, value)),
-        Op::Attention { .. } => Some(attention::schedule(task, value).into()),
-        Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse).into()),
-        Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update).into()),
-        _ => None,
-    });
-    own_nest.unwrap_or_else(|| match frame {
-        Some(frame) => stencil::schedule(task, frame)
-            .or_else(|| column::schedule(task, frame))
-            .unwrap_or_else(|| row::schedule(task, frame, is_norm))
-            .into(),
-        None => map::schedule(task).into(),
-    })
+    for value in body.values() {
+        let node = body.node(value);
+        return match node.op {
+            Op::Matmul => contraction::schedule(task, value),
+            Op::Attention { .. } => attention::schedule(task, value).into(),
+            Op::Cumsum { axis, reverse } => scan::schedule(task, value, axis, reverse).into(),
+            Op::Scatter { axis, update } => scatter::schedule(task, value, axis, update).into(),
+            _ if let Some(windows) = Windows::of(body, node) => match method {
+                Some(Method::Winograd(form)) => contraction::winograd(task, value, &windows, form),
+                Some(Method::Direct) => direct::schedule(task, value, &windows).into(),
+                _ => stencil::schedule(task, value, &windows).into(),
+            },
+            _ => continue,
+        };
+    }
+    let stage = match frame {
+        Some(frame) => {
+            column::schedule(task, frame).unwrap_or_else(|| row::schedule(task, frame, is_norm))
+        }
+        None => map::schedule(task),
+    };
+    stage.into()
 }

@@ -11,6 +11,9 @@ use crate::schedule::emit::scalar;
 /// The most runs of a window whose copying is unrolled.
 const MOST_UNROLLED: i64 = 32;
 
+/// The rows of a transposed operand that are staged at a time: those of a usual block.
+const TURNED_ROWS: i64 = 192;
+
 /// Rows at a fixed distance from each other.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'b> {
@@ -44,6 +47,12 @@ impl<'b> Emitter<'b> {
             start: self.scratch(of, rows.into() * &stride + lanes),
             stride: self.size(&stride),
         }
+    }
+
+    /// The columns of a square that starts at `column` of a matrix with a row for each lane.
+    fn turn(&self, matrix: Matrix<'b>, column: Val<'b>) -> Vec<Val<'b>> {
+        let line = |line: i64| matrix.start.at(column).at(matrix.stride * line).load(self.lanes);
+        Val::transpose((0..self.lanes as i64).map(line).collect())
     }
 
     /// Zeroes `count` elements, rounded up to whole vectors.
@@ -135,18 +144,71 @@ impl Source<'_> {
         columns: Range<'b>,
         height: Val<'b>,
     ) {
-        self.copy_block(cx, to, (rows, columns), height, true);
+        let index = |cx: &Emitter, row: &Size, column: &Size| (self.index)(cx, column, row);
+        let transposed =
+            Source { value: self.value, rows: self.columns, columns: self.rows, index: &index };
+        if to.start.scalar() != self.scalar(cx) || !self.is_better_turned(cx, &transposed) {
+            return self.copy_block(cx, &self.sweep(cx).0, to, (rows, columns), height, true);
+        }
+
+        let lanes = cx.lanes as i64;
+        let staged = cx.matrix(self.scalar(cx), lanes, TURNED_ROWS);
+        let down = transposed.sweep(cx).0.in_any_part();
+        cx.b.repeat(rows.0, rows.1, TURNED_ROWS, |top| {
+            let bottom = (top + TURNED_ROWS).min(rows.1);
+            cx.b.repeat(columns.0, columns.1, lanes, |left| {
+                let band = (left, (left + lanes).min(columns.1));
+                transposed.copy_block(
+                    cx,
+                    &down,
+                    staged,
+                    (band, (top, bottom)),
+                    cx.b.index(lanes),
+                    true,
+                );
+                cx.b.repeat(top, bottom, lanes, |first| {
+                    for (line, vector) in
+                        (0_i64..).zip(cx.turn(staged, first - top).into_iter().rev())
+                    {
+                        // Lines past the last go to the first, which is stored after them.
+                        let row = first - rows.0 + (lanes - 1 - line);
+                        let row = row.lt(bottom - rows.0).select(row, first - rows.0);
+                        to.row(row).at(left - columns.0).store(vector);
+                    }
+                });
+            });
+        });
+        self.clear_below(cx, to, (rows, columns), height);
     }
 
-    fn copy_block<'b>(
+    /// Whether it lies along its columns. Turning costs about one more load for each vector.
+    fn is_better_turned(&self, cx: &Emitter, transposed: &Source) -> bool {
+        let (_, plain) = self.sweep(cx);
+        plain > 2.0 && plain > transposed.sweep(cx).1 + 1.0
+    }
+
+    fn clear_below<'b>(
         &self,
         cx: &Emitter<'b>,
         to: Matrix<'b>,
         (rows, columns): (Range<'b>, Range<'b>),
         height: Val<'b>,
+    ) {
+        cx.b.repeat(rows.1 - rows.0, height, 1, |row| {
+            cx.clear(to.row(row), columns.1 - columns.0, to.start.scalar())
+        });
+    }
+
+    fn copy_block<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        sweep: &Sweep,
+        to: Matrix<'b>,
+        (rows, columns): (Range<'b>, Range<'b>),
+        height: Val<'b>,
         may_overrun: bool,
     ) {
-        let ((sweep, _), innermost) = (self.sweep(cx), self.innermost(cx));
+        let innermost = self.innermost(cx);
         // A run of less than a vector takes longer to find than to copy. Unrolled, the runs of a
         // window share their masks, and their places are found once for a line.
         let short_run = innermost.as_ref().and_then(|[_, run]| run.as_constant());
@@ -181,9 +243,7 @@ impl Source<'_> {
                 })
             }
         }
-        cx.b.repeat(rows.1 - rows.0, height, 1, |row| {
-            cx.clear(to.row(row), columns.1 - columns.0, to.start.scalar())
-        });
+        self.clear_below(cx, to, (rows, columns), height);
     }
 
     /// Copies a narrow block that has a column for each window, and `entries` rows for each channel.
@@ -233,34 +293,34 @@ impl Source<'_> {
         let index = |cx: &Emitter, row: &Size, column: &Size| (self.index)(cx, column, row);
         let transposed =
             Source { value: self.value, rows: self.columns, columns: self.rows, index: &index };
-        // Transposing in registers costs about as much as one more load for each vector.
-        if self.sweep(cx).1 <= transposed.sweep(cx).1 + 1.0 {
+        if !self.is_better_turned(cx, &transposed) {
             cx.b.when((end - first).lt(width), || cx.clear(panel, height * width, self.scalar(cx)));
             return match window_entries(cx.body, self.value) {
                 Some(entries) if self.rows.exact_div(&entries).is_some() => {
                     self.pack_windows(cx, to, rows, (first, end), &entries)
                 }
-                _ => self.copy_block(cx, to, (rows, (first, end)), height, false),
+                _ => {
+                    self.copy_block(cx, &self.sweep(cx).0, to, (rows, (first, end)), height, false)
+                }
             };
         }
         let staged = cx.matrix(self.scalar(cx), lanes, most_rows);
         cx.b.repeat(0, width, lanes, |column| {
             let start = (first + column).min(end);
-            transposed.pack_rows(
+            let band = (start, (start + lanes).min(end));
+            transposed.copy_block(
                 cx,
+                &transposed.sweep(cx).0,
                 staged,
-                (start, (start + lanes).min(end)),
-                rows,
+                (band, rows),
                 cx.b.index(lanes),
+                true,
             );
             cx.b.repeat(0, height, lanes, |row| {
-                let block = (0..lanes)
-                    .map(|line| staged.start.at(row).at(staged.stride * line).load(cx.lanes))
-                    .collect();
                 let corner = to.row(row).at(column);
-                (0..lanes)
-                    .zip(Val::transpose(block))
-                    .for_each(|(line, vector)| corner.at(line * width).store(vector));
+                for (line, vector) in (0..lanes).zip(cx.turn(staged, row)) {
+                    corner.at(line * width).store(vector);
+                }
             });
         });
     }

@@ -41,7 +41,12 @@ impl Sweep {
 
     /// One run, any part of which can be taken.
     pub fn ragged(len: &Size) -> Self {
-        Self { is_ragged: true, ..Self::plain(len) }
+        Self::plain(len).in_any_part()
+    }
+
+    /// The same runs, for a range that may start and end anywhere.
+    pub fn in_any_part(self) -> Self {
+        Self { is_ragged: true, ..self }
     }
 
     /// The runs that make the accesses in `probe` cheapest, and that cost for each vector.

@@ -3,9 +3,10 @@
 use itertools::{Itertools, chain};
 use opweld_codegen::Processor;
 use opweld_ir::kernel::{Pointer, Scalar, Val, Variable};
-use opweld_ir::{Buffer, DType};
+use opweld_ir::{Buffer, DType, Size};
 
 use super::pack::Matrix;
+use crate::cost::product::{best_tile, least_padded_tile};
 use crate::schedule::Task;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
@@ -34,6 +35,16 @@ pub(super) struct Operands<'a, 'b> {
     pub is_paired: bool,
     pub depth: Val<'b>,
     pub ahead: Option<Ahead<'a, 'b>>,
+}
+
+/// A part of the inner axis that lies apart from the others, as the channels of one tap do.
+#[derive(Clone, Copy)]
+pub(super) struct Run<'b> {
+    pub left: Matrix<'b>,
+    /// The distance between the entries of one of its rows.
+    pub step: i64,
+    pub right: Pointer<'b>,
+    pub depth: i64,
 }
 
 /// What to fetch while the arithmetic leaves memory idle.
@@ -85,9 +96,30 @@ impl Tile {
 
     /// `default`, unless the tuner chooses another of the machine's tiles.
     pub fn tuned(task: Task, default: (usize, usize), lanes: usize) -> Self {
-        let shapes = [task.machine.product_tiles, task.machine.spare_tiles].concat();
+        let shapes = [task.machine.cpu().product_tiles, task.machine.cpu().spare_tiles].concat();
         let position = shapes.iter().position(|&shape| shape == default).unwrap_or(0);
         Self::new(task.knobs.pick("tile", position, &shapes), lanes)
+    }
+
+    /// For `m` rows and `n` columns.
+    pub fn for_product(task: Task, lanes: usize, m: &Size, n: &Size) -> Self {
+        let cpu = task.machine.cpu();
+        let shape = best_tile(cpu, &task.machine.rates, lanes, [m.as_constant(), n.as_constant()]);
+        if shape == cpu.narrow_tile {
+            Self::new(shape, lanes)
+        } else {
+            Self::tuned(task, shape, lanes)
+        }
+    }
+
+    /// The same, but never the narrow tile.
+    pub fn least_padded(task: Task, lanes: usize, m: &Size, n: &Size) -> Self {
+        let sizes = [m.as_constant(), n.as_constant()];
+        Self::tuned(
+            task,
+            least_padded_tile(task.machine.cpu(), &task.machine.rates, lanes, sizes),
+            lanes,
+        )
     }
 
     pub fn columns(self) -> i64 {
@@ -114,13 +146,37 @@ impl Tile {
         total_rows: Option<i64>,
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
-        let heights = match total_rows.map(|total| total.max(1)) {
-            Some(total) => {
-                [(total - 1) % self.rows + 1, total.min(self.rows)].into_iter().dedup().collect()
-            }
-            None => self.heights(),
-        };
+        let heights = self.heights_for(total_rows);
         by_height(cx, operands.rows, &heights, &|height| self.sum(cx, height, operands, &finish));
+    }
+
+    fn heights_for(self, total_rows: Option<i64>) -> Vec<i64> {
+        let Some(total) = total_rows.map(|total| total.max(1)) else { return self.heights() };
+        [(total - 1) % self.rows + 1, total.min(self.rows)].into_iter().dedup().collect()
+    }
+
+    /// The same for `rows` of f32 whose inner axis is in several runs, which `each_run` visits.
+    pub fn multiply_runs<'b>(
+        self,
+        cx: &Emitter<'b>,
+        rows: Val<'b>,
+        total_rows: Option<i64>,
+        each_run: &dyn Fn(&dyn Fn(Run<'b>)),
+        finish: impl Fn(i64, i64, Val<'b>),
+    ) {
+        by_height(cx, rows, &self.heights_for(total_rows), &|height| {
+            let sums = Sums::zeros(cx, self, DType::F32, height, 1);
+            each_run(&|Run { left, step, right, depth }| {
+                let factors =
+                    Factors { left, step, panels: &[right], dtype: DType::F32, is_paired: false };
+                let whole = depth / UNROLL * UNROLL;
+                cx.b.repeat(0, whole, UNROLL, |k| sums.advance(factors, k, UNROLL));
+                sums.advance(factors, cx.b.index(whole), depth - whole);
+            });
+            for (row, column, sum) in sums.each() {
+                finish(row, column, sum.get());
+            }
+        });
     }
 
     fn sum<'b>(
@@ -131,7 +187,9 @@ impl Tile {
         finish: &dyn Fn(i64, i64, Val<'b>),
     ) {
         let Operands { right, right_dtype, depth, ahead, .. } = operands;
-        let sums = Sums::new(cx, self, operands, height, vec![right]);
+        let sums = Sums::zeros(cx, self, right_dtype, height, 1);
+        let panels = [right];
+        let factors = operands.with(&panels);
         let line = (Buffer::ALIGNMENT / right_dtype.bytes()) as i64;
         let fetching = |lines: i64, start: Val<'b>, end: Val<'b>| {
             cx.b.repeat(start, end, UNROLL, |k| {
@@ -139,7 +197,7 @@ impl Tile {
                     let first = panel.at(k * len.ceil_div(depth));
                     (0..lines).for_each(|number| first.at(number * line).prefetch());
                 }
-                sums.advance(k, UNROLL);
+                sums.advance(factors, k, UNROLL);
             });
         };
         let whole = depth.floor_div(UNROLL) * UNROLL;
@@ -162,7 +220,7 @@ impl Tile {
                 })
             }
         }
-        cx.b.repeat(whole, depth, 1, |k| sums.advance(k, 1));
+        cx.b.repeat(whole, depth, 1, |k| sums.advance(factors, k, 1));
         sums.each().for_each(|(row, column, sum)| finish(row, column, sum.get()));
     }
 
@@ -183,14 +241,39 @@ impl Tile {
         cx.clear(to.start, to.stride * height, to.start.scalar());
         cx.b.repeat(0, operands.depth, turn, |start| {
             for (before, panels) in (0..).step_by(together).zip(panels.chunks(together)) {
-                let sums = Sums::new(cx, self, operands, height, panels.to_vec());
+                let sums = Sums::zeros(cx, self, operands.right_dtype, height, panels.len());
                 let place = |row, column| to.row(row).at(before * self.columns() + column);
                 sums.each()
                     .for_each(|(row, column, sum)| sum.set(place(row, column).load(cx.lanes)));
-                cx.b.repeat(start, (start + turn).min(operands.depth), 1, |k| sums.advance(k, 1));
+                cx.b.repeat(start, (start + turn).min(operands.depth), 1, |k| {
+                    sums.advance(operands.with(panels), k, 1)
+                });
                 sums.each().for_each(|(row, column, sum)| place(row, column).store(sum.get()));
             }
         });
+    }
+}
+
+/// What a step of the sums reads.
+#[derive(Clone, Copy)]
+struct Factors<'a, 'b> {
+    left: Matrix<'b>,
+    /// The distance between the entries of one of its rows.
+    step: i64,
+    panels: &'a [Pointer<'b>],
+    dtype: DType,
+    is_paired: bool,
+}
+
+impl<'b> Operands<'_, 'b> {
+    fn with<'a>(self, panels: &'a [Pointer<'b>]) -> Factors<'a, 'b> {
+        Factors {
+            left: self.left,
+            step: 1,
+            panels,
+            dtype: self.right_dtype,
+            is_paired: self.is_paired,
+        }
     }
 }
 
@@ -198,40 +281,31 @@ impl Tile {
 struct Sums<'a, 'b> {
     cx: &'a Emitter<'b>,
     tile: Tile,
-    operands: Operands<'a, 'b>,
-    panels: Vec<Pointer<'b>>,
     rows: Vec<Vec<Variable<'b>>>,
 }
 
 impl<'a, 'b> Sums<'a, 'b> {
-    fn new(
-        cx: &'a Emitter<'b>,
-        tile: Tile,
-        operands: Operands<'a, 'b>,
-        height: i64,
-        panels: Vec<Pointer<'b>>,
-    ) -> Self {
-        let zero = cx.b.integer(scalar::held_as(operands.right_dtype), 0).splat(cx.lanes);
-        let row =
-            |_| (0..tile.vectors * panels.len() as i64).map(|_| cx.b.variable(zero)).collect();
-        Self { cx, tile, operands, rows: (0..height).map(row).collect(), panels }
+    fn zeros(cx: &'a Emitter<'b>, tile: Tile, dtype: DType, height: i64, panels: usize) -> Self {
+        let zero = cx.b.integer(scalar::held_as(dtype), 0).splat(cx.lanes);
+        let row = |_| (0..tile.vectors * panels as i64).map(|_| cx.b.variable(zero)).collect();
+        Self { cx, tile, rows: (0..height).map(row).collect() }
     }
 
-    fn advance(&self, k: Val<'b>, steps: i64) {
-        let (cx, tile, Operands { left, right_dtype, is_paired, .. }) =
-            (self.cx, self.tile, self.operands);
-        let left = Matrix { start: left.start.at(k), ..left };
-        let panels = self.panels.iter().map(|panel| panel.at(k * tile.columns())).collect_vec();
+    /// Adds the terms from `k` on, for so many `steps`.
+    fn advance(&self, factors: Factors<'_, 'b>, k: Val<'b>, steps: i64) {
+        let Self { cx, tile, .. } = *self;
+        let left = Matrix { start: factors.left.start.at(k * factors.step), ..factors.left };
+        let panels = factors.panels.iter().map(|panel| panel.at(k * tile.columns())).collect_vec();
         for step in 0..steps {
             let load = |(panel, vector): (&Pointer<'b>, i64)| {
                 let stored = panel.at(step * tile.columns() + vector * tile.lanes).load(cx.lanes);
-                scalar::decode(stored, right_dtype)
+                scalar::decode(stored, factors.dtype)
             };
             let vectors = panels.iter().cartesian_product(0..tile.vectors).map(load).collect_vec();
             for (row, sums) in (0_i64..).zip(&self.rows) {
-                let factor = left.row(row).at(step).load(1);
+                let factor = left.row(row).at(step * factors.step).load(1);
                 for (sum, &vector) in sums.iter().zip(&vectors) {
-                    sum.set(cx.add_product(sum.get(), [factor, vector], is_paired));
+                    sum.set(cx.add_product(sum.get(), [factor, vector], factors.is_paired));
                 }
             }
         }

@@ -51,7 +51,7 @@ impl<'e, 'b> Writer<'e, 'b> {
         };
         let may_stream = cx.size(&bytes).ge(cx.task.knobs.get(
             "streaming_bytes",
-            cx.task.machine.streaming_bytes,
+            cx.task.machine.cpu().streaming_bytes,
             [1 << 20, i64::MAX],
         ));
         let may_stream = match may_stream.as_integer() {
@@ -59,6 +59,11 @@ impl<'e, 'b> Writer<'e, 'b> {
             _ => may_stream & cx.size(&Size::symbol(UNALIGNED)).eq(0),
         };
         Self { cx, results: results.into_iter().map(pending).collect(), may_stream }
+    }
+
+    /// Whether the results may be large enough for that in any call.
+    pub fn may_stream(&self) -> bool {
+        self.may_stream.as_integer() != Some(0)
     }
 
     /// `point` gives the place to compute each step at.
@@ -70,7 +75,9 @@ impl<'e, 'b> Writer<'e, 'b> {
         mut point: impl FnMut(&Step<'b>) -> Point<'e, 'b>,
     ) {
         let (cx, lanes, origin) = (self.cx, self.cx.lanes as i64, self.cx.size(&to.origin));
-        let is_aligned = sweep.is_whole(cx) && to.origin.exact_div(lanes).is_some();
+        // Ordinary stores need no alignment.
+        let is_aligned =
+            !self.may_stream() || sweep.is_whole(cx) && to.origin.exact_div(lanes).is_some();
         let streaming = match is_aligned {
             true => self.may_stream,
             false => {

@@ -94,7 +94,7 @@ impl<'b> Axis<'b> {
         match index {
             Spread::Uniform(entry) => (entry, entry + 1),
             Spread::Consecutive(first) => (first, first + cx.lanes as i64),
-            Spread::Scattered(_) => self.interior,
+            Spread::Strided(..) | Spread::Scattered(_) => self.interior,
         }
     }
 
@@ -156,11 +156,12 @@ impl<'b> Point<'_, 'b> {
         border: impl FnOnce(Self) -> Val<'b>,
         zero: Val<'b>,
     ) -> Val<'b> {
-        let (cx, Spread::Consecutive(first), false) = (self.cx, index, self.is_masked()) else {
+        let cx = self.cx;
+        let Some([least, greatest]) = cx.ends_of(index).filter(|_| !self.is_masked()) else {
             return border(self.clone());
         };
         let result = cx.b.variable(zero.splat(cx.lanes));
-        let is_interior = first.ge(range.0) & first.le(range.1 - cx.lanes as i64);
+        let is_interior = least.ge(range.0) & greatest.lt(range.1);
         cx.b.branch(
             is_interior,
             || result.set(interior(self.clone())),
@@ -187,7 +188,7 @@ impl<'b> Point<'_, 'b> {
             }
             let (spread, range) = (cx.spread(&position), (cx.b.index(0), cx.size(size)));
             match spread {
-                Spread::Consecutive(_) if along_lanes.is_none() => {
+                Spread::Consecutive(_) | Spread::Strided(..) if along_lanes.is_none() => {
                     along_lanes = Some((spread, range))
                 }
                 _ => inside = inside & cx.is_between(spread, range),
@@ -341,7 +342,12 @@ impl<'b> Point<'_, 'b> {
         let wide = if is_long { Scalar::F64 } else { scalar::held_as(ty.dtype) };
         let sum = cx.b.variable(cx.b.integer(wide, 0).splat(cx.lanes));
         let spread = cx.spread(&index[axis]);
-        cx.b.repeat(0, cx.size(len), 1, |entry| {
+        // Where all lanes are at one position, only every `stride`th entry can be in a window.
+        let (first, step) = match spread {
+            Spread::Uniform(position) if dilation == 1 => (position.floor_mod(stride), stride),
+            _ => (cx.b.index(0), 1),
+        };
+        cx.b.repeat(first, cx.size(len), step, |entry| {
             let mut window = spread.plus(entry * -dilation);
             let mut is_there =
                 cx.is_between(window, (cx.b.index(0), (cx.size(count) - 1) * stride + 1));

@@ -27,7 +27,7 @@ pub(crate) struct Emitter<'b> {
 impl Task<'_> {
     /// How many of `scalar` a register holds.
     pub(crate) fn lanes(&self, scalar: Scalar) -> usize {
-        self.machine.vector_bytes / scalar.bytes()
+        self.machine.cpu().vector_bytes / scalar.bytes()
     }
 
     /// Builds a kernel. `emit` gives its number of tiles.
@@ -77,7 +77,7 @@ impl<'b> Emitter<'b> {
     /// The same kernel with several registers to a vector, where the machine gains by that and
     /// `len` elements are whole such vectors, or many.
     pub fn interleaved(&self, len: &Size) -> Self {
-        let count = self.task.knobs.get("interleave", self.task.machine.interleave, [1]);
+        let count = self.task.knobs.get("interleave", self.task.machine.cpu().interleave, [1]);
         let (lanes, body) = (self.lanes as i64 * count, self.body);
         let is_narrow = body.outputs().iter().all(|(_, value)| body.ty(*value).dtype.bytes() <= 4);
         let fits = len.exact_div(lanes).is_some() || len.expected() >= 4.0 * lanes as f64;

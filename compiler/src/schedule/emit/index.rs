@@ -9,6 +9,7 @@ use opweld_ir::kernel::{Argument, Scalar, Val};
 use opweld_ir::{Atom, Size, Term};
 
 use super::emitter::Emitter;
+use crate::analysis::access::Load;
 
 /// Starts the name of a loop variable, as no size's name does.
 const MARK: &str = "opweld.i";
@@ -28,6 +29,8 @@ pub(crate) enum Spread<'b> {
     Uniform(Val<'b>),
     /// This in the first lane, and one more in each after it.
     Consecutive(Val<'b>),
+    /// The same, with this step, which is small enough to shuffle whole vectors by.
+    Strided(Val<'b>, i64),
     Scattered(Val<'b>),
 }
 
@@ -39,6 +42,7 @@ impl<'b> Spread<'b> {
     pub fn plus(self, amount: Val<'b>) -> Self {
         match self {
             Self::Consecutive(first) => Self::Consecutive(first + amount),
+            Self::Strided(first, step) => Self::Strided(first + amount, step),
             Self::Uniform(value) | Self::Scattered(value) => Self::of(value + amount),
         }
     }
@@ -186,7 +190,21 @@ impl<'b> Emitter<'b> {
         match spread {
             Spread::Uniform(value) | Spread::Scattered(value) => value,
             Spread::Consecutive(first) => first + self.b.lane_numbers(Scalar::I64, self.lanes),
+            Spread::Strided(first, step) => {
+                first + self.b.lane_numbers(Scalar::I64, self.lanes) * step
+            }
         }
+    }
+
+    /// The least index of any lane and the greatest, if the lanes are evenly spaced and differ.
+    pub fn ends_of(&self, spread: Spread<'b>) -> Option<[Val<'b>; 2]> {
+        let (first, step) = match spread {
+            Spread::Consecutive(first) => (first, 1),
+            Spread::Strided(first, step) => (first, step),
+            _ => return None,
+        };
+        let last = first + (self.lanes as i64 - 1) * step;
+        Some(if step > 0 { [first, last] } else { [last, first] })
     }
 
     pub fn spread(&self, index: &Size) -> Spread<'b> {
@@ -203,12 +221,21 @@ impl<'b> Emitter<'b> {
                 let factors = factors.iter().map(|atom| self.spread_of_atom(atom));
                 factors.fold(Spread::Uniform(stride), |product, factor| match (product, factor) {
                     (Spread::Uniform(one), _) if one.as_integer() == Some(1) => factor,
+                    (Spread::Uniform(step), Spread::Consecutive(first))
+                        if let Some(step) = step.as_integer()
+                            && matches!(Load::of(step), Load::Strided(_))
+                            && !self.b.is_for_gpu() =>
+                    {
+                        Spread::Strided(first * step, step)
+                    }
                     _ => self.combine(product, factor, |a, b| a * b),
                 })
             });
         terms.fold(Spread::Uniform(self.b.index(0)), |sum, term| match (sum, term) {
             (Spread::Uniform(a), Spread::Consecutive(b))
             | (Spread::Consecutive(a), Spread::Uniform(b)) => Spread::Consecutive(a + b),
+            (Spread::Uniform(a), Spread::Strided(b, step))
+            | (Spread::Strided(a, step), Spread::Uniform(b)) => Spread::Strided(a + b, step),
             _ => self.combine(sum, term, |a, b| a + b),
         })
     }

@@ -8,6 +8,8 @@ pub(super) mod passes;
 pub(super) mod point;
 pub(super) mod quantized;
 pub(super) mod reduction;
+mod resize;
 pub(super) mod scalar;
 pub(super) mod scatter;
+mod strided;
 pub(super) mod transpose;

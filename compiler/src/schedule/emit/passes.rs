@@ -139,7 +139,7 @@ impl<'b> Emitter<'b> {
         });
         let least = self.task.knobs.get(
             "prefetching_bytes",
-            self.task.machine.streaming_bytes / 2,
+            self.task.machine.cpu().streaming_bytes / 2,
             [0, i64::MAX],
         );
         self.b.when(self.size(&bytes).ge(least), || {

@@ -8,7 +8,10 @@ use rustc_hash::FxHashMap;
 use super::emitter::Emitter;
 use super::index::{Spread, broadcast, flatten};
 use super::passes::Ahead;
-use super::{checks, scalar};
+use super::{checks, scalar, strided};
+
+/// What a gather counts for in a rehearsal, where a strided load counts for one.
+const GATHER_PENALTY: u32 = 4;
 
 /// One place in a loop body. What it has evaluated once, it reuses.
 #[derive(Clone)]
@@ -180,6 +183,7 @@ impl<'e, 'b> Point<'e, 'b> {
             Op::Dequantize { .. } => self.dequantize(node, index),
             Op::Concat { axis } => self.concat(args, *axis, index),
             Op::Gather { axis } => self.gather(value, *axis, index),
+            Op::Resize { axis } => self.resize(node, *axis, index),
             Op::Pad { pads, mode: PadMode::Constant } => self.constant_pad(args, pads, index),
             Op::Pad { pads, mode } => self.copying_pad(args[0], pads, *mode, index),
             Op::Unpad { pads, mode } => self.unpad(value, pads, *mode, index),
@@ -254,8 +258,12 @@ impl<'e, 'b> Point<'e, 'b> {
                 .at(self.is_wanted().map_or(offset, |is_wanted| is_wanted.select(offset, 0)))
                 .load(1),
             Spread::Consecutive(first) => from.at(first).load_masked(cx.lanes, self.mask),
+            Spread::Strided(first, step) => {
+                cx.penalty.update(|penalty| penalty + 1);
+                strided::load(from.at(first), step, cx.lanes, self.mask)
+            }
             Spread::Scattered(offsets) => {
-                cx.penalty.update(|penalty| penalty + 2);
+                cx.penalty.update(|penalty| penalty + GATHER_PENALTY);
                 from.at(offsets).load_masked(cx.lanes, self.mask)
             }
         }

@@ -1,7 +1,7 @@
 //! The arithmetic of reductions, whichever way the lanes lie.
 
 use opweld_ir::kernel::Val;
-use opweld_ir::{Binary, DType, Op, Reduction, Value};
+use opweld_ir::{Binary, DType, Op, Reduction, Size, Value};
 
 use super::emitter::Emitter;
 use super::scalar;
@@ -23,7 +23,12 @@ impl<'b> Reducer<'b> {
         let Op::Reduce { kind, .. } = node.op else {
             unreachable!("{} is not a reduction", node.op.name())
         };
-        let (b, dtype) = (cx.b, node.ty.dtype);
+        let rows = Rows::of(cx.body, node).expect("the graph is canonical");
+        Self::new(cx, kind, node.ty.dtype, &rows.len())
+    }
+
+    pub fn new(cx: &Emitter<'b>, kind: Reduction, dtype: DType, len: &Size) -> Self {
+        let b = cx.b;
         let (held, (least, greatest)) = (scalar::held_as(dtype), dtype.integer_range());
         let extreme = |float, integer: i128| {
             if dtype.is_float() { b.float(held, float) } else { b.integer(held, integer as i64) }
@@ -34,8 +39,7 @@ impl<'b> Reducer<'b> {
             Reduction::Max => (Binary::Max, extreme(f64::NEG_INFINITY, least)),
             _ => (Binary::Add, b.integer(held, 0)),
         };
-        let len = cx.size(&Rows::of(cx.body, node).expect("the graph is canonical").len());
-        Self { kind, dtype, op, len, identity }
+        Self { kind, dtype, op, len: cx.size(len), identity }
     }
 
     /// Of values as they are held, or of the f64 totals of a long sum.

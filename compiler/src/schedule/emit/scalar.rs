@@ -141,6 +141,12 @@ pub(crate) fn constant_power<'b>(x: Val<'b>, exponent: &Tensor) -> Option<Val<'b
         1.0 => x,
         2.0 => x * x,
         3.0 => x * x * x,
+        // In f64 the products are exact enough to round once, and overflow only if the result does.
+        n if x.scalar() == Scalar::F32 && n.fract() == 0.0 && (1.0..=16.0).contains(&n.abs()) => {
+            let base = x.to(Scalar::F64);
+            let power = (1..n.abs() as i64).fold(base, |power, _| power * base);
+            if n > 0.0 { power } else { 1.0.like(power) / power }
+        }
         _ => return None,
     };
     Some(round(exact, dtype))

@@ -55,9 +55,14 @@ impl Scatter {
     }
 
     /// The line of the result that the index at `position` names, or -1 if that is out of range.
-    pub fn line<'b>(&self, mut point: Point<'_, 'b>, position: &Size) -> Val<'b> {
-        let index = point.at_offset(point.cx.body.node(self.value).args[1], position).lane(0);
-        point.checked(self.value, index, &self.len)
+    pub fn line<'b>(&self, point: Point<'_, 'b>, position: &Size) -> Val<'b> {
+        self.lines(point, position).lane(0)
+    }
+
+    /// The same for a vector of positions.
+    pub fn lines<'b>(&self, mut point: Point<'_, 'b>, positions: &Size) -> Val<'b> {
+        let indices = point.at_offset(point.cx.body.node(self.value).args[1], positions);
+        point.checked(self.value, indices, &self.len)
     }
 
     /// The updates at an offset into all of them.

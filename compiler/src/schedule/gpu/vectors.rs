@@ -46,7 +46,7 @@ impl Task<'_> {
         emit: impl FnOnce(&Emitter) -> Size,
     ) -> Stage {
         let block = Block {
-            capability: self.machine.capability(),
+            capability: self.machine.gpu().capability,
             threads: threads as usize,
             resident: 1,
             sizes: self.symbols.len(),
@@ -108,8 +108,10 @@ impl<'b> Emitter<'b> {
 
     /// The offset of a vector's first element.
     pub(super) fn first_of(&self, offset: &Size) -> Val<'b> {
-        let (Spread::Uniform(first) | Spread::Consecutive(first) | Spread::Scattered(first)) =
-            self.spread(offset);
+        let (Spread::Uniform(first)
+        | Spread::Consecutive(first)
+        | Spread::Strided(first, _)
+        | Spread::Scattered(first)) = self.spread(offset);
         first.lane(0)
     }
 

@@ -9,8 +9,8 @@ use opweld::{Graph, Precision, PrecisionPlan, Tensor};
 use crate::args::Call;
 use crate::compare::relative_error;
 use crate::engine::Engine;
-use crate::policies::tally;
 use crate::report::say;
+use opweld_driver::policies::tally;
 
 /// Gives the number of outputs that have NaNs or infinities of their own, or are outside the tolerance.
 pub(super) fn against_fp32(
@@ -20,7 +20,9 @@ pub(super) fn against_fp32(
     call: &Call,
 ) -> Result<usize> {
     // Policies round alike on every target, so this machine can stand in for any.
-    let options = |plan: &PrecisionPlan| call.build.options_but_targets().precision(plan.clone());
+    let mut settings = call.build.settings(call.threads)?;
+    settings.targets.clear();
+    let options = |plan: &PrecisionPlan| settings.options().precision(plan.clone());
     let contractions = opweld::explain(graph, &options(plan))?.contractions;
     let policies = tally(contractions.iter().map(|contraction| contraction.precision));
     say(format!("against fp32; contractions: {policies}"))?;

@@ -107,8 +107,10 @@ fn profile(
     for (index, launch) in launches.iter_mut().enumerate() {
         launch.time = median(&mut calls.iter().map(|times| times[index]).collect_vec());
     }
-    let timed =
-        |launch| Timed { estimated_ms: opweld::estimated_ms(module.target(), &launch), launch };
+    let timed = |launch| Timed {
+        estimated_ms: opweld::estimated_ms(module.target(), module.threads(), &launch),
+        launch,
+    };
     Ok(launches.into_iter().map(timed).collect())
 }
 

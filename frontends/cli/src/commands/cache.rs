@@ -3,8 +3,9 @@
 use anyhow::{Context, Result};
 use opweld::Cache;
 
-use crate::args::{CacheAction, unused_cache_notice};
+use crate::args::CacheAction;
 use crate::report::{bytes, counted, say};
+use opweld_driver::unused_cache_notice;
 
 pub fn cache(action: CacheAction) -> Result<()> {
     let cache =

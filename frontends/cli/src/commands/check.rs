@@ -1,5 +1,6 @@
 //! `opweld check`
 
+use std::mem;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,10 +13,10 @@ use crate::args::{Build, Call, Check};
 use crate::compare::is_narrow;
 use crate::engine::Engine;
 use crate::golden::{Case, Fusion, Golden};
-use crate::inputs::Inputs;
 use crate::report::{counted, say};
-use crate::source::Source;
-use crate::tensors::{borrowed, named};
+use opweld_driver::inputs::Inputs;
+use opweld_driver::source::Source;
+use opweld_driver::tensors::{borrowed, named};
 
 /// A golden that exists is always checked. Options that it does not cover, such as other sizes or
 /// policies, add a check against the interpreter.
@@ -35,7 +36,7 @@ pub fn check(args: &Check) -> Result<()> {
         }
     };
     let calibration = subject.largest_inputs()?;
-    let plan = build.policies.plan(&subject.graph, &build.options(), Some(&calibration))?;
+    let plan = plan(build, &subject.graph, &calibration)?;
     let is_covered = stored.is_some() && !has_own_values(args) && plan == PrecisionPlan::default();
     ensure!(
         is_covered || args.against.is_some() || !build.is_interpreted(),
@@ -87,7 +88,7 @@ fn bless(args: &Check) -> Result<Subject> {
     // Blessing allows no policy but fp32, so this only serves `--save-plan`.
     let build = &args.call.build;
     let calibration = subject.largest_inputs()?;
-    let plan = build.policies.plan(&subject.graph, &build.options(), Some(&calibration))?;
+    let plan = plan(build, &subject.graph, &calibration)?;
     let fusion = Fusion::of(&subject.graph)?;
     if let Some(origin) = origin {
         fusion.write(path)?;
@@ -127,7 +128,7 @@ impl Subject {
     }
 
     fn from_args(Check { graph: path, wrt, call, .. }: &Check) -> Result<Self> {
-        let (source, tensors) = Source::from_args(path, &call.build)?;
+        let (source, tensors) = call.build.source(path)?;
         let Source { graph, fixed, .. } = source.differentiated(wrt)?;
         let signature = graph.signature();
         let inputs = Inputs::new(&signature, call.build.inputs.as_deref().zip(tensors), &[])?;
@@ -195,7 +196,7 @@ impl Subject {
     ) -> Result<usize> {
         let graph = &self.graph;
         let mut failures = 0;
-        for options in options_by_target(plan, &self.largest_inputs()?, call) {
+        for options in options_by_target(plan, &self.largest_inputs()?, call)? {
             let engine = Engine::compile(graph, &options)?.with_threads(call.threads);
             let kernels = Kernels { graph, options: &options, is_always: checks_kernels };
             failures += check_values(&engine, expected, Some(kernels))?;
@@ -209,13 +210,17 @@ fn options_by_target(
     plan: &PrecisionPlan,
     inputs: &Inputs,
     Call { threads, build }: &Call,
-) -> Vec<Options> {
-    let host = build.targets.is_empty().then(Target::host);
+) -> Result<Vec<Options>> {
+    let mut settings = build.settings(*threads)?;
+    let mut targets = mem::take(&mut settings.targets);
+    if targets.is_empty() {
+        targets.push(Target::host());
+    }
     let options = |target| {
-        let options = build.options_but_targets().target(target).precision(plan.clone());
-        build.tuned(options, Some(inputs), *threads)
+        let options = settings.options().target(target).precision(plan.clone());
+        settings.tuned(options, Some(inputs))
     };
-    build.targets.iter().copied().unique().chain(host).map(options).collect()
+    Ok(targets.into_iter().unique().map(options).collect())
 }
 
 fn check_values(engine: &Engine, golden: &Golden, kernels: Option<Kernels>) -> Result<usize> {
@@ -286,4 +291,9 @@ fn check_fusion(path: &Path, graph: &Graph, golden: &Golden) -> Result<usize> {
             say(format!("fusion\n  FAIL  not as in {}\n{diff}", file.display())).map(|()| 1)
         }
     }
+}
+
+fn plan(build: &Build, graph: &Graph, calibration: &Inputs) -> Result<PrecisionPlan> {
+    let settings = build.settings(None)?;
+    opweld_driver::policies::plan(&settings, graph, &settings.options(), Some(calibration))
 }

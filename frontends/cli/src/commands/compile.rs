@@ -8,11 +8,10 @@ use itertools::Itertools;
 use opweld::{Graph, Stage};
 
 use super::inspect::launch_count;
-use super::load_uncalled;
 use crate::args::{Compile, Emit};
-use crate::files::{extension, is_device, write_with};
 use crate::report::{self, counted, say};
-use crate::source::Source;
+use opweld_driver::Prepared;
+use opweld_driver::files::{extension, is_device, write_with};
 
 pub fn compile(args: &Compile) -> Result<()> {
     match (args.emit, &args.out) {
@@ -26,7 +25,7 @@ pub fn compile(args: &Compile) -> Result<()> {
 }
 
 fn emit(args: &Compile, stage: Emit) -> Result<String> {
-    let (Source { graph, .. }, options, _) = load_uncalled(&args.graph, &args.build)?;
+    let Prepared { graph, options, .. } = args.build.prepare(&args.graph)?;
     let stage = match stage {
         Emit::Ir => return Ok(graph.to_string()),
         Emit::Json => return Ok(graph.to_json()),
@@ -48,7 +47,7 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
         path.display()
     );
     let started = Instant::now();
-    let (Source { graph, onnx_nodes, .. }, options, _) = load_uncalled(&args.graph, &args.build)?;
+    let Prepared { graph, options, onnx_nodes, .. } = args.build.prepare(&args.graph)?;
     let size = source_size(&graph, onnx_nodes);
     let artifact = opweld::compile_owned(graph, &options)?;
     let time = started.elapsed();

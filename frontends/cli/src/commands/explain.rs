@@ -3,22 +3,19 @@
 use anyhow::{Result, ensure};
 use opweld::Explanation;
 
-use super::load_uncalled;
 use crate::args::Explain;
-use crate::files::{extension, write_with};
 use crate::page;
 use crate::report::{self, say};
-use crate::source::Source;
+use opweld_driver::files::{extension, write_with};
 
 pub fn explain(args: &Explain) -> Result<()> {
-    let (Source { graph, .. }, options, inputs) = load_uncalled(&args.graph, &args.build)?;
+    let prepared = args.build.prepare(&args.graph)?;
     let print = |explanation: &Explanation| match args.json {
         true => say(serde_json::to_string_pretty(explanation)?),
         false => say(explanation),
     };
-    let inputs = inputs.as_ref().map(|inputs| &inputs.tensors[..]);
     let Some(path) = &args.html else {
-        return print(&opweld::explain_call(&graph, &options, inputs)?);
+        return print(&prepared.explain()?);
     };
 
     // In `explain --html a.ow b.ow`, the slip would cost a graph.
@@ -27,7 +24,8 @@ pub fn explain(args: &Explain) -> Result<()> {
         "expected a page to write, such as report.html, but found {}",
         path.display()
     );
-    let anatomy = opweld::anatomy(&graph, &options, inputs)?;
+    let samples = prepared.samples.as_ref().map(|samples| &samples.tensors[..]);
+    let anatomy = opweld::anatomy(&prepared.graph, &prepared.options, samples)?;
     let html = page::render(&anatomy);
     write_with(path, |file| file.write_all(html.as_bytes()))?;
     match args.json {

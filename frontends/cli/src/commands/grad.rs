@@ -4,11 +4,9 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use opweld::Port;
 
-use super::load_uncalled;
 use crate::args::Grad;
-use crate::files::{extension, is_device, is_same, write_with};
 use crate::report::say;
-use crate::source::Source;
+use opweld_driver::files::{extension, is_device, is_same, write_with};
 
 pub fn grad(args: &Grad) -> Result<()> {
     let path = &args.out;
@@ -22,7 +20,7 @@ pub fn grad(args: &Grad) -> Result<()> {
         "{} is the graph itself; write its gradient to another file",
         path.display()
     );
-    let (Source { graph: forward, .. }, ..) = load_uncalled(&args.graph, &args.build())?;
+    let forward = args.build().prepare(&args.graph)?.graph;
     let graph = opweld::differentiate(&forward, &args.wrt.iter().map(String::as_str).collect_vec())
         .with_context(|| format!("cannot differentiate {}", args.graph.display()))?;
     let text = if extension(path) == "json" { graph.to_json() } else { graph.to_string() };

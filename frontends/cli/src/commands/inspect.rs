@@ -6,9 +6,9 @@ use opweld::Artifact;
 use opweld_runtime::plan::{Place, Program};
 
 use crate::args::Inspect;
-use crate::engine::load_artifact;
 use crate::report::Column::{Left, Right};
 use crate::report::{self, counted, say, table};
+use opweld_driver::files::load_artifact;
 
 pub fn inspect(args: &Inspect) -> Result<()> {
     let artifact = load_artifact(&args.artifact)?;

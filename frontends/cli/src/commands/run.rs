@@ -11,7 +11,7 @@ use crate::args::Run;
 use crate::engine::Engine;
 use crate::report::Column::{Left, Right};
 use crate::report::{self, say, table};
-use crate::tensors::{self, Format};
+use opweld_driver::tensors::{self, Format};
 
 pub fn run(args: &Run) -> Result<()> {
     let (engine, inputs) = Engine::from_args(&args.graph, &args.call)?;

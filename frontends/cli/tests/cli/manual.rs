@@ -114,8 +114,8 @@ fn all_the_rust_is_compiled_somewhere() {
     let sources = [
         "frontends/cli/tests/snippets.rs",
         "ir/src/op/named/activation.rs",
-        "compiler/src/rewrite/rules.rs",
-        "compiler/src/rewrite/tests.rs",
+        "compiler/src/passes/rewrite/rules.rs",
+        "compiler/src/passes/rewrite/tests.rs",
     ];
     let packed = |text: &str| text.split_whitespace().collect::<String>();
     let compiled = packed(&sources.map(read).concat());

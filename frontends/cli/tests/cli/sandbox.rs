@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use opweld::{Target, Tensor};
-use opweld_cli::tensors::{self, Named};
+use opweld_driver::tensors::{self, Named};
 use tempfile::TempDir;
 
 /// Starts with `scale.ow`, `linear.ow` and their inputs in `scale.npz` and `linear.npz`.

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use libtest_mimic::{Completion, Trial};
 use opweld::Target::{self, Aarch64, X86_64V3, X86_64V4};
 use opweld::{Artifact, Graph, Options, Tensor};
-use opweld_cli::tensors;
+use opweld_driver::tensors;
 
 use super::{aarch64_obstacle, absent, run_on_aarch64, stdout_of};
 

@@ -58,17 +58,20 @@ pub fn run_on_aarch64(artifact: &Artifact, inputs: &[&Tensor]) -> Result<Vec<Ten
 /// It is linked statically, so that qemu needs no libraries.
 fn build_runner() -> Result<PathBuf> {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulation");
-    stdout_of(
+    let messages = stdout_of(
         Command::new(env!("CARGO"))
-            .args(["build", "--locked", "--package", "opweld-test-runner", "--examples"])
-            .args(["--target", TRIPLE])
+            .args(["build", "--locked", "--package", "opweld-test-runner", "--test", "runner"])
+            .args(["--target", TRIPLE, "--message-format", "json"])
             .arg("--target-dir")
             .arg(&folder)
             .current_dir(env!("CARGO_MANIFEST_DIR"))
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", LINKER)
             .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"),
     )?;
-    Ok(folder.join(TRIPLE).join("debug/examples/runner"))
+    let messages: Vec<serde_json::Value> =
+        messages.lines().map(serde_json::from_str).try_collect()?;
+    let executable = messages.iter().find_map(|message| message["executable"].as_str());
+    executable.map(PathBuf::from).ok_or_else(|| anyhow!("cargo built no runner"))
 }
 
 /// A failure's message has the exit status and stderr.

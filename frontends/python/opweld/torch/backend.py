@@ -13,13 +13,13 @@ from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._native import Error
-from . import fallback, overlap, policies, storage
+from . import bypass, fallback, overlap, policies, storage
 from .decompositions import decompositions
 from .ops import operands
 from .ops.attention import drop_unread_operands
-from .resizing import exact_resizing
 from .runner import Settings
 from .translate import is_updated, translate
+from .whole import keeping_whole
 
 # AOTAutograd passes such a function its arguments in a list.
 Boxed = Callable[[list[Any]], Any]
@@ -47,6 +47,7 @@ def backend(
 
     input_count = len(example_inputs)
     updated: set[int] = set()
+    unwrapped: Callable[..., Any] | None = None
 
     def compile_pass(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         run = translate(graph, settings, {})
@@ -57,11 +58,15 @@ def backend(
         return compile_pass(graph, examples)
 
     def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
+        nonlocal unwrapped
         updated.update(overlap.updated_inputs(input_count))
         policies.mark(graph.graph, by_name)
         if settings.freeze:
             return _boxed(_frozen(graph, settings))
-        return compile_pass(graph, examples)
+        run = translate(graph, settings, {})
+        if bypass.is_wrapper_idle(example_inputs, examples):
+            unwrapped = run
+        return _boxed(lambda args: run(*args))
 
     def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
         policies.mark(joint.graph, by_name)
@@ -77,9 +82,9 @@ def backend(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    with exact_resizing(module):
+    with keeping_whole(module):
         compiled = trace(module, overlap.held_apart(example_inputs))
-    return _guarded(compiled, module, example_inputs, updated)
+    return _guarded(unwrapped or compiled, module, example_inputs, updated)
 
 
 def _guarded(

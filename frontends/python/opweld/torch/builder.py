@@ -66,7 +66,7 @@ def _binary(op: str, *, reflected: bool = False) -> Callable[[Value, Operand], V
 class Value:
     """A node of the graph. Operators take another of the same dtype, or a number."""
 
-    __slots__ = ("dtype", "g", "index", "is_input", "is_number", "shape", "stored")
+    __slots__ = ("dtype", "g", "index", "is_input", "is_number", "repeated", "shape", "stored")
 
     def __init__(self, g: Builder, typed: tuple[int, str, list[Dim]]) -> None:
         self.g, self.index = g, typed[0]
@@ -77,6 +77,8 @@ class Value:
         self.is_number = False
         # The input that it is a transpose of, if that has two axes.
         self.stored: Value | None = None
+        # What it is a broadcast of, at its own rank.
+        self.repeated: Value | None = None
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
@@ -173,7 +175,11 @@ class Value:
         ends = zip(reversed(self.shape), reversed(shape), strict=False)
         sizes = [1 if own == 1 else wanted for own, wanted in ends]
         x = self.reshape(*reversed(sizes))
-        return x if x.shape == tuple(shape) else x.op("broadcast", shape=list(shape))
+        if x.shape == tuple(shape):
+            return x
+        result = x.op("broadcast", shape=list(shape))
+        result.repeated = x.at_least(len(shape))
+        return result
 
 
 Operand: TypeAlias = Value | float | Size

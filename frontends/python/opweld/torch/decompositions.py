@@ -8,6 +8,7 @@ import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
 from .ops import LOWERINGS
+from .ops.sampling import BILINEAR
 
 # Those that Core ATen keeps or leaves out, and whose decompositions need only what is lowered.
 _MORE = """
@@ -23,4 +24,10 @@ _MORE = """
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
     table = {**_core_aten_decompositions_post_autograd(), **more}
-    return {op: decomposition for op, decomposition in table.items() if op not in LOWERINGS}
+    sampler = torch.ops.aten.grid_sampler_2d.default
+
+    def sample(x: torch.Tensor, grid: torch.Tensor, mode: int, *settings: Any) -> Any:
+        return NotImplemented if mode == BILINEAR else table[sampler](x, grid, mode, *settings)
+
+    unlowered = {op: decomposition for op, decomposition in table.items() if op not in LOWERINGS}
+    return unlowered | {sampler: sample}

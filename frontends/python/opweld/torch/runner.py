@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-from .. import _native
-from .._module import to_flags
+from .. import _native, _settings
+from .._settings import listed
 from .builder import DTYPES
 
 if _parallel_for := getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None):
@@ -71,24 +71,25 @@ class Runner:
     ) -> None:
         """`op_policies` are `op:NAME=POLICY`, with the graph's own names."""
         precision = settings.precision or permitted_precision(device)
-        self._flags = to_flags(
-            target=None if settings.backend == "interp" else _target(device),
-            precision=precision,
+        is_interpreted = settings.backend == "interp"
+        self._settings = _settings.Settings(
+            target=listed(None if is_interpreted else _target(device)),
+            backend=listed(settings.backend),
+            precision=[*listed(precision), *op_policies],
             tolerance=settings.tolerance,
-            backend=settings.backend,
-            tune=settings.tune,
+            hint=list((hints or {}).items()),
+            tune=bool(settings.tune),
             tune_seconds=settings.tune_seconds,
+            threads=None if is_interpreted else torch.get_num_threads(),
         )
-        self._flags += to_flags(precision=op_policies)
-        self._flags += to_flags(hint=[f"{name}={size}" for name, size in (hints or {}).items()])
         self._gpu = device.index if device.type == "cuda" else None
         self.inputs = graph.input_names()
         # The tuner and `auto` measure their choices on the inputs of the first call.
-        measures = settings.tune or "--precision=auto" in map(str.lower, self._flags)
+        measures = settings.tune or "auto" in map(str.lower, self._settings.precision)
         self._code = graph if measures else self._compile(graph, {})
 
     def _compile(self, graph: _native.Graph, inputs: dict[str, torch.Tensor]) -> _native.Engine:
-        engine, _ = _native.compile(graph, self._flags, {}, inputs, torch.get_num_threads())
+        engine, _ = _native.compile(graph, self._settings, {}, inputs)
         return engine
 
     def __call__(

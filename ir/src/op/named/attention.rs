@@ -1,8 +1,8 @@
 //! Attention, as two products and a softmax.
 
 use super::{Expansion, Result};
-use crate::Binary::{Add, Eq, Le, Mul, Ne};
-use crate::Unary::Sqrt;
+use crate::Binary::{Add, Eq, Le, Mul, Ne, Sub};
+use crate::Unary::{Exp, Log, Sqrt};
 use crate::{DType, Float, NanRows, Op, Reduction, Size, Value};
 
 impl Expansion<'_> {
@@ -27,6 +27,32 @@ impl Expansion<'_> {
         };
         let weights = self.apply(Op::Select, [dropped, zero, weights])?;
         self.apply(Op::Matmul, [weights, v])
+    }
+
+    /// Of each query's scores, which is `-inf` if all are hidden. The result has `shape`.
+    pub(super) fn log_sum_exp(
+        &mut self,
+        args: &[Value],
+        scale: Option<Float>,
+        causal: bool,
+        shape: Vec<Size>,
+    ) -> Result {
+        let [scores, _] = self.scores(args, scale, causal)?;
+        let axes = vec![self.graph.ty(scores).rank() - 1];
+        let peak = self.reduce(Reduction::Max, scores, axes.clone())?;
+        let is_hidden = self.with_number(Eq, peak, f64::NEG_INFINITY)?;
+        let zero = self.number(0.0);
+        let shift = self.apply(Op::Select, [is_hidden, zero, peak])?;
+        let shifted = self.apply(Sub, [scores, shift])?;
+        let weights = self.apply(Exp, [shifted])?;
+        let total = self.reduce(Reduction::Sum, weights, axes)?;
+        let logarithm = self.apply(Log, [total])?;
+        let result = self.apply(Add, [shift, logarithm])?;
+        // The values may have batch axes that the scores lack.
+        let mut queries = self.shape(result);
+        queries.pop();
+        let result = self.reshape(result, queries)?;
+        self.apply(Op::Broadcast { shape }, [result])
     }
 
     /// What the softmax takes, and the scale in that.

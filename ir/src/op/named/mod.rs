@@ -5,12 +5,14 @@ mod attention;
 mod norm;
 mod quantization;
 mod random;
+mod resize;
 mod stretch;
 mod window;
 
 pub(crate) use activation::{GELU_CUBIC, gelu_slope};
 pub(crate) use norm::{Norm, all_but};
 pub(crate) use quantization::Swizzle;
+pub use window::channels_first_orders;
 pub(crate) use window::{Steps, step_at};
 
 use super::Binary::{Div, Eq, Max, Ne, Or};
@@ -33,6 +35,10 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
     }
     let wide = graph.ty(args[0]).dtype.widened();
     let mut e = Expansion { graph, dtype: wide };
+    if let Op::Resize { axis } = *op {
+        let result = e.resize(args, axis)?;
+        return e.cast(result, dtype);
+    }
     let widen =
         |&arg| if e.graph.ty(arg).dtype == DType::Bool { Ok(arg) } else { e.cast(arg, e.dtype) };
     let args = args.iter().map(widen).collect::<Result<Vec<_>>>()?;
@@ -62,6 +68,10 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         Op::Conv { ref strides, ref dilations, groups } => {
             e.conv(&args, (strides, dilations), groups, shape)
         }
+        Op::ConvTranspose { ref strides, ref dilations, groups, ref crops } => {
+            e.conv_transpose(&args, (strides, dilations), groups, crops)
+        }
+        Op::ChannelsLast(ref conv) => e.channels_last(conv, &args),
         Op::MaxPool { ref window, ref strides, ref dilations } => {
             e.pool(Reduction::Max, x, window, (strides, dilations))
         }
@@ -69,6 +79,9 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
             e.pool(Reduction::Mean, x, window, (strides, dilations))
         }
         Op::Attention { scale, causal, nan_rows } => e.attention(&args, scale, causal, nan_rows),
+        Op::Result { ref of, .. } if let Op::Attention { scale, causal, .. } = **of => {
+            e.log_sum_exp(&args, scale, causal, shape)
+        }
         _ => unreachable!("{} is not a named op", op.name()),
     }?;
     e.cast(result, dtype)

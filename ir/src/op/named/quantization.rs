@@ -71,7 +71,6 @@ fn for_part(op: &Op, wanted: Part) -> Op {
 
 impl Graph {
     /// Adds `quantize` for each part of its format but a tensor scale that is among `args`.
-    #[doc(hidden)]
     pub fn add_parts(
         &mut self,
         quantize: &Op,

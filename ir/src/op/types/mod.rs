@@ -3,6 +3,7 @@
 mod movement;
 mod named;
 mod quantization;
+mod window;
 
 use std::ops::RangeInclusive;
 
@@ -46,7 +47,7 @@ pub(crate) fn infer(op: &Op, args: &[&Type]) -> Result<(Type, Vec<Condition>)> {
 }
 
 fn arity(op: &Op) -> RangeInclusive<usize> {
-    match op {
+    match op.plain() {
         Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => 0..=0,
         Op::Binary(_)
         | Op::Matmul
@@ -54,7 +55,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         | Op::Gather { .. }
         | Op::RunningMean { .. }
         | Op::RunningVariance { .. } => 2..=2,
-        Op::Select | Op::Scatter { .. } => 3..=3,
+        Op::Select | Op::Scatter { .. } | Op::Resize { .. } => 3..=3,
         Op::Quantize { format, part, .. }
             if *part != Part::TensorScale && format.parts().contains(&Part::TensorScale) =>
         {
@@ -67,7 +68,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         | Op::InstanceNorm { .. }
         | Op::BatchNorm { .. } => 1..=3,
         Op::FrozenBatchNorm { .. } => 3..=5,
-        Op::Conv { .. } => 2..=3,
+        Op::Conv { .. } | Op::ConvTranspose { .. } => 2..=3,
         Op::Attention { .. } => 3..=4,
         Op::Concat { .. } => 1..=usize::MAX,
         Op::WithGradient => 2..=usize::MAX,
@@ -192,6 +193,12 @@ impl Rules<'_> {
                 self.running(*axis, momentum.get())
             }
             Op::Conv { strides, dilations, groups } => self.conv(strides, dilations, *groups),
+            Op::ConvTranspose { strides, dilations, groups, crops } => {
+                self.conv_transpose(strides, dilations, *groups, crops)
+            }
+            Op::ChannelsLast(conv) => self.channels_last(conv),
+            Op::Resize { axis } => self.resize(*axis),
+            Op::Result { of, position } => self.further_result(of, *position),
             Op::MaxPool { window, strides, dilations }
             | Op::AvgPool { window, strides, dilations } => {
                 self.pool(op, window, strides, dilations)

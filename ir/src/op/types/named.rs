@@ -1,7 +1,6 @@
 //! Type rules of the named ops.
 
-use super::{Result, Rules, finite, floats, indexable, numbers, of_kind, stretches};
-use crate::op::named::step_at;
+use super::{Result, Rules, finite, floats, indexable, of_kind, stretches};
 use crate::{DType, Op, Reduction, Size, Type};
 
 impl Rules<'_> {
@@ -43,7 +42,7 @@ impl Rules<'_> {
         Ok(Type::new(self.args[1].dtype, [self.channels(axis)?]))
     }
 
-    fn divisible(&mut self, size: &Size, groups: i64, what: &str) -> Result<()> {
+    pub(super) fn divisible(&mut self, size: &Size, groups: i64, what: &str) -> Result<()> {
         if !(1..1 << 31).contains(&groups) {
             return Err(format!("expected from 1 to 2^31 groups, but found {groups}"));
         }
@@ -52,62 +51,13 @@ impl Rules<'_> {
         })
     }
 
-    /// The first operand's type, with the number of windows on each of its last axes.
-    fn slide(&mut self, lens: &[Size], strides: &[i64], dilations: &[i64]) -> Result<Type> {
-        let mut ty = self.args[0].clone();
-        let Some(first) = ty.rank().checked_sub(lens.len()) else {
-            return Err(format!("a window of {lens:?} has more axes than {ty}"));
-        };
-        if let Some(steps) =
-            [strides, dilations].iter().find(|steps| ![0, lens.len()].contains(&steps.len()))
-        {
-            return Err(format!(
-                "expected {} strides and dilations, but found {steps:?}",
-                lens.len()
-            ));
+    pub(super) fn further_result(&mut self, of: &Op, position: usize) -> Result<Type> {
+        if !(1..of.results().len()).contains(&position) {
+            return Err(format!("there is no further result {position}"));
         }
-        for (number, len) in lens.iter().enumerate() {
-            let (axis, stride, dilation) =
-                (first + number, step_at(strides, number), step_at(dilations, number));
-            ty.shape[axis] =
-                self.window(self.args[0], axis, len, stride, dilation)?.shape.swap_remove(axis);
-        }
-        Ok(ty)
-    }
-
-    pub(super) fn pool(
-        &mut self,
-        op: &Op,
-        window: &[Size],
-        strides: &[i64],
-        dilations: &[i64],
-    ) -> Result<Type> {
-        if let Op::AvgPool { .. } = op {
-            floats(self.args)?;
-        }
-        self.slide(window, strides, dilations)
-    }
-
-    pub(super) fn conv(&mut self, strides: &[i64], dilations: &[i64], groups: i64) -> Result<Type> {
-        numbers(self.args)?;
-        let (x, filters) = (self.args[0], self.args[1]);
-        if x.rank() < 3 || filters.rank() != x.rank() {
-            return Err(format!(
-                "expected [n, channels, ..] and [outputs, channels / groups, ..] of one rank, 3 or more, but found {x} and {filters}"
-            ));
-        }
-        let outputs = indexable(filters, 0)?;
-        self.divisible(outputs, groups, "filters")?;
-        self.require_equal(&x.shape[1], &(&filters.shape[1] * groups), || {
-            format!(
-                "{groups} group(s) of the {} channels that {filters} takes on axis 1 of {x}",
-                filters.shape[1]
-            )
-        })?;
-        self.args.get(2).map_or(Ok(()), |bias| stretches(bias, std::slice::from_ref(outputs)))?;
-        let mut ty = self.slide(&filters.shape[2..], strides, dilations)?;
-        ty.shape[1] = outputs.clone();
-        Ok(ty)
+        // Attention's log-sum-exp is the only one.
+        let Type { dtype, shape } = self.result(of)?;
+        Ok(Type::new(dtype.widened(), shape[..shape.len() - 1].to_vec()))
     }
 
     pub(super) fn attention(&self) -> Result<Type> {

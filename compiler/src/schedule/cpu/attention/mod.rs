@@ -81,7 +81,7 @@ pub(super) fn schedule(task: Task, value: Value) -> Stage {
     let wide = node.ty.dtype.widened();
     let lanes = task.lanes(scalar::held_as(wide));
     let scale = scale.map(|scale| scale.get());
-    let tile = Tile::tuned(task, task.machine.attention_tile, lanes);
+    let tile = Tile::tuned(task, task.machine.cpu().attention_tile, lanes);
     let attention = Attention {
         value,
         args: &node.args,
@@ -224,11 +224,22 @@ impl Attention<'_> {
         };
         let factor =
             is_dropped.select(cx.b.float(self.held(), 0.0), cx.b.float(self.held(), 1.0) / total);
+        let is_further = |&position: &usize| {
+            matches!(cx.body.node(cx.body.outputs()[position].1).op, Op::Result { .. })
+        };
+        let (further, results): (Vec<_>, Vec<_>) =
+            (0..cx.body.outputs().len()).partition(is_further);
+        for position in further {
+            let log_sum_exp = scratch.peaks.at(row).load(1) + total.log();
+            cx.result(position).at(cx.size(number)).store(log_sum_exp);
+        }
         Sweep::plain(self.width).all(cx, |step| {
             let mut point = cx.point(step.tail);
             let sums = scratch.sums.row(row).at(step.first).load(cx.lanes);
             point.give(self.value, scalar::round(sums * factor, cx.body.ty(self.value).dtype));
-            point.store_all(&(number * self.width + &step.index));
+            for &position in &results {
+                point.store(position, &(number * self.width + &step.index));
+            }
         });
     }
 }

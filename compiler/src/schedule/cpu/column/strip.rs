@@ -41,7 +41,8 @@ impl<'e, 'b> Strip<'e, 'b> {
     }
 
     fn by_column(&self, dtype: DType) -> Array<'b> {
-        Array::new(self.cx, dtype, &(self.capacity * &self.layout.group), self.columns.0)
+        let room = self.capacity * &self.layout.group + self.cx.lanes as i64;
+        Array::new(self.cx, dtype, &room, self.columns.0)
     }
 
     fn each_column(&self, visit: impl FnMut(Step<'b>)) {
@@ -140,11 +141,7 @@ impl<'e, 'b> Strip<'e, 'b> {
         let widened = |value: Val<'b>, total: &Array| value.to(scalar::held_as(total.dtype));
         self.each_column(|step| {
             for (total, reducer) in totals.iter().zip(&reducers) {
-                total.store(
-                    step.first,
-                    widened(reducer.identity, total).splat(cx.lanes),
-                    step.tail,
-                );
+                total.store(step.first, widened(reducer.identity, total).splat(cx.lanes), None);
             }
         });
 
@@ -172,11 +169,13 @@ impl<'e, 'b> Strip<'e, 'b> {
                     }
                 });
                 for ((partial, reducer), total) in partials.iter().zip(&reducers).zip(&totals) {
-                    let sum = reducer.combine(
-                        total.load(step.first, cx.lanes, step.tail),
-                        widened(partial.get(), total),
-                    );
-                    total.store(step.first, sum, step.tail);
+                    // A load would wait for a masked store, so lanes past the end take in nothing instead.
+                    let partial = step
+                        .tail
+                        .map_or(partial.get(), |tail| tail.select(partial.get(), reducer.identity));
+                    let sum = reducer
+                        .combine(total.load(step.first, cx.lanes, None), widened(partial, total));
+                    total.store(step.first, sum, None);
                 }
             });
         });

@@ -1,7 +1,7 @@
 //! How a product is cut up: the schedule's parameters, as plain data.
 
 use opweld_ir::Size;
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::kernel::{Pointer, Val};
 use opweld_runtime::plan::THREADS;
 
 use super::Product;
@@ -9,7 +9,6 @@ use crate::schedule::Task;
 use crate::schedule::cpu::tile::{Ahead, Tile};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
-use crate::target::Machine;
 
 /// The most rows in a block.
 const ROWS: i64 = 192;
@@ -60,66 +59,89 @@ fn even_part(len: &Size, parts: &Size, unit: i64) -> Size {
     len.ceil_div(parts).ceil_div(unit) * unit
 }
 
+/// 1 if `size` is above `limit`, and otherwise 0.
+fn is_above(size: &Size, limit: i64) -> Size {
+    (size - limit).maximum(0).minimum(1)
+}
+
+/// The least multiple of `unit` that is at least `count`.
+fn round_up(count: &Size, unit: &Size) -> Size {
+    count.ceil_div(unit) * unit
+}
+
 impl Blocking {
     pub fn of(task: Task, product: &Product) -> Self {
-        let (Product { batch, m, k, n, .. }, lanes) = (product, task.lanes(product.held()) as i64);
-        let Machine { stretch, block_bytes, .. } = *task.machine;
-        let stretch = task.knobs.get("stretch", stretch, [128, 256, 384, 512, 768, 1024]);
+        let Product { batch, m, k, n, .. } = product;
+        let lanes = task.lanes(product.held());
+        let cpu = task.machine.cpu();
+        let usual_depth = task.knobs.get("depth", cpu.block_depth, [128, 256, 384, 512, 768, 1024])
+            * product.group();
         let block_bytes = task.knobs.get(
             "block_bytes",
-            block_bytes,
+            cpu.block_bytes,
             [64, 96, 144, 256, 384, 640].map(|kib| kib << 10),
         );
-        let stretch = stretch * product.group();
-        let element = product.held().bytes() as i64 / product.group();
-        let unit =
-            product.coded.as_ref().map_or(1, |coded| coded.block).max(lanes * product.group());
-        // A sum a little longer than a stretch is better done whole than in two short halves.
+
+        // A sum a little longer than a k-block is better done whole than in two short halves.
         let (most_depth, block_bytes) = match k.as_constant() {
-            Some(k) if k > stretch && 2 * k <= 3 * stretch => (k, block_bytes * 3 / 2),
-            _ => (stretch, block_bytes),
+            Some(k) if k > usual_depth && 2 * k <= 3 * usual_depth => (k, block_bytes * 3 / 2),
+            _ => (usual_depth, block_bytes),
         };
-        let depth = even_part(&k.maximum(1), &k.ceil_div(most_depth).maximum(1), unit)
-            .as_constant()
-            .unwrap_or(stretch);
+        let unit = product
+            .coded
+            .as_ref()
+            .map_or(1, |coded| coded.block)
+            .max(lanes as i64 * product.group());
+        let k_blocks = k.ceil_div(most_depth).maximum(1);
+        let depth = even_part(&k.maximum(1), &k_blocks, unit).as_constant().unwrap_or(usual_depth);
+
+        let element_bytes = product.held().bytes() as i64 / product.group();
         let rows =
-            (block_bytes / (depth * element)).min(task.knobs.get("rows", ROWS, [48, 96, 384]));
+            task.knobs.get("rows", ROWS, [48, 96, 384]).min(block_bytes / (depth * element_bytes));
         let is_deep = k.as_constant().is_none_or(|k| k > depth);
-        let columns = is_deep.then(|| task.knobs.get("columns", COLUMNS, [192, 1152, 2304]));
-        Self::within(
-            task,
-            product.held(),
-            [batch, m, n],
-            Limits { rows, depth, columns, few_rows: FEW_ROWS },
-        )
+        let columns = if is_deep {
+            Some(task.knobs.get("columns", COLUMNS, [192, 1152, 2304]))
+        } else {
+            None
+        };
+        // Codes are decoded a whole panel at a time, which a narrow tile would not fill.
+        let tile = if product.coded.is_some() {
+            Tile::least_padded(task, lanes, m, n)
+        } else {
+            Tile::for_product(task, lanes, m, n)
+        };
+        Self::within(tile, [batch, m, n], Limits { rows, depth, columns, few_rows: FEW_ROWS })
     }
 
-    pub fn within(task: Task, held: Scalar, [batch, m, n]: [&Size; 3], limits: Limits) -> Self {
-        let tile = least_padded_tile(task, task.lanes(held), m, n);
-        let most_rows = (limits.rows / tile.rows).max(1) * tile.rows;
-
-        // Each thread is to get the same number of tiles.
+    /// Blocks as large as `limits` allow, in a number that gives each thread as many as any other.
+    pub fn within(tile: Tile, [batch, m, n]: [&Size; 3], limits: Limits) -> Self {
         let threads = Size::symbol(THREADS);
-        let fewest = m.ceil_div(most_rows);
-        let is_tall = (&fewest - 1).maximum(0).minimum(1);
-        let sharing = (&is_tall * threads.ceil_div(batch.maximum(1)).minimum(&fewest)).maximum(1);
-        let block_rows = even_part(m, &(fewest.ceil_div(&sharing) * sharing), tile.rows);
+
+        // Rows that need several blocks anyway are cut for the threads that each matrix has.
+        let most_rows = (limits.rows / tile.rows).max(1) * tile.rows;
+        let fewest_blocks = m.ceil_div(most_rows);
+        let is_tall = is_above(&fewest_blocks, 1);
+        let threads_per_matrix = threads.ceil_div(batch.maximum(1)).minimum(&fewest_blocks);
+        let row_sharers = (&is_tall * threads_per_matrix).maximum(1);
+        let block_rows = even_part(m, &round_up(&fewest_blocks, &row_sharers), tile.rows);
         let row_blocks = m.ceil_div(block_rows.maximum(1));
 
+        // The columns are cut for the cache, and for the threads that the rows leave without work.
         let panels = n.ceil_div(tile.columns());
         let waiting_panels = limits.columns.map(|columns| columns / tile.columns());
         let for_cache = waiting_panels.map_or(1.into(), |most| panels.ceil_div(most));
-        let per_thread = Size::from(limits.few_rows).floor_div(&block_rows).minimum(1) + 1;
-        let sharing = (threads * per_thread).ceil_div((batch * &row_blocks).maximum(1));
-        let panel_blocks = (for_cache.ceil_div(&sharing) * sharing).minimum(&panels);
-        let (depth, rows) = (limits.depth, m.clone());
+        let tiles_per_thread = Size::from(2) - is_above(&block_rows, limits.few_rows);
+        let column_sharers =
+            (threads * tiles_per_thread).ceil_div((batch * &row_blocks).maximum(1));
+        let panel_blocks = round_up(&for_cache, &column_sharers).minimum(&panels);
+
         Self {
-            is_tall,
             tile,
-            depth,
-            rows,
+            depth: limits.depth,
+            rows: m.clone(),
             block_rows,
             row_blocks,
+            is_tall,
             panels,
             panel_blocks,
             waiting_panels,
@@ -159,21 +181,4 @@ impl Blocking {
             panels: (boundary(across), boundary(across + 1)),
         }
     }
-}
-
-/// The machine's best tile, unless another has clearly less padding. Padding columns are stored and
-/// fetched as well as computed, so with few rows they count for more than padding rows.
-fn least_padded_tile(task: Task, lanes: usize, m: &Size, n: &Size) -> Tile {
-    let padded = |size: &Size, unit| {
-        (size.maximum(1).ceil_div(unit) * unit).as_constant().unwrap_or(1) as f64
-    };
-    let work = |shape| {
-        let tile = Tile::new(shape, lanes);
-        let uses = padded(m, tile.rows / 2) + task.machine.rates.uses_per_fetch();
-        padded(n, tile.columns()) * uses
-    };
-    let shapes = task.machine.product_tiles.iter().copied();
-    let best =
-        shapes.reduce(|best, shape| if work(shape) < 0.95 * work(best) { shape } else { best });
-    Tile::tuned(task, best.expect("a machine has a tile"), lanes)
 }

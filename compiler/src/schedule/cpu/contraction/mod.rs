@@ -8,22 +8,24 @@ mod blocking;
 mod coded;
 mod nest;
 mod panels;
-mod patches;
 mod right;
+mod winograd;
 
 use opweld_ir::kernel::Scalar;
 use opweld_ir::{DType, Size, Value};
 
 use crate::analysis::exact::fits_bf16;
+use crate::schedule::Stage;
 use crate::schedule::emit::scalar;
 use crate::schedule::{Schedule, Skeleton, Task, batch_rank};
 use blocking::Blocking;
 use coded::Coded;
 pub(crate) use coded::is_packable;
 use nest::Nest;
+use opweld_ir::Precision;
 pub(crate) use panels::Panels;
-use patches::Patches;
 use right::Right;
+pub(super) use winograd::schedule as winograd;
 
 /// A product of `batch` matrices of `m` by `k` with as many of `k` by `n`.
 struct Product<'a> {
@@ -46,9 +48,6 @@ struct Product<'a> {
 
 pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     let product = &Product::of(task, value);
-    if let Some(patches) = Patches::of(task, product) {
-        return patches.schedule(task);
-    }
     let blocking = &Blocking::of(task, product);
     let (right, lanes) = (&Right::of(task, product, blocking), task.lanes(product.held()));
     let pack = right
@@ -56,8 +55,10 @@ pub(super) fn schedule(task: Task, value: Value) -> Schedule {
         .then(|| task.stage(Skeleton::Pack, lanes, |cx| right.pack_ahead(cx)));
     let multiply = task
         .stage(Skeleton::Contraction, lanes, |cx| Nest::new(cx, product, blocking, right).emit());
+    let speedup =
+        if product.is_paired { task.machine.product_speedup(Precision::Bf32) } else { 1.0 };
     Schedule {
-        stages: pack.into_iter().chain([multiply]).collect(),
+        stages: pack.into_iter().chain([Stage { speedup, ..multiply }]).collect(),
         panels: right.source(),
         is_paired: product.is_paired,
     }
@@ -73,7 +74,7 @@ impl<'a> Product<'a> {
         let shared = batch_rank(body, value);
         let (batch, m) = (Size::product(&row_shape[..shared]), Size::product(&row_shape[shared..]));
         let (k, n) = (k.clone(), n.clone());
-        let is_paired = task.machine.dots_pairs
+        let is_paired = task.machine.cpu().dots_pairs
             && wide == DType::F32
             && fits_bf16(body, left)
             && fits_bf16(body, right);

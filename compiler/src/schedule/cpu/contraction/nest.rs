@@ -73,7 +73,9 @@ impl<'a, 'b> Nest<'a, 'b> {
         cx.b.repeat(first, end, 1, |number| {
             let block = self.blocking.block(cx, number);
             let rows = (block.first_row, block.first_row + block.height);
-            let padded = block.height.ceil_div(tile.rows) * tile.rows;
+            // Where the rows are known, the last register tile has code for just those that are left.
+            let unit = if self.product.m.as_constant().is_some() { 1 } else { tile.rows };
+            let padded = block.height.ceil_div(unit) * unit;
             // A sum over nothing still has to be written, so there is always a first stretch.
             cx.b.repeat(0, k.max(1), *depth, |start| {
                 let stop = (start + *depth).min(k);

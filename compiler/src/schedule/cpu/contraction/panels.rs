@@ -18,8 +18,8 @@ pub(crate) struct Panels {
 /// How a panel holds its rows.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Rows {
-    /// So many at a time, entry by entry.
-    Interleaved(usize),
+    /// `group` at a time, entry by entry. The operand is seen as matrices of `shape`.
+    Interleaved { shape: [usize; 3], group: usize },
     /// The filters of a convolution, as the form's matrices. The channels' gains follow their panels.
     Transformed(Form),
     /// A record for each block: a row of each parameter, then so many rows of code bytes, interleaved
@@ -38,7 +38,9 @@ impl Panels {
     /// The operands have the shapes that the kernel sees.
     pub fn pack(self, operands: &[Tensor]) -> Result<Tensor, RunError> {
         match self.rows {
-            Rows::Interleaved(group) => self.interleave(&operands[0], group),
+            Rows::Interleaved { shape, group } => {
+                self.interleave(&operands[0].reshaped(&shape)?, group)
+            }
             Rows::Transformed(form) => self.transform(&operands[0], form),
             Rows::Coded { bytes, interleaved, is_transposed } => {
                 self.make_records(operands, (bytes, interleaved), is_transposed)

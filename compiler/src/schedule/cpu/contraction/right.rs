@@ -8,6 +8,7 @@ use super::coded::Coded;
 use super::panels::{Panels, Rows};
 use super::{Blocking, Product};
 use crate::analysis::exact::is_decoded;
+use crate::analysis::values::base;
 use crate::schedule::cpu::STREAMS;
 use crate::schedule::cpu::pack::{Source, window_entries};
 use crate::schedule::cpu::tile::{Operands, by_height, pair};
@@ -55,7 +56,8 @@ pub(super) struct Ready<'b> {
 
 impl<'a> Right<'a> {
     pub fn of(task: Task, product: &'a Product, blocking: &'a Blocking) -> Self {
-        let (mut node, Blocking { tile, .. }) = (task.body.node(product.right), blocking);
+        let mut node = task.body.node(base(task.body, product.right));
+        let tile = blocking.tile;
         if node.op == (Op::Cast { to: DType::F32 })
             && task.body.ty(node.args[0]).dtype.widened() == DType::F32
         {
@@ -66,7 +68,7 @@ impl<'a> Right<'a> {
             (_, Some(coded)) => (
                 Packing::Coded(coded),
                 product.wide,
-                product.k.ceil_div(coded.block) * coded.record_len(*tile),
+                product.k.ceil_div(coded.block) * coded.record_len(tile),
             ),
             (&Op::Input(position), _) if task.constants[position] && !product.is_paired => {
                 (Packing::Constant(position), node.ty.dtype, len(&product.k))
@@ -111,7 +113,10 @@ impl<'a> Right<'a> {
         let bytes = self.panels_ahead() * &self.panel_len * self.dtype.bytes() as i64;
         match self.packing {
             Packing::Constant(position) => {
-                let rows = Rows::Interleaved(self.product.group() as usize);
+                let Product { right_batch, k, n, .. } = self.product;
+                let shape =
+                    [&Size::product(*right_batch), k, n].map(|size| size.expected() as usize);
+                let rows = Rows::Interleaved { shape, group: self.product.group() as usize };
                 Some(PanelSource::Constant(vec![position], Panels { width, rows }))
             }
             Packing::Coded(coded) => Some(coded.source(self.blocking.tile)),

@@ -4,9 +4,11 @@ use itertools::Itertools;
 use opweld_ir::Value;
 use opweld_ir::kernel::{Scalar, Val, Variable};
 
+use crate::analysis::exact::Exact;
 use crate::schedule::cpu::sweep::Step;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::reduction::Reducer;
+use opweld_ir::{Binary, DType, Graph, Op, Reduction};
 
 /// Sums of more elements than this are made in blocks, which are added up in f64.
 pub(super) const BLOCK: i64 = 4096;
@@ -40,6 +42,13 @@ impl<'b> Accumulator<'b> {
         partial.set(self.reducer.combine(partial.get(), terms));
     }
 
+    /// The same for a sum of products that are exact, so that an FMA gives the same bits.
+    pub fn take_products(&self, step: &Step<'b>, [a, b]: [Val<'b>; 2]) {
+        let partial = self.partials[step.slot];
+        let sum = a.mul_add(b, partial.get());
+        partial.set(step.tail.map_or(sum, |tail| tail.select(sum, partial.get())));
+    }
+
     pub fn end_block(&self) {
         if let Some(totals) = self.totals {
             totals.set(totals.get() + self.combined().to(Scalar::F64));
@@ -58,4 +67,17 @@ impl<'b> Accumulator<'b> {
         let partials = self.partials.iter().map(|partial| partial.get());
         partials.tree_reduce(|a, b| self.reducer.combine(a, b)).unwrap_or(self.reducer.identity)
     }
+}
+
+/// The factors of a sum's terms, if those are half floats, whose products f32 holds exactly.
+pub(super) fn exact_factors(body: &Graph, reduction: Value) -> Option<[Value; 2]> {
+    let node = body.node(reduction);
+    let terms = body.node(node.args[0]);
+    let is_sum_of_products = matches!(node.op, Op::Reduce { kind: Reduction::Sum, .. })
+        && terms.op == Binary::Mul.into()
+        && terms.ty.dtype == DType::F32;
+    if !is_sum_of_products || !Exact::of_all(body, &terms.args, &[]).tf32 {
+        return None;
+    }
+    Some([terms.args[0], terms.args[1]])
 }

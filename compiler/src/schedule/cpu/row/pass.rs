@@ -1,11 +1,11 @@
 //! One pass along one row.
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use opweld_ir::kernel::{Pointer, Val};
 use opweld_ir::{Size, Value};
 
 use super::Nest;
-use super::accumulator::{Accumulator, BLOCK};
+use super::accumulator::{Accumulator, BLOCK, exact_factors};
 use super::blocks::Sums;
 use super::plan::{Pass, Work};
 use crate::analysis::rows::Rows;
@@ -170,6 +170,7 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
 
         let accumulators =
             reductions.iter().map(|&value| Accumulator::new(cx, value, unroll)).collect_vec();
+        let factors = reductions.iter().map(|&value| exact_factors(cx.body, value)).collect_vec();
         let is_blocked = accumulators.iter().any(Accumulator::is_blocked);
         runs(&mut |run| {
             let sweep = self.sweep(pass, &pass.roots, &run).unrolled(unroll);
@@ -177,8 +178,17 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
             let block = |start, end| {
                 sweep.over(cx, start, end, |step| {
                     let (mut point, offset) = self.point_at(pass, &run, &step);
-                    for (accumulator, &terms) in accumulators.iter().zip(&pass.roots) {
-                        accumulator.take(&step, point.at_offset(terms, &offset));
+                    for (accumulator, &terms, factors) in
+                        izip!(&accumulators, &pass.roots, &factors)
+                    {
+                        let index = cx.unflatten(&offset, &cx.body.ty(terms).shape);
+                        match factors {
+                            Some(factors) => accumulator.take_products(
+                                &step,
+                                factors.map(|factor| point.broadcast_at(factor, &index)),
+                            ),
+                            None => accumulator.take(&step, point.at(terms, index)),
+                        }
                     }
                 });
                 accumulators.iter().for_each(Accumulator::end_block);

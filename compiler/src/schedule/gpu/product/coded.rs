@@ -26,7 +26,8 @@ impl Coded {
             Self::of(&mut body, args[side], task.body.ty(args[side]).rank() - 1 - side)
         });
         let (left, right) = left.zip(right)?;
-        (task.machine.has_fp8() && left.format == right.format).then_some((body, [left, right]))
+        (task.machine.gpu().has_fp8() && left.format == right.format)
+            .then_some((body, [left, right]))
     }
 
     /// Blocks have to lie along `axis`, which is summed over.

@@ -161,7 +161,7 @@ impl Product {
         let mut sources = Vec::from(operands.map(|operand| operand.clone().source(task)));
         let tiling = class.tiling(format, sources.iter().all(|source| source.is_regular));
         let scales =
-            Format::plain(if task.machine.scales_blocks() { DType::U8 } else { DType::F32 });
+            Format::plain(if task.machine.gpu().scales_blocks() { DType::U8 } else { DType::F32 });
         for (side, coded) in self.coded.into_iter().flatten().enumerate() {
             let (operand, is_along_depth) = (operands[side], sources[side].is_along_depth);
             sources.extend(coded.format.block(None).map(|block| {

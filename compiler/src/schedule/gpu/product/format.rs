@@ -35,8 +35,8 @@ impl Format {
         let exact = Exact::of_all(task.body, operands, task.exact);
         let own = task.body.ty(operands[0]).dtype;
         let (dtype, mma) = match exact {
-            _ if own == DType::F8E4M3 && task.machine.has_fp8() => (own, MmaFormat::E4M3),
-            _ if own == DType::F8E5M2 && task.machine.has_fp8() => (own, MmaFormat::E5M2),
+            _ if own == DType::F8E4M3 && task.machine.gpu().has_fp8() => (own, MmaFormat::E4M3),
+            _ if own == DType::F8E5M2 && task.machine.gpu().has_fp8() => (own, MmaFormat::E5M2),
             Exact { bf16: true, .. } => (DType::BF16, MmaFormat::Bf16),
             Exact { f16: true, .. } => (DType::F16, MmaFormat::F16),
             Exact { tf32: true, .. } => (DType::F32, MmaFormat::Tf32),
@@ -57,7 +57,7 @@ impl Format {
             Some(MmaFormat::F16 | MmaFormat::Bf16) => Precision::Bf32,
             Some(MmaFormat::E4M3 | MmaFormat::E5M2) => Precision::Fp8,
         };
-        machine.speedup(precision).map_or(1.0, |speedup| speedup.products)
+        machine.product_speedup(precision)
     }
 
     pub fn stored(self) -> Scalar {

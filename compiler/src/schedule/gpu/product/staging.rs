@@ -257,7 +257,7 @@ impl Source {
         };
         let count = (lines / step).max(1);
         // Decoding FP8 with plain arithmetic takes registers too.
-        let is_crowded = cx.task.decodes() && !cx.task.machine.has_fp8();
+        let is_crowded = cx.task.decodes() && !cx.task.machine.gpu().has_fp8();
         let most = if is_crowded { MOST_PENDING / 2 } else { MOST_PENDING };
         let most = cx.task.unrolling(self.lanes, most, |cx| self.probe(cx));
         if self.is_copied || count <= most {

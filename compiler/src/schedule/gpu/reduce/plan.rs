@@ -117,7 +117,7 @@ impl Shape {
         let Load { operands, sums, .. } = Load::of(body, frame);
         let is_like_gradient = operands + sums > 1 && operands.max(sums) <= 2;
         Self {
-            is_lean: is_like_gradient && task.machine.capability() == 90,
+            is_lean: is_like_gradient && task.machine.gpu().capability == 90,
             full_lanes: full_lanes(body, &rows.elements()),
             is_across: is_column != is_turned,
             shifts_rows: task.leeway.shifts_rows,

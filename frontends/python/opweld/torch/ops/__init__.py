@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     pointwise,
     products,
     reductions,
+    sampling,
     transformer,
     windows,
 )

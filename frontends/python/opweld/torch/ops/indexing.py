@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..builder import Dim, Operand, UnsupportedError, Value, inverse, product
+from ..builder import Dim, Operand, Shape, UnsupportedError, Value, inverse, product
 from .elementary import floor_divide
 from .table import Context, lowers, with_axis
 
@@ -99,14 +99,29 @@ def _summable(x: Value) -> Value:
     return x.to(torch.int64) if x.dtype == torch.bool else x.wide()
 
 
-def _offsets_along(x: Value, axis: int, index: Value) -> Value:
-    """Into flat `x`: at each place of `index`, that place with the entry there on `axis`."""
-    g = x.g
-    offsets = _checked(_from_front(index), x.shape[axis]) * product(x.shape[axis + 1 :])
+def _offsets_along(shape: Shape, axis: int, index: Value) -> Value:
+    """Into `shape`: at each place of `index`, that place with the entry there on `axis`."""
+    g = index.g
+    offsets = _checked(_from_front(index), shape[axis]) * product(shape[axis + 1 :])
     for other, length in enumerate(index.shape):
         if other != axis and length != 1:
-            offsets += (g.iota(length) * product(x.shape[other + 1 :])).along(other, x.rank)
-    return offsets
+            offsets += (g.iota(length) * product(shape[other + 1 :])).along(other, len(shape))
+    return _from_front(offsets)
+
+
+def _as_lines(x: Value, axis: int, index: Value) -> tuple[Value, Value]:
+    """`x` as lines, and the line that each place of `index` names.
+
+    An index that was expanded over the last axes names whole lines. Any other names single elements.
+    """
+    first = x.rank
+    if index.repeated is not None:
+        while first - 1 > axis and (index.repeated.shape[first - 1], index.shape[first - 1]) == (1, x.shape[first - 1]):
+            first -= 1
+    if first < x.rank and index.repeated is not None:
+        index = index.repeated.with_axes(first, x.rank - first).broadcast(index.shape[:first])
+    lines = x.with_axes(0, first, product(x.shape[:first]))
+    return lines, _offsets_along(x.shape[:first], axis, index)
 
 
 @lowers("gather")
@@ -114,7 +129,8 @@ def gather(g: Context, x: Value, dim: int, index: Value, sparse_grad: bool) -> V
     if index.count == 0:
         return g.operand(0, x.dtype)
     x, axis = with_axis(x, dim)
-    return x.reshape(x.count).op("gather", _offsets_along(x, axis, index.at_least(1)))
+    lines, offsets = _as_lines(x, axis, index.at_least(1))
+    return lines.op("gather", offsets)
 
 
 @lowers("scatter.src scatter.value")
@@ -128,8 +144,8 @@ def scatter(
         values = values.slice(other, 0, length)
     if update in ("add", "mul"):
         x, values = _summable(x), _summable(values)
-    flat = x.reshape(x.count).op("scatter", _offsets_along(x, axis, index), values, update=update)
-    return flat.reshape(*x.shape)
+    lines, offsets = _as_lines(x, axis, index)
+    return lines.op("scatter", offsets, values, update=update).reshape(*x.shape)
 
 
 @lowers("scatter_add")

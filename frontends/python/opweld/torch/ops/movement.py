@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._native import Size
+from .. import circular  # noqa: F401  (it defines two ops that are lowered here)
 from ..builder import Dim, Operand, Value, inverse
 from .table import Context, lowers, with_axis
 
@@ -130,20 +131,20 @@ def constant_pad(g: Context, x: Value, amounts: list[Dim], fill: Operand) -> Val
     return x.pad(_pairs(amounts, x.rank), fill)
 
 
-def _copying_pads(name: str, mode: str) -> None:
-    names = [f"{name}_pad{rank}d" for rank in (1, 2, 3)]
-
-    @lowers(" ".join(names))
+def _copying_pads(pads: str, adjoints: str, mode: str) -> None:
+    @lowers(pads)
     def pad(g: Context, x: Value, amounts: list[Dim]) -> Value:
         return x.op("pad", pads=_pairs(amounts, x.rank), mode=mode)
 
-    @lowers(" ".join(f"{name}_backward" for name in names))
-    def unpad(g: Context, dy: Value, x: Value, amounts: list[Dim]) -> Value:
-        return dy.op("unpad", pads=_pairs(amounts, x.rank), mode=mode)
+    @lowers(adjoints)
+    def unpad(g: Context, dy: Value, *settings: Any) -> Value:
+        return dy.op("unpad", pads=_pairs(settings[-1], dy.rank), mode=mode)
 
 
-_copying_pads("reflection", "reflect")
-_copying_pads("replication", "replicate")
+for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
+    _pads = [f"{_name}_pad{rank}d" for rank in (1, 2, 3)]
+    _copying_pads(" ".join(_pads), " ".join(f"{pad}_backward" for pad in _pads), _mode)
+_copying_pads("opweld::circular_pad", "opweld::circular_unpad", "circular")
 
 
 @lowers("slice_scatter")

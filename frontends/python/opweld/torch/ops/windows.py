@@ -19,41 +19,29 @@ def _each(given: Sequence[Any] | int, rank: int) -> list[Any]:
 
 
 def _convolution(
-    settings: Sequence[Any], shape: Shape, x: Value, filters: Value, bias: Value | None = None
+    settings: Sequence[Any], x: Value, filters: Value, bias: Value | None = None
 ) -> Value:
-    stride, padding, dilation, transposed, _, groups = settings
-    g, rank = x.g, x.rank - 2
-
-    def forward(x: Value, filters: Value, *bias: Value) -> Value:
-        x = x.pad([(amount, amount) for amount in _each(padding, rank)])
-        steps = {"strides": _each(stride, rank), "dilations": _each(dilation, rank)}
-        return x.op("conv", filters, *bias, groups=groups, **steps)
-
+    stride, padding, dilation, transposed, extra, groups = settings
+    rank = x.rank - 2
+    pads = _each(padding, rank)
+    steps = {"strides": _each(stride, rank), "dilations": _each(dilation, rank), "groups": groups}
+    others = [filters] if bias is None else [filters, bias.to(x.dtype)]
     if not transposed:
-        return forward(x, filters, *([] if bias is None else [bias.to(x.dtype)]))
-
-    def adjoint(y: Value) -> Value:
-        # Output padding may leave room for more windows than `x` has entries.
-        result = forward(y, filters.wide())
-        for axis in range(2, x.rank):
-            result = result.slice(axis, 0, x.shape[axis])
-        return result
-
-    x = x.wide()
-    (y,) = g.gradients(adjoint, [g.operand(0, x.dtype).broadcast(shape)], x)
-    return y if bias is None else y + bias.along(1, y.rank)
+        return x.pad([(amount, amount) for amount in pads]).op("conv", *others, **steps)
+    crops = [(amount, amount - more) for amount, more in zip(pads, _each(extra, rank), strict=True)]
+    return x.op("conv_transpose", *others, crops=crops, **steps)
 
 
 @lowers("convolution")
 def convolution(g: Context, x: Value, filters: Value, bias: Value | None, *settings: Any) -> Value:
-    return _convolution(settings, g.result.shape, x, filters, bias)
+    return _convolution(settings, x, filters, bias)
 
 
 @lowers("convolution_backward")
 def convolution_backward(
     g: Context, dy: Value, x: Value, filters: Value, bias_sizes: Any, *settings: Any
 ) -> tuple[Value, ...]:
-    gradients = g.gradients(partial(_convolution, settings[:-1], dy.shape), [x, filters], dy)
+    gradients = g.gradients(partial(_convolution, settings[:-1]), [x, filters], dy)
     return *gradients, dy.wide().reduce("sum", [0, *range(2, dy.rank)])
 
 

@@ -1,18 +1,19 @@
 //! From a file to a graph, with its sizes fixed and its weights bound.
 
 use std::collections::HashSet;
+use std::fmt::{self, Display};
+use std::iter;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
-use miette::NamedSource;
+use miette::{Diagnostic, LabeledSpan, NamedSource, SourceCode};
 use opweld::{Graph, GraphError};
 use opweld_onnx::Model;
 
-use crate::args::Build;
 use crate::files::{extension, read_text};
-use crate::report::SourceError;
-use crate::tensors::{self, Named, borrowed};
+use crate::tensors::{Named, borrowed};
 
 /// What is settled about a graph before it is compiled.
 #[derive(Debug, Clone, Default)]
@@ -26,6 +27,7 @@ pub struct Fixed {
 
 /// Where a graph comes from.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Origin<'a> {
     File(&'a Path),
     /// The text form or the JSON form.
@@ -54,18 +56,6 @@ pub struct Source {
 }
 
 impl Source {
-    /// Loads a graph as the options ask, and gives what is left of `--inputs`.
-    pub(crate) fn from_args(path: &Path, build: &Build) -> Result<(Self, Option<Named>)> {
-        let weights = build.weights.as_deref().map(tensors::read).transpose()?;
-        let fixed = Fixed {
-            sizes: build.sizes.clone(),
-            weights: weights.unwrap_or_default(),
-            wrt: Vec::new(),
-        };
-        let mut inputs = build.inputs.as_deref().map(tensors::read).transpose()?;
-        Ok((Self::load(path, fixed, inputs.as_mut().unwrap_or(&mut Named::new()))?, inputs))
-    }
-
     /// Those of `inputs` whose values decide an ONNX model's shapes move to the weights. An
     /// input that has an initializer stays a constant unless `inputs` or the weights name it.
     pub fn load(path: &Path, fixed: Fixed, inputs: &mut Named) -> Result<Self> {
@@ -117,13 +107,39 @@ impl Source {
     }
 
     /// As it is, if `wrt` is empty.
-    pub(crate) fn differentiated(mut self, wrt: &[String]) -> Result<Self> {
+    pub fn differentiated(mut self, wrt: &[String]) -> Result<Self> {
         if !wrt.is_empty() {
             let names = wrt.iter().map(String::as_str).collect_vec();
             self.graph = opweld::differentiate(&self.graph, &names)?;
             self.fixed.wrt = wrt.to_vec();
         }
         Ok(self)
+    }
+}
+
+/// An error that is shown with the lines of text that it is about.
+#[derive(Debug)]
+pub struct SourceError {
+    pub message: String,
+    pub text: NamedSource<String>,
+    pub span: Range<usize>,
+}
+
+impl Display for SourceError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for SourceError {}
+
+impl Diagnostic for SourceError {
+    fn source_code(&self) -> Option<&dyn SourceCode> {
+        Some(&self.text)
+    }
+
+    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
+        Some(Box::new(iter::once(LabeledSpan::underline(self.span.clone()))))
     }
 }
 

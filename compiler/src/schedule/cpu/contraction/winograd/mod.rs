@@ -9,26 +9,24 @@
 //! for each patch: unless it is guarded, transform its products back; run the epilogue
 //! ```
 
-mod direct;
+mod fallback;
 mod guard;
 
 use itertools::{Itertools, chain};
 use opweld_ir::kernel::{Pointer, Scalar, Val};
-use opweld_ir::{DType, Graph, Op, Size, Value};
+use opweld_ir::{DType, Op, Size, Value};
 
+use super::Blocking;
 use super::blocking::{Block, Limits};
 use super::panels::{Panels, Rows};
-use super::{Blocking, Product};
-use crate::analysis::windows::{Slide, TransposedWindows, slides};
-use crate::analysis::winograd::{Form, TAPS};
-use crate::cost::winograd::Extent;
-use crate::schedule::Stage;
+use crate::analysis::windows::Windows;
+use crate::analysis::winograd::Form;
 use crate::schedule::cpu::pack::Matrix;
 use crate::schedule::cpu::sweep::Sweep;
-use crate::schedule::cpu::tile::Operands;
+use crate::schedule::cpu::tile::{Operands, Tile};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::{Exact, PanelSource, Schedule, Skeleton, Task};
-use direct::DirectSums;
+use crate::schedule::{PanelSource, Schedule, Skeleton, Task};
+use fallback::DirectSums;
 use guard::{Guarded, Meter};
 
 /// The channels that are summed at a time. Interpolation magnifies the error of a long sum.
@@ -39,67 +37,67 @@ const COLUMNS: i64 = 576;
 
 pub(super) struct Patches {
     form: Form,
-    speedup: f64,
     extent: Extent,
-    /// What the windows slide over, with its channels last, and the product.
+    /// What the windows slide over, with its channels last, and the convolution.
     image: Value,
     result: Value,
-    /// The position of the filters among the operands.
-    filters: usize,
     blocking: Blocking,
 }
 
-/// What `left` has the windows of, if it has a row for each, with the channels innermost.
-fn windowed(body: &Graph, left: Value) -> Option<Value> {
-    let TransposedWindows { windows, shape, perm } = TransposedWindows::of(body, left)?;
-    let plain = [1, 2].map(|axis| Slide { axis, len: TAPS.into(), stride: 1, dilation: 1 });
-    let (image, _) = slides(body, windows, 2)
-        .filter(|(image, slides)| *slides == plain && body.ty(*image).rank() == 4)?;
-    // Axes of size one may stand anywhere.
-    let is_long = |size: &&Size| **size != 1;
-    let order = perm.iter().filter(|&&axis| shape[axis] != 1).collect_vec();
-    let (places, &[down, across, channels]) = order.split_last_chunk()?;
-    let is_in_order = chain(places, [&channels, &down, &across]).is_sorted()
-        && shape.iter().filter(is_long).eq(body.ty(windows).shape.iter().filter(is_long))
-        && body.ty(image).shape[3] != 1;
-    is_in_order.then_some(image)
+struct Extent {
+    images: Size,
+    /// These two are of the result.
+    height: Size,
+    width: Size,
+    channels: Size,
+    outputs: Size,
+}
+
+/// `result` has 3x3 filters that are constants, and neither strides nor dilations.
+pub(in crate::schedule::cpu) fn schedule(
+    task: Task,
+    result: Value,
+    windows: &Windows,
+    form: Form,
+) -> Schedule {
+    let node = task.body.node(result);
+    let Op::Input(filters) = task.body.node(node.args[1]).op else {
+        unreachable!("constants are loaded")
+    };
+    let extent = Extent {
+        images: windows.images.clone(),
+        height: windows.slides[0].output.clone(),
+        width: windows.slides[1].output.clone(),
+        channels: windows.channels.clone(),
+        outputs: windows.outputs.clone(),
+    };
+    let blocking = blocking(task, form, &extent);
+    let layout = Panels { width: blocking.tile.columns() as usize, rows: Rows::Transformed(form) };
+    let patches = Patches { form, extent, image: node.args[0], result, blocking };
+    let stage = task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| patches.emit(cx));
+    Schedule { panels: Some(PanelSource::Constant(vec![filters], layout)), ..stage.into() }
+}
+
+/// A block fills the second-level cache. If the filters are larger, fetching them costs more than
+/// leaving it does.
+fn blocking(task: Task, form: Form, extent: &Extent) -> Blocking {
+    let channels = extent.channels.expected() as i64;
+    let outputs = (extent.outputs.expected() as i64).min(COLUMNS);
+    let bytes_per_channel = size_of::<f32>() as i64 * form.points().pow(2);
+    let filter_bytes = bytes_per_channel * channels * outputs;
+    let block_bytes = (2 * task.machine.cpu().block_bytes).max(filter_bytes / 2);
+    let rows = task.knobs.get(
+        "rows",
+        block_bytes / (bytes_per_channel * (channels + outputs)),
+        [12, 24, 48],
+    );
+    let limits = Limits { rows, depth: STRETCH, columns: Some(COLUMNS), few_rows: 0 };
+    let patches = Size::product(&grid(form, extent));
+    let tile = Tile::for_product(task, task.lanes(Scalar::F32), &patches, &extent.outputs);
+    Blocking::within(tile, [&1.into(), &patches, &extent.outputs], limits)
 }
 
 impl Patches {
-    /// If the product is such a convolution, of constant filters, and a form makes it faster.
-    pub fn of(task: Task, product: &Product) -> Option<Self> {
-        let (body, image) = (task.body, windowed(task.body, product.left)?);
-        let Op::Input(filters) = body.node(product.right).op else { return None };
-        let [images, height, width, channels] = body.ty(image).shape.clone().try_into().ok()?;
-        // Where a policy has rounded the operands, the result is to be their own product.
-        let is_served = task.constants[filters]
-            && body.ty(image).dtype == DType::F32
-            && product.batch == 1
-            && product.k == &channels * TAPS.pow(2)
-            && !Exact::of_all(body, &[image, product.right], task.exact).tf32;
-        let [height, width] = [height, width].map(|len| len - (TAPS - 1));
-        let extent = Extent { images, height, width, channels, outputs: product.n.clone() };
-        let (form, speedup) = extent.best_form(task.machine).filter(|_| is_served)?;
-
-        // A block fills the second-level cache. If the filters are larger, fetching them costs more
-        // than leaving it does.
-        let (points, channels) = (form.points().pow(2), extent.channels.as_constant()?);
-        let (outputs, element) = (extent.outputs.as_constant()?.min(COLUMNS), 4 * points);
-        let bytes = (2 * task.machine.block_bytes).max(element * channels * outputs / 2);
-        let rows = task.knobs.get("rows", bytes / (element * (channels + outputs)), [12, 24, 48]);
-        let limits = Limits { rows, depth: STRETCH, columns: Some(COLUMNS), few_rows: 0 };
-        let sizes = [&1.into(), &Size::product(&grid(form, &extent)), &extent.outputs];
-        let blocking = Blocking::within(task, Scalar::F32, sizes, limits);
-        Some(Self { form, speedup, extent, image, result: product.value, filters, blocking })
-    }
-
-    pub fn schedule(&self, task: Task) -> Schedule {
-        let stage = task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| self.emit(cx));
-        let (width, rows) = (self.blocking.tile.columns() as usize, Rows::Transformed(self.form));
-        let panels = PanelSource::Constant(vec![self.filters], Panels { width, rows });
-        Schedule { panels: Some(panels), ..Stage { speedup: self.speedup, ..stage }.into() }
-    }
-
     fn emit(&self, cx: &Emitter) -> Size {
         let Blocking { tile, block_rows, row_blocks, panels, panel_blocks, .. } = &self.blocking;
         let columns = panels.minimum(COLUMNS / tile.columns()) * tile.columns();

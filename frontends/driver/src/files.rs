@@ -5,9 +5,9 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use opweld_ir::refuse_lfs_pointer;
-use opweld_runtime::replace_file;
+use opweld_runtime::{Artifact, ArtifactError, replace_file};
 
 /// Hands the open file to `parse`, and names the file in any error.
 pub fn read_with<T>(path: &Path, parse: impl FnOnce(File) -> Result<T>) -> Result<T> {
@@ -51,4 +51,16 @@ pub fn is_device(path: &Path) -> bool {
 /// Whether both lead to one file that exists.
 pub fn is_same(a: &Path, b: &Path) -> bool {
     a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
+}
+
+pub fn load_artifact(path: &Path) -> Result<Artifact> {
+    Artifact::load(path).map_err(|error| naming(path, error))
+}
+
+/// The error of an artifact, with its file's name.
+pub fn naming(path: &Path, error: ArtifactError) -> anyhow::Error {
+    match error {
+        ArtifactError::File { .. } => anyhow!(error),
+        _ => anyhow!(error).context(path.display().to_string()),
+    }
 }

@@ -1,0 +1,56 @@
+"""Keeps some of PyTorch's functions from being taken apart before the back end sees them.
+
+Its tracing spells interpolation as a gather for each corner, and a circular pad as a chain of copies.
+While Dynamo's graph is traced, those calls are made to ops of opweld's own instead.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn import functional
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from . import circular, interpolation
+
+# Each takes the function's arguments, and gives `None` for a call that it leaves to PyTorch.
+_SUBSTITUTES: dict[Any, Callable[..., torch.Tensor | None]] = {
+    functional.interpolate: interpolation.interpolate,
+    functional.pad: circular.pad,
+    torch._C._nn.pad: circular.pad,
+}
+
+
+def _is_plain(x: Any) -> bool:
+    """Whether opweld's ops can take it. They have no rules for `torch.func` or for forward mode."""
+    return (
+        isinstance(x, torch.Tensor)
+        and not is_traceable_wrapper_subclass(x)
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+class _Substituting(torch.overrides.TorchFunctionMode):
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in _SUBSTITUTES and args and _is_plain(args[0]):
+            result = _SUBSTITUTES[function](*args, **kwargs)
+            if result is not None:
+                return result
+        return function(*args, **kwargs)
+
+
+def _may_substitute(node: fx.Node) -> bool:
+    if node.op != "call_function" or node.target not in _SUBSTITUTES:
+        return False
+    return node.target is functional.interpolate or "circular" in (*node.args, *node.kwargs.values())
+
+
+def keeping_whole(module: fx.GraphModule) -> AbstractContextManager[Any]:
+    """To be entered while Dynamo's graph is traced. It slows that, so only where it has a use."""
+    return _Substituting() if any(map(_may_substitute, module.graph.nodes)) else nullcontext()
