@@ -275,8 +275,11 @@ fn sliding(
 fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluated>) {
     let args = types(graph, node);
     let count = node.ty.count().expected().max(1.0);
-    let mut rest =
-        summing_flops(&node.op, &args, &node.ty).expected() + 2.0 * instructions(&node.op) * count;
+    // Widening counts as part of a load, so that what is stored stays narrow for a product to take so.
+    let is_widening =
+        matches!(node.op, Op::Cast { to } if to != args[0].dtype && to == args[0].dtype.widened());
+    let instructions = if is_widening { 0.0 } else { instructions(&node.op) };
+    let mut rest = summing_flops(&node.op, &args, &node.ty).expected() + 2.0 * instructions * count;
     if let Op::Scatter { axis, .. } = node.op
         && Size::product(&node.ty.shape[axis + 1..]) == 1
     {

@@ -92,7 +92,7 @@ impl Mul<f64> for Arithmetic {
 
 /// How much of the shorter of a kernel's two limits counts. They never overlap fully, and waste that
 /// hides under the longer is still to lose a tie.
-const EXPOSED: f64 = 1.0 / 8.0;
+const EXPOSED: f64 = 1.0 / 4.0;
 
 impl Rates {
     /// On one core or on all, whichever is sooner.

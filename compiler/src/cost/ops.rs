@@ -22,7 +22,8 @@ pub(crate) fn instructions(op: &Op) -> f64 {
         | Op::Binary(Binary::Div)
         | Op::LayerNorm { .. }
         | Op::RmsNorm { .. } => 8.0,
-        Op::Gather { .. } | Op::Concat { .. } => 2.0,
+        Op::Concat { .. } => 2.0,
+        Op::Gather { .. } => 1.0,
         Op::Unary(Unary::RoundTf32) => 4.0,
         // `Dequantize` is left at nothing, so that what is held as codes is never stored decoded.
         Op::Unpad { .. } | Op::Unwindow { .. } | Op::Cumsum { .. } => 4.0,

@@ -22,7 +22,7 @@ const MOST_RESULTS: usize = 16;
 
 /// Kernels that share no data are joined only if that saves this share of their time, since a joined
 /// kernel has more streams and needs more registers than the model knows.
-const LEAST_UNRELATED_GAIN: f64 = 0.125;
+const LEAST_UNRELATED_GAIN: f64 = 1.0 / 16.0;
 /// Blocks of longer lines may be too few for the threads, which columns would still be shared by.
 const SHORT_LINE: i64 = 2048;
 

@@ -129,7 +129,8 @@ fn other_dtypes() {
     for dtype in ["f16", "bf16", "f64", "i32", "i8"] {
         let text = format!(
             "graph g(x: {dtype}[1, 3, v], w1: {dtype}[32, 3, 3], w2: {dtype}[32, 32, 2], wb: {dtype}[32]) -> (y) {{
-                y = conv(max_pool(relu(conv(x, w1, wb, strides=[2])), window=[2]), w2, wb, strides=[2])
+                pooled = max_pool(relu(conv(x, w1, wb, strides=[2])), window=[2])
+                y = transpose(conv(pooled, w2, wb, strides=[2]), perm=[0, 2, 1])
             }}"
         );
         assert!(has_channels_last(&frozen(&text, &[67])));

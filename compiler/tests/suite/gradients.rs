@@ -121,7 +121,9 @@ fn half_floats_get_the_f32_gradient_rounded_once() {
     let named =
         [op_table::NORMS, &op_table::PRODUCTS[4..], &op_table::PRODUCTS[..2], op_table::WINDOWS];
     let cases = true_to_their_values().filter(|case| is_one_op(case.formula));
-    for case in cases.chain(named.into_iter().flatten()) {
+    // A log-sum-exp is in f32 whatever the operands are.
+    let named = named.into_iter().flatten().filter(|case| !case.formula.contains("result=1"));
+    for case in cases.chain(named) {
         let half = with_gradients(&case.graph(DType::BF16));
         let cast = |x: &Tensor, from: DType, to: DType| match x.dtype() == from {
             true => Tensor::from_f64(to, x.shape(), &x.to_f64()).unwrap(),

@@ -150,8 +150,8 @@ pub const PRODUCTS: &[Case] = &[
     case("q: f32[a, 2, b, 4], k: f32[a, 1, n, 4], v: f32[a, 1, n, 3]", "attention(q, k, v, causal=true, scale=0.3)"),
     case("q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3], m: bool[b, 1]", "attention(q, k, v, m)"),
     case("q: f32[a, b, c], k: f32[a, n, c], v: f32[a, n, k], m: f32[b, n]",
-        "add(attention(q, k, v, m), reshape(attention(q, k, v, m, result=1), shape=[a, b, 1]))").taking(n_at_least::<1>),
-    case("q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3]", "attention(q, k, v, causal=true, result=1)").taking(n_at_least::<1>),
+        "add(attention(q, k, v, m), reshape(cast(exp(attention(q, k, v, m, result=1)), to=f32), shape=[a, b, 1]))"),
+    case("q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3]", "exp(attention(q, k, v, causal=true, result=1))"),
 ];
 
 #[rustfmt::skip]

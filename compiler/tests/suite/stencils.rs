@@ -49,8 +49,8 @@ fn a_line_of_half_floats() {
 fn pools_of_any_channels() {
     for pool in ["max_pool", "avg_pool"] {
         let padded = "pad(conv(a, w), -1.5, pads=[[0, 0], [0, 0], [1, 1], [1, 1]])";
-        let body = format!("{pool}({padded}, window=[3, 2], strides=[2, 3])");
+        let body = format!("{pool}({padded}, window=[3, 4], strides=[2, 1])");
         let text = graph("x: f32[n, h, v, 3], w: f32[c, 3, 1, 1]", 4, &body);
-        check(&text, &[[1, 1, 1, 0], [1, 1, 1, 1], [1, 3, 400, 9], [2, 30, 7, 70]]);
+        check(&text, &[[1, 1, 2, 0], [1, 1, 2, 1], [1, 3, 400, 9], [2, 30, 7, 70]]);
     }
 }

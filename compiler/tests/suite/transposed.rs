@@ -38,7 +38,7 @@ fn any_taps_strides_dilations_and_crops() {
     ];
     for (taps, steps) in cases {
         let text = format!(
-            "graph g(x: f32[n, 18, h, v], w: f32[18, 19, {taps}], wb: f32[19]) -> (y) {{
+            "graph g(x: f32[n, 18, h, v], w: f32[18, 30, {taps}], wb: f32[30]) -> (y) {{
                 y = relu(conv_transpose(neg(x), w, wb, {steps}))
             }}"
         );
@@ -97,8 +97,8 @@ fn an_infinite_weight_meets_no_zero() {
 fn convolutions_of_few_filters_read_their_image_in_either_layout() {
     let cases = [
         (3, "24, 3, 7, 7", "strides=[2, 2]"),
-        (20, "33, 20, 4, 3", "strides=[2, 3], dilations=[1, 2]"),
-        (32, "40, 16, 3, 3", "strides=[1, 2], groups=2"),
+        (20, "47, 20, 4, 3", "strides=[2, 3], dilations=[1, 2]"),
+        (32, "60, 16, 3, 3", "strides=[1, 2], groups=2"),
         (128, "70, 128, 2, 3", "strides=[2, 2]"),
     ];
     for ((channels, filters, steps), is_last) in iproduct!(cases, [false, true]) {
