@@ -99,7 +99,7 @@ fn convolutions_of_few_filters_read_their_image_in_either_layout() {
         (3, "24, 3, 7, 7", "strides=[2, 2]"),
         (20, "47, 20, 4, 3", "strides=[2, 3], dilations=[1, 2]"),
         (32, "60, 16, 3, 3", "strides=[1, 2], groups=2"),
-        (128, "70, 128, 2, 3", "strides=[2, 2]"),
+        (128, "46, 128, 2, 3", "strides=[2, 2]"),
     ];
     for ((channels, filters, steps), is_last) in iproduct!(cases, [false, true]) {
         let (ports, image) = if is_last {
