@@ -6,7 +6,8 @@ use crate::{Error, Image};
 
 /// A kernel's entry is where its name stands in the text.
 pub(crate) fn link(kernels: &[&Kernel], modules: &[String]) -> Result<Image, Error> {
-    let (mut declarations, mut functions) = (Vec::new(), Vec::new());
+    let mut declarations = Vec::new();
+    let mut functions = Vec::new();
     for (kernel, module) in kernels.iter().zip(modules) {
         let (head, function) = module
             .split_once(".visible .entry ")
@@ -18,7 +19,8 @@ pub(crate) fn link(kernels: &[&Kernel], modules: &[String]) -> Result<Image, Err
         }
         functions.push(function);
     }
-    let (mut text, mut entries) = (declarations.join("\n") + "\n", Vec::new());
+    let mut text = declarations.join("\n") + "\n";
+    let mut entries = Vec::new();
     // This instruction belongs to one GPU alone, and later ones need not have it.
     if functions.iter().any(|function| function.contains(".block_scale")) {
         text = text.replace(".target sm_120\n", ".target sm_120a\n");
@@ -27,7 +29,9 @@ pub(crate) fn link(kernels: &[&Kernel], modules: &[String]) -> Result<Image, Err
         text += "\n.visible .entry ";
         entries.push(text.len());
         let lines = function.lines().map(|line| line.split("//").next().unwrap_or(line).trim_end());
-        lines.filter(|line| !line.is_empty()).for_each(|line| text.extend([line, "\n"]));
+        for line in lines.filter(|line| !line.is_empty()) {
+            text.extend([line, "\n"]);
+        }
     }
     Ok(Image { bytes: text.into(), entries })
 }

@@ -21,7 +21,7 @@ use crate::passes::rewrite::rewrite;
 use crate::passes::split::split_sums;
 use crate::passes::unserved::expand_unserved;
 use crate::passes::usual::Usual;
-use crate::schedule::{Leeway, Scheduled, expand_unserved_attention};
+use crate::schedule::{FastMath, Scheduled, expand_unserved_attention};
 use crate::target::Machine;
 use opweld_codegen::Backend;
 
@@ -43,7 +43,8 @@ pub(crate) fn lower_for(
     // Only now, so that no hint changes what a policy rounds.
     let mut graph = options.hinted(graph);
     let machine = Machine::of(target).like(options.schedules_of);
-    let (fuses, is_gpu) = (options.fuse, machine.is_gpu());
+    let fuses = options.fuse;
+    let is_gpu = machine.is_gpu();
     if is_gpu && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
     }
@@ -65,8 +66,8 @@ pub(crate) fn lower_for(
     }
     debug_assert_eq!(graph.verify(), Ok(()));
     let fused = fuse(graph, &machine, fuses);
-    let leeway = Leeway { weight_digits: policies.weight_digits(), shifts_rows: fuses };
-    Ok(Scheduled::new(fused, target, machine.through(options.backend), leeway, &[])?)
+    let fast_math = FastMath { weight_digits: policies.weight_digits(), shifts_rows: fuses };
+    Ok(Scheduled::new(fused, target, machine.through(options.backend), fast_math, &[])?)
 }
 
 /// What may choose other schedules for the same groups.

@@ -75,9 +75,10 @@ impl DType {
     /// The least and greatest values of an integer type or of bool.
     pub fn integer_range(self) -> (i128, i128) {
         let bits = if self == Self::Bool { 1 } else { 8 * self.bytes() };
-        match self.is_signed_integer() {
-            true => (-(1 << (bits - 1)), (1 << (bits - 1)) - 1),
-            false => (0, (1 << bits) - 1),
+        if self.is_signed_integer() {
+            (-(1 << (bits - 1)), (1 << (bits - 1)) - 1)
+        } else {
+            (0, (1 << bits) - 1)
         }
     }
 }

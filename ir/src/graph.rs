@@ -147,7 +147,8 @@ impl Graph {
 
     /// Adds a constant, which shares the tensor's data.
     pub fn constant(&mut self, tensor: Tensor) -> Value {
-        let (ty, op) = (Type::of(&tensor), Op::Constant(tensor));
+        let ty = Type::of(&tensor);
+        let op = Op::Constant(tensor);
         self.push(Node { name: self.name_for(&op), op, args: Vec::new(), ty, precision: None })
     }
 
@@ -377,10 +378,14 @@ impl Graph {
     /// For each value, whether it is one of `roots` or one of them depends on it.
     pub(crate) fn needed_for(&self, roots: impl Iterator<Item = Value>) -> Vec<bool> {
         let mut live = vec![false; self.nodes.len()];
-        roots.for_each(|root| live[root.index()] = true);
+        for root in roots {
+            live[root.index()] = true;
+        }
         for (index, node) in self.nodes.iter().enumerate().rev() {
             if live[index] {
-                node.args.iter().for_each(|arg| live[arg.index()] = true);
+                for arg in node.args.iter() {
+                    live[arg.index()] = true;
+                }
             }
         }
         live

@@ -17,7 +17,8 @@ impl Graph {
     /// Readers call this on each node that they add, so that they stop at the first that is too large.
     pub fn check_limits(&self, value: Value) -> Result {
         let node = self.node(value);
-        let (name, rank) = (&node.name, node.ty.rank());
+        let name = &node.name;
+        let rank = node.ty.rank();
         if value.index() >= MOST_NODES {
             return Err(format!(
                 "a graph may have {MOST_NODES} nodes, but this has more; split it"

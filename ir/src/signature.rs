@@ -74,7 +74,8 @@ impl Signature {
 
     /// Puts tensors that come by name in the order of the inputs.
     pub fn arrange<'t>(&self, named: &[(&str, &'t Tensor)]) -> Result<Vec<&'t Tensor>, RunError> {
-        let (expected, found) = (self.input_names(), named.iter().map(|(name, _)| *name));
+        let expected = self.input_names();
+        let found = named.iter().map(|(name, _)| *name);
         let mismatch = |detail: String| RunError::Inputs {
             expected: format!("the inputs [{}]", expected.clone().join(", ")),
             found: format!("[{}]: {detail}", found.clone().join(", ")),
@@ -204,7 +205,9 @@ impl Bindings {
             self.insert(Size::ELLIPSIS, leading.iter().product::<usize>() as i64);
         }
         for (size, &found) in sizes.iter().zip(rest) {
-            size.as_symbol().into_iter().for_each(|symbol| self.insert(symbol, found as i64));
+            if let Some(symbol) = size.as_symbol() {
+                self.insert(symbol, found as i64);
+            }
         }
         true
     }

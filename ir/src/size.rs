@@ -90,6 +90,17 @@ impl Size {
         (self + &divisor - 1).floor_div(divisor)
     }
 
+    /// A condition, as a size: 1 where this is above `limit`, and otherwise 0. It is a constant
+    /// wherever that can be decided.
+    pub fn exceeds(&self, limit: impl Into<Size>) -> Size {
+        (self - limit.into()).maximum(0).minimum(1)
+    }
+
+    /// The opposite of [`Self::exceeds`].
+    pub fn at_most(&self, limit: impl Into<Size>) -> Size {
+        (limit.into() + 1).exceeds(self)
+    }
+
     pub fn minimum(&self, other: impl Into<Size>) -> Size {
         self.extreme(other.into(), Atom::Min, |low, _| low)
     }
@@ -116,9 +127,12 @@ impl Size {
         let merged = terms
             .into_iter()
             .sorted_by(|a, b| b.factors.len().cmp(&a.factors.len()).then(a.factors.cmp(&b.factors)))
-            .coalesce(|a, b| match a.factors == b.factors {
-                true => Ok(Term { coefficient: a.coefficient.saturating_add(b.coefficient), ..a }),
-                false => Err((a, b)),
+            .coalesce(|a, b| {
+                if a.factors == b.factors {
+                    Ok(Term { coefficient: a.coefficient.saturating_add(b.coefficient), ..a })
+                } else {
+                    Err((a, b))
+                }
             });
         Self(merged.filter(|term| term.coefficient != 0).collect())
     }
@@ -141,7 +155,8 @@ impl Size {
 
     /// Polynomial long division: `self == quotient * divisor + rest`.
     pub fn div_rem(&self, divisor: &Size) -> (Size, Size) {
-        let (mut quotient, mut rest) = (Size::default(), self.clone());
+        let mut quotient = Size::default();
+        let mut rest = self.clone();
         let Some(lead) = divisor.0.first() else { return (quotient, rest) };
         while !rest.overflowed() && !divisor.overflowed() {
             let step = Size::from_terms(rest.0.iter().filter_map(|term| term.divided_by(lead)));
@@ -271,8 +286,11 @@ impl Term {
         for factor in &divisor.factors {
             factors.remove(factors.iter().position(|own| own == factor)?);
         }
-        (self.coefficient.checked_rem(divisor.coefficient)? == 0)
-            .then(|| Term { factors, coefficient: self.coefficient / divisor.coefficient })
+        if self.coefficient.checked_rem(divisor.coefficient)? == 0 {
+            Some(Term { factors, coefficient: self.coefficient / divisor.coefficient })
+        } else {
+            None
+        }
     }
 }
 
@@ -367,7 +385,11 @@ impl fmt::Display for Size {
                 (_, true) => " - ",
             })?;
             let magnitude = coefficient.unsigned_abs();
-            let number = (magnitude != 1 || factors.is_empty()).then(|| magnitude.to_string());
+            let number = if magnitude != 1 || factors.is_empty() {
+                Some(magnitude.to_string())
+            } else {
+                None
+            };
             f.write_str(&number.into_iter().chain(factors.iter().map(Atom::to_string)).join("*"))?;
         }
         Ok(())
@@ -376,10 +398,12 @@ impl fmt::Display for Size {
 
 impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let operand = |size: &Size| match size.as_symbol().is_some() || size.as_constant().is_some()
-        {
-            true => size.to_string(),
-            false => format!("({size})"),
+        let operand = |size: &Size| {
+            if size.as_symbol().is_some() || size.as_constant().is_some() {
+                size.to_string()
+            } else {
+                format!("({size})")
+            }
         };
         match self {
             Self::Symbol(name) if &**name == Size::ELLIPSIS => f.write_str(name),

@@ -70,7 +70,7 @@ impl Tensor {
 
     /// The elements, or `None` if they are not of type `T`.
     pub fn to_vec<T: Element>(&self) -> Option<Vec<T>> {
-        (self.dtype == T::DTYPE).then(|| self.elements().collect())
+        if self.dtype == T::DTYPE { Some(self.elements().collect()) } else { None }
     }
 
     pub(crate) fn elements<T: Element>(&self) -> impl Iterator<Item = T> {

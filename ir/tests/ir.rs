@@ -174,7 +174,8 @@ fn no_cut_or_nesting_makes_the_parser_panic() {
 /// The expected values are PyTorch's, or NumPy's where PyTorch lacks the case.
 #[test]
 fn corner_cases() {
-    let (nan, inf) = (f64::NAN, f64::INFINITY);
+    let nan = f64::NAN;
+    let inf = f64::INFINITY;
     let cases: [(&str, &[f64], &[f64]); 12] = [
         ("pad(x, pads=[[-2, 3]], mode=reflect)", &[1.0, 2.0, 3.0, 4.0], &[3.0, 4.0, 3.0, 2.0, 1.0]),
         (

@@ -91,9 +91,10 @@ impl Artifact {
             Ok(file.slice(start..end))
         });
         let artifact = Self { manifest, blobs: blobs.try_collect()? };
-        match artifact.manifest.programs.iter().all(|program| artifact.has_all_parts_of(program)) {
-            true => Ok(artifact),
-            false => Err(damaged("the launch plan names a part that is not there")),
+        if artifact.manifest.programs.iter().all(|program| artifact.has_all_parts_of(program)) {
+            Ok(artifact)
+        } else {
+            Err(damaged("the launch plan names a part that is not there"))
         }
     }
 
@@ -135,7 +136,9 @@ impl Artifact {
         parts.insert(0, &lengths);
 
         let mut checksum = crc32fast::Hasher::new();
-        parts.iter().for_each(|part| checksum.update(part));
+        for part in parts.iter() {
+            checksum.update(part);
+        }
         to.write_all(
             &[&MAGIC[..], &VERSION.to_le_bytes(), &checksum.finalize().to_le_bytes()].concat(),
         )?;
@@ -187,12 +190,14 @@ fn check_header(file: &[u8]) -> Result<usize, ArtifactError> {
     if file.len() < HEADER {
         return Err(damaged(format!("expected at least {HEADER} bytes, but found {}", file.len())));
     }
-    let (version, expected_checksum) = (rest.get_u32_le(), rest.get_u32_le());
+    let version = rest.get_u32_le();
+    let expected_checksum = rest.get_u32_le();
     if !(1..=VERSION).contains(&version) {
         return Err(ArtifactError::Version { newest: VERSION, found: version });
     }
     let summed = rest;
-    let (contents_len, file_len) = (rest.get_u64_le(), rest.get_u64_le());
+    let contents_len = rest.get_u64_le();
+    let file_len = rest.get_u64_le();
     if file_len != file.len() as u64 {
         return Err(damaged(format!("expected {file_len} bytes, but found {}", file.len())));
     }

@@ -120,7 +120,8 @@ impl Call<'_> {
             _ => outputs[index].start,
         };
         let Self { module, workspace, pool } = self;
-        let (pool, mut result) = (pool.as_deref().filter(|_| workspace.is_parallel()), Ok(()));
+        let pool = pool.as_deref().filter(|_| workspace.is_parallel());
+        let mut result = Ok(());
         let executable = module.executable(workspace);
         let mut launch = || {
             let watch = Watch { profile: None, is_interrupted };

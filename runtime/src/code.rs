@@ -35,9 +35,13 @@ fn make_coherent(code: &[u8]) {
     let lines = |field: u32| code.chunks(4 << (geometry >> field & 0xf)).map(<[u8]>::as_ptr);
     // SAFETY: the lines are mapped and readable, and cleaning them changes none of their bytes.
     unsafe {
-        lines(16).for_each(|line| asm!("dc cvau, {}", in(reg) line, options(nostack)));
+        for line in lines(16) {
+            asm!("dc cvau, {}", in(reg) line, options(nostack));
+        }
         asm!("dsb ish", options(nostack));
-        lines(0).for_each(|line| asm!("ic ivau, {}", in(reg) line, options(nostack)));
+        for line in lines(0) {
+            asm!("ic ivau, {}", in(reg) line, options(nostack));
+        }
         asm!("dsb ish", options(nostack));
     }
 }

@@ -50,7 +50,9 @@ mod openmp {
             // SAFETY: there is room for each CPU of the place.
             unsafe { members(place, cpus.as_mut_ptr()) };
             let cpus = cpus.into_iter().map(|cpu| cpu as usize);
-            cpus.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+            for cpu in cpus.filter(|&cpu| cpu < CpuSet::MAX_CPU) {
+                all.set(cpu);
+            }
         }
         (all.count() > 0).then_some(all)
     }

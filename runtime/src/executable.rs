@@ -118,7 +118,8 @@ impl Executable {
             }
             let scratch = scratches[thread].start.0;
             let fault = faults.of_thread(thread);
-            let (first, end) = (tiles.start as i64, tiles.end as i64);
+            let first = tiles.start as i64;
+            let end = tiles.end as i64;
             code::refetch();
             // SAFETY: the signature was checked, every buffer has the size that the plan gives it at
             // these sizes, and no other thread has this part of the scratch memory or these tiles.

@@ -34,6 +34,6 @@ pub use error::{ArtifactError, GpuError};
 pub use executable::Interrupt;
 pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
-pub use pool::Lender;
+pub use pool::ThreadProvider;
 pub use replace::replace_file;
 pub use target::Target;

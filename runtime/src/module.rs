@@ -10,7 +10,7 @@ use opweld_ir::{DType, RunError, Signature, Tensor};
 use crate::call::Call;
 use crate::executable::{Executable, Watch};
 use crate::plan::THREADS;
-use crate::pool::{Lender, Pool};
+use crate::pool::{Pool, ThreadProvider};
 use crate::workspace::Workspace;
 use crate::{Artifact, ArtifactError, Device, GpuError, Target, cores, cuda};
 
@@ -154,8 +154,8 @@ impl Module {
             let output = |index: usize| {
                 outputs[index].bytes_mut().expect("outputs were made unique").as_mut_ptr()
             };
-            let (input, pool) =
-                (|index: usize| inputs[index].bytes().as_ptr(), call.pool.as_deref());
+            let input = |index: usize| inputs[index].bytes().as_ptr();
+            let pool = call.pool.as_deref();
             let executable = self.executable(&call.workspace);
             let watch = Watch { profile, is_interrupted: None };
             // SAFETY: the tensors have the prepared types, and each output is a buffer of its own.
@@ -172,10 +172,10 @@ impl Module {
         self.prepare_with(None, inputs)
     }
 
-    /// Like [`Module::prepare`]. With a lender, the call runs on its threads.
+    /// Like [`Module::prepare`]. With a thread provider, the call runs on its threads.
     pub fn prepare_with<'s>(
         &self,
-        lender: Option<Lender>,
+        provider: Option<ThreadProvider>,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<Call<'_>, RunError> {
         let (workspace, pool) = self.idle().pop().unwrap_or_default();
@@ -185,8 +185,8 @@ impl Module {
         }
         let is_parallel =
             self.threads > 1 && self.device() == Device::Cpu && call.workspace.is_parallel();
-        if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.serves(lender)) {
-            call.pool = Some(Pool::shared(self.threads, lender));
+        if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.serves(provider)) {
+            call.pool = Some(Pool::shared(self.threads, provider));
         }
         Ok(call)
     }

@@ -25,13 +25,13 @@ type Work<'w> = &'w (dyn Fn(usize, Range<usize>) + Sync);
 
 /// Runs `call` on this thread, and `help` on any of a framework's own, each with another number in
 /// `1..threads`. It returns when they all have, and starts no `help` on this thread before `call`.
-pub type Lender = fn(threads: usize, call: &mut dyn FnMut(), help: &(dyn Fn(usize) + Sync));
+pub type ThreadProvider = fn(threads: usize, call: &mut dyn FnMut(), help: &(dyn Fn(usize) + Sync));
 
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<Thread>,
     /// If there is one, the pool has no threads of its own, and serves one call at a time.
-    lender: Option<Lender>,
+    provider: Option<ThreadProvider>,
     /// Held by the call that has the workers.
     busy: Mutex<()>,
     process: u32,
@@ -65,9 +65,9 @@ struct Job<'w> {
 
 impl Pool {
     /// Modules with the same number of threads share a pool, which ends with the last of them.
-    pub fn shared(threads: usize, lender: Option<Lender>) -> Arc<Pool> {
-        let new = || Arc::new(Pool::new(threads, lender));
-        if lender.is_some() {
+    pub fn shared(threads: usize, provider: Option<ThreadProvider>) -> Arc<Pool> {
+        let new = || Arc::new(Pool::new(threads, provider));
+        if provider.is_some() {
             return new();
         }
         static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
@@ -82,10 +82,10 @@ impl Pool {
         })
     }
 
-    fn new(threads: usize, lender: Option<Lender>) -> Self {
+    fn new(threads: usize, provider: Option<ThreadProvider>) -> Self {
         let shared = Arc::new(Shared {
             claimed: (0..threads).map(|_| Line::default()).collect(),
-            is_lent: lender.is_some(),
+            is_lent: provider.is_some(),
             ..Shared::default()
         });
         let spawn = |index| {
@@ -96,18 +96,18 @@ impl Pool {
             });
             handle.map(|handle| handle.thread().clone())
         };
-        let workers = (1..if lender.is_some() { 1 } else { threads }).flat_map(spawn).collect();
-        Self { shared, workers, lender, busy: Mutex::new(()), process: std::process::id() }
+        let workers = (1..if provider.is_some() { 1 } else { threads }).flat_map(spawn).collect();
+        Self { shared, workers, provider, busy: Mutex::new(()), process: std::process::id() }
     }
 
     /// Whether it has the threads that a call asks for, in this process.
-    pub fn serves(&self, lender: Option<Lender>) -> bool {
-        self.lender.is_some() == lender.is_some() && self.process == std::process::id()
+    pub fn serves(&self, provider: Option<ThreadProvider>) -> bool {
+        self.provider.is_some() == provider.is_some() && self.process == std::process::id()
     }
 
-    /// Runs `call`, during which the lender's threads are the workers.
+    /// Runs `call`, during which the provider's threads are the workers.
     pub fn host(&self, call: &mut dyn FnMut()) {
-        let Some(lend) = self.lender else { return call() };
+        let Some(lend) = self.provider else { return call() };
         let shared = &*self.shared;
         shared.stopped.store(false, SeqCst);
         let mut call = || {
@@ -121,10 +121,13 @@ impl Pool {
     /// once. The caller is thread 0, and `work` must not panic.
     pub fn run(&self, tiles: usize, longest: usize, work: Work<'_>) {
         let Ok(_exclusive) = self.busy.try_lock() else { return in_pieces(tiles, longest, work) };
-        let (shared, state) = (&*self.shared, &self.shared.state.0);
+        let shared = &*self.shared;
+        let state = &self.shared.state.0;
         let piece = tiles.div_ceil(shared.claimed.len() * PIECES).min(longest);
         let job = Job { work, tiles, piece, callers_cpu: placement::current_cpu() };
-        shared.claimed.iter().for_each(|claimed| claimed.0.store(0, Relaxed));
+        for claimed in shared.claimed.iter() {
+            claimed.0.store(0, Relaxed);
+        }
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         state.fetch_add(JOB | OPEN, SeqCst);
         if shared.sleepers.load(SeqCst) > 0 {
@@ -147,7 +150,8 @@ impl Drop for Pool {
 
 impl Shared {
     fn serve(&self, thread: usize) {
-        let (state, mut last_job) = (&self.state.0, 0);
+        let state = &self.state.0;
+        let mut last_job = 0;
         while self.await_job_after(last_job) {
             let entry = state
                 .fetch_update(Acquire, Relaxed, |state| (state & OPEN != 0).then_some(state + 1));
@@ -188,13 +192,15 @@ impl Shared {
             |share: usize| job.tiles / threads * share + (job.tiles % threads).min(share);
         let piece = job.piece;
         for share in (thread..threads).chain(0..thread) {
-            let (start, end) = (boundary(share), boundary(share + 1));
+            let start = boundary(share);
+            let end = boundary(share + 1);
             let claim = || {
                 Some(start + self.claimed[share].0.fetch_add(piece, Relaxed))
                     .filter(|&first| first < end)
             };
-            std::iter::from_fn(claim)
-                .for_each(|first| (job.work)(thread, first..end.min(first + piece)));
+            for first in std::iter::from_fn(claim) {
+                (job.work)(thread, first..end.min(first + piece));
+            }
         }
     }
 }
@@ -257,7 +263,9 @@ mod tests {
             for tiles in (0..200).chain([10_000]) {
                 let visits: Vec<_> = (0..tiles).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(tiles, 100, &|_, range| {
-                    visits[range].iter().for_each(|count| _ = count.fetch_add(1, Relaxed))
+                    for count in visits[range].iter() {
+                        count.fetch_add(1, Relaxed);
+                    }
                 });
                 assert!(visits.iter().all(|count| count.load(Relaxed) == 1), "{tiles} tiles");
             }

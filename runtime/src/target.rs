@@ -140,8 +140,10 @@ impl FromStr for Target {
     fn from_str(name: &str) -> Result<Self, ArtifactError> {
         let named =
             Self::ALL.iter().chain(Self::CUDA).copied().find(|target| target.to_string() == name);
-        named
-            .or((name == "cpu").then(Self::host))
-            .ok_or_else(|| ArtifactError::UnknownTarget(name.into()))
+        match named {
+            Some(target) => Ok(target),
+            None if name == "cpu" => Ok(Self::host()),
+            None => Err(ArtifactError::UnknownTarget(name.into())),
+        }
     }
 }

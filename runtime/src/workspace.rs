@@ -84,7 +84,9 @@ impl Faults {
     }
 
     pub fn clear(&self) {
-        self.words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        for word in self.words.iter() {
+            word.store(0, Ordering::Relaxed);
+        }
     }
 }
 
@@ -154,7 +156,8 @@ impl Workspace {
                 self.bindings.insert(name, value);
             }
         }
-        let (bindings, outputs) = (&self.bindings, artifact.signature().outputs().iter());
+        let bindings = &self.bindings;
+        let outputs = artifact.signature().outputs().iter();
 
         self.sizes =
             program.symbols.iter().map(|symbol| bindings.get(symbol).unwrap_or(0)).collect();
@@ -277,13 +280,15 @@ fn lifetimes(program: &Program) -> Vec<Range<usize>> {
 fn pack(lengths: &[usize], lifetimes: &[Range<usize>]) -> (Vec<usize>, usize) {
     let mut order: Vec<_> = (0..lengths.len()).collect();
     order.sort_by_key(|&index| lifetimes[index].start);
-    let (mut offsets, mut total) = (vec![0; lengths.len()], 0);
+    let mut offsets = vec![0; lengths.len()];
+    let mut total = 0;
     // The bytes in use, in order, each with the time of its death.
     let mut taken: Vec<(Range<usize>, usize)> = Vec::new();
     for index in order {
         taken.retain(|&(_, death)| death > lifetimes[index].start);
         let len = lengths[index].next_multiple_of(Buffer::ALIGNMENT);
-        let (mut start, mut position) = (0usize, 0);
+        let mut start = 0usize;
+        let mut position = 0;
         while let Some((bytes, _)) =
             taken.get(position).filter(|(bytes, _)| bytes.start < start.saturating_add(len))
         {

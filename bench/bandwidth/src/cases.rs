@@ -21,8 +21,8 @@ fn case(name: &str, dtype: &str, shape: &[usize], parameters: &[(&str, usize)], 
 
 /// A norm with a weight and a bias along `axis`.
 fn norm(name: &str, dtype: &str, shape: &[usize], axis: usize, attributes: &str) -> Case {
-    let (op, parameters) =
-        (name.split(',').next().unwrap_or(name), [("w", shape[axis]), ("b", shape[axis])]);
+    let op = name.split(',').next().unwrap_or(name);
+    let parameters = [("w", shape[axis]), ("b", shape[axis])];
     case(name, dtype, shape, &parameters, &format!("{op}(x, w, b, axis={axis}{attributes})"))
 }
 

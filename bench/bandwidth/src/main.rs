@@ -40,7 +40,8 @@ struct Contender {
 }
 
 fn main() -> Result<()> {
-    let (args, mut probe) = (Args::parse(), Probe::new()?);
+    let args = Args::parse();
+    let mut probe = Probe::new()?;
     println!("| Case | Limit, GB/s | Forward | Backward | Both |\n|---|--:|--:|--:|--:|");
     let is_wanted = |case: &Case| {
         args.names.is_empty() || args.names.iter().any(|name| case.name.contains(name))
@@ -76,8 +77,12 @@ fn median(mut samples: Vec<f64>) -> f64 {
 /// The gradients alone.
 fn without_y(both: &Graph) -> Graph {
     let mut all = Graph::new(both.name());
-    both.values().map(|value| both.node(value)).for_each(|node| _ = all.copy(node, &node.args));
-    both.outputs().iter().skip(1).for_each(|(name, value)| all.output(name, *value));
+    for node in both.values().map(|value| both.node(value)) {
+        all.copy(node, &node.args);
+    }
+    for (name, value) in both.outputs().iter().skip(1) {
+        all.output(name, *value);
+    }
     all
 }
 
@@ -96,7 +101,8 @@ impl Contender {
     }
 
     fn gb_per_s(&mut self, case: &Case) -> Result<f64> {
-        let (inputs, mut best) = (self.inputs.iter().collect::<Vec<_>>(), 0f64);
+        let inputs = self.inputs.iter().collect::<Vec<_>>();
+        let mut best = 0f64;
         for _ in 0..SAMPLES {
             let started = Instant::now();
             self.module.run_into(&inputs, &mut self.outputs)?;
@@ -114,13 +120,11 @@ fn random(ty: &Type) -> Result<Tensor> {
     const PERIOD: usize = 10_007;
     let mut rng = fastrand::Rng::with_seed(1);
     let values: Vec<_> = (0..PERIOD).map(|_| rng.f64() * 4.0 - 2.0).collect();
-    let (stretch, shape) = (
-        Tensor::from_f64(ty.dtype, &[PERIOD], &values)?,
-        ty.static_shape().ok_or("a case has fixed sizes")?,
-    );
+    let stretch = Tensor::from_f64(ty.dtype, &[PERIOD], &values)?;
+    let shape = ty.static_shape().ok_or("a case has fixed sizes")?;
     Ok(Tensor::filled(ty.dtype, &shape, |bytes| {
-        bytes
-            .chunks_mut(stretch.bytes().len())
-            .for_each(|part| part.copy_from_slice(&stretch.bytes()[..part.len()]))
+        for part in bytes.chunks_mut(stretch.bytes().len()) {
+            part.copy_from_slice(&stretch.bytes()[..part.len()]);
+        }
     })?)
 }

@@ -34,7 +34,8 @@ fn main() -> Result<()> {
     }
     for _ in 0..rounds {
         for (_, generate, _, times) in &mut contenders {
-            let (cpu, wall) = (cpu_ms(), Instant::now());
+            let cpu = cpu_ms();
+            let wall = Instant::now();
             generate()?;
             times.cpu.push(cpu_ms() - cpu);
             times.wall.push(wall.elapsed().as_secs_f64() * 1e3);
@@ -45,7 +46,8 @@ fn main() -> Result<()> {
     println!("back end     CPU ms  wall ms  code bytes  speed, by CPU time");
     let baseline = median(&contenders[0].3.cpu);
     for (backend, _, bytes, times) in &contenders {
-        let (cpu, wall) = (median(&times.cpu), median(&times.wall));
+        let cpu = median(&times.cpu);
+        let wall = median(&times.wall);
         println!("{backend:<10} {cpu:>8.1} {wall:>8.1} {bytes:>11}  {:.1}x", baseline / cpu);
     }
     Ok(())

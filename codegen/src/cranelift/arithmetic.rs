@@ -91,10 +91,14 @@ impl Writer<'_> {
             Comparison::LtUnsigned => (FloatCC::LessThan, IntCC::UnsignedLessThan),
             Comparison::LeUnsigned => (FloatCC::LessThanOrEqual, IntCC::UnsignedLessThanOrEqual),
         };
-        let (is_float, ty) = (a.ty.scalar.is_float(), Ty { scalar: Scalar::Bool, ..a.ty });
-        let holds = self.partwise(as_integers(a.ty), [a, b], |writer, [a, b]| match is_float {
-            true => writer.b.ins().fcmp(of_floats, a, b),
-            false => writer.b.ins().icmp(of_integers, a, b),
+        let is_float = a.ty.scalar.is_float();
+        let ty = Ty { scalar: Scalar::Bool, ..a.ty };
+        let holds = self.partwise(as_integers(a.ty), [a, b], |writer, [a, b]| {
+            if is_float {
+                writer.b.ins().fcmp(of_floats, a, b)
+            } else {
+                writer.b.ins().icmp(of_integers, a, b)
+            }
         });
         match ty.lanes {
             1 => holds.retyped(ty),

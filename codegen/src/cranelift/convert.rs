@@ -9,7 +9,8 @@ use super::parts::{Parts, Writer, as_integers, lane_bytes, lane_type, part_count
 
 impl Writer<'_> {
     pub fn convert(&mut self, conversion: Conversion, x: &Parts, to: Scalar) -> Parts {
-        let (from, ty) = (x.ty.scalar, Ty { scalar: to, ..x.ty });
+        let from = x.ty.scalar;
+        let ty = Ty { scalar: to, ..x.ty };
         match (from, to) {
             _ if from == to => x.clone(),
             _ if conversion == Bits => {
@@ -38,7 +39,8 @@ impl Writer<'_> {
 
     /// Extends or truncates integers.
     pub fn resize(&mut self, x: &Parts, ty: Ty, conversion: Conversion) -> Parts {
-        let (from, to) = (lane_bytes(x.ty), lane_bytes(ty));
+        let from = lane_bytes(x.ty);
+        let to = lane_bytes(ty);
         if from == to {
             x.retyped(ty)
         } else if ty.lanes == 1 {
@@ -66,9 +68,10 @@ impl Writer<'_> {
     fn truth_to_integer(&mut self, conversion: Conversion, x: &Parts, ty: Ty) -> Parts {
         let is_mask = ty.lanes > 1;
         let held = self.resize(&x.retyped(as_integers(x.ty)), ty, Signed);
-        match is_mask == (conversion == Signed) {
-            true => held,
-            false => self.partwise(ty, [&held], |writer, [x]| writer.b.ins().ineg(x)),
+        if is_mask == (conversion == Signed) {
+            held
+        } else {
+            self.partwise(ty, [&held], |writer, [x]| writer.b.ins().ineg(x))
         }
     }
 

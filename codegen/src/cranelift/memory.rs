@@ -120,8 +120,8 @@ impl Writer<'_> {
         let Some(Mask { lanes, decoys: Decoys(slot) }) = mask else { return (address, offset) };
         let address =
             if offset == 0 { address } else { self.b.ins().iadd_imm_s(address, offset as i64) };
-        let (is_wanted, decoy) =
-            (self.lane(lanes, lane), self.b.ins().stack_addr(types::I64, *slot, decoy));
+        let is_wanted = self.lane(lanes, lane);
+        let decoy = self.b.ins().stack_addr(types::I64, *slot, decoy);
         (self.b.ins().select(is_wanted, address, decoy), 0)
     }
 

@@ -213,9 +213,10 @@ impl Writer<'_> {
         combine: fn(&mut FunctionBuilder, Value, Value) -> Value,
     ) -> Value {
         let is_full = mask.ty.lanes > 1 && mask.ty.lanes.is_multiple_of(lanes_per_part(mask.ty));
-        let truths = match is_full {
-            true => mask.values.iter().map(|&part| of_part(&mut self.b, part)).collect_vec(),
-            false => (0..mask.ty.lanes).map(|lane| self.extract(mask, lane).values[0]).collect(),
+        let truths = if is_full {
+            mask.values.iter().map(|&part| of_part(&mut self.b, part)).collect_vec()
+        } else {
+            (0..mask.ty.lanes).map(|lane| self.extract(mask, lane).values[0]).collect()
         };
         truths[1..].iter().fold(truths[0], |so_far, &truth| combine(&mut self.b, so_far, truth))
     }

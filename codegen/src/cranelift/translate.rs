@@ -144,7 +144,9 @@ impl Translator<'_, '_> {
     }
 
     fn store(&mut self, address: Reg, value: Reg, mask: Option<Reg>) {
-        let (value, at, mask) = (self.get(value), self.location(address), self.mask(mask));
+        let value = self.get(value);
+        let at = self.location(address);
+        let mask = self.mask(mask);
         self.w.store(&value, &at, mask.as_ref());
     }
 
@@ -208,8 +210,8 @@ impl Translator<'_, '_> {
                 self.w.unary(op, &x)
             }
             Instruction::Binary(op, a, b) => {
-                let (a, b) =
-                    (self.get(a), if is_shift(op) { self.uniform(b) } else { self.get(b) });
+                let a = self.get(a);
+                let b = if is_shift(op) { self.uniform(b) } else { self.get(b) };
                 self.w.binary(op, &a, &b)
             }
             Instruction::Compare(op, a, b) => {
@@ -237,7 +239,8 @@ impl Translator<'_, '_> {
                 self.w.element(&base, &index, of)
             }
             Instruction::Load { address, mask } => {
-                let (at, mask) = (self.location(address), self.mask(mask));
+                let at = self.location(address);
+                let mask = self.mask(mask);
                 self.w.load(ty, &at, mask.as_ref())
             }
             Instruction::Gpu(..) => unreachable!("only LLVM serves GPUs"),

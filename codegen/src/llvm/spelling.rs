@@ -91,7 +91,8 @@ pub(super) fn comparison(op: Comparison, scalar: Scalar) -> &'static str {
 
 /// An opcode, or the name of an intrinsic.
 pub(super) fn cast(conversion: Conversion, from: Scalar, to: Scalar) -> &'static str {
-    let (signed, narrows) = (conversion == Conversion::Signed, to.bytes() < from.bytes());
+    let signed = conversion == Conversion::Signed;
+    let narrows = to.bytes() < from.bytes();
     match (from.is_float(), to.is_float()) {
         _ if conversion == Conversion::Bits => "bitcast",
         (true, true) if narrows => "fptrunc",

@@ -151,7 +151,8 @@ impl Function<'_> {
     /// Tested once before and then at the bottom, so that an iteration takes one branch.
     fn repeat(&mut self, counter: Reg, range: [Reg; 3], body: &[Statement]) {
         let [start, end, step] = range.map(|reg| self.operands[reg.0].clone());
-        let (id, counter) = (self.fresh(), self.operands[counter.0].clone());
+        let id = self.fresh();
+        let counter = self.operands[counter.0].clone();
         self.line(format!("br label %enter{id}\nenter{id}:"));
         let any = self.value(format!("icmp slt i64 {start}, {end}"));
         self.line(format!("br i1 {any}, label %loop{id}, label %exit{id}\nloop{id}:"));
@@ -229,7 +230,8 @@ impl Function<'_> {
                 let pairs = format!("<{} x bfloat>", 2 * ty.lanes);
                 let [a, b] =
                     [a, b].map(|x| self.value(format!("bitcast {} to {pairs}", self.typed(x))));
-                let (bits, sum) = (32 * ty.lanes, self.typed(sum));
+                let bits = 32 * ty.lanes;
+                let sum = self.typed(sum);
                 format!(
                     "call {result} @llvm.x86.avx512bf16.dpbf16ps.{bits}({sum}, {pairs} {a}, {pairs} {b})"
                 )
@@ -280,7 +282,8 @@ impl Function<'_> {
     }
 
     fn load(&mut self, address: Reg, mask: Option<Reg>, ty: Ty) -> String {
-        let (result, is_gather) = (type_name(ty), self.ty(address).lanes > 1);
+        let result = type_name(ty);
+        let is_gather = self.ty(address).lanes > 1;
         let is_split = self.processor == Processor::X86_64V3
             && ty.scalar.bytes() >= 4
             && ty.scalar.bytes() * ty.lanes > 32;

@@ -18,7 +18,9 @@ impl Exact {
 
     /// `inputs` has what is known of the graph's own, if anything is.
     pub fn of_all(graph: &Graph, values: &[Value], inputs: &[Self]) -> Self {
-        let (mut all, mut pending, mut seen) = (Self::ALL, values.to_vec(), FxHashSet::default());
+        let mut all = Self::ALL;
+        let mut pending = values.to_vec();
+        let mut seen = FxHashSet::default();
         while let Some(value) = pending.pop() {
             let node = graph.node(value);
             let sources = match node.op {

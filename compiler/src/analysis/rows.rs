@@ -23,7 +23,8 @@ pub(crate) struct Rows {
 impl Rows {
     /// `None` if kept and reduced axes alternate more often than that.
     pub fn over(shape: &[Size], is_reduced: impl Fn(usize) -> bool) -> Option<Self> {
-        let (mut parts, mut part) = ([1, 1, 1, 1].map(Size::from), 0);
+        let mut parts = [1, 1, 1, 1].map(Size::from);
+        let mut part = 0;
         for (axis, size) in shape.iter().enumerate().filter(|(_, size)| **size != 1) {
             part += usize::from(is_reduced(axis) != (part % 2 == 1));
             *parts.get_mut(part)? = parts.get(part)? * size;
@@ -52,7 +53,8 @@ impl Rows {
     /// the last, and otherwise across it.
     pub fn to_quantize(shape: &[Size], axis: usize) -> Self {
         let first = if Size::product(&shape[axis + 1..]) == 1 { axis } else { axis + 1 };
-        let (outer, run) = (Size::product(&shape[..first]), Size::product(&shape[first..]));
+        let outer = Size::product(&shape[..first]);
+        let run = Size::product(&shape[first..]);
         Self { outer, runs: 1.into(), inner: 1.into(), run }
     }
 
@@ -74,7 +76,7 @@ impl Rows {
         self.count() * self.len()
     }
 
-    /// Whether each row is one stretch of memory.
+    /// Whether each row is contiguous in memory.
     pub fn are_contiguous(&self) -> bool {
         self.runs == 1 && self.inner == 1
     }

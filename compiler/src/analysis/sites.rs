@@ -68,7 +68,8 @@ pub(crate) fn operand_sites(
     value: Value,
     site: &Site,
 ) -> Result<Vec<Site>, &'static str> {
-    let (node, own) = (graph.node(value), own_site(graph, value));
+    let node = graph.node(value);
+    let own = own_site(graph, value);
     match (&own, site) {
         _ if node.op.is_given() => {
             return Err("it is given, not computed");

@@ -1,4 +1,4 @@
-//! Winograd's forms of a 3x3 convolution, which take fewer products, and when they pay.
+//! Winograd's forms of a 3x3 convolution, which take fewer products.
 //!
 //! Along an axis, a patch of the input and a filter are each evaluated at a few points. The values
 //! are multiplied, and the outputs are interpolated from the products. The points are zero, pairs

@@ -180,7 +180,11 @@ impl Store for Entries<'_> {
         file.read_to_end(&mut bytes).ok()?;
         let (hash, contents) = bytes.split_first_chunk::<OUT_LEN>()?;
         _ = file.set_modified(SystemTime::now());
-        (blake3::keyed_hash(key.as_bytes(), contents) == *hash).then(|| contents.to_vec())
+        if blake3::keyed_hash(key.as_bytes(), contents) == *hash {
+            Some(contents.to_vec())
+        } else {
+            None
+        }
     }
 
     fn put(&self, recipe: &str, contents: &[u8]) {

@@ -33,7 +33,8 @@ impl<'a> Memory<'a> {
         schedule: &Schedule,
         weights: Option<Source>,
     ) -> Vec<Place> {
-        let (mut panels, mut replaced) = (weights.map(|weights| self.blob(weights)), Vec::new());
+        let mut panels = weights.map(|weights| self.blob(weights));
+        let mut replaced = Vec::new();
         match &schedule.panels {
             Some(PanelSource::Temporary(bytes)) => panels = Some(self.temporary(bytes.clone())),
             // The artifact keeps the plain layout too only if something else reads it.

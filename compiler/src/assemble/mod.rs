@@ -100,7 +100,8 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         .fold(Size::default(), |count, (_, value)| count + body.ty(*value).count());
     let reads_indices = matches!(stage.skeleton, Skeleton::Scatter | Skeleton::Sort);
     let has_work = if reads_indices { 1.into() } else { results.minimum(1) };
-    let (name, kind) = (body.name().into(), stage.skeleton.name().into());
+    let name = body.name().into();
+    let kind = stage.skeleton.name().into();
     let checks = if stage.has_checks { checks(body) } else { Vec::new() };
     Launch {
         name,

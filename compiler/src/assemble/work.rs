@@ -46,7 +46,8 @@ pub(crate) fn stage_cost(group: &Group, stage: &Stage) -> Size {
 
 /// The flops of a kernel, at one for each elementwise op, and the bytes that it must move.
 fn work(body: &Graph) -> (Size, Size) {
-    let (mut flops, mut read) = (Size::default(), vec![Size::default(); body.values().len()]);
+    let mut flops = Size::default();
+    let mut read = vec![Size::default(); body.values().len()];
     for node in body.values().map(|value| body.node(value)) {
         let args = node.args.iter().map(|&arg| body.ty(arg)).collect_vec();
         let each = if node.op.is_contraction() || node.op.has_windows() {

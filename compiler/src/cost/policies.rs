@@ -109,9 +109,11 @@ impl<'a> Speeds<'a> {
     }
 
     fn time_ns(&self, value: Value, precision: Precision) -> f64 {
-        let (node, rates) = (self.graph.node(value), self.machine.rates);
-        let (mut bytes, mut flops, mut before_ns) =
-            (4.0 * self.number(&node.ty.count()), self.flops(value, precision), 0.0);
+        let node = self.graph.node(value);
+        let rates = self.machine.rates;
+        let mut bytes = 4.0 * self.number(&node.ty.count());
+        let mut flops = self.flops(value, precision);
+        let mut before_ns = 0.0;
         let operands = if matches!(node.op, Op::Attention { .. }) { 3 } else { 2 };
         for (position, &arg) in node.args.iter().enumerate().take(operands) {
             let ty = self.graph.ty(arg);

@@ -48,7 +48,8 @@ impl Band {
         let node = body.node(value);
         let Blocks { axis, len, .. } = Blocks::of(&node.op)?;
         let shape = &body.ty(node.args[0]).shape;
-        let (matrices, rows) = (Size::product(&shape[..axis]), shape[axis].clone());
+        let matrices = Size::product(&shape[..axis]);
+        let rows = shape[axis].clone();
         (Size::product(&shape[axis + 1..]) != 1).then_some(Self { height: len, matrices, rows })
     }
 
@@ -91,31 +92,40 @@ impl BlockSum {
     }
 }
 
+impl Role {
+    /// The first that a kernel along `rows` can give `value`.
+    fn of(body: &Graph, value: Value, rows: &Rows, once: &[Value]) -> Option<Self> {
+        let count = body.ty(value).count();
+        let holds = |value, site| is_computable(body, value, site, once);
+        let along_rows = |terms| holds(terms, Site::Row(rows.clone()));
+
+        if let Node { op: Op::Quantize { axis, .. }, args, .. } = body.node(value) {
+            let own = Rows::to_quantize(&body.ty(args[0]).shape, *axis);
+            let fits = own == *rows || Band::of(body, value).is_none() && are_parts(&own, rows);
+            let has_scale = args[1..].iter().all(|&scale| holds(scale, Site::Anywhere));
+            return (fits && has_scale && along_rows(args[0])).then_some(Self::Quantized);
+        }
+        if count == rows.elements() && along_rows(value) {
+            return Some(Self::Elements);
+        }
+        if count == rows.count() && holds(value, Site::PerRow(rows.clone())) {
+            return Some(Self::Statistic);
+        }
+        if reduces_parts(body, value, rows) {
+            return along_rows(body.node(value).args[0]).then_some(Self::Parts);
+        }
+        if let Some(sum) = BlockSum::of(body, value, rows) {
+            return along_rows(sum.terms).then_some(Self::Blocks);
+        }
+        let divides = rows.are_contiguous() && count.exact_div(rows.count()).is_some();
+        (divides && holds(value, Site::Within(rows.clone()))).then_some(Self::Resized)
+    }
+}
+
 impl Frame {
     /// `None` if no kernel along `rows` computes the body, with each of `once` computed only once.
     pub(super) fn of(body: &Graph, rows: &Rows, once: &[Value]) -> Option<Self> {
-        let role = |&(_, value): &(String, Value)| {
-            let (count, holds) =
-                (body.ty(value).count(), |value, site| is_computable(body, value, site, once));
-            let along_rows = |terms| holds(terms, Site::Row(rows.clone()));
-            if let Node { op: Op::Quantize { axis, .. }, args, .. } = body.node(value) {
-                let own = Rows::to_quantize(&body.ty(args[0]).shape, *axis);
-                let fits = own == *rows || Band::of(body, value).is_none() && are_parts(&own, rows);
-                let has_scale = args[1..].iter().all(|&scale| holds(scale, Site::Anywhere));
-                (fits && has_scale && along_rows(args[0])).then_some(Role::Quantized)
-            } else if count == rows.elements() && along_rows(value) {
-                Some(Role::Elements)
-            } else if count == rows.count() && holds(value, Site::PerRow(rows.clone())) {
-                Some(Role::Statistic)
-            } else if reduces_parts(body, value, rows) {
-                along_rows(body.node(value).args[0]).then_some(Role::Parts)
-            } else if let Some(sum) = BlockSum::of(body, value, rows) {
-                along_rows(sum.terms).then_some(Role::Blocks)
-            } else {
-                let divides = rows.are_contiguous() && count.exact_div(rows.count()).is_some();
-                (divides && holds(value, Site::Within(rows.clone()))).then_some(Role::Resized)
-            }
-        };
+        let role = |&(_, value): &(String, Value)| Role::of(body, value, rows, once);
         let frame = Self {
             rows: rows.clone(),
             roles: body.outputs().iter().map(role).collect::<Option<_>>()?,
@@ -146,7 +156,7 @@ impl Frame {
     }
 }
 
-/// Whether each of `rows` is a stretch of memory that holds a whole number of `parts`.
+/// Whether each of `rows` is contiguous, and holds a whole number of `parts`.
 fn are_parts(parts: &Rows, rows: &Rows) -> bool {
     let count = rows.run.exact_div(&parts.run).filter(|count| count * &rows.outer == parts.outer);
     rows.are_contiguous() && parts.are_contiguous() && count.is_some()
@@ -154,9 +164,12 @@ fn are_parts(parts: &Rows, rows: &Rows) -> bool {
 
 fn reduces_parts(body: &Graph, value: Value, rows: &Rows) -> bool {
     let node = body.node(value);
-    let is_finer = |own: Rows| match rows.are_contiguous() {
-        true => are_parts(&own, rows),
-        false => rows.are_columns() && own == rows.ungrouped(),
+    let is_finer = |own: Rows| {
+        if rows.are_contiguous() {
+            are_parts(&own, rows)
+        } else {
+            rows.are_columns() && own == rows.ungrouped()
+        }
     };
     matches!(node.op, Op::Reduce { .. }) && Rows::of(body, node).is_some_and(is_finer)
 }
@@ -164,7 +177,8 @@ fn reduces_parts(body: &Graph, value: Value, rows: &Rows) -> bool {
 /// Whether all that `value` depends on can be computed where it is wanted, and none of `once` is
 /// wanted out of step.
 pub(super) fn is_computable(body: &Graph, value: Value, site: Site, once: &[Value]) -> bool {
-    let (mut pending, mut seen) = (vec![(value, site)], FxHashSet::default());
+    let mut pending = vec![(value, site)];
+    let mut seen = FxHashSet::default();
     while let Some((value, site)) = pending.pop() {
         let node = body.node(value);
         if node.op.is_given() || !seen.insert((value, site.clone())) {

@@ -135,9 +135,9 @@ impl<'e> Body<'e> {
         let built = body.build(root);
         body.aligned.insert(launch.root, built);
         let Group { body: ops, results, frame, .. } = &mut body.group;
-        results
-            .iter()
-            .for_each(|result| ops.output(&graph.node(*result).name, body.aligned[result]));
+        for result in results.iter() {
+            ops.output(&graph.node(*result).name, body.aligned[result]);
+        }
 
         *ops = deduplicated(ops);
         let is_map = ops.values().all(|value| own_site(ops, value).rows().is_none())

@@ -124,7 +124,8 @@ impl<'e> Classes<'e> {
 
     /// Every way to treat one value, and the ways to shift a kernel's edge to or from its operands.
     fn moves(&self, value: Value) -> Vec<Move> {
-        let (graph, stored) = (self.graph(), self.egraph.analysis.stored[value.index()]);
+        let graph = self.graph();
+        let stored = self.egraph.analysis.stored[value.index()];
         let computed = graph.node(value).args.iter().filter(|&&arg| !graph.node(arg).op.is_given());
         let operands = computed.copied().unique().collect_vec();
         let mut moves = Vec::new();

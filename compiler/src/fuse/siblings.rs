@@ -50,7 +50,9 @@ pub(super) fn join_siblings(graph: &Graph, machine: &Machine, groups: Vec<Group>
     let outputs = graph.outputs().iter().map(|(_, value)| value);
     let read = groups.iter().flat_map(|group| &group.operands);
     let wanted: FxHashSet<_> = read.chain(outputs).map(|&value| base(graph, value)).collect();
-    groups.iter_mut().for_each(|group| group.keep_results(|result| wanted.contains(&result)));
+    for group in groups.iter_mut() {
+        group.keep_results(|result| wanted.contains(&result));
+    }
     groups
 }
 
@@ -139,7 +141,8 @@ impl Order<'_> {
 
     /// `None` if they are too many to wait.
     fn dependents(&self, position: usize) -> Option<Vec<usize>> {
-        let (mut found, mut pending) = (Vec::new(), vec![position]);
+        let mut found = Vec::new();
+        let mut pending = vec![position];
         while let Some(writer) = pending.pop() {
             let results = self.groups[writer].iter().flat_map(|group| &group.results);
             for &reader in results.flat_map(|result| &self.touching[result]) {
@@ -215,9 +218,12 @@ fn join(
 
 /// Both bodies as one, with no frame yet, and the values in it that `first` passes to `second`.
 fn concatenated(graph: &Graph, first: &Group, second: &Group) -> Option<(Group, Vec<Value>)> {
-    let (mut body, mut known) = (Graph::new(second.body.name()), Known::default());
+    let mut body = Graph::new(second.body.name());
+    let mut known = Known::default();
     let mut builder = Canonical { graph: &mut body, known: &mut known };
-    let (mut operands, mut results, mut passed) = (Vec::new(), Vec::new(), Vec::new());
+    let mut operands = Vec::new();
+    let mut results = Vec::new();
+    let mut passed = Vec::new();
     let mut stored = FxHashMap::default();
     for group in [first, second] {
         let mut values = Vec::new();
@@ -298,13 +304,12 @@ impl Group {
     fn keep_results(&mut self, is_wanted: impl Fn(Value) -> bool) {
         let kept = self.results.iter().positions(|&result| is_wanted(result)).collect_vec();
         let mut body = Graph::new(self.body.name());
-        self.body
-            .values()
-            .map(|value| self.body.node(value))
-            .for_each(|node| _ = body.copy(node, &node.args));
-        kept.iter()
-            .map(|&position| &self.body.outputs()[position])
-            .for_each(|(name, value)| body.output(name, *value));
+        for node in self.body.values().map(|value| self.body.node(value)) {
+            body.copy(node, &node.args);
+        }
+        for (name, value) in kept.iter().map(|&position| &self.body.outputs()[position]) {
+            body.output(name, *value);
+        }
         self.body = pruned(&body);
         self.results = kept.iter().map(|&position| self.results[position]).collect();
         if let Some(Frame { roles, .. }) = &mut self.frame {

@@ -54,7 +54,8 @@ pub(crate) struct Canonical<'a> {
 impl Canonical<'_> {
     fn rewrite(&mut self, op: &Op, args: &[Value], shape: &[Size]) -> Result {
         let Some(&x) = args.first() else { return self.add(op.clone(), args) };
-        let (ty, rank) = (self.graph.ty(x).clone(), self.graph.ty(x).rank());
+        let ty = self.graph.ty(x).clone();
+        let rank = self.graph.ty(x).rank();
         match op {
             op if op.is_compound() => self.expansion(op, args),
             op if op.is_convolution() => self.convolution(op, args),
@@ -103,7 +104,8 @@ impl Canonical<'_> {
                 self.cast(product, ty.dtype)
             }
             Op::Matmul => {
-                let (a, b) = (self.matrix(x, 0)?, self.matrix(args[1], 1)?);
+                let a = self.matrix(x, 0)?;
+                let b = self.matrix(args[1], 1)?;
                 let is_column = self.graph.ty(b).shape.last().is_some_and(|columns| *columns == 1);
                 let product =
                     if is_column { self.row_sums(a, b)? } else { self.add(Op::Matmul, &[a, b])? };
@@ -214,7 +216,9 @@ impl Canonical<'_> {
 /// Gives each output memory of its own, by copying those that are given or returned twice.
 pub(crate) fn separate_outputs(source: &Graph) -> Result<Graph> {
     let mut graph = Graph::new(source.name());
-    source.values().for_each(|value| _ = graph.copy(source.node(value), &source.node(value).args));
+    for value in source.values() {
+        graph.copy(source.node(value), &source.node(value).args);
+    }
     let mut taken = FxHashSet::default();
     for (name, value) in source.outputs() {
         let memory = base(source, *value);

@@ -15,10 +15,10 @@ const SHORTEST_SUM: f64 = 64.0;
 pub(crate) fn sum_along_rows(source: &Graph) -> Result<Graph, GraphError> {
     let known = &mut Known::default();
     let graph = source.rebuild(|graph, value, args| {
-        let (node, mut builder) = (source.node(value), Canonical { graph, known });
-        let Some(matrix) =
-            (node.op == Op::Matmul).then(|| untransposed(builder.graph, args)).flatten()
-        else {
+        let node = source.node(value);
+        let mut builder = Canonical { graph, known };
+        let matrix = if node.op == Op::Matmul { untransposed(builder.graph, args) } else { None };
+        let Some(matrix) = matrix else {
             return Ok(builder.copy(node, args));
         };
         let mut shape = builder.graph.ty(args[0]).shape.clone();
@@ -33,7 +33,8 @@ pub(crate) fn sum_along_rows(source: &Graph) -> Result<Graph, GraphError> {
 
 /// What the right operand is the transpose of, if the product is better made from that.
 fn untransposed(graph: &Graph, args: &[Value]) -> Option<Value> {
-    let (right, [rows, len]) = (graph.node(args[1]), graph.ty(args[0]).shape.last_chunk()?);
+    let right = graph.node(args[1]);
+    let [rows, len] = graph.ty(args[0]).shape.last_chunk()?;
     let Op::Transpose { perm } = &right.op else { return None };
     let last = perm.len() - 1;
     let is_turned = perm.iter().copied().eq((0..last - 1).chain([last, last - 1]));

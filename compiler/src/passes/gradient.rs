@@ -19,7 +19,8 @@ type Result<T = Graph> = std::result::Result<T, GraphError>;
 ///
 /// let graph: Graph = "graph f(x: f32[n]) -> (y) { y = mul(x, x) }".parse()?;
 /// let graph = opweld::differentiate(&graph, &["x"])?;
-/// let (x, grad_y) = (Tensor::new(&[2], &[3f32, 4.0])?, Tensor::new(&[2], &[1f32, 1.0])?);
+/// let x = Tensor::new(&[2], &[3f32, 4.0])?;
+/// let grad_y = Tensor::new(&[2], &[1f32, 1.0])?;
 /// let outputs = opweld::interpret(&graph, &[&x, &grad_y])?;
 /// assert_eq!(outputs[1].to_vec::<f32>(), Some(vec![6.0, 8.0]));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -34,8 +35,10 @@ fn recognised(source: &Graph) -> Result<Option<Graph>> {
     let (open, sealed) = cut_out(source, is_sealed);
     // One target's costs, so that every machine writes the same graph.
     let rewritten = rewrite(&fold(&open)?, &Machine::of(Target::X86_64V4).rates)?;
-    let has_more = named_op_score(&rewritten) > named_op_score(&open);
-    Ok(has_more.then(|| put_back(source, &rewritten, &sealed)))
+    if named_op_score(&rewritten) <= named_op_score(&open) {
+        return Ok(None);
+    }
+    Ok(Some(put_back(source, &rewritten, &sealed)))
 }
 
 /// Attention counts twice, since it takes in a softmax.

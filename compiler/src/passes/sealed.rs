@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 
 /// The graph with each sealed op's operands as further outputs and its result as a further input.
 pub(crate) fn cut_out(source: &Graph, is_sealed: impl Fn(&Node) -> bool) -> (Graph, Vec<&Node>) {
-    let (mut open, live) = (Graph::new(source.name()), source.liveness());
+    let mut open = Graph::new(source.name());
+    let live = source.liveness();
     let mut new: FxHashMap<_, _> =
         source.inputs().iter().map(|&input| (input, open.copy(source.node(input), &[]))).collect();
     let mut sealed = Vec::new();
@@ -14,14 +15,18 @@ pub(crate) fn cut_out(source: &Graph, is_sealed: impl Fn(&Node) -> bool) -> (Gra
         let node = source.node(value);
         let args = node.args.iter().map(|arg| new[arg]).collect_vec();
         if is_sealed(node) {
-            args.iter().for_each(|&arg| open.output(&node.name, arg));
+            for &arg in args.iter() {
+                open.output(&node.name, arg);
+            }
             sealed.push(node);
             new.insert(value, open.input(&node.name, node.ty.clone()));
         } else {
             new.entry(value).or_insert_with(|| open.copy(node, &args));
         }
     }
-    source.outputs().iter().for_each(|(name, value)| open.output(name, new[value]));
+    for (name, value) in source.outputs().iter() {
+        open.output(name, new[value]);
+    }
     (open, sealed)
 }
 
@@ -37,8 +42,10 @@ pub(crate) fn put_back(source: &Graph, open: &Graph, sealed: &[&Node]) -> Graph 
         let operands = open.node(value).args.iter().map(|arg| stages[arg.index()]);
         stages.push(sealed_at(value).or(operands.max().flatten()));
     }
-    let (mut graph, mut new) = (Graph::new(source.name()), FxHashMap::default());
-    let (mut outputs, live) = (open.outputs().iter(), open.liveness());
+    let mut graph = Graph::new(source.name());
+    let mut new = FxHashMap::default();
+    let mut outputs = open.outputs().iter();
+    let live = open.liveness();
     let is_needed =
         |value: &Value| live[value.index()] || matches!(open.node(*value).op, Op::Input(_));
     for value in open.values().filter(is_needed).sorted_by_key(|value| stages[value.index()]) {
@@ -51,6 +58,8 @@ pub(crate) fn put_back(source: &Graph, open: &Graph, sealed: &[&Node]) -> Graph 
         };
         new.insert(value, graph.copy(node, &args));
     }
-    outputs.for_each(|(name, value)| graph.output(name, new[value]));
+    for (name, value) in outputs {
+        graph.output(name, new[value]);
+    }
     graph
 }

@@ -52,8 +52,9 @@ struct Blocks {
 
 /// The graph must be canonical, and stays so.
 pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
-    let (statistics, mut known, mut means) =
-        (broadcast_statistics(source), Known::default(), FxHashSet::default());
+    let statistics = broadcast_statistics(source);
+    let mut known = Known::default();
+    let mut means = FxHashSet::default();
     let covaried = covaried(source);
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);
@@ -172,7 +173,11 @@ fn hosted_cut(rows: &Rows, host: &Rows, machine: &Machine) -> Option<Cut> {
     } else if rows.count() == 1 && host.outer != 1 {
         Cut::blocks(&host.outer, &host.run, height(&host.outer))
     } else {
-        (*run != 1 && *runs != 1 && host.run.exact_div(run).is_some()).then(|| Cut::by_runs(rows))
+        if *run != 1 && *runs != 1 && host.run.exact_div(run).is_some() {
+            Some(Cut::by_runs(rows))
+        } else {
+            None
+        }
     }
 }
 
@@ -201,8 +206,11 @@ impl Cut {
     /// `None` if there would be one block, or one for each line.
     fn blocks(lines: &Size, width: &Size, height: Size) -> Option<Self> {
         let is_one = (&height - lines).is_never_negative();
-        (!is_one && height != 1)
-            .then(|| Self::Blocks(Blocks { lines: lines.clone(), width: width.clone(), height }))
+        if !is_one && height != 1 {
+            Some(Self::Blocks(Blocks { lines: lines.clone(), width: width.clone(), height }))
+        } else {
+            None
+        }
     }
 }
 
@@ -228,7 +236,7 @@ impl Squares {
     ) -> Option<Self> {
         let operands = |value: Value, op: Binary| {
             let node = graph.node(value);
-            (node.op == op.into()).then(|| (node.args[0], node.args[1]))
+            if node.op == op.into() { Some((node.args[0], node.args[1])) } else { None }
         };
         // A half float's deviations are rounded, and a rounding may not be moved.
         let ty = graph.ty(terms);
@@ -269,16 +277,21 @@ impl Splitter<'_> {
     /// the pass over `x` need not wait for the mean of all. A covariance cannot be had this way: an
     /// infinite factor would meet deviations of the wrong sign.
     fn block_squares(&mut self, blocks: &Blocks, Squares { x, mean }: Squares) -> Result {
-        let (dtype, x) = (self.0.graph.ty(x).dtype, self.blocked(blocks, x)?);
-        let (total, lines) = (self.sum_along(x, 1)?, self.lines_in_each(blocks, dtype)?);
+        let dtype = self.0.graph.ty(x).dtype;
+        let x = self.blocked(blocks, x)?;
+        let total = self.sum_along(x, 1)?;
+        let lines = self.lines_in_each(blocks, dtype)?;
         let own_mean = self.binary(Div, total, lines)?;
         let deviations = self.binary(Sub, x, own_mean)?;
         let deviations = self.without_padding(blocks, deviations)?;
         let squares = self.binary(Mul, deviations, deviations)?;
-        let (own, residue) = (self.sum_along(squares, 1)?, self.sum_along(deviations, 1)?);
+        let own = self.sum_along(squares, 1)?;
+        let residue = self.sum_along(deviations, 1)?;
 
         // Σ (d + s)² = Σ d² + s (2 Σ d + n s), and rounding leaves Σ d not quite zero.
-        let (total, own, residue) = (self.stored(total)?, self.stored(own)?, self.stored(residue)?);
+        let total = self.stored(total)?;
+        let own = self.stored(own)?;
+        let residue = self.stored(residue)?;
         let own_mean = self.binary(Div, total, lines)?;
         let mean = self.0.reshape(mean, vec![blocks.width.clone()])?;
         let shift = self.binary(Sub, own_mean, mean)?;

@@ -29,7 +29,9 @@ impl Usual {
         let mut assumed = Assumptions::default();
         // Symbols that meet are one from the inputs on, so that no reshape comes between two ops.
         for value in source.values().filter(|&value| stretches(value)) {
-            source.ty(value).shape.iter().for_each(|size| _ = assumed.size(size));
+            for size in source.ty(value).shape.iter() {
+                assumed.size(size);
+            }
         }
         let graph =
             source.rebuild(|graph, value, args| assumed.add(graph, source.node(value), args));

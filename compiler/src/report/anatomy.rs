@@ -74,9 +74,11 @@ pub fn anatomy(
 }
 
 fn launches(scheduled: &Scheduled, sizes: &Bindings) -> Vec<LaunchWork> {
-    let (fused, kernels) = (&scheduled.fused, scheduled.kernels());
+    let fused = &scheduled.fused;
+    let kernels = scheduled.kernels();
     let positions: FxHashMap<_, _> = kernels.iter().map(|kernel| &kernel.name).zip(0..).collect();
-    let (mut launches, mut writers) = (Vec::new(), FxHashMap::default());
+    let mut launches = Vec::new();
+    let mut writers = FxHashMap::default();
     for (number, variants) in scheduled.launches() {
         let group = &fused.groups[number];
         let Estimate { flops, bytes, nanoseconds, .. } =

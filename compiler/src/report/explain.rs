@@ -126,10 +126,12 @@ impl Explanation {
             })
         };
         let policies = contractions.iter().rev().map(|own| (&*own.name, own.precision)).collect();
-        let (sources, fused) = (sources(source, scheduled), &scheduled.fused);
+        let sources = sources(source, scheduled);
+        let fused = &scheduled.fused;
         let name = |&value: &Value| fused.graph.node(value).name.to_string();
         let launch = |(number, variants): (usize, &[Stage])| {
-            let (group, skeleton) = (&fused.groups[number], variants[0].skeleton);
+            let group = &fused.groups[number];
+            let skeleton = variants[0].skeleton;
             let estimate = Estimate::of(group, variants, sizes, &scheduled.machine.rates);
             let mut report = LaunchReport {
                 kind: skeleton.name().into(),
@@ -178,7 +180,8 @@ fn precision_of(body: &Graph, policies: &FxHashMap<&str, Precision>) -> Precisio
 
 /// For each group, the names of the source's nodes that it stands for, in their order.
 fn sources(source: &Graph, scheduled: &Scheduled) -> Vec<Vec<String>> {
-    let (owners, groups) = (owners(source, scheduled), &scheduled.fused.groups);
+    let owners = owners(source, scheduled);
+    let groups = &scheduled.fused.groups;
     let mut sources = vec![Vec::new(); groups.len()];
     for name in computed(source).map(|node| &*node.name).unique() {
         for &number in owners.get(name).into_iter().flatten().dedup() {
@@ -193,7 +196,9 @@ fn sources(source: &Graph, scheduled: &Scheduled) -> Vec<Vec<String>> {
 fn owners<'a>(source: &'a Graph, scheduled: &'a Scheduled) -> FxHashMap<&'a str, Vec<usize>> {
     let mut owners = FxHashMap::<&str, Vec<usize>>::default();
     for (number, (group, _)) in scheduled.groups().enumerate() {
-        computed(&group.body).for_each(|node| owners.entry(&node.name).or_default().push(number));
+        for node in computed(&group.body) {
+            owners.entry(&node.name).or_default().push(number);
+        }
     }
     credit_merged_products(source, &scheduled.fused, &mut owners);
     let is_constant = are_constant(source);
@@ -201,10 +206,9 @@ fn owners<'a>(source: &'a Graph, scheduled: &'a Scheduled) -> FxHashMap<&'a str,
     for value in source.values().rev().filter(|value| !is_constant[value.index()]) {
         let node = source.node(value);
         let groups = owners.entry(&node.name).or_insert_with(|| inherited[value.index()].clone());
-        node.args
-            .iter()
-            .filter(|_| !groups.is_empty())
-            .for_each(|arg| inherited[arg.index()] = groups[..1].to_vec());
+        for arg in node.args.iter().filter(|_| !groups.is_empty()) {
+            inherited[arg.index()] = groups[..1].to_vec();
+        }
     }
     owners
 }
@@ -237,7 +241,8 @@ impl fmt::Display for Explanation {
         let counted = |count: usize, noun, plural| {
             format!("{count} {noun}{}", if count == 1 { "" } else { plural })
         };
-        let (ops, kernels) = (counted(*ops, "op", "s"), counted(*kernels, "kernel", "s"));
+        let ops = counted(*ops, "op", "s");
+        let kernels = counted(*kernels, "kernel", "s");
         writeln!(
             f,
             "{graph}: {ops} in {} of {kernels}, for {target}",

@@ -70,7 +70,8 @@ pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Er
     };
     options.check(graph)?;
     let (scheduled, _) = lower(&as_called(graph, None), &options.clone().backend(backend))?;
-    let (kernels, processor) = (scheduled.kernels().into_iter(), scheduled.machine.processor);
+    let kernels = scheduled.kernels().into_iter();
+    let processor = scheduled.machine.processor;
     let parts: Result<Vec<_>, _> = match stage {
         Stage::Fused => Ok(scheduled.groups().map(|(group, _)| group.body.to_string()).collect()),
         Stage::Kernel => Ok(kernels.map(ToString::to_string).collect()),

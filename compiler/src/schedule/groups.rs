@@ -11,7 +11,7 @@ use opweld_runtime::plan::{THREADS, UNALIGNED};
 use rustc_hash::FxBuildHasher;
 
 use super::cpu::is_packable;
-use super::{Choice, Knob, Knobs, Leeway, Schedule, Stage, Task, schedule};
+use super::{Choice, FastMath, Knob, Knobs, Schedule, Stage, Task, schedule};
 use crate::analysis::exact::Exact;
 use crate::analysis::values::constant;
 use crate::fuse::{Frame, Fused, Group};
@@ -22,7 +22,7 @@ pub(crate) struct Scheduled {
     pub fused: Fused,
     pub target: Target,
     pub machine: Machine,
-    pub leeway: Leeway,
+    pub fast_math: FastMath,
     /// The sizes that kernels are passed.
     pub symbols: Vec<String>,
     /// One for each set of groups that differ only in their data, as the layers of a model do.
@@ -68,14 +68,15 @@ impl Scheduled {
         fused: Fused,
         target: Target,
         machine: Machine,
-        leeway: Leeway,
+        fast_math: FastMath,
         choices: &[Choice],
     ) -> Result<Self, GraphError> {
         let own = [THREADS].into_iter().chain((!machine.is_gpu()).then_some(UNALIGNED));
         let symbols = fused.graph.symbols().chain(own).map(String::from).collect_vec();
         let mut likenesses = IndexSet::<_, FxBuildHasher>::default();
-        let (mut schedules, mut schedule_of_group, mut knobs) =
-            (Vec::new(), Vec::new(), Vec::new());
+        let mut schedules = Vec::new();
+        let mut schedule_of_group = Vec::new();
+        let mut knobs = Vec::new();
         for group in &fused.groups {
             let (index, is_new) =
                 likenesses.insert_full(Likeness::of(&fused.graph, group, &machine));
@@ -83,8 +84,11 @@ impl Scheduled {
             if is_new {
                 let Likeness { constants, exact, frame, .. } = &likenesses[index];
                 let own = Knobs::new(choices.get(index).cloned().unwrap_or_default());
-                let (body, machine, symbols) = (&group.body, &machine, &symbols);
-                let task = Task { body, constants, exact, machine, leeway, symbols, knobs: &own };
+                let body = &group.body;
+                let machine = &machine;
+                let symbols = &symbols;
+                let task =
+                    Task { body, constants, exact, machine, fast_math, symbols, knobs: &own };
                 schedules.push(named(schedule(task, frame.as_ref())?, index));
                 knobs.push(own.into_asked());
             }
@@ -93,12 +97,12 @@ impl Scheduled {
         let is_plain =
             target == Target::X86_64V4Bf16 && !schedules.iter().any(|schedule| schedule.is_paired);
         let target = if is_plain { Target::X86_64V4 } else { target };
-        Ok(Self { fused, target, machine, leeway, symbols, schedules, schedule_of_group, knobs })
+        Ok(Self { fused, target, machine, fast_math, symbols, schedules, schedule_of_group, knobs })
     }
 
     /// Other groups, or the same with other choices, scheduled on the same terms.
     pub fn again(&self, fused: &Fused, choices: &[Choice]) -> Result<Self, GraphError> {
-        Self::new(fused.clone(), self.target, self.machine, self.leeway, choices)
+        Self::new(fused.clone(), self.target, self.machine, self.fast_math, choices)
     }
 
     pub fn kernels(&self) -> Vec<&Kernel> {

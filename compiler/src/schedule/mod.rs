@@ -73,7 +73,7 @@ impl Skeleton {
 
 /// What the options let a GPU's schedules do to the last bits of a result.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Leeway {
+pub(crate) struct FastMath {
     /// If every attention has a policy, the significant bits that its weights may be rounded to.
     pub weight_digits: Option<u32>,
     /// Whether vectors may be aligned to memory and not to an odd row. That reorders the row's
@@ -90,7 +90,7 @@ pub(crate) struct Task<'a> {
     /// For a convolution, or any product on a GPU, the formats that hold each input.
     pub exact: &'a [Exact],
     pub machine: &'a Machine,
-    pub leeway: Leeway,
+    pub fast_math: FastMath,
     /// The sizes that kernels are passed.
     pub symbols: &'a [String],
     pub knobs: &'a Knobs,
@@ -154,7 +154,8 @@ fn schedule(task: Task, frame: Option<&Frame>) -> Result<Schedule, GraphError> {
 /// How many leading axes of a matmul's result make its batch. Matrices that share their right
 /// operand are one tall matrix.
 fn batch_rank(body: &Graph, product: Value) -> usize {
-    let (node, right) = (body.node(product), body.ty(body.node(product).args[1]));
+    let node = body.node(product);
+    let right = body.ty(body.node(product).args[1]);
     let last_varying = right.shape[..right.rank() - 2].iter().rposition(|size| *size != 1);
     last_varying.map_or(0, |last| node.ty.rank() - right.rank() + last + 1)
 }

@@ -10,6 +10,7 @@ use opweld_ir::checkpoint;
 
 /// Saturation is bounded by work, never by the clock, so that artifacts are reproducible.
 const ITERATIONS: usize = 32;
+/// How many times its first size an e-graph may grow to.
 const GROWTH: usize = 64;
 
 /// Something that a rule says is equal to a class.
@@ -51,11 +52,11 @@ impl<L: Language, N: Analysis<L>, P> Searcher<L, N> for Function<L, N, P> {
         _: usize,
     ) -> Option<SearchMatches<'_, L>> {
         checkpoint();
-        (!self.0(egraph, eclass).is_empty()).then(|| SearchMatches {
-            eclass,
-            substs: vec![Subst::default()],
-            ast: None,
-        })
+        if !self.0(egraph, eclass).is_empty() {
+            Some(SearchMatches { eclass, substs: vec![Subst::default()], ast: None })
+        } else {
+            None
+        }
     }
 
     fn vars(&self) -> Vec<Var> {

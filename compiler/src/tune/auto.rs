@@ -75,7 +75,8 @@ pub fn choose_precision(
             let names = contractions.all.iter().map(|own| own.name.clone());
             let effects =
                 names.zip(search.effects).filter(|(_, effects)| !effects.is_empty()).collect();
-            let (target, choices) = (target.to_string(), plan.digest());
+            let target = target.to_string();
+            let choices = plan.digest();
             plan.measured = Some(Measured { target, tolerance, error, choices, effects });
             return Ok(plan);
         } else if choices.iter().all(Option::is_none) {
@@ -209,7 +210,8 @@ impl Search<'_> {
 
     /// Takes the step that saves the most for its error, while one fits.
     fn choose(&self, budget: f64) -> (Vec<Option<Precision>>, f64) {
-        let (mut choices, mut spent) = (vec![None; self.savings.len()], 0.0);
+        let mut choices = vec![None; self.savings.len()];
+        let mut spent = 0.0;
         let worth = |number: usize, choice: Option<Precision>| {
             choice.map_or((0.0, 0.0), |precision| {
                 (self.savings[number][&precision], self.effect(number, precision).powi(2))
@@ -222,8 +224,10 @@ impl Search<'_> {
                 .enumerate()
                 .flat_map(|(number, savings)| savings.keys().map(move |&to| (number, to)));
             let steps = all.filter_map(|(number, to)| {
-                let (old, new) = (worth(number, choices[number]), worth(number, Some(to)));
-                let (gain, cost) = (new.0 - old.0, new.1 - old.1);
+                let old = worth(number, choices[number]);
+                let new = worth(number, Some(to));
+                let gain = new.0 - old.0;
+                let cost = new.1 - old.1;
                 let fits = gain > 0.0 && spent + cost <= budget;
                 fits.then_some((gain / cost.max(0.0), number, to, cost))
             });

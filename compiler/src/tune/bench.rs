@@ -135,17 +135,19 @@ impl<'a> Bench<'a> {
         // Launches are known by name alone, which several groups may have.
         for launch in launches {
             let sharers = &schedules[&*launch.name];
-            sharers.iter().for_each(|&schedule| {
+            for &schedule in sharers.iter() {
                 times[schedule] += launch.time.as_secs_f64() / sharers.len() as f64
-            });
+            }
         }
         Ok(times)
     }
 
     /// A program of one group, and a graph with its signature.
     fn alone(&self, group: &Group) -> Result<(Fused, Graph), Error> {
-        let (source, body) = (&self.scheduled.fused.graph, &group.body);
-        let (mut graph, mut passed) = (binders(source), Vec::new());
+        let source = &self.scheduled.fused.graph;
+        let body = &group.body;
+        let mut graph = binders(source);
+        let mut passed = Vec::new();
         let mut values = Vec::new();
         for node in body.values().map(|value| body.node(value)) {
             let args = node.args.iter().map(|arg| values[arg.index()]).collect_vec();
@@ -220,8 +222,9 @@ impl Runner {
 
     /// The seconds of the fastest call in a turn. Copies to a device do not count.
     fn turn(&mut self) -> f64 {
-        let (started, inputs, mut fastest) =
-            (Instant::now(), self.inputs.iter().collect_vec(), f64::INFINITY);
+        let started = Instant::now();
+        let inputs = self.inputs.iter().collect_vec();
+        let mut fastest = f64::INFINITY;
         // The first call finds the caches as the other program left them.
         for call in 0.. {
             let Ok(launches) = self.module.profile(&inputs, &mut self.outputs) else { break };

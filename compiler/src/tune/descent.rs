@@ -19,7 +19,8 @@ pub(super) fn descend(
     beats: &mut dyn FnMut(&Choice, &Choice) -> bool,
     has_time: &dyn Fn() -> bool,
 ) -> Outcome {
-    let (mut best, mut tried) = (Choice::new(), BTreeSet::from([Choice::new()]));
+    let mut best = Choice::new();
+    let mut tried = BTreeSet::from([Choice::new()]);
     let mut is_thorough = false;
     'rounds: loop {
         let before = best.clone();
@@ -32,7 +33,9 @@ pub(super) fn descend(
             for (_, &value) in near {
                 let mut candidate = best.clone();
                 candidate.remove(name);
-                candidate.extend((value != *default).then(|| (name.to_owned(), value)));
+                if value != *default {
+                    candidate.insert(name.to_owned(), value);
+                }
                 if !tried.insert(candidate.clone()) {
                     continue;
                 } else if !has_time() {

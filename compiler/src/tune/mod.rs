@@ -44,8 +44,10 @@ pub(crate) fn tune(scheduled: Scheduled, options: &Options) -> Result<Scheduled,
 }
 
 fn search(scheduled: &Scheduled, tuning: &Tuning, options: &Options) -> Result<Vec<Choice>, Error> {
-    let (started, bench) = (Instant::now(), Bench::new(scheduled, tuning, options.cache.as_ref())?);
-    let (entries, count) = (options.cache.as_ref().map(Entries), scheduled.schedules.len());
+    let started = Instant::now();
+    let bench = Bench::new(scheduled, tuning, options.cache.as_ref())?;
+    let entries = options.cache.as_ref().map(Entries);
+    let count = scheduled.schedules.len();
     let recipes = (0..count).map(|number| bench.recipe(number)).collect_vec();
     let stored =
         |recipe: &String| serde_json::from_slice::<Choice>(&entries.as_ref()?.get(recipe)?).ok();
@@ -62,7 +64,8 @@ fn search(scheduled: &Scheduled, tuning: &Tuning, options: &Options) -> Result<V
         .filter(|&number| known[number].is_none())
         .sorted_by(|&a, &b| times[b].total_cmp(&times[a]))
         .partition(|&number| times[number] > least && !scheduled.knobs[number].is_empty());
-    let (mut choices, mut settled) = (before.clone(), negligible);
+    let mut choices = before.clone();
+    let mut settled = negligible;
     let report = |done| tuning.progress.iter().for_each(|progress| progress(done, open.len()));
     for (done, &number) in open.iter().enumerate() {
         report(done);
@@ -73,7 +76,9 @@ fn search(scheduled: &Scheduled, tuning: &Tuning, options: &Options) -> Result<V
         let mut judge = bench.judge(number);
         let outcome =
             descent::descend(&scheduled.knobs[number], &mut judge, &|| begun.elapsed() < allowed);
-        settled.extend(outcome.is_thorough.then_some(number));
+        if outcome.is_thorough {
+            settled.push(number);
+        }
         choices[number] = outcome.best;
     }
     report(open.len());

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opweld::{Module, Options, Tensor, interpret};
 use opweld_ir::Buffer;
-use opweld_runtime::{Destination, Lender};
+use opweld_runtime::{Destination, ThreadProvider};
 
 use crate::harness::{assert_close, inputs, modules, parse};
 
@@ -78,21 +78,24 @@ fn a_result_that_would_be_streamed_may_start_anywhere() {
 #[test]
 fn a_small_call_leaves_the_threads_that_a_large_one_borrowed() {
     static LOANS: AtomicUsize = AtomicUsize::new(0);
-    let lender: Lender = |_, call, _| {
+    let provider: ThreadProvider = |_, call, _| {
         LOANS.fetch_add(1, Ordering::Relaxed);
         call();
     };
     let graph = parse("graph f(x: f32[n]) -> (y) { y = neg(x) }");
     let artifact = opweld::compile(&graph, &Options::default()).unwrap();
     let module = Module::new(artifact).unwrap().with_threads(2);
-    let loans = |lender, len| {
+    let loans = |provider, len| {
         let x = &inputs(&graph, &[len])[0];
-        let mut call = module.prepare_with(lender, [(x.dtype(), x.shape())].into_iter()).unwrap();
+        let mut call = module.prepare_with(provider, [(x.dtype(), x.shape())].into_iter()).unwrap();
         let mut y = Buffer::zeroed(x.bytes().len()).unwrap();
         let to = Destination { start: y.as_mut_ptr(), is_fresh: true };
         // SAFETY: the buffers have the prepared sizes.
         unsafe { call.run(&[x.bytes().as_ptr()], &[to]) }.unwrap();
         LOANS.swap(0, Ordering::Relaxed)
     };
-    assert_eq!([loans(Some(lender), 1 << 18), loans(Some(lender), 8), loans(None, 8)], [1, 0, 0]);
+    assert_eq!(
+        [loans(Some(provider), 1 << 18), loans(Some(provider), 8), loans(None, 8)],
+        [1, 0, 0]
+    );
 }

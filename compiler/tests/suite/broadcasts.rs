@@ -89,7 +89,8 @@ fn a_gradient_is_summed_over_what_was_stretched() {
     let graph = parse("graph g(a: f32[n], b: f32[m]) -> (y) { y = mul(a, b) }");
     let graph = differentiate(&graph, &["a", "b"]).unwrap();
     let floats = |values: &[f32]| Tensor::new(&[values.len()], values).unwrap();
-    let (b, grad_y) = (floats(&[3.0, 5.0]), floats(&[1.0, 10.0]));
+    let b = floats(&[3.0, 5.0]);
+    let grad_y = floats(&[1.0, 10.0]);
     let cases: [(&[f32], [&[f32]; 2]); 2] =
         [(&[2.0], [&[53.0], &[2.0, 20.0]]), (&[2.0, 4.0], [&[3.0, 50.0], &[2.0, 40.0]])];
     for ((variant, module), (a, expected)) in iproduct!(&modules(&graph), cases) {

@@ -42,8 +42,9 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn a_repeated_call_allocates_nothing() {
     let graph = parse(LAYER);
-    let (module, inputs, mut outputs) =
-        (module(&graph, Options::default()), inputs(&graph, &[90]), Vec::new());
+    let module = module(&graph, Options::default());
+    let inputs = inputs(&graph, &[90]);
+    let mut outputs = Vec::new();
     let inputs: Vec<_> = inputs.iter().collect();
     module.run_into(&inputs, &mut outputs).unwrap();
     let before = ALLOCATIONS.get();
@@ -96,7 +97,8 @@ fn one_module_serves_many_threads_and_shapes_in_flat_memory() {
     };
     let cases: Vec<_> = sizes.map(case).collect();
     let caller = |seed: usize| {
-        let (mut rng, before) = (fastrand::Rng::with_seed(seed as u64), BALANCE.get());
+        let mut rng = fastrand::Rng::with_seed(seed as u64);
+        let before = BALANCE.get();
         for _ in 0..100_000 / CALLERS {
             let (inputs, expected) = &cases[rng.usize(..cases.len())];
             assert!(module.run(&[&inputs[0], &inputs[1]]).unwrap() == *expected, "{inputs:?}");
@@ -117,7 +119,8 @@ fn a_forked_child_can_call() {
     let module = module(&graph, Options::default()).with_threads(2);
     let inputs = inputs(&graph, &[90]);
     let inputs: Vec<_> = inputs.iter().collect();
-    let (expected, mut status) = (module.run(&inputs).unwrap(), 0);
+    let expected = module.run(&inputs).unwrap();
+    let mut status = 0;
     // SAFETY: the child only calls the module and exits, and the parent waits for it.
     unsafe {
         match libc::fork() {

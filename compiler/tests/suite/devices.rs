@@ -25,7 +25,8 @@ fn floats(device: Device, address: u64, shape: &[usize]) -> DeviceTensor<'_> {
 
 #[test]
 fn weights_go_once_and_the_arena_is_kept() {
-    let (graph, gpu) = (with_weights(), Gpu::new(80));
+    let graph = with_weights();
+    let gpu = Gpu::new(80);
     let module = load(&graph, &gpu).unwrap();
     assert_eq!(gpu.take_log().uploaded, 64 * 64 * 4);
     for (rows, allocations) in [(8, 1), (8, 0), (3, 0), (9, 1), (16, 0), (40, 1), (0, 0)] {
@@ -40,7 +41,8 @@ fn weights_go_once_and_the_arena_is_kept() {
 
 #[test]
 fn running_out_of_memory_leaves_the_module_usable() {
-    let (graph, small) = (with_weights(), |memory| Gpu::with(Model { memory, ..Model::new(80) }));
+    let graph = with_weights();
+    let small = |memory| Gpu::with(Model { memory, ..Model::new(80) });
     let error = load(&graph, &small(1000)).unwrap_err().to_string();
     assert!(error.contains("no room for 16384 bytes"), "{error}");
     let module = load(&graph, &small(1 << 16)).unwrap();
@@ -53,7 +55,8 @@ fn device_pointers_are_used_in_place_unless_they_are_misaligned() {
     let gpu = Gpu::new(90);
     let module = load(&parse(SCALE), &gpu).unwrap();
     let context = CudaContext::new(gpu.ordinal()).unwrap();
-    let (stream, device) = (context.new_stream().unwrap(), module.device());
+    let stream = context.new_stream().unwrap();
+    let device = module.device();
     for skipped in [0, 1] {
         let memory = [&[1f32, 2.0, 3.0, 4.0, 5.0][..], &[10.0], &[0.0; 5]]
             .map(|values| stream.clone_htod(values).unwrap());
@@ -80,9 +83,11 @@ fn device_pointers_are_used_in_place_unless_they_are_misaligned() {
 
 #[test]
 fn wrong_tensors_are_named_before_anything_is_launched() {
-    let (gpu, other) = (Gpu::new(80), Device::Cuda(Gpu::new(80).ordinal()));
+    let gpu = Gpu::new(80);
+    let other = Device::Cuda(Gpu::new(80).ordinal());
     let module = load(&parse(SCALE), &gpu).unwrap();
-    let (own, cpu) = (module.device(), Device::Cpu);
+    let own = module.device();
+    let cpu = Device::Cpu;
     let refusal = |[x, by, y]: [Device; 3], shapes: &[&[usize]]| {
         let outputs: Vec<_> = shapes.iter().map(|shape| floats(y, 0, shape)).collect();
         // SAFETY: the call is refused before it looks at an address.

@@ -51,7 +51,9 @@ fn an_index_error_names_its_op_its_index_and_its_bound() {
     let good = inputs(&graph, &[3]);
     let with = |changes: &[(usize, i64)]| {
         let mut inputs = good.clone();
-        changes.iter().for_each(|&(input, index)| inputs[input] = indices(&[0, index, 1]));
+        for &(input, index) in changes.iter() {
+            inputs[input] = indices(&[0, index, 1]);
+        }
         inputs
     };
     assert_fails(&graph, &modules, &with(&[(2, 5)]), &out_of_range("first", 5, -5, 5));

@@ -161,7 +161,8 @@ fn powers() {
     for (variant, options) in variants() {
         let found = module(&graph, options).run(&[&x, &e]).unwrap()[0].to_f64();
         for (position, found) in found.into_iter().enumerate() {
-            let (x, e) = (values[position / 26], values[position % 26]);
+            let x = values[position / 26];
+            let e = values[position % 26];
             assert!(
                 ulps(found, libm::pow(x, e), DType::F32) <= 0.51,
                 "pow({x}, {e}) is not {found}, as {variant} has it"
@@ -186,7 +187,9 @@ fn powers_in_double_precision() {
     for (base, power) in itertools::iproduct!(2..200u64, 1..54u32) {
         if let Some(result) = base.checked_pow(power).filter(|&result| result < 1 << 53) {
             exact.push(((base as f64, f64::from(power)), result as f64));
-            exact.extend((power == 2).then_some(((result as f64, 0.5), base as f64)));
+            if power == 2 {
+                exact.push(((result as f64, 0.5), base as f64));
+            }
         }
     }
     pairs.extend(exact.iter().map(|(pair, _)| pair));

@@ -12,7 +12,8 @@ fn run<const N: usize>(
     precision: Precision,
     sizes: &[[usize; N]],
 ) -> Vec<Vec<Traffic>> {
-    let (graph, gpu) = (parse(text), Gpu::new(target.capability().unwrap()));
+    let graph = parse(text);
+    let gpu = Gpu::new(target.capability().unwrap());
     let artifact =
         compile(&graph, &Options::default().target(target).precision(precision)).unwrap();
     let modules = [(

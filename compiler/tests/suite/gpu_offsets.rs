@@ -51,7 +51,8 @@ impl Sampler {
     }
 
     fn view<'t>(&self, tensor: &'t Remote) -> DeviceTensor<'t> {
-        let (device, address) = (self.module.device(), tensor.memory.device_ptr(&self.stream).0);
+        let device = self.module.device();
+        let address = tensor.memory.device_ptr(&self.stream).0;
         DeviceTensor { device, address, dtype: tensor.dtype, shape: &tensor.shape }
     }
 
@@ -94,7 +95,8 @@ fn check_last_slice(text: &str) {
     };
     let found = sampler.call(&small.iter().map(upload).collect_vec());
     for (found, expected) in found.iter().zip(expected) {
-        let (len, all) = (expected.bytes().len() / WRITTEN, expected.bytes());
+        let len = expected.bytes().len() / WRITTEN;
+        let all = expected.bytes();
         let slice = |bytes| Tensor::from_bytes(found.dtype, &found.shape[1..], bytes).unwrap();
         let last = sampler.read(found, found.memory.len() - len, len);
         assert_close(&slice(last), &slice(all[all.len() - len..].to_vec()), &|| text.into());
@@ -130,7 +132,8 @@ fn more_blocks_than_a_grid_has_take_several_launches() {
             y = reduce_min(add(reshape(cast(iota(len=m), to=u8), shape=[m, 1]), w), axes=[1]) }",
     );
     let sampler = Sampler::new(&graph, 2);
-    let (rows, most) = ((1 << 32) + 5, Model::GRID_LIMIT[0] as usize);
+    let rows = (1 << 32) + 5;
+    let most = Model::GRID_LIMIT[0] as usize;
     let mut w = sampler.allocate(DType::U8, vec![8192]);
     sampler.write(&mut w, 0, &[3; 8192]);
     let found = sampler.call(&[sampler.allocate(DType::U8, vec![rows, 0]), w]);

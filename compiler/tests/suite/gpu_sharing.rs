@@ -31,7 +31,9 @@ fn most_blocks(launches: &[Traffic]) -> u32 {
 /// `tensor`, with `value` at each of these offsets.
 fn with(tensor: &Tensor, offsets: impl IntoIterator<Item = usize>, value: f64) -> Tensor {
     let mut values = tensor.to_f64();
-    offsets.into_iter().for_each(|offset| values[offset] = value);
+    for offset in offsets {
+        values[offset] = value;
+    }
     Tensor::from_f64(tensor.dtype(), tensor.shape(), &values).unwrap()
 }
 

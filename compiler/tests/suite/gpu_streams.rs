@@ -77,7 +77,8 @@ impl Bench {
     }
 
     fn enqueue(&self, inputs: &[Uploaded], output: &Uploaded) -> Result<(), RunError> {
-        let (inputs, outputs) = (self.described(inputs), self.described([output]));
+        let inputs = self.described(inputs);
+        let outputs = self.described([output]);
         // SAFETY: the emulator checks every access.
         unsafe { self.module.enqueue(&inputs, &outputs, self.handle()) }
     }
@@ -178,7 +179,8 @@ fn a_module_can_be_loaded_during_a_capture() {
     let mut module = None;
     let replay = bench.capture(|| {
         let module = module.insert(load(LOOK_UP, &bench.gpu));
-        let (inputs, outputs) = (bench.described(&inputs), bench.described([&output]));
+        let inputs = bench.described(&inputs);
+        let outputs = bench.described([&output]);
         // SAFETY: the emulator checks every access.
         unsafe { module.enqueue(&inputs, &outputs, bench.handle()) }.unwrap();
     });
@@ -190,7 +192,8 @@ fn a_module_can_be_loaded_during_a_capture() {
 fn the_callers_workspace_takes_the_place_of_the_arena() {
     let bench = Bench::new(LOOK_UP);
     let (inputs, output, expected) = bench.call(&[5, 7]);
-    let (inputs, outputs) = (bench.described(&inputs), bench.described([&output]));
+    let inputs = bench.described(&inputs);
+    let outputs = bench.described([&output]);
     let len = bench.module.workspace_bytes(&inputs, &outputs).unwrap();
     let memory = bench.upload(&Tensor::new(&[len], &vec![0_u8; len]).unwrap());
     let enqueue = |len| {

@@ -27,7 +27,8 @@ impl Subject {
 
     /// `tolerance` is a share of each output's largest element. It gives the main launch.
     fn check(&self, inputs: &[Tensor], tolerance: f64) -> Traffic {
-        let (inputs, graph) = (&Vec::from_iter(inputs), &self.graph);
+        let inputs = &Vec::from_iter(inputs);
+        let graph = &self.graph;
         let found = opweld_stand_in::call(&self.module, inputs)
             .unwrap_or_else(|error| panic!("{error}\nfor {inputs:?} of {graph:#}"));
         for (found, expected) in found.iter().zip(interpret(graph, inputs).unwrap()) {
@@ -122,7 +123,9 @@ fn products_in_each_layout_and_with_what_is_fused_to_them() {
     ];
     for (dtype, body) in itertools::iproduct!(["bf16", "f32"], bodies) {
         let subject = Subject::new(product(dtype, body), Target::Sm80);
-        PRODUCTS.iter().for_each(|sizes| drop(subject.check_product(sizes, 0.0)));
+        for sizes in PRODUCTS.iter() {
+            drop(subject.check_product(sizes, 0.0));
+        }
     }
 }
 
@@ -243,8 +246,9 @@ fn attention_keeps_small_weights_and_infinite_values() {
             Tensor::from_f64(dtype, &[lines.len(), 32], &entries).unwrap()
         };
         // The second key has a weight of e^-18, which f16 does not reach.
-        let (subject, q, k) =
-            (attention(dtype, ", scale=0.03125"), lines(&[1.0]), lines(&[0.0, -18.0]));
+        let subject = attention(dtype, ", scale=0.03125");
+        let q = lines(&[1.0]);
+        let k = lines(&[0.0, -18.0]);
         for values in [[0.0, 32768.0], [f64::INFINITY, 1.0], [1.0, f64::NEG_INFINITY]] {
             assert_eq!(
                 misrounded(&subject, &[q.clone(), k.clone(), lines(&values)]),

@@ -97,14 +97,16 @@ fn so_do_rows_that_are_ragged_or_long() {
         ("f32", 50257, "softmax(x)", true),
         ("f16", 65536, "layer_norm(x)", true),
     ] {
-        let (weights, rows) = match op.contains('w') {
-            true => (format!(", w: {dtype}[n]"), 256),
-            false => (String::new(), (1 << 18) / width),
+        let (weights, rows) = if op.contains('w') {
+            (format!(", w: {dtype}[n]"), 256)
+        } else {
+            (String::new(), (1 << 18) / width)
         };
         let graph = parse(&format!("graph g(x: {dtype}[m, n]{weights}) -> (y) {{ y = {op} }}"));
-        let mut lines = match is_fixed {
-            true => assert_frugal(graph.with_sizes(&[("n", width)]).unwrap(), &[rows], 0),
-            false => assert_frugal(graph, &[rows, width], 0),
+        let mut lines = if is_fixed {
+            assert_frugal(graph.with_sizes(&[("n", width)]).unwrap(), &[rows], 0)
+        } else {
+            assert_frugal(graph, &[rows, width], 0)
         };
         // Only the sectors at a row's two ends are not its own.
         lines.retain(|line| line.text.contains(".v4."));
@@ -134,7 +136,8 @@ fn so_does_a_norm_with_its_quantisation() {
 
 #[test]
 fn channel_norms_move_each_byte_once_or_twice() {
-    let (first, last) = ("f32[n, 64, 32, 32]", "f32[n, 32, 32, 64]");
+    let first = "f32[n, 64, 32, 32]";
+    let last = "f32[n, 32, 32, 64]";
     for op in [
         "group_norm(x, w, b, groups=16)",
         "instance_norm(x, w, b)",
@@ -171,9 +174,10 @@ fn so_do_gradients_of_rows_that_are_ragged_or_of_any_width() {
             "graph g(x: {dtype}[m, n], w: {dtype}[n]) -> (y) {{ y = layer_norm(x, w) }}"
         ));
         let graph = differentiate(&graph, &["x", "w"]).unwrap();
-        match is_fixed {
-            true => assert_frugal(graph.with_sizes(&[("n", width)]).unwrap(), &[256], 0),
-            false => assert_frugal(graph, &[256, width], 0),
+        if is_fixed {
+            assert_frugal(graph.with_sizes(&[("n", width)]).unwrap(), &[256], 0)
+        } else {
+            assert_frugal(graph, &[256, width], 0)
         };
     }
     let graph = norm("f32[m, 1023]", 1023, "layer_norm(x, w, b)");

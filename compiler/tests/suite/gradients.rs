@@ -40,7 +40,8 @@ fn assert_finite_differences(forward: &Graph, backward: &Graph, inputs: &[Tensor
         assert_eq!((gradient.dtype(), gradient.shape()), (x.dtype(), x.shape()), "{backward}");
         for (entry, found) in gradient.to_f64().into_iter().enumerate() {
             let moved = |by: f64| {
-                let (mut point, mut values) = (point.to_vec(), x.to_f64());
+                let mut point = point.to_vec();
+                let mut values = x.to_f64();
                 values[entry] += by;
                 point[position] = Tensor::new(x.shape(), &values).unwrap();
                 loss(&point)
@@ -125,9 +126,12 @@ fn half_floats_get_the_f32_gradient_rounded_once() {
     let named = named.into_iter().flatten().filter(|case| !case.formula.contains("result=1"));
     for case in cases.chain(named) {
         let half = with_gradients(&case.graph(DType::BF16));
-        let cast = |x: &Tensor, from: DType, to: DType| match x.dtype() == from {
-            true => Tensor::from_f64(to, x.shape(), &x.to_f64()).unwrap(),
-            false => x.clone(),
+        let cast = |x: &Tensor, from: DType, to: DType| {
+            if x.dtype() == from {
+                Tensor::from_f64(to, x.shape(), &x.to_f64()).unwrap()
+            } else {
+                x.clone()
+            }
         };
         let inputs = inputs_at(&half, &[]);
         let wide: Vec<_> = inputs.iter().map(|x| cast(x, DType::BF16, DType::F32)).collect();
@@ -155,7 +159,8 @@ fn the_signature_gains_gradients_of_floats_only() {
     let f32s = |shape: &[usize], values: &[f32]| Tensor::new(shape, values).unwrap();
     let unused = Tensor::zeros(DType::F16, &[3]).unwrap();
     let i = Tensor::new(&[2], &[-1i64, 2]).unwrap();
-    let (grad_y, grad_again) = (f32s(&[1, 1, 2], &[1.0, 2.0]), f32s(&[1, 1, 2], &[10.0, 20.0]));
+    let grad_y = f32s(&[1, 1, 2], &[1.0, 2.0]);
+    let grad_again = f32s(&[1, 1, 2], &[10.0, 20.0]);
     let outputs =
         run(&backward, &[f32s(&[1, 1, 3], &[0.0; 3]), unused.clone(), i, grad_y, grad_again]);
     assert_eq!(outputs[3..], [unused, f32s(&[1, 1, 3], &[0.0, 0.0, 33.0])]);

@@ -30,7 +30,8 @@ pub fn targets() -> Vec<Target> {
 /// on the best. Each comes with its name. `OPWELD_TEST_TARGET` names one to take their place.
 pub fn variants() -> Vec<(String, Options)> {
     if let Ok(name) = std::env::var("OPWELD_TEST_TARGET") {
-        let (target, options): (Target, _) = (name.parse().unwrap(), Options::default());
+        let target: Target = name.parse().unwrap();
+        let options = Options::default();
         // A CPU that is not here still has its schedules tested.
         let is_absent = target.capability().is_none() && !target.runs_here();
         return vec![(
@@ -103,7 +104,8 @@ pub fn assert_close(found: &Tensor, expected: &Tensor, context: &dyn Fn() -> Str
         }
         _ => return assert_eq!(found.to_i128(), expected.to_i128(), "{}", context()),
     };
-    let (mut error, mut norm) = (0.0, 0.0);
+    let mut error = 0.0;
+    let mut norm = 0.0;
     for (position, (a, b)) in found.to_f64().into_iter().zip(expected.to_f64()).enumerate() {
         if a.is_finite() && b.is_finite() {
             // The floor keeps a sum that happens to cancel from demanding the impossible.
@@ -166,7 +168,9 @@ pub fn inputs(graph: &Graph, sizes: &[usize]) -> Vec<Tensor> {
 pub fn check<const N: usize>(text: &str, sizes: &[[usize; N]]) {
     let graph = parse(text);
     let compiled = modules(&graph);
-    sizes.iter().for_each(|sizes| compare(&graph, &compiled, &inputs(&graph, sizes)));
+    for sizes in sizes.iter() {
+        compare(&graph, &compiled, &inputs(&graph, sizes));
+    }
     check_static(text, sizes[sizes.len() - 1]);
 }
 

@@ -63,7 +63,8 @@ fn unsigned(x: i64, scalar: Scalar) -> i128 {
 }
 
 fn samples(scalar: Scalar) -> [Number; 16] {
-    let (least, infinity) = (1i128 << (bits(scalar) - 1), f64::INFINITY);
+    let least = 1i128 << (bits(scalar) - 1);
+    let infinity = f64::INFINITY;
     let integers = [
         0,
         1,
@@ -100,9 +101,10 @@ fn samples(scalar: Scalar) -> [Number; 16] {
         -infinity,
         f64::NAN,
     ];
-    match scalar.is_float() {
-        true => floats.map(|x| rounded(x, scalar)),
-        false => integers.map(|x| wrapped(x, scalar)),
+    if scalar.is_float() {
+        floats.map(|x| rounded(x, scalar))
+    } else {
+        integers.map(|x| wrapped(x, scalar))
     }
 }
 
@@ -113,7 +115,9 @@ fn operations(scalar: Scalar, lanes: usize) -> Vec<Operation> {
     all.extend([Eq, Ne, Lt, Le].map(|op| Compare(op, Unsigned, I8)));
     for (conversion, to) in iproduct!([Signed, Unsigned], NUMBERS) {
         all.push(Compare(Lt, conversion, to));
-        all.extend((to != scalar).then_some(Convert(conversion, to)));
+        if to != scalar {
+            all.push(Convert(conversion, to));
+        }
     }
     if scalar.is_float() {
         all.extend([Neg, Abs, Sqrt, Floor, Ceil, RoundEven].map(Unary));
@@ -162,13 +166,15 @@ impl Operation {
                 right.at(k.lane_numbers(I64, lanes) ^ 1).load_masked(lanes, Some(a.lt(b)))
             }
         };
-        let mask = matches!(self, Self::MaskedStore).then(|| a.lt(b));
+        let mask = if matches!(self, Self::MaskedStore) { Some(a.lt(b)) } else { None };
         k.memory(Argument::Buffer(output), value.scalar()).at(at).store_masked(value, mask);
     }
 
     /// `left` and `right` are the lanes of the operands.
     fn expected(self, scalar: Scalar, left: &[Number], right: &[Number], lane: usize) -> Number {
-        let (a, b, zero) = (left[lane], right[lane], samples(scalar)[0]);
+        let a = left[lane];
+        let b = right[lane];
+        let zero = samples(scalar)[0];
         match (self, a, b) {
             (Self::Unary(op), Float(x), _) => rounded(unary(op, x), scalar),
             (Self::Binary(op), ..) => binary(op, a, b, scalar),
@@ -213,7 +219,8 @@ fn binary(op: BinaryOp, a: Number, b: Number, scalar: Scalar) -> Number {
         }
         _ => unreachable!("operands have one type"),
     };
-    let (a, natural) = (i128::from(a), unsigned(a, scalar));
+    let natural = unsigned(a, scalar);
+    let a = i128::from(a);
     let exact = match op {
         Add => a + b,
         Sub => a - b,
@@ -293,9 +300,12 @@ fn run(kernel: &Kernel, backend: Backend, buffers: &mut [Vec<u8>]) {
 #[test]
 fn every_instruction_at_every_type() {
     for (&backend, scalar, lanes) in iproduct!(Backend::AVAILABLE, NUMBERS, WIDTHS) {
-        let (operations, k) = (operations(scalar, lanes), Builder::default());
+        let operations = operations(scalar, lanes);
+        let k = Builder::default();
         k.repeat(0, COUNT as i64, lanes as i64, |at| {
-            (2..).zip(&operations).for_each(|(output, op)| op.emit(&k, scalar, lanes, at, output));
+            for (output, op) in (2..).zip(&operations) {
+                op.emit(&k, scalar, lanes, at, output);
+            }
         });
         let (left, right): (Vec<_>, Vec<_>) = iproduct!(samples(scalar), samples(scalar)).unzip();
         let mut buffers = vec![encode(&left, scalar), encode(&right, scalar)];

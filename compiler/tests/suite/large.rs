@@ -24,9 +24,9 @@ fn periodic(
 ) -> Tensor {
     let period = vector(dtype, &[PERIOD, len], |i| entry(i / len, i % len));
     let fill = |bytes: &mut [u8]| {
-        bytes
-            .chunks_mut(period.bytes().len())
-            .for_each(|part| part.copy_from_slice(&period.bytes()[..part.len()]))
+        for part in bytes.chunks_mut(period.bytes().len()) {
+            part.copy_from_slice(&period.bytes()[..part.len()]);
+        }
     };
     Tensor::filled(dtype, &[rows, len], fill).unwrap()
 }
@@ -43,7 +43,8 @@ fn assert_periodic(found: &Tensor, len: usize, entry: impl Fn(usize, usize) -> u
 #[test]
 #[ignore = "takes 4 GB; run `make test-large`"]
 fn a_gemv_with_over_2_to_the_31_weights() {
-    let (m, n) = (65_537, 32_768);
+    let m = 65_537;
+    let n = 32_768;
     let w = periodic(DType::F16, m, n, |row, column| row + column % 3);
     let ends = |len: usize| {
         vector(DType::F16, &[len], |i| usize::from(i == 0) + 10 * usize::from(i == len - 1))
@@ -62,7 +63,8 @@ fn a_gemv_with_over_2_to_the_31_weights() {
 #[test]
 #[ignore = "takes 4 GB; run `make test-large`"]
 fn a_batched_gemv_with_over_2_to_the_31_results() {
-    let (batch, len) = (65_537, 32_769);
+    let batch = 65_537;
+    let len = 32_769;
     let vectors = periodic(DType::F16, batch, 2, |row, column| if column == 0 { row } else { 1 });
     let matrix = vector(DType::F16, &[len, 2], |i| if i % 2 == 0 { 16 } else { i / 2 % 11 });
     for product in [
@@ -80,7 +82,8 @@ fn a_batched_gemv_with_over_2_to_the_31_results() {
 #[test]
 #[ignore = "takes 9 GB; run `make test-large`"]
 fn a_pad_and_sums_of_over_2_to_the_32_elements() {
-    let (m, n) = (65_541, 65_536);
+    let m = 65_541;
+    let n = 65_536;
     let x = periodic(DType::U8, m, n, |row, column| row + column % 5);
     let graph = parse(
         "graph g(x: u8[m, n]) -> (y, along, across) {
@@ -109,10 +112,9 @@ fn a_norm_gradient_over_2_to_the_31_rows_and_two() {
     let found = run(&differentiate(&graph, &["w", "b"]).unwrap(), &inputs);
     let rows = 2f64.powi(32) + 1.0;
     let expected = [Tensor::scalar(DType::F32, 1.5 * rows), pair(-rows, rows), pair(rows, rows)];
-    found
-        .iter()
-        .zip(&expected)
-        .for_each(|(found, expected)| assert_close(found, expected, &String::new));
+    for (found, expected) in found.iter().zip(&expected) {
+        assert_close(found, expected, &String::new);
+    }
 }
 
 #[test]

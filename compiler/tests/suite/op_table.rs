@@ -205,7 +205,8 @@ pub fn inputs_at(graph: &Graph, changed: &[(&str, usize)]) -> Vec<Tensor> {
     };
     let mut rng = fastrand::Rng::with_seed(11);
     let draw = |&input| {
-        let (name, ty) = (&graph.node(input).name, graph.ty(input));
+        let name = &graph.node(input).name;
+        let ty = graph.ty(input);
         let sizes = ty.shape.iter().map(|size| size.evaluate(&size_of).unwrap().max(0) as usize);
         let shape: Vec<_> = sizes.collect();
         let n = size_of("n").unwrap().max(1);

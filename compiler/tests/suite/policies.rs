@@ -21,7 +21,9 @@ fn check<const N: usize>(text: &str, policies: &[Precision], sizes: &[[usize; N]
             let compiled = with_widest(graph, |options| options.precision(precision));
             let expected = rounded(graph, &precision.into()).unwrap();
             assert_ne!(&expected, graph);
-            sizes.iter().for_each(|sizes| compare(&expected, &compiled, &inputs(graph, sizes)));
+            for sizes in sizes.iter() {
+                compare(&expected, &compiled, &inputs(graph, sizes));
+            }
         }
     }
 }

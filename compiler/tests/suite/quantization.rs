@@ -143,7 +143,8 @@ fn check_conversions(batches: impl Iterator<Item = Vec<u32>>, interpreted: bool)
     for bits in batches {
         let values = bits.into_iter().map(f32::from_bits).collect_vec();
         let x = [Tensor::new(&[values.len()], &values).unwrap()];
-        let by_interpreter = interpreted.then(|| interpret(&graph, &[&x[0]]).unwrap());
+        let by_interpreter =
+            if interpreted { Some(interpret(&graph, &[&x[0]]).unwrap()) } else { None };
         for outputs in compiled.iter().map(|(_, module)| run(module, &x)).chain(by_interpreter) {
             for ((output, (_, sign)), ties) in outputs.iter().zip(&tables).zip(&ties) {
                 for (&x, &found) in values.iter().zip(output.bytes()) {
@@ -258,9 +259,9 @@ fn products_decode_constant_weights() {
             );
             let graph = with_weights(&text, &[("k", k), ("n", n)], Tensor::clone);
             let compiled = with_widest(&graph, |options| options);
-            [0, 1, 2, 3, 4, 5, 7, 230]
-                .iter()
-                .for_each(|&m| compare(&graph, &compiled, &inputs(&graph, &[m])));
+            for &m in [0, 1, 2, 3, 4, 5, 7, 230].iter() {
+                compare(&graph, &compiled, &inputs(&graph, &[m]));
+            }
         }
     }
 }
@@ -289,7 +290,9 @@ fn weights_that_are_not_finite_or_are_huge_keep_their_values() {
             Tensor::from_f64(DType::F32, w.shape(), &values).unwrap()
         });
         let compiled = modules(&graph);
-        [1, 9].iter().for_each(|&m| compare(&graph, &compiled, &inputs(&graph, &[m])));
+        for &m in [1, 9].iter() {
+            compare(&graph, &compiled, &inputs(&graph, &[m]));
+        }
     }
 }
 

@@ -9,7 +9,8 @@ fn passes(right: &str, other: &str, mean: f64) -> bool {
     let graph = |body| -> Graph {
         parse(&format!("graph g(x: f32[40, 64], w: f32[64, 48]) -> (y) {{ {body} }}"))
     };
-    let (right, other) = (graph(right), graph(other));
+    let right = graph(right);
+    let other = graph(other);
     let [x, w] = &inputs(&right, &[])[..] else { unreachable!() };
     let moved: Vec<_> = x.to_f64().iter().map(|x| x + mean).collect();
     let given = [&Tensor::from_f64(x.dtype(), x.shape(), &moved).unwrap(), w];

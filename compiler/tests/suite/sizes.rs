@@ -125,7 +125,8 @@ fn an_impossible_pad_says_what_would_be_valid() {
         let Err(GraphError::Text { message, .. }) = built else { panic!("{mode}: {built:?}") };
         assert!(message.contains(&expected(&size.to_string())), "{message}");
 
-        let (graph, x) = (parse(&text("n")), Tensor::zeros(DType::F32, &[2, size]).unwrap());
+        let graph = parse(&text("n"));
+        let x = Tensor::zeros(DType::F32, &[2, size]).unwrap();
         for result in [interpret(&graph, &[&x]), module(&graph, Options::default()).run(&[&x])] {
             let Err(error @ RunError::Sizes { .. }) = result else { panic!("{mode}: {result:?}") };
             let message = error.to_string();

@@ -299,7 +299,9 @@ fn casts_and_integer_ops_at_their_extremes() {
             .into_iter()
             .filter(|_| from != "bool"),
         );
-        ops.extend(from.contains('f').then(|| "div(a, b)".into()));
+        if from.contains('f') {
+            ops.push("div(a, b)".into());
+        }
         let body: String =
             ops.iter().enumerate().map(|(number, op)| format!("y{number} = {op} ")).collect();
         let outputs: String = (0..ops.len()).map(|number| format!("y{number}, ")).collect();

@@ -21,7 +21,9 @@ fn check<const N: usize>(text: &str, precision: Precision, sizes: &[[usize; N]])
         .flat_map(|steps| variants.iter().enumerate().map(move |own| turned(own, steps)))
         .collect();
     let expected = rounded(&graph, &precision.into()).unwrap();
-    sizes.iter().for_each(|sizes| compare(&expected, &compiled, &inputs(&graph, sizes)));
+    for sizes in sizes.iter() {
+        compare(&expected, &compiled, &inputs(&graph, sizes));
+    }
 }
 
 #[test]
@@ -44,7 +46,8 @@ fn attention_and_rows() {
 fn a_second_compilation_in_one_process_takes_the_first_ones_choices_and_code() {
     let graph = parse("graph g(x: f32[m, n]) -> (y) { y = layer_norm(x) }");
     let folder = tempfile::tempdir().unwrap();
-    let (cache, inputs) = (Cache::at(folder.path().join("cache")), inputs(&graph, &[300, 70]));
+    let cache = Cache::at(folder.path().join("cache"));
+    let inputs = inputs(&graph, &[300, 70]);
     let tuning = Tuning::default().on(inputs.clone()).within(std::time::Duration::MAX);
     let options = Options::default().cache(Some(cache.clone()));
     let first = module(&graph, options.clone().tune(tuning.clone()));

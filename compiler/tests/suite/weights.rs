@@ -24,7 +24,9 @@ fn any_number_of_rows_and_panels() {
     for (sizes, dtype) in [([801, 233], DType::F32), ([130, 601], DType::BF16)] {
         let graph = model("m", sizes, dtype);
         let compiled = modules(&graph);
-        (0..14).for_each(|rows| compare(&graph, &compiled, &inputs(&graph, &[rows])));
+        for rows in 0..14 {
+            compare(&graph, &compiled, &inputs(&graph, &[rows]));
+        }
         for graph in ["1", "2", "5"].map(|rows| model(rows, sizes, dtype)) {
             compare(&graph, &modules(&graph), &inputs(&graph, &[]));
         }

@@ -265,7 +265,8 @@ impl Command {
 impl Grad {
     /// The options that say how the graph is loaded.
     pub fn build(&self) -> Build {
-        let (inputs, weights) = (self.inputs.clone(), self.weights.clone());
+        let inputs = self.inputs.clone();
+        let weights = self.weights.clone();
         Build { inputs, weights, sizes: self.sizes.clone(), ..Build::default() }
     }
 }

@@ -55,12 +55,14 @@ impl Expected {
             let drift = unrounded
                 .as_ref()
                 .map_or(0.0, |exact| relative_error(&tensor.to_f64(), &exact.to_f64()));
-            let (tolerance, unrounded) = match is_counted(tensor.dtype()) {
-                true if tensor.dtype().is_float() || is_quantized(graph, *value) => (FLIPS, None),
-                true => (0.0, None),
-                false if drift.is_finite() => (least.max(2.0 * drift), unrounded),
+            let may_flip = tensor.dtype().is_float() || is_quantized(graph, *value);
+            let (tolerance, unrounded) = if is_counted(tensor.dtype()) {
+                (if may_flip { FLIPS } else { 0.0 }, None)
+            } else if drift.is_finite() {
+                (least.max(2.0 * drift), unrounded)
+            } else {
                 // From an exact zero, twice as far as the interpreter is within all of its result.
-                false => (1.0, None),
+                (1.0, None)
             };
             Self { name: name.clone(), tensor, tolerance, unrounded }
         });
@@ -99,7 +101,8 @@ impl Expected {
         let wrong = izip!(&expected, found).positions(|(&a, &b)| !are_alike(a, b)).collect_vec();
         if let Some(&first) = wrong.first() {
             let example = self.element(first, expected[first], found[first]);
-            let (wrong, all) = (wrong.len(), found.len());
+            let wrong = wrong.len();
+            let all = found.len();
             return Err(format!(
                 "NaNs or infinities differ in {wrong} of {all} elements, first {example}"
             ));
@@ -109,7 +112,8 @@ impl Expected {
             Some(unrounded) => (unrounded.to_f64(), " from the unrounded result"),
             None => (expected, ""),
         };
-        let (error, tolerance) = (relative_error(found, &reference), self.tolerance);
+        let error = relative_error(found, &reference);
+        let tolerance = self.tolerance;
         let measure = format!("relative error {error:.1e}{origin}");
         if error <= tolerance {
             return Ok(format!("{measure}, within {tolerance:.1e}"));
@@ -152,13 +156,13 @@ fn is_counted(dtype: DType) -> bool {
 }
 
 fn codes(tensor: &Tensor) -> Vec<i128> {
-    match tensor.dtype().is_float() {
-        // Every NaN is as good as another.
-        true => izip!(tensor.bytes(), tensor.to_f64())
-            .map(|(&code, x)| if x.is_nan() { 0x7f } else { code.into() })
-            .collect(),
-        false => tensor.to_i128(),
+    if !tensor.dtype().is_float() {
+        return tensor.to_i128();
     }
+    // Every NaN is as good as another.
+    izip!(tensor.bytes(), tensor.to_f64())
+        .map(|(&code, x)| if x.is_nan() { 0x7f } else { code.into() })
+        .collect()
 }
 
 fn is_quantized(graph: &Graph, value: Value) -> bool {
@@ -175,7 +179,8 @@ pub(crate) fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
     let finite = izip!(found, expected).filter(|(a, b)| a.is_finite() && b.is_finite());
     // Scaled, because the squares of large or small f64s overflow or vanish.
     let scale = finite.clone().map(|(a, b)| a.abs().max(b.abs())).fold(f64::MIN_POSITIVE, f64::max);
-    let (mut gap, mut norm) = (0.0, 0.0);
+    let mut gap = 0.0;
+    let mut norm = 0.0;
     for (found, expected) in finite.map(|(a, b)| (a / scale, b / scale)) {
         gap += (found - expected).powi(2);
         norm += expected.powi(2);
@@ -185,9 +190,12 @@ pub(crate) fn relative_error(found: &[f64], expected: &[f64]) -> f64 {
 
 /// Runs the graph with f64 in place of every float type, and with no trip through a quantised format.
 fn interpret_in_f64(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    let widen = |graph: &mut Graph, value| match graph.ty(value).dtype.is_float() {
-        true => graph.add(Op::Cast { to: DType::F64 }, &[value]),
-        false => Ok(value),
+    let widen = |graph: &mut Graph, value| {
+        if graph.ty(value).dtype.is_float() {
+            graph.add(Op::Cast { to: DType::F64 }, &[value])
+        } else {
+            Ok(value)
+        }
     };
     let mut sources = HashMap::new();
     let wide = graph.rebuild(|wide, value, args| {

@@ -116,7 +116,7 @@ impl Build {
 
     fn needs_code(&self) -> Option<String> {
         let message = "--backend interp generates no code; it serves run, bench and check";
-        self.is_interpreted().then(|| message.into())
+        if self.is_interpreted() { Some(message.into()) } else { None }
     }
 
     fn needs_backend_of(&self, stage: Emit) -> Option<String> {
@@ -130,7 +130,11 @@ impl Build {
 
     fn needs_one_target(&self) -> Option<String> {
         let count = self.targets.iter().unique().count();
-        (count > 1).then(|| format!("expected one --target to show, but found {count}"))
+        if count > 1 {
+            Some(format!("expected one --target to show, but found {count}"))
+        } else {
+            None
+        }
     }
 }
 

@@ -148,7 +148,8 @@ impl Golden {
             }
         }
         let sizes = self.fixed.sizes.iter().cloned().collect();
-        let (origin, wrt) = (self.origin.clone(), self.fixed.wrt.clone());
+        let origin = self.origin.clone();
+        let wrt = self.fixed.wrt.clone();
         let header = Header {
             version: VERSION,
             origin,
@@ -239,6 +240,10 @@ impl Fusion {
     /// A unified diff, unless the two are equal.
     pub fn difference(&self, found: &Self) -> Option<String> {
         let diff = TextDiff::from_lines(&self.0, &found.0);
-        (self.0 != found.0).then(|| diff.unified_diff().header("expected", "found").to_string())
+        if self.0 != found.0 {
+            Some(diff.unified_diff().header("expected", "found").to_string())
+        } else {
+            None
+        }
     }
 }

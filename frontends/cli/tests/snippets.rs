@@ -48,7 +48,8 @@ fn onnx() -> Result {
 }
 
 fn artifacts() -> Result {
-    let (ids, mask) = (Tensor::new(&[1, 2], &[1i64, 3])?, Tensor::new(&[1, 2], &[1i64, 0])?);
+    let ids = Tensor::new(&[1, 2], &[1i64, 3])?;
+    let mask = Tensor::new(&[1, 2], &[1i64, 0])?;
 
     let module = opweld_runtime::Module::load("model.owa")?;
     let inputs = module.signature().arrange(&[("input_ids", &ids), ("attention_mask", &mask)])?;
@@ -67,7 +68,9 @@ fn cuda() -> Result {
     let graph: Graph = "graph norm(x: f32[rows, 512]) -> (y) { y = rms_norm(x) }".parse()?;
     let artifact = opweld::compile(&graph, &Options::default().target(Target::Sm90))?;
     artifact.save("norm.owa")?;
-    let (rows, values, expected) = (2, [3f32; 1024], [1.0; 1024]);
+    let rows = 2;
+    let values = [3f32; 1024];
+    let expected = [1.0; 1024];
     let tensor = Tensor::new(&[rows, 512], &values)?;
     let inputs = [&tensor];
 
@@ -78,7 +81,8 @@ fn cuda() -> Result {
 
     assert_near(&outputs[0], &expected);
     assert_eq!(traffic.len(), 1);
-    let (own, stream) = (CudaContext::new(0)?.default_stream(), 0);
+    let own = CudaContext::new(0)?.default_stream();
+    let stream = 0;
     let memory = [own.clone_htod(&values)?, own.clone_htod(&values)?];
     let [address, output_address] = memory.each_ref().map(|memory| memory.device_ptr(&own).0);
 

@@ -179,9 +179,10 @@ impl Builder {
 
     pub fn transpose(&mut self, x: Value, perm: impl Into<Vec<usize>>) -> Result<Value> {
         let perm = perm.into();
-        match perm.iter().copied().eq(0..self.rank(x)) {
-            true => Ok(x),
-            false => self.add(Op::Transpose { perm }, &[x]),
+        if perm.iter().copied().eq(0..self.rank(x)) {
+            Ok(x)
+        } else {
+            self.add(Op::Transpose { perm }, &[x])
         }
     }
 
@@ -193,9 +194,10 @@ impl Builder {
         len: Size,
         step: i64,
     ) -> Result<Value> {
-        match start == 0 && step == 1 && self.ty(x).shape.get(axis) == Some(&len) {
-            true => Ok(x),
-            false => self.add(Op::Slice { axis, start, len, step }, &[x]),
+        if start == 0 && step == 1 && self.ty(x).shape.get(axis) == Some(&len) {
+            Ok(x)
+        } else {
+            self.add(Op::Slice { axis, start, len, step }, &[x])
         }
     }
 

@@ -89,7 +89,8 @@ impl Fault {
     }
 
     pub fn at(self, op: &str, node: &str) -> Error {
-        let (op, node) = (op.into(), node.into());
+        let op = op.into();
+        let node = node.into();
         match self {
             Self::Invalid(message) => Error::Node { op, node, message },
             Self::NeedsValue(input) => Error::NeedsValue { op, node, input },

@@ -115,7 +115,8 @@ impl<'m> Importer<'m> {
         scope: &Scope,
         proto: &proto::Node,
     ) -> Result<Vec<Value>, Fault> {
-        let operand = |name: &String| (!name.is_empty()).then(|| scope.get(name)).transpose();
+        let operand =
+            |name: &String| if name.is_empty() { Ok(None) } else { scope.get(name).map(Some) };
         let inputs: Vec<_> = proto.input.iter().map(operand).try_collect()?;
         let uses_a_shape = inputs.iter().flatten().any(|&input| g.is_from_a_shape(input));
         let mut node = Node::new(proto, self.opset, inputs);
@@ -128,9 +129,10 @@ impl<'m> Importer<'m> {
             return Err(Fault::needs_sizes([size]));
         }
         results.iter().try_for_each(|&result| g.graph.check_limits(result))?;
-        match uses_a_shape {
-            true => results.into_iter().map(|result| g.simplified(result)).collect(),
-            false => Ok(results),
+        if uses_a_shape {
+            results.into_iter().map(|result| g.simplified(result)).collect()
+        } else {
+            Ok(results)
         }
     }
 }

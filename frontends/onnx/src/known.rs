@@ -59,7 +59,8 @@ impl Knowledge {
     }
 
     pub fn of(&mut self, graph: &Graph, value: Value) -> Result<Known> {
-        let (mut needed, mut stack) = (BTreeSet::new(), vec![value]);
+        let mut needed = BTreeSet::new();
+        let mut stack = vec![value];
         while let Some(value) = stack.pop() {
             if !self.0.contains_key(&value) && needed.insert(value) {
                 stack.extend(&graph.node(value).args);
@@ -221,7 +222,7 @@ fn elementwise(op: &Op, dtype: DType, operands: &[&Size]) -> Option<Size> {
 
 /// 1 if `a < b` and otherwise 0. It is a constant wherever the comparison can be decided.
 pub(crate) fn less(a: &Size, b: &Size) -> Size {
-    (b - a).maximum(0).minimum(1)
+    b.exceeds(a)
 }
 
 fn differs(a: &Size, b: &Size) -> Size {

@@ -56,7 +56,8 @@ impl<'py> Array<'py> {
 
     /// Dense, row-major memory with the values of `object`: its own if that is such, or else a copy.
     pub fn to_read(name: &str, object: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let (py, what) = (object.py(), || format!("input `{name}`"));
+        let py = object.py();
+        let what = || format!("input `{name}`");
         let array = Self::borrow(object, &what)?;
         let copy = match array.framework {
             _ if array.is_dense => return Ok(array),

@@ -3,7 +3,7 @@
 use itertools::{Itertools, izip};
 use opweld::{DType, Device, DeviceMemory, DeviceTensor, Graph, Module, Port, Signature, Tensor};
 use opweld_ir::byte_length;
-use opweld_runtime::{Destination, Lender};
+use opweld_runtime::{Destination, ThreadProvider};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -19,7 +19,7 @@ pub(crate) struct Call<'a, 'py> {
     inputs: Vec<Array<'py>>,
     into: &'a [Option<Bound<'py, PyAny>>],
     framework: Framework,
-    lender: Option<Lender>,
+    provider: Option<ThreadProvider>,
     /// Where the tensors are.
     pub device: Device,
 }
@@ -53,8 +53,9 @@ impl<'a, 'py> Call<'a, 'py> {
         // If the inputs are on several devices, the runtime says so.
         let found = inputs.iter().map(|array| array.device).find(|&device| device != Device::Cpu);
         let device = found.or(gpu.map(Device::Cuda)).unwrap_or(Device::Cpu);
-        let (outputs, lender) = (signature.outputs(), as_torch.then(threads::of_pytorch).flatten());
-        Ok(Self { py: objects.py(), outputs, inputs, into, framework, lender, device })
+        let outputs = signature.outputs();
+        let provider = if as_torch { threads::of_pytorch() } else { None };
+        Ok(Self { py: objects.py(), outputs, inputs, into, framework, provider, device })
     }
 
     pub fn run(self, module: &Module) -> PyResult<Objects<'py>> {
@@ -62,7 +63,7 @@ impl<'a, 'py> Call<'a, 'py> {
             return self.enqueue(module);
         }
         let types = self.inputs.iter().map(|array| (array.dtype, &array.shape[..]));
-        let mut call = module.prepare_with(self.lender, types).map_err(error)?;
+        let mut call = module.prepare_with(self.provider, types).map_err(error)?;
         let outputs = self.provide(call.output_shapes().iter().map(Vec::as_slice))?;
         let to =
             |output: &Output| Destination { start: output.start, is_fresh: output.given.is_none() };
@@ -172,7 +173,8 @@ impl<'a, 'py> Call<'a, 'py> {
     }
 
     fn allocate(&self, port: &Port, shape: &[usize]) -> PyResult<Output<'py>> {
-        let (dtype, device) = (port.ty.dtype, self.device);
+        let dtype = port.ty.dtype;
+        let device = self.device;
         let bytes = byte_length(dtype, shape).map_err(error)?;
         let (object, start) = self.framework.allocate(self.py, device, dtype, shape, bytes)?;
         Ok(Output { object, start, given: None })

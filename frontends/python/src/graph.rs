@@ -58,9 +58,10 @@ impl Graph {
     /// `number`, cast to `dtype`.
     fn scalar(&mut self, dtype: &str, number: &Bound<'_, PyAny>) -> PyResult<Typed> {
         let dtype = dtype.parse().map_err(error)?;
-        let tensor = match number.is_instance_of::<PyFloat>() {
-            true => Tensor::from_f64(dtype, &[], &[number.extract()?]),
-            false => Tensor::from_i128(dtype, &[], &[number.extract()?]),
+        let tensor = if number.is_instance_of::<PyFloat>() {
+            Tensor::from_f64(dtype, &[], &[number.extract()?])
+        } else {
+            Tensor::from_i128(dtype, &[], &[number.extract()?])
         };
         let value = self.0.constant(tensor.map_err(error)?);
         Ok(self.typed(value))
@@ -84,7 +85,9 @@ impl Graph {
 
     /// The gradients of `wrt` for the gradient `dy` of `y`, through the nodes that follow all of `wrt`.
     fn gradients(&mut self, y: usize, dy: usize, wrt: Vec<usize>) -> PyResult<Vec<Typed>> {
-        let (y, dy, wrt) = (self.value(y)?, self.value(dy)?, self.values(&wrt)?);
+        let y = self.value(y)?;
+        let dy = self.value(dy)?;
+        let wrt = self.values(&wrt)?;
         let gradients = add_gradients(&mut self.0, y, dy, &wrt).map_err(error)?;
         Ok(gradients.into_iter().map(|value| self.typed(value)).collect())
     }
@@ -96,13 +99,16 @@ impl Graph {
         for (name, position) in outputs {
             whole.output(&name, self.value(position)?);
         }
-        let (mut graph, mut new, live) =
-            (opweld::Graph::new(whole.name()), HashMap::new(), whole.liveness());
+        let mut graph = opweld::Graph::new(whole.name());
+        let mut new = HashMap::new();
+        let live = whole.liveness();
         for value in whole.values().filter(|value| live[value.index()]) {
             let args = whole.node(value).args.iter().map(|arg| new[arg]).collect_vec();
             new.insert(value, graph.copy(whole.node(value), &args));
         }
-        whole.outputs().iter().for_each(|(name, value)| graph.output(name, new[value]));
+        for (name, value) in whole.outputs().iter() {
+            graph.output(name, new[value]);
+        }
         bind_symbols(&mut graph);
         Ok(Self(graph))
     }
@@ -162,7 +168,8 @@ fn add_gradients(
         .copied()
         .unique()
         .collect_vec();
-    let (mut part, mut inner) = (opweld::Graph::new("part"), HashMap::new());
+    let mut part = opweld::Graph::new("part");
+    let mut inner = HashMap::new();
     let name = |value: &Value| value.index().to_string();
     for value in &given {
         inner.insert(*value, part.input(&name(value), graph.ty(*value).clone()));

@@ -42,7 +42,8 @@ fn cuda_target(capability: u32) -> Option<String> {
 
 #[pyfunction]
 fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
-    let (target, kind) = (target.parse().map_err(error)?, kind.parse().map_err(error)?);
+    let target = target.parse().map_err(error)?;
+    let kind = kind.parse().map_err(error)?;
     Ok(opweld::is_faster(target, kind, policy.parse().map_err(error)?))
 }
 

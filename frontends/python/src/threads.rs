@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::num::NonZero;
 use std::sync::OnceLock;
 
-use opweld_runtime::Lender;
+use opweld_runtime::ThreadProvider;
 use pyo3::prelude::*;
 
 type Callback = unsafe extern "C" fn(begin: i64, end: i64, context: *const c_void);
@@ -26,7 +26,7 @@ pub(crate) fn borrow_threads(parallel_for: NonZero<usize>) {
     PARALLEL_FOR.get_or_init(|| (function, std::process::id()));
 }
 
-pub(crate) fn of_pytorch() -> Option<Lender> {
+pub(crate) fn of_pytorch() -> Option<ThreadProvider> {
     PARALLEL_FOR.get().filter(|(_, process)| *process == std::process::id()).and(Some(lend))
 }
 
@@ -52,5 +52,7 @@ fn lend(threads: usize, call: &mut dyn FnMut(), help: &(dyn Fn(usize) + Sync)) {
         unsafe { parallel_for(0, threads as i64, 1, start, std::ptr::from_ref(&tasks).cast()) };
     }
     // If PyTorch could not start the loop, this thread does without help.
-    tasks.call.take().into_iter().for_each(|call| call());
+    if let Some(call) = tasks.call.take() {
+        call();
+    }
 }

@@ -12,7 +12,9 @@ use crate::op::{GELU_CUBIC, gelu_slope};
 impl<'t> Step<'t> {
     /// A step function has no slope, which saves computing whatever would multiply it.
     pub(super) fn unary(&self, op: Unary) -> Option<Term<'t>> {
-        let (x, y, dy) = (self.wide(0), self.y.wide(), self.dy.wide());
+        let x = self.wide(0);
+        let y = self.y.wide();
+        let dy = self.dy.wide();
         let indicator = |op| x.binary(op, 0.0).cast(x.dtype());
         Some(match op {
             Unary::Floor | Unary::Ceil | Unary::Round | Unary::Not => return None,
@@ -32,7 +34,9 @@ impl<'t> Step<'t> {
     }
 
     pub(super) fn binary(&self, op: Binary) -> Term<'t> {
-        let (a, b, dy) = (self.wide(0), self.wide(1), self.dy.wide());
+        let a = self.wide(0);
+        let b = self.wide(1);
+        let dy = self.dy.wide();
         let (own, other) = if self.operand == 0 { (a, b) } else { (b, a) };
         let tie_halved = || a.equals(b).select(dy * 0.5, dy);
         match (op, self.operand) {
@@ -63,7 +67,8 @@ impl<'t> Step<'t> {
     }
 
     pub(super) fn activation(&self, op: &Op) -> Term<'t> {
-        let (x, dy) = (self.wide(0), self.dy.wide());
+        let x = self.wide(0);
+        let dy = self.dy.wide();
         let slope = match op {
             Op::Relu => return self.y.binary(Le, 0.0).select(0.0, self.dy),
             Op::Softplus => x.map(Op::Sigmoid),

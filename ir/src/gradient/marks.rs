@@ -14,7 +14,8 @@ impl Graph {
         let plain = self.rebuild(|graph, value, args| match self.node(value).op {
             Op::StopGradient | Op::WithGradient => Ok(args[0]),
             Op::Upstream => {
-                let (ty, zero) = (self.ty(value), graph.scalar(self.ty(value).dtype, 0.0));
+                let ty = self.ty(value);
+                let zero = graph.scalar(self.ty(value).dtype, 0.0);
                 graph.add(Op::Broadcast { shape: ty.shape.clone() }, &[zero])
             }
             _ => Ok(graph.copy(self.node(value), args)),
@@ -33,7 +34,8 @@ impl<'t> Sweep<'t> {
     /// A call's gradient needs those of all its results, so it waits for the first of them.
     pub(super) fn own_gradient(&mut self, value: Value, dy: Option<Term<'t>>) {
         let args = &self.source.node(value).args;
-        let (upstream, pairs) = (args[1], &args[2..]);
+        let upstream = args[1];
+        let pairs = &args[2..];
         self.arrived.entry(pairs).or_default().extend(dy.map(|dy| (upstream, dy.value)));
         if self.first_results[pairs] != value {
             return;

@@ -30,7 +30,9 @@ pub fn differentiate(source: &Graph, wrt: &[&str]) -> Result<Graph> {
     let tape = Tape { graph: graph.into(), error: Default::default() };
 
     let mut sweep = Sweep::new(source, &tape, &variables);
-    seeds.into_iter().for_each(|(output, seed)| sweep.add(output, tape.term(seed)));
+    for (output, seed) in seeds {
+        sweep.add(output, tape.term(seed));
+    }
     source.values().rev().try_for_each(|value| sweep.step_back(value))?;
 
     let names = gradient_names(wrt, source.outputs().iter().map(|(name, _)| name.as_str()));
@@ -91,9 +93,12 @@ fn gradient_names<'a>(names: &[&str], taken: impl Iterator<Item = &'a str>) -> V
     let mut taken: FxHashSet<_> = taken.map(str::to_owned).collect();
     let plain = names.iter().map(|name| format!("grad_{name}"));
     let plain = plain.map(|name| (taken.insert(name.clone()), name)).collect_vec();
-    let free = |(is_free, name): (bool, String)| match is_free {
-        true => Some(name),
-        false => (2..).map(|n| format!("{name}_{n}")).find(|name| taken.insert(name.clone())),
+    let free = |(is_free, name): (bool, String)| {
+        if is_free {
+            Some(name)
+        } else {
+            (2..).map(|n| format!("{name}_{n}")).find(|name| taken.insert(name.clone()))
+        }
     };
     plain.into_iter().filter_map(free).collect()
 }
@@ -119,7 +124,9 @@ struct Sweep<'t> {
 impl<'t> Sweep<'t> {
     fn new(source: &'t Graph, tape: &'t Tape, variables: &[Value]) -> Self {
         let mut is_active = vec![false; source.values().len()];
-        variables.iter().for_each(|variable| is_active[variable.index()] = true);
+        for variable in variables.iter() {
+            is_active[variable.index()] = true;
+        }
         for value in source.values() {
             let Node { op, args, ty, .. } = source.node(value);
             let depends = |arg: &Value| is_active[arg.index()];
@@ -131,8 +138,8 @@ impl<'t> Sweep<'t> {
                 _ => ty.dtype.is_float() && args.iter().any(depends),
             };
         }
-        let (parts, first_results) =
-            (vec![Vec::new(); is_active.len()], marks::first_results(source));
+        let parts = vec![Vec::new(); is_active.len()];
+        let first_results = marks::first_results(source);
         Self {
             names: unique_names(source),
             source,
@@ -172,7 +179,8 @@ impl<'t> Sweep<'t> {
     }
 
     fn step_back(&mut self, value: Value) -> Result<()> {
-        let (tape, Node { op, name, precision, .. }) = (self.tape, self.source.node(value));
+        let tape = self.tape;
+        let Node { op, name, precision, .. } = self.source.node(value);
         if op.is_given() {
             return Ok(());
         }
@@ -201,8 +209,10 @@ impl<'t> Sweep<'t> {
 /// Rules build what they might need, each for itself. This drops what is unused or repeated, from the
 /// first `forward` values on.
 fn tidied(source: &Graph, forward: usize) -> Graph {
-    let (mut graph, live) = (Graph::new(source.name()), source.liveness());
-    let (mut new, mut known) = (FxHashMap::default(), FxHashMap::default());
+    let mut graph = Graph::new(source.name());
+    let live = source.liveness();
+    let mut new = FxHashMap::default();
+    let mut known = FxHashMap::default();
     for value in source.values() {
         let node = source.node(value);
         let must_stay = value.index() < forward || matches!(node.op, Op::Input(_));
@@ -217,6 +227,8 @@ fn tidied(source: &Graph, forward: usize) -> Graph {
             known.entry(key).or_insert(new[&value]);
         }
     }
-    source.outputs().iter().for_each(|(name, value)| graph.output(name, new[value]));
+    for (name, value) in source.outputs().iter() {
+        graph.output(name, new[value]);
+    }
     graph
 }

@@ -36,12 +36,14 @@ impl<'t> Step<'t> {
 
     /// The parameters are constant along a statistic, so two sums serve all three gradients.
     fn channel_norm(&self, norm: &Norm, [xc, r, _]: [Term<'t>; 3]) -> Term<'t> {
-        let (dy, count) = (self.dy.cast(xc.dtype()), count_along(&norm.shape, &norm.axes));
-        let (s1, s2) = (dy.sum(&norm.axes), (dy * xc).sum(&norm.axes));
+        let dy = self.dy.cast(xc.dtype());
+        let count = count_along(&norm.shape, &norm.axes);
+        let s1 = dy.sum(&norm.axes);
+        let s2 = (dy * xc).sum(&norm.axes);
         match self.operand {
             0 => {
-                let (n, gain) =
-                    (dy.size(count), self.parameter(1, norm.channels).map_or(r, |w| w * r));
+                let n = dy.size(count);
+                let gain = self.parameter(1, norm.channels).map_or(r, |w| w * r);
                 gain * ((dy - s1 / n) - xc * (r * r * s2 / n))
             }
             1 => zero_if_empty(s2 * r, count),
@@ -50,13 +52,16 @@ impl<'t> Step<'t> {
     }
 
     pub(super) fn frozen_norm(&self, axis: usize, eps: Float) -> Term<'t> {
-        let (x, dy) = (self.wide(0), self.dy.wide());
+        let x = self.wide(0);
+        let dy = self.dy.wide();
         let statistic = |position: usize| self.args[position].cast(x.dtype()).along(axis, x);
-        let (xc, variance) = (x - statistic(1), statistic(2));
+        let xc = x - statistic(1);
+        let variance = statistic(2);
         let [r] = x.expanding(|e| Ok([e.inverse_deviation(variance.value, eps)?]));
         let gain = self.parameter(3, Some(axis)).map_or(r, |w| w * r);
         let axes = all_but(axis, 0..x.rank());
-        let (s1, s2) = (dy.sum(&axes), (dy * xc).sum(&axes));
+        let s1 = dy.sum(&axes);
+        let s2 = (dy * xc).sum(&axes);
         let gradient = match self.operand {
             0 => return dy * gain,
             1 => -(s1 * gain),
@@ -69,7 +74,8 @@ impl<'t> Step<'t> {
 
     pub(super) fn running_statistic(&self, op: &Op, axis: usize, momentum: Float) -> Term<'t> {
         let x = self.wide(0);
-        let (dy, axes) = (self.dy.cast(x.dtype()), all_but(axis, 0..x.rank()));
+        let dy = self.dy.cast(x.dtype());
+        let axes = all_but(axis, 0..x.rank());
         let n = x.size(count_along(&x.shape(), &axes));
         if self.operand == 1 {
             return n.binary(Gt, 0.0).select(dy * (1.0 - momentum.get()), dy);
@@ -99,8 +105,9 @@ impl<'t> Step<'t> {
 
 /// The statistics of no elements are NaN, and must not reach a parameter.
 fn zero_if_empty(gradient: Term<'_>, count: Size) -> Term<'_> {
-    match (&count - 1).is_never_negative() {
-        true => gradient,
-        false => gradient.only_if(gradient.size(count).binary(Gt, 0.0)),
+    if (&count - 1).is_never_negative() {
+        gradient
+    } else {
+        gradient.only_if(gradient.size(count).binary(Gt, 0.0))
     }
 }

@@ -11,7 +11,9 @@ use crate::{DType, Float, NanRows, Op, Reduction, Size};
 
 impl<'t> Step<'t> {
     pub(super) fn matmul(&self) -> Term<'t> {
-        let (mut a, mut b, mut dy) = (self.args[0].shape(), self.args[1].shape(), self.dy.shape());
+        let mut a = self.args[0].shape();
+        let mut b = self.args[1].shape();
+        let mut dy = self.dy.shape();
         if b.len() == 1 {
             b.push(1.into());
             dy.push(1.into());
@@ -20,7 +22,9 @@ impl<'t> Step<'t> {
             a.insert(0, 1.into());
             dy.insert(dy.len() - 1, 1.into());
         }
-        let (a, b, dy) = (self.args[0].reshape(a), self.args[1].reshape(b), self.dy.reshape(dy));
+        let a = self.args[0].reshape(a);
+        let b = self.args[1].reshape(b);
+        let dy = self.dy.reshape(dy);
         let gradient = match self.operand {
             0 => summed_product(dy, b.transposed(), &a.shape()),
             _ => summed_product(a.transposed(), dy, &b.shape()),
@@ -31,7 +35,10 @@ impl<'t> Step<'t> {
     /// The weights are computed again, since the forward kernel never stores them.
     pub(super) fn attention(&self, scale: Option<Float>, causal: bool, nan: NanRows) -> Term<'t> {
         let args = self.args.iter().map(|arg| arg.wide()).collect_vec();
-        let (q, k, v, dy) = (args[0], args[1], args[2], self.dy.wide());
+        let q = args[0];
+        let k = args[1];
+        let v = args[2];
+        let dy = self.dy.wide();
         let values = args.iter().map(|arg| arg.value).collect_vec();
         let [scores, scale] = q.expanding(|e| e.scores(&values, scale, causal));
         let weights = attention_weights(scores, nan);
@@ -43,8 +50,11 @@ impl<'t> Step<'t> {
         let mut d_scores = through_softmax(weights, d_weights, weights.rank().saturating_sub(1));
         // A hidden score has no gradient. Its zero weight sees to that, unless the row is NaN.
         if nan == NanRows::Keep {
-            let triangle =
-                causal.then(|| q.expanding(|e| Ok([e.lower_triangle(scores.value)?]))[0]);
+            let triangle = if causal {
+                Some(q.expanding(|e| Ok([e.lower_triangle(scores.value)?]))[0])
+            } else {
+                None
+            };
             let mask = args.get(3).copied().filter(|mask| mask.dtype() == DType::Bool);
             d_scores = chain(triangle, mask).fold(d_scores, Term::only_if);
         }
@@ -101,8 +111,11 @@ pub(super) fn summed_product<'t>(a: Term<'t>, b: Term<'t>, shape: &[Size]) -> Te
     let stacked = |x: Term<'t>| {
         let mut full =
             [vec![1.into(); (batch.len() + 2).saturating_sub(x.rank())], x.shape()].concat();
-        summed.iter().for_each(|&axis| full[axis] = batch[axis].clone());
-        let (rows, columns) = (batch.len(), batch.len() + 1);
+        for &axis in summed.iter() {
+            full[axis] = batch[axis].clone();
+        }
+        let rows = batch.len();
+        let columns = batch.len() + 1;
         let height = Size::product(chain(&summed, [&rows]).map(|&axis| &full[axis]));
         let sizes = kept.iter().map(|&axis| full[axis].clone());
         let stack = chain(sizes, [height, full[columns].clone()]).collect();

@@ -7,8 +7,11 @@ use crate::{DType, Op, Reduction, Size, Update};
 impl<'t> Step<'t> {
     pub(super) fn reduce(&self, kind: Reduction, axes: &[usize]) -> Term<'t> {
         let x = self.wide(0);
-        let (shape, mut kept) = (x.shape(), x.shape());
-        axes.iter().for_each(|&axis| kept[axis] = 1.into());
+        let shape = x.shape();
+        let mut kept = x.shape();
+        for &axis in axes.iter() {
+            kept[axis] = 1.into();
+        }
         let dy = self.dy.wide().reshape(kept.clone());
         match kind {
             Reduction::Sum => self.dy.reshape(kept).broadcast(shape),
@@ -40,7 +43,10 @@ impl<'t> Step<'t> {
     }
 
     pub(super) fn scatter(&self, axis: usize, update: Update) -> Term<'t> {
-        let (x, indices, updates, dy) = (self.wide(0), self.args[1], self.wide(2), self.dy.wide());
+        let x = self.wide(0);
+        let indices = self.args[1];
+        let updates = self.wide(2);
+        let dy = self.dy.wide();
         let scatter = |update, x: Term<'t>, updates| {
             x.with(Op::Scatter { axis, update }, &[indices, updates])
         };

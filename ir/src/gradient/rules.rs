@@ -14,7 +14,8 @@ pub(super) struct Step<'t> {
 impl<'t> Step<'t> {
     /// `None` stands for zeros. The caller sums over broadcast axes and rounds to the operand's dtype.
     pub fn gradient(&self, op: &Op) -> Option<Term<'t>> {
-        let (dy, shape) = (self.dy, self.args[self.operand].shape());
+        let dy = self.dy;
+        let shape = self.args[self.operand].shape();
         Some(match *op {
             Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
             Op::Argmax { .. } | Op::Argmin { .. } | Op::StopGradient | Op::Upstream => return None,

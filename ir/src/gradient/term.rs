@@ -69,7 +69,8 @@ impl<'t> Term<'t> {
         self,
         build: impl FnOnce(&mut Expansion) -> Result<[Value; N], GraphError>,
     ) -> [Self; N] {
-        let (dtype, graph) = (self.dtype(), &self.tape.graph);
+        let dtype = self.dtype();
+        let graph = &self.tape.graph;
         let values = build(&mut Expansion { graph: &mut graph.borrow_mut(), dtype });
         let values = values.map_err(|error| self.tape.error.set(error));
         values.unwrap_or([self.value; N]).map(|value| self.tape.term(value))
@@ -90,7 +91,8 @@ impl<'t> Term<'t> {
 
     pub fn binary(self, op: Binary, other: impl Operand<'t>) -> Self {
         let other = other.beside(self);
-        let (a, b) = (self.unstretched(), other.unstretched());
+        let a = self.unstretched();
+        let b = other.unstretched();
         let shape = |a: Self, b: Self| broadcast_shapes(&a.shape(), &b.shape());
         let fits = |&(a, b): &(Self, Self)| shape(a, b) == shape(self, other);
         let (a, b) = [(a, other), (self, b)].into_iter().find(fits).unwrap_or((self, other));
@@ -208,9 +210,10 @@ impl<'t> Term<'t> {
     /// The adjoint of broadcasting from `shape`: one sum, which is not rounded to a half float.
     pub fn sum_to(self, shape: &[Size]) -> Self {
         let axes = stretched_axes(shape, &self.shape());
-        let sum = match axes.is_empty() {
-            true => self,
-            false => self.wide().map(Op::Reduce { kind: Reduction::Sum, axes, keep: false }),
+        let sum = if axes.is_empty() {
+            self
+        } else {
+            self.wide().map(Op::Reduce { kind: Reduction::Sum, axes, keep: false })
         };
         sum.reshape(shape.to_vec())
     }

@@ -111,7 +111,8 @@ impl<'t> Step<'t> {
     }
 
     pub(super) fn pool(&self, op: &Op, lens: &[Size], steps: Steps) -> Term<'t> {
-        let (x, shape) = (self.args[0], self.args[0].shape());
+        let x = self.args[0];
+        let shape = self.args[0].shape();
         let [windows] = x.expanding(|e| Ok([e.windows(x.value, lens, steps)?]));
         let kept = [self.y.shape(), vec![1.into(); lens.len()]].concat();
         let dy = self.dy.wide().reshape(kept.clone());
@@ -121,7 +122,8 @@ impl<'t> Step<'t> {
         };
         (0..lens.len()).rev().fold(shares, |shares, number| {
             let axis = shape.len() - lens.len() + number;
-            let (stride, dilation) = (step_at(steps.0, number), step_at(steps.1, number));
+            let stride = step_at(steps.0, number);
+            let dilation = step_at(steps.1, number);
             shares.map(Op::Unwindow { axis, size: shape[axis].clone(), stride, dilation })
         })
     }

@@ -155,7 +155,8 @@ pub(super) fn binary<W: Wide>(
     dtype: DType,
     shape: &[usize],
 ) -> Result {
-    let (a, b) = (W::read(&broadcast(a, shape)?), W::read(&broadcast(b, shape)?));
+    let a = W::read(&broadcast(a, shape)?);
+    let b = W::read(&broadcast(b, shape)?);
     W::write(dtype, shape, &a.into_iter().zip(b).map(|(a, b)| a.binary(op, b)).collect::<Vec<_>>())
 }
 
@@ -185,7 +186,8 @@ pub(super) fn reduce<W: Wide>(
 }
 
 pub(super) fn matmul<W: Wide>(a: &Tensor, b: &Tensor, shape: &[usize]) -> Result {
-    let (a_is_matrix, b_is_matrix) = (a.shape().len() > 1, b.shape().len() > 1);
+    let a_is_matrix = a.shape().len() > 1;
+    let b_is_matrix = b.shape().len() > 1;
     let batch = &shape[..shape.len() - usize::from(a_is_matrix) - usize::from(b_is_matrix)];
     let m = if a_is_matrix { shape[batch.len()] } else { 1 };
     let n = if b_is_matrix { shape[shape.len() - 1] } else { 1 };

@@ -18,7 +18,8 @@ impl Minifloat {
     }
 
     pub(super) fn value(self, code: u8) -> f32 {
-        let (magnitude, mantissa_bits) = (code & (self.sign_bit() - 1), self.mantissa_bits());
+        let magnitude = code & (self.sign_bit() - 1);
+        let mantissa_bits = self.mantissa_bits();
         // The subnormals and the first binade have the same spacing.
         let binade = (i64::from(magnitude) >> mantissa_bits).max(1) - 1;
         let units = i64::from(magnitude) - (binade << mantissa_bits);

@@ -41,10 +41,9 @@ pub fn interpret_with(
     let needed = || graph.values().filter(|value| live[value.index()]);
     let mut uses = vec![0usize; live.len()];
     let outputs = graph.outputs().iter().map(|(_, value)| value);
-    needed()
-        .flat_map(|value| &graph.node(value).args)
-        .chain(outputs.clone())
-        .for_each(|arg| uses[arg.index()] += 1);
+    for arg in needed().flat_map(|value| &graph.node(value).args).chain(outputs.clone()) {
+        uses[arg.index()] += 1;
+    }
 
     let mut tensors: Vec<Option<Tensor>> = vec![None; live.len()];
     for value in needed() {
@@ -100,7 +99,8 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
         }
         // An adjoint adds each entry to the element that the op itself would have taken it from.
         Op::Unpad { pads, mode } => {
-            let (pads, nowhere) = (amounts(pads, bindings)?, Tensor::new(&[], &[-1i64])?);
+            let pads = amounts(pads, bindings)?;
+            let nowhere = Tensor::new(&[], &[-1i64])?;
             let sources = movement::pad(
                 &movement::offsets(shape)?,
                 Some(&nowhere),

@@ -41,12 +41,14 @@ fn rearranged(
         };
         let offsets = axis.iter().map(|&offset| Some(base? + offset?));
         if inner.is_empty() {
-            to.chunks_exact_mut(N)
-                .zip(offsets)
-                .for_each(|(to, offset)| to.copy_from_slice(element(offset)));
+            for (to, offset) in to.chunks_exact_mut(N).zip(offsets) {
+                to.copy_from_slice(element(offset));
+            }
         } else {
             let parts = to.chunks_exact_mut(to.len() / axis.len());
-            parts.zip(offsets).for_each(|(to, offset)| copy::<N>(from, to, inner, offset, fill));
+            for (to, offset) in parts.zip(offsets) {
+                copy::<N>(from, to, inner, offset, fill);
+            }
         }
     }
     let width = x.dtype().bytes();
@@ -66,9 +68,9 @@ fn rearranged(
 /// The i64 tensor that holds each element's own offset.
 pub(super) fn offsets(shape: &[usize]) -> Result {
     Tensor::filled(DType::I64, shape, |to| {
-        to.chunks_exact_mut(8)
-            .zip(0i64..)
-            .for_each(|(to, offset)| to.copy_from_slice(&offset.to_le_bytes()))
+        for (to, offset) in to.chunks_exact_mut(8).zip(0i64..) {
+            to.copy_from_slice(&offset.to_le_bytes());
+        }
     })
 }
 
@@ -129,7 +131,8 @@ pub(super) fn pad(
                 Some(j.min(2 * n - 1 - j))
             }
             PadMode::Circular => {
-                let (first, end) = ((-before).max(0), n + after.min(0));
+                let first = (-before).max(0);
+                let end = n + after.min(0);
                 Some(first + (i - first).rem_euclid(end - first))
             }
         };
@@ -147,8 +150,8 @@ pub(super) fn window(
     rearranged(x, shape, None, || {
         let mut axes = axes_of(x);
         let every = |step, count| axes[axis].iter().copied().step_by(step).take(count).collect();
-        let (starts, entries) =
-            (every(stride, shape[axis]), every(dilation, shape[shape.len() - 1]));
+        let starts = every(stride, shape[axis]);
+        let entries = every(dilation, shape[shape.len() - 1]);
         axes[axis] = starts;
         axes.push(entries);
         axes
@@ -170,8 +173,9 @@ pub(super) fn concat(parts: &[&Tensor], axis: usize, shape: &[usize]) -> Result 
 }
 
 pub(super) fn select(condition: &Tensor, yes: &Tensor, no: &Tensor, shape: &[usize]) -> Result {
-    let (condition, yes, no) =
-        (broadcast(condition, shape)?, broadcast(yes, shape)?, broadcast(no, shape)?);
+    let condition = broadcast(condition, shape)?;
+    let yes = broadcast(yes, shape)?;
+    let no = broadcast(no, shape)?;
     let width = yes.dtype().bytes();
     Tensor::filled(yes.dtype(), shape, |to| {
         for (index, (to, &holds)) in to.chunks_exact_mut(width).zip(condition.bytes()).enumerate() {

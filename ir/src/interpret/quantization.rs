@@ -18,7 +18,8 @@ struct Lines {
 
 impl Lines {
     fn of(shape: &[usize], axis: usize) -> Self {
-        let (outer, inner) = (shape[..axis].iter().product(), shape[axis + 1..].iter().product());
+        let outer = shape[..axis].iter().product();
+        let inner = shape[axis + 1..].iter().product();
         Self { outer, len: shape[axis], inner }
     }
 
@@ -58,9 +59,10 @@ pub(super) fn quantize(
     if shape.contains(&0) {
         return Tensor::zeros(dtype, shape);
     }
-    let (x, lines) = (floats(args[0]), Lines::of(args[0].shape(), blocks.axis));
-    let (len, tensor_scale) =
-        (blocks.len as usize, args.get(1).map_or(1.0, |scale| floats(scale)[0]));
+    let x = floats(args[0]);
+    let lines = Lines::of(args[0].shape(), blocks.axis);
+    let len = blocks.len as usize;
+    let tensor_scale = args.get(1).map_or(1.0, |scale| floats(scale)[0]);
     let mut codes =
         vec![
             0;
@@ -122,7 +124,8 @@ fn mx(values: &[f32], kind: Minifloat, rule: ScaleRule) -> Block {
 }
 
 fn nvfp4(values: &[f32], tensor_scale: f32) -> Block {
-    let (kind, amax) = (Minifloat::E4M3, greatest(values.iter().map(|x| x.abs())));
+    let kind = Minifloat::E4M3;
+    let amax = greatest(values.iter().map(|x| x.abs()));
     let wanted = amax / Minifloat::E2M1.largest() / tensor_scale;
     let scale = kind.value(kind.code(wanted.clamp(1.0 / 64.0, kind.largest())));
     let factor = 1.0 / tensor_scale / scale;
@@ -132,7 +135,8 @@ fn nvfp4(values: &[f32], tensor_scale: f32) -> Block {
 /// The end of the range that is further from zero has code 0, and zero has a code of its own.
 fn affine(values: &[f32], bits: i64) -> Block {
     let levels = ((1 << bits) - 1) as f32;
-    let (min, max) = (-greatest(values.iter().map(|x| -x)), greatest(values.iter().copied()));
+    let min = -greatest(values.iter().map(|x| -x));
+    let max = greatest(values.iter().copied());
     let step = greatest([(max - min) / levels, 1e-7].into_iter());
     let (edge, step) = if min.abs() > max.abs() { (min, step) } else { (max, -step) };
     let (scale, bias) = match (edge / step).round_ties_even() {
@@ -158,11 +162,11 @@ pub(super) fn dequantize(
     if shape.contains(&0) {
         return Tensor::zeros(to, shape);
     }
-    let (lines, third) =
-        (Lines::of(shape, blocks.axis), args.get(2).map_or(Vec::new(), |arg| floats(arg)));
+    let lines = Lines::of(shape, blocks.axis);
+    let third = args.get(2).map_or(Vec::new(), |arg| floats(arg));
     let value = |index| {
-        let ((byte, shift), block) =
-            (lines.code_place(index, format), lines.offset(index, blocks.len as usize));
+        let (byte, shift) = lines.code_place(index, format);
+        let block = lines.offset(index, blocks.len as usize);
         let code = (args[0].bytes()[byte] >> shift) & (u8::MAX >> (8 - format.bits()));
         f64::from(match format.minifloat() {
             Some(kind) if format.is_mx() => kind.value(code) * power(scales[block] as u8),

@@ -104,9 +104,10 @@ impl Builder {
 
     /// `value` as any type but an address.
     pub fn integer(&self, scalar: Scalar, value: i64) -> Val<'_> {
-        match scalar.is_float() {
-            true => self.float(scalar, value as f64),
-            false => self.pure(Instruction::Constant(value as u64), Ty { scalar, lanes: 1 }, &[]),
+        if scalar.is_float() {
+            self.float(scalar, value as f64)
+        } else {
+            self.pure(Instruction::Constant(value as u64), Ty { scalar, lanes: 1 }, &[])
         }
     }
 
@@ -136,7 +137,9 @@ impl Builder {
         body: impl FnOnce(Val<'b>),
     ) {
         let zero = self.index(0);
-        let (start, end, step) = (start.like(zero), end.like(zero), step.like(zero));
+        let start = start.like(zero);
+        let end = end.like(zero);
+        let step = step.like(zero);
         if let (Some(first), Some(end), Some(step)) =
             (start.as_integer(), end.as_integer(), step.as_integer())
         {
@@ -164,7 +167,8 @@ impl Builder {
             Some(0) => otherwise(),
             Some(_) => then(),
             None => {
-                let (then, otherwise) = (self.block(then), self.block(otherwise));
+                let then = self.block(then);
+                let otherwise = self.block(otherwise);
                 self.push(Statement::If { condition: condition.reg, then, otherwise });
             }
         }

@@ -109,9 +109,10 @@ impl Builder {
 
     fn gpu(&self, op: GpuOp, ty: Ty, operands: &[Val<'_>]) -> Val<'_> {
         let instruction = Instruction::Gpu(op, operands.iter().map(|value| value.reg).collect());
-        match op.is_collective() {
-            true => self.ordered(instruction, ty),
-            false => self.pure(instruction, ty, operands),
+        if op.is_collective() {
+            self.ordered(instruction, ty)
+        } else {
+            self.pure(instruction, ty, operands)
         }
     }
 }
@@ -176,7 +177,8 @@ impl<'b> Val<'b> {
             [a, b] if a.lanes() == 1 => a.splat(2).shuffle(b.splat(2), [0, 2].into_iter()),
             _ => {
                 let (front, back) = parts.split_at(parts.len() / 2);
-                let (front, back) = (Self::vector(front), Self::vector(back));
+                let front = Self::vector(front);
+                let back = Self::vector(back);
                 front.shuffle(back, 0..2 * front.lanes())
             }
         }

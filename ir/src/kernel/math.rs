@@ -49,16 +49,10 @@ impl<'b> Val<'b> {
 
     fn format(self) -> Format {
         const SHORT: f64 = LN_2 as f32 as f64;
-        match self.is_single() {
-            true => Format {
-                integer: Scalar::I32,
-                mantissa: 23,
-                bias: 127,
-                ln_2: (SHORT, LN_2 - SHORT),
-            },
-            false => {
-                Format { integer: Scalar::I64, mantissa: 52, bias: 1023, ln_2: (LN_2, LN_2_REST) }
-            }
+        if self.is_single() {
+            Format { integer: Scalar::I32, mantissa: 23, bias: 127, ln_2: (SHORT, LN_2 - SHORT) }
+        } else {
+            Format { integer: Scalar::I64, mantissa: 52, bias: 1023, ln_2: (LN_2, LN_2_REST) }
         }
     }
 
@@ -103,9 +97,10 @@ impl<'b> Val<'b> {
 
     /// exp(self) - 1, for |self| <= ln(2) / 2.
     fn exp_m1_of_small(self) -> Self {
-        let curve = match self.is_single() {
-            true => self.polynomial(EXP),
-            false => self.polynomial((2..15).map(|n| 1.0 / factorial(n))),
+        let curve = if self.is_single() {
+            self.polynomial(EXP)
+        } else {
+            self.polynomial((2..15).map(|n| 1.0 / factorial(n)))
         };
         curve.mul_add(self * self, self)
     }
@@ -131,7 +126,8 @@ impl<'b> Val<'b> {
     pub fn exp_of_nonpositive(self) -> Self {
         let Format { mantissa, bias, .. } = self.format();
         // The exponent is raised until the last product, which reaches the subnormals.
-        let (headroom, vanishes) = (mantissa + 8, self.lt(-(bias + mantissa) as f64 * LN_2));
+        let headroom = mantissa + 8;
+        let vanishes = self.lt(-(bias + mantissa) as f64 * LN_2);
         let (scale, p) = vanishes.select(0.like(self), self).exp_as_product(headroom);
         vanishes.select(0.like(self), p.mul_add(scale, scale) * 2f64.powi(-headroom as i32))
     }
@@ -182,9 +178,10 @@ impl<'b> Val<'b> {
     }
 
     pub fn erf(self) -> Self {
-        let (near, limit) = match self.is_single() {
-            true => (self * (self * self).polynomial(ERF), 0.75),
-            false => (self.erf_series(), 1.0),
+        let (near, limit) = if self.is_single() {
+            (self * (self * self).polynomial(ERF), 0.75)
+        } else {
+            (self.erf_series(), 1.0)
         };
         self.abs().lt(limit).select(near, (1.like(self) - self.abs().upper_tail()).flipped_by(self))
     }

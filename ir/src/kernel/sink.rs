@@ -11,7 +11,8 @@ use super::{Instruction, Reg, Statement};
 type Users = FxHashMap<Reg, Option<(usize, bool)>>;
 
 pub(super) fn sink(block: &mut Vec<Statement>) {
-    let (mut users, mut kept) = (Users::default(), Vec::new());
+    let mut users = Users::default();
+    let mut kept = Vec::new();
     // For each side of each `If`, what moves into it, the last first.
     let mut sunk = FxHashMap::<_, Vec<_>>::default();
     for mut statement in std::mem::take(block).into_iter().rev() {
@@ -63,7 +64,9 @@ fn note_all(block: &[Statement], users: &mut Users, place: Option<(usize, bool)>
         note(statement, users, place);
         match statement {
             Statement::If { then, otherwise, .. } => {
-                [then, otherwise].into_iter().for_each(|side| note_all(side, users, place))
+                for side in [then, otherwise] {
+                    note_all(side, users, place);
+                }
             }
             Statement::Loop { body, .. } => note_all(body, users, place),
             _ => {}
@@ -99,7 +102,9 @@ fn note(statement: &Statement, users: &mut Users, place: Option<(usize, bool)>) 
         Statement::Let(_, Fma(a, b, c) | DotPairs(a, b, c) | Select(a, b, c))
         | Statement::Loop { start: a, end: b, step: c, .. } => used(&[a, b, c].map(Some)),
         Statement::Let(_, Gpu(_, ref operands)) | Statement::Gpu(_, ref operands) => {
-            operands.iter().for_each(|&operand| used(&[Some(operand)]))
+            for &operand in operands.iter() {
+                used(&[Some(operand)]);
+            }
         }
         Statement::Let(_, Load { address, mask }) => used(&[Some(address), mask]),
         Statement::Store { address, value, mask } => used(&[Some(address), Some(value), mask]),

@@ -199,9 +199,10 @@ impl<'b> Val<'b> {
     /// `self * factor + addend`, rounded once.
     pub fn mul_add(self, factor: impl Operand<'b>, addend: impl Operand<'b>) -> Self {
         let operands = [self, factor.like(self), addend.like(self)];
-        match self.scalar().is_float() {
-            true => Self::lanewise(self.scalar(), operands, |[a, b, c]| Instruction::Fma(a, b, c)),
-            false => self * factor + addend,
+        if self.scalar().is_float() {
+            Self::lanewise(self.scalar(), operands, |[a, b, c]| Instruction::Fma(a, b, c))
+        } else {
+            self * factor + addend
         }
     }
 
@@ -298,7 +299,8 @@ impl<'b> Val<'b> {
 
     /// Transposes as many vectors as each has lanes, by zipping halves log2(lanes) times.
     pub fn transpose(mut rows: Vec<Self>) -> Vec<Self> {
-        let (lanes, half) = (rows.len(), rows.len() / 2);
+        let lanes = rows.len();
+        let half = rows.len() / 2;
         for _ in 0..lanes.ilog2() {
             let zip = |row: usize| {
                 let picks = (0..lanes).map(|lane| row % 2 * half + lane / 2 + lane % 2 * lanes);

@@ -407,7 +407,9 @@ impl Op {
             }
             _ => Vec::new(),
         };
-        sizes.into_iter().for_each(|size| *size = change(size));
+        for size in sizes {
+            *size = change(size);
+        }
         op
     }
 

@@ -88,7 +88,8 @@ impl Builder<'_> {
 
     fn query(&self, scope: &Scope, name: &str, args: &[Attribute], span: &Span) -> Result<Json> {
         if !QUERIES.contains(&name) {
-            let (all, hint) = (QUERIES.join(", "), suggestion(name, QUERIES.into_iter()));
+            let all = QUERIES.join(", ");
+            let hint = suggestion(name, QUERIES.into_iter());
             return Err(
                 self.error(span, format!("expected one of {all}, but found `{name}`{hint}"))
             );
@@ -108,7 +109,8 @@ impl Builder<'_> {
             ("rank", []) => Ok(json!(ty.rank())),
             ("shape", []) => Ok(json!(ty.shape)),
             ("size", [axis]) => {
-                let (rank, axis) = (ty.rank() as i64, self.size(scope, axis)?);
+                let rank = ty.rank() as i64;
+                let axis = self.size(scope, axis)?;
                 match axis.as_constant().filter(|axis| (-rank..rank).contains(axis)) {
                     Some(axis) => Ok(json!(ty.shape[axis.rem_euclid(rank) as usize])),
                     None => Err(self.error(span, format!("axis {axis} is out of range for {ty}"))),

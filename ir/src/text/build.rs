@@ -69,7 +69,8 @@ impl<'f> Builder<'f> {
         }
         if results.len() != names.len() {
             let span = names[0].span.start..names[names.len() - 1].span.end;
-            let (expected, found) = (results.len(), names.len());
+            let expected = results.len();
+            let found = names.len();
             let message =
                 format!("expected a name for each of {expected} result(s), but found {found}");
             return Err(self.error(&span, message));
@@ -129,10 +130,12 @@ impl<'f> Builder<'f> {
         let attributes: Attributes = (call.attributes.iter())
             .map(|(key, attribute)| Ok((key.text.clone(), self.attribute(scope, attribute)?)))
             .collect::<Result<_>>()?;
-        let (name, args) = (&*call.callee.text, self.typed(&call.callee.text, operands)?);
-        let values = match name == "quantize" && !attributes.contains_key("part") {
-            true => self.all_parts(attributes, &args),
-            false => self.graph.add_spelled(name, attributes, &args).map(|value| vec![value]),
+        let name = &*call.callee.text;
+        let args = self.typed(&call.callee.text, operands)?;
+        let values = if name == "quantize" && !attributes.contains_key("part") {
+            self.all_parts(attributes, &args)
+        } else {
+            self.graph.add_spelled(name, attributes, &args).map(|value| vec![value])
         };
         let verified = |values: Vec<_>| {
             values.iter().try_for_each(|&value| self.graph.verify_sizes(value)).map(|()| values)
@@ -185,7 +188,8 @@ impl<'f> Builder<'f> {
         data: &Data,
         span: &Span,
     ) -> Result<Value> {
-        let (type_span, ty) = (&ty.span, self.ty(scope, ty)?);
+        let type_span = &ty.span;
+        let ty = self.ty(scope, ty)?;
         let shape = ty.static_shape();
         let shape =
             shape.ok_or_else(|| self.error(type_span, "a constant's sizes must be numbers"))?;

@@ -65,7 +65,8 @@ impl<'t> Cursor<'t> {
     }
 
     pub fn literal(&mut self) -> Option<Literal> {
-        let (start, negative) = (self.span().start, *self.peek(0) == Token::Mark("-"));
+        let start = self.span().start;
+        let negative = *self.peek(0) == Token::Mark("-");
         let digits = match *self.peek(usize::from(negative)) {
             Token::Number(number) => number,
             Token::Word(word) if RESERVED.contains(&word) => word,

@@ -159,7 +159,8 @@ impl<'f> Builder<'f> {
         if let Some((key, _)) =
             call.attributes.iter().find(|(key, _)| !keys.clone().contains(&*key.text))
         {
-            let (all, hint) = (keys.clone().join(", "), suggestion(&key.text, keys));
+            let all = keys.clone().join(", ");
+            let hint = suggestion(&key.text, keys);
             let message =
                 format!("{name}: unknown attribute `{}`, expected one of [{all}]{hint}", key.text);
             return Err(self.error(&key.span, message));

@@ -26,9 +26,10 @@ const RESERVED: [&str; 4] = ["true", "false", "inf", "nan"];
 /// `name` as the text form spells it: quoted unless it is a word of ASCII, which every release reads.
 pub(crate) fn identifier(name: &str) -> Cow<'_, str> {
     let is_word = name.starts_with(tokens::starts_word) && name.chars().all(tokens::continues_word);
-    match is_word && name.is_ascii() && !RESERVED.contains(&name) {
-        true => name.into(),
-        false => serde_json::Value::from(name).to_string().into(),
+    if is_word && name.is_ascii() && !RESERVED.contains(&name) {
+        name.into()
+    } else {
+        serde_json::Value::from(name).to_string().into()
     }
 }
 

@@ -25,7 +25,8 @@ impl Cursor<'_> {
         if !self.eat_keyword("graph") {
             return Err(self.expected("`graph` or `function`"));
         }
-        let (name, inputs) = (self.name()?, self.list("(", ")", Self::input)?);
+        let name = self.name()?;
+        let inputs = self.list("(", ")", Self::input)?;
         Ok(File { functions, name, inputs, body: self.body()? })
     }
 
@@ -33,9 +34,10 @@ impl Cursor<'_> {
         if !matches!(self.peek(0), Token::Word(word) if *word != "constant") {
             return Err(self.expected("a plain word other than `constant`, to name the function"));
         }
-        let (name, (operands, attributes)) = (self.name()?, self.arguments(Self::name)?);
+        let name = self.name()?;
+        let (operands, attributes) = self.arguments(Self::name)?;
         let body = self.body()?;
-        let gradient = self.eat_keyword("gradient").then(|| self.block()).transpose()?;
+        let gradient = if self.eat_keyword("gradient") { Some(self.block()?) } else { None };
         Ok(Function { name, operands, attributes, body, gradient })
     }
 
@@ -51,7 +53,9 @@ impl Cursor<'_> {
     }
 
     fn returned(&mut self) -> Result<Returned> {
-        Ok(Returned { name: self.name()?, source: self.eat("=").then(|| self.name()).transpose()? })
+        let name = self.name()?;
+        let source = if self.eat("=") { Some(self.name()?) } else { None };
+        Ok(Returned { name, source })
     }
 
     fn block(&mut self) -> Result<Vec<Statement>> {
@@ -75,8 +79,8 @@ impl Cursor<'_> {
         match (self.peek(0), self.peek(1)) {
             (Token::Word("constant"), Token::Mark("(")) => self.constant(),
             (Token::Word(_), Token::Mark("(")) => {
-                let (callee, (operands, attributes)) =
-                    (self.name()?, self.arguments(Self::expression)?);
+                let callee = self.name()?;
+                let (operands, attributes) = self.arguments(Self::expression)?;
                 let span = self.since(callee.span.start);
                 Ok(Expression::Call(Call { callee, operands, attributes, span }))
             }
@@ -129,7 +133,8 @@ impl Cursor<'_> {
 
     /// A list, a truth value, a float, or a size. A word such as a mode reads as a size's symbol.
     fn attribute(&mut self) -> Result<Attribute> {
-        let (start, before) = (self.span().start, self.position);
+        let start = self.span().start;
+        let before = self.position;
         let form = match self.literal() {
             None if self.sees("[") => Form::List(self.list("[", "]", Self::attribute)?),
             Some(Literal { text, span }) if text.parse::<i64>().is_err() => {
@@ -164,7 +169,9 @@ impl Cursor<'_> {
         operators: [&'static str; 2],
         operand: fn(&mut Self, &str) -> Result<Attribute>,
     ) -> Result<Attribute> {
-        let (start, first, mut rest) = (self.span().start, operand(self, "")?, Vec::new());
+        let start = self.span().start;
+        let first = operand(self, "")?;
+        let mut rest = Vec::new();
         while let Some(operator) = operators.into_iter().find(|operator| self.eat(operator)) {
             rest.push((operator, operand(self, operator)?));
         }
@@ -202,10 +209,13 @@ impl Cursor<'_> {
                 }
             },
             (Token::Word(_) | Token::Quoted(_), _) => Form::Word(self.name()?.text),
-            _ => match self.eat(Size::ELLIPSIS) {
-                true => Form::Word(Size::ELLIPSIS.into()),
-                false => return Err(self.expected("a size")),
-            },
+            _ => {
+                if self.eat(Size::ELLIPSIS) {
+                    Form::Word(Size::ELLIPSIS.into())
+                } else {
+                    return Err(self.expected("a size"));
+                }
+            }
         };
         Ok(Attribute { form, span: self.since(start) })
     }

@@ -174,7 +174,8 @@ pub extern "C" fn opweld_output(
     port: Option<&mut MaybeUninit<OpweldPort>>,
 ) -> bool {
     let describe = || {
-        let (loaded, first) = (given(module, "a module")?, opweld_input_count(module));
+        let loaded = given(module, "a module")?;
+        let first = opweld_input_count(module);
         let outputs = loaded.module.signature().outputs();
         given(port, "a port")?.write(loaded.port(outputs, first, index)?);
         Ok(())
@@ -243,8 +244,8 @@ pub unsafe extern "C" fn opweld_run(
         let (inputs, outputs) = unsafe {
             (&*array(inputs, input_count, "inputs")?, &*array(outputs, output_count, "outputs")?)
         };
-        let (mut call, signature) =
-            (loaded.prepare(inputs, output_count)?, loaded.module.signature());
+        let mut call = loaded.prepare(inputs, output_count)?;
+        let signature = loaded.module.signature();
         let source =
             |(tensor, port): (&OpweldTensor, &Port)| Ok(tensor.start(&port.name)?.cast_const());
         let sources =
@@ -253,7 +254,8 @@ pub unsafe extern "C" fn opweld_run(
         for ((tensor, port), shape) in
             outputs.iter().zip(signature.outputs()).zip(call.output_shapes())
         {
-            let (expected, found) = ((port.ty.dtype, &shape[..]), tensor.ty()?);
+            let expected = (port.ty.dtype, &shape[..]);
+            let found = tensor.ty()?;
             if found != expected {
                 let [expected, found] =
                     [expected, found].map(|(dtype, shape)| format!("{dtype}{shape:?}"));

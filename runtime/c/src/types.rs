@@ -101,9 +101,10 @@ impl OpweldTensor {
     }
 
     pub(crate) fn start(&self, name: &str) -> Result<*mut u8> {
-        match self.data.is_null() && !self.ty()?.1.contains(&0) {
-            true => Err(format!("expected the data of `{name}`, but found NULL").into()),
-            false => Ok(self.data.cast()),
+        if self.data.is_null() && !self.ty()?.1.contains(&0) {
+            Err(format!("expected the data of `{name}`, but found NULL").into())
+        } else {
+            Ok(self.data.cast())
         }
     }
 }

@@ -7,7 +7,8 @@ fn the_header_is_what_the_source_generates() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
     let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
-    let (mut generated, path) = (Vec::new(), root.join("include/opweld.h"));
+    let mut generated = Vec::new();
+    let path = root.join("include/opweld.h");
     builder.generate().unwrap().write(&mut generated);
     if std::env::var_os("OPWELD_BLESS").is_some() {
         std::fs::write(&path, &generated).unwrap();

@@ -215,7 +215,8 @@ impl Event {
 
     /// Both must have happened.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        let (start, end) = (earlier.handle.0, self.handle.0);
+        let start = earlier.handle.0;
+        let end = self.handle.0;
         // SAFETY: both events are alive.
         let milliseconds = output(0.0, |to| unsafe { sys::cuEventElapsedTime(to, start, end) })?;
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1000.0))
@@ -406,7 +407,8 @@ impl Stream<'_> {
         let parameters = parameters.as_mut_ptr().cast::<*mut c_void>();
         // SAFETY: the caller's. The driver copies the parameters before it returns.
         check(unsafe {
-            let (function, stream) = (handle.0, self.handle);
+            let function = handle.0;
+            let stream = self.handle;
             sys::cuLaunchKernel(
                 function,
                 blocks,

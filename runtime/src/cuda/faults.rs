@@ -47,7 +47,9 @@ impl Faults {
         let result = launches.iter().zip(&self.starts).try_for_each(|(launch, start)| {
             launch.check(|position| words[start + position].load(Ordering::Relaxed), bindings)
         });
-        words.iter().for_each(|word| word.store(0, Ordering::Relaxed));
+        for word in words.iter() {
+            word.store(0, Ordering::Relaxed);
+        }
         result
     }
 }

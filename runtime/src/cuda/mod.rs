@@ -322,14 +322,16 @@ fn upload_weights(
         _ => None,
     });
     let blobs = blobs.unique().collect_vec();
-    let (mut offsets, mut len) = (vec![0; artifact.blobs().len()], 0);
+    let mut offsets = vec![0; artifact.blobs().len()];
+    let mut len = 0;
     for &blob in &blobs {
         offsets[blob] = len;
         len += artifact.blob(blob).len().next_multiple_of(GPU_ALIGNMENT);
     }
     let weights = stream.allocate(len)?;
     for blob in blobs {
-        let (to, bytes) = (weights.address + offsets[blob] as u64, artifact.blob(blob));
+        let to = weights.address + offsets[blob] as u64;
+        let bytes = artifact.blob(blob);
         // SAFETY: the allocation has room for each blob, and the artifact outlives the copy.
         unsafe { stream.upload(to, bytes.as_ptr(), bytes.len()) }?;
     }

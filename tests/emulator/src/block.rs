@@ -75,7 +75,9 @@ impl<'a> Blocks<'a> {
 
     fn block(&mut self, block: [u32; 3], warps: &mut [Warp]) -> Result<()> {
         self.memory.start_block();
-        warps.iter_mut().enumerate().for_each(|(number, warp)| self.start(warp, number, block));
+        for (number, warp) in warps.iter_mut().enumerate() {
+            self.start(warp, number, block);
+        }
         loop {
             let mut awaited = None;
             for (number, warp) in warps.iter_mut().enumerate() {
@@ -95,7 +97,8 @@ impl<'a> Blocks<'a> {
     }
 
     fn start(&self, warp: &mut Warp, number: usize, block: [u32; 3]) {
-        let (layout, launch) = (&self.kernel.layout, self.launch);
+        let layout = &self.kernel.layout;
+        let launch = self.launch;
         let Registers { values, defined } = &mut warp.registers;
         values.resize(values.len().max(layout.slots as usize), [0; LANES]);
         defined.clear();

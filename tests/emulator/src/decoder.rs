@@ -241,7 +241,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
 }
 
 fn fitted(slot: Slot, ty: Type, fit: Fit) -> Result<Slot> {
-    let (found, wanted) = (slot.bits, ty.width());
+    let found = slot.bits;
+    let wanted = ty.width();
     let fits = found == wanted || fit == Fit::Loose && found > wanted;
     ensure!(fits, Malformed, "a register has {found} bits where {wanted} are wanted");
     Ok(slot)

@@ -83,7 +83,8 @@ impl Launch<'_> {
         };
         ensure!(within(grid, Model::GRID_LIMIT), BadLaunch, "a grid cannot be {grid:?}");
         ensure!(within(block, Model::BLOCK_LIMIT), BadLaunch, "a block cannot be {block:?}");
-        let (threads, limit) = (self.threads(), kernel.thread_limit() as usize);
+        let threads = self.threads();
+        let limit = kernel.thread_limit() as usize;
         ensure!(threads <= limit, BadLaunch, "{threads} threads are more than {limit}");
         let required = kernel.required_threads.unwrap_or(block);
         ensure!(block == required, BadLaunch, "a block must be {required:?}, not {block:?}");
@@ -198,7 +199,8 @@ impl Device {
         bytes.resize(variable.size.unwrap_or(bytes.len()), 0);
         let address = self.allocate(bytes.len())?;
         self.write(address, &bytes)?;
-        let (name, size) = (variable.name.into(), Some(bytes.len()));
+        let name = variable.name.into();
+        let size = Some(bytes.len());
         Ok(Placed { name, space: Space::Global, address, size })
     }
 
@@ -211,7 +213,8 @@ impl Device {
         let buffers = blocks.memory.finish();
         outcome?;
 
-        let (mut lines, mut opcodes) = (Vec::new(), BTreeMap::new());
+        let mut lines = Vec::new();
+        let mut opcodes = BTreeMap::new();
         for (instruction, tally) in kernel.code.iter().zip(blocks.tallies) {
             let counts @ Counts { executions, sectors, shared_phases, .. } = tally.counts;
             if executions > 0 {

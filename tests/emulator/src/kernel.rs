@@ -88,7 +88,9 @@ impl Kernel {
     ) -> Result<Self> {
         let mut names = Names::new(globals);
         let shared = source.variables.iter().filter(|variable| variable.space == Space::Shared);
-        shared.for_each(|variable| names.declare(variable));
+        for variable in shared {
+            names.declare(variable);
+        }
         for parameter in &entry.parameters {
             names.declare(parameter);
             names.place(parameter.name)?;

@@ -91,7 +91,9 @@ impl AddAssign for Counts {
 impl Sum for Counts {
     fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
         let mut total = Self::default();
-        parts.for_each(|part| total += part);
+        for part in parts {
+            total += part;
+        }
         total
     }
 }
@@ -111,7 +113,8 @@ impl Tally {
         let distinct = touches.chunk_by(|a, b| a.address == b.address);
         let bytes: u64 = distinct.map(|same| same[0].size).sum();
         let (loaded, stored) = if touches[0].stores { (0, bytes) } else { (bytes, 0) };
-        let (sectors, least_sectors) = (sectors.count() as u64, bytes.div_ceil(SECTOR));
+        let sectors = sectors.count() as u64;
+        let least_sectors = bytes.div_ceil(SECTOR);
         let request = Counts { loaded, stored, sectors, least_sectors, ..Counts::default() };
         self.counts += request;
         request

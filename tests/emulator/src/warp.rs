@@ -128,12 +128,17 @@ impl Step<'_, '_> {
 
     /// Writes the active lanes, cut to the register's width.
     pub fn write(&mut self, slot: Slot, values: &Lanes, defined: Mask) {
-        let (index, width) = (slot.index as usize, low_bits(slot.bits));
+        let index = slot.index as usize;
+        let width = low_bits(slot.bits);
         let register = &mut self.registers.values[index];
         if self.active == Mask::MAX {
-            register.iter_mut().zip(values).for_each(|(old, new)| *old = new & width);
+            for (old, new) in register.iter_mut().zip(values) {
+                *old = new & width;
+            }
         } else {
-            lanes(self.active).for_each(|lane| register[lane] = values[lane] & width);
+            for lane in lanes(self.active) {
+                register[lane] = values[lane] & width;
+            }
         }
         let before = &mut self.registers.defined[index];
         *before = *before & !self.active | defined & self.active;

@@ -59,7 +59,8 @@ impl Generator {
     /// Ops that lose no accuracy on any input, so that every difference is a fault.
     fn op(&mut self, x: Value) -> Option<(Op, Vec<Value>)> {
         let mut shape = self.graph.ty(x).shape.clone();
-        let (rank, last) = (shape.len(), shape.len().checked_sub(1)?);
+        let rank = shape.len();
+        let last = shape.len().checked_sub(1)?;
         let axis = if self.rng.bool() { last } else { self.rng.usize(..rank) };
         let unary = |op: Op| Some((op, vec![x]));
         match self.rng.u8(..24) {
@@ -68,7 +69,8 @@ impl Generator {
                 unary(Op::Reduce { kind: Reduction::Mean, axes, keep: self.rng.u8(..4) > 0 })
             }
             20 => {
-                let (eps, weight) = (0.5.into(), self.operand(vec![shape[axis].clone()]));
+                let eps = 0.5.into();
+                let weight = self.operand(vec![shape[axis].clone()]);
                 let norms = [
                     Op::BatchNorm { axis, eps },
                     Op::InstanceNorm { axis, eps },
@@ -155,8 +157,8 @@ impl Generator {
                 Some((Op::Gather { axis }, vec![x, indices]))
             }
             13 | 14 => {
-                let (batch, columns) =
-                    (if self.rng.bool() { 0 } else { last.saturating_sub(1) }, self.size());
+                let batch = if self.rng.bool() { 0 } else { last.saturating_sub(1) };
+                let columns = self.size();
                 let weights =
                     self.operand([&shape[..batch], &[shape[last].clone(), columns]].concat());
                 Some((Op::Matmul, vec![x, weights]))
@@ -182,7 +184,8 @@ impl Generator {
     /// The result of a pattern on `x`. Its steps may be used again too, which a rule must notice.
     fn pattern(&mut self, x: Value) -> Option<Value> {
         let pattern = patterns::draw(&mut self.rng, self.graph.ty(x))?;
-        let (live, mut new) = (pattern.liveness(), std::collections::HashMap::new());
+        let live = pattern.liveness();
+        let mut new = std::collections::HashMap::new();
         for value in pattern.values().filter(|value| live[value.index()]) {
             let node = pattern.node(value);
             let args: Vec<_> = node.args.iter().map(|arg| new[arg]).collect();
@@ -213,9 +216,10 @@ impl Generator {
             } else {
                 self.pick(&self.values.clone())
             };
-            let added = match self.is_wild && self.rng.bool() {
-                true => self.pattern(x),
-                false => self.op(x).and_then(|(op, args)| self.graph.add(op, &args).ok()),
+            let added = if self.is_wild && self.rng.bool() {
+                self.pattern(x)
+            } else {
+                self.op(x).and_then(|(op, args)| self.graph.add(op, &args).ok())
             };
             let is_small = |value: &Value| {
                 let count = self.graph.ty(*value).count().evaluate(&|_| Some(20));

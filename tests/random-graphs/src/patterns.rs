@@ -82,7 +82,9 @@ pub fn draw(rng: &mut Rng, x: &Type) -> Option<Graph> {
     if rng.bool() {
         body = missed(&body, rng);
     }
-    let (dtype, rank, [rows, len]) = (x.dtype, x.rank(), x.shape.last_chunk()?);
+    let dtype = x.dtype;
+    let rank = x.rank();
+    let [rows, len] = x.shape.last_chunk()?;
     let turn = (0..rank - 2).chain([rank - 1, rank - 2]).collect_vec();
     let body = body.replace("TURN", &format!("{turn:?}")).replace("DTYPE", &dtype.to_string());
     let outer = x.shape[..rank - 1].iter().join(", ");

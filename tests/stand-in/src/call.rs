@@ -26,7 +26,8 @@ pub fn call(
         .map(|(port, shape)| Tensor::zeros(port.ty.dtype, &shape))
         .collect::<Result<_, _>>()?;
 
-    let (mut memory, mut tensors) = (Vec::new(), Vec::new());
+    let mut memory = Vec::new();
+    let mut tensors = Vec::new();
     for (index, tensor) in inputs.iter().copied().chain(&blanks).enumerate() {
         let allocation = match tensor.bytes() {
             [] => None,

@@ -62,7 +62,8 @@ fn runs_a_kernel_and_logs_it() -> Result<(), DriverError> {
 
 #[test]
 fn a_fault_says_where_it_was_and_breaks_its_gpu_alone() -> Result<(), DriverError> {
-    let (broken, sound) = (load(&Gpu::new(80))?, load(&Gpu::new(80))?);
+    let broken = load(&Gpu::new(80))?;
+    let sound = load(&Gpu::new(80))?;
     let error = double(&broken.0, &broken.1, &[1.0; 3], 4, 0).unwrap_err();
     assert_eq!(error.0, CUresult::CUDA_ERROR_ILLEGAL_ADDRESS);
     let message = error.error_string()?.to_string_lossy();
@@ -76,7 +77,8 @@ fn a_fault_says_where_it_was_and_breaks_its_gpu_alone() -> Result<(), DriverErro
 
 #[test]
 fn a_function_belongs_to_its_gpu() -> Result<(), DriverError> {
-    let (first, second) = (load(&Gpu::new(80))?, load(&Gpu::new(80))?);
+    let first = load(&Gpu::new(80))?;
+    let second = load(&Gpu::new(80))?;
     assert_eq!(
         double(&first.0, &second.1, &[1.0], 1, 0).unwrap_err().0,
         CUresult::CUDA_ERROR_INVALID_HANDLE

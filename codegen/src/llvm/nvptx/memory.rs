@@ -46,7 +46,8 @@ struct Access {
 impl Function<'_> {
     pub(super) fn gpu_load(&mut self, address: Reg, mask: Option<Reg>, ty: Ty) -> String {
         let pieces = self.pieces(address, mask, ty);
-        let ((register, letter), mut words) = (pieces.register(), Vec::new());
+        let (register, letter) = pieces.register();
+        let mut words = Vec::new();
         let space = match self.space(address) {
             "global" if self.facts.is_read_only(address) => "global.nc",
             space => space,
@@ -83,7 +84,8 @@ impl Function<'_> {
             self.ordered_assembly(("", 0), "red.global.max.u64 [$0], $1;", "l,l", &operands);
             return;
         }
-        let ((register, letter), ty) = (pieces.register(), pieces.all_words());
+        let (register, letter) = pieces.register();
+        let ty = pieces.all_words();
         let all = self.value(format!("bitcast {} to {}", self.typed(value), type_name(ty)));
         for piece in 0..pieces.count {
             let Access { operands, constraints, guard, place } =
@@ -96,7 +98,8 @@ impl Function<'_> {
                 format!("{register} {word}")
             };
             let operands = (0..pieces.words).map(word).chain(operands).collect_vec();
-            let (space, suffix) = (self.space(address), pieces.suffix());
+            let space = self.space(address);
+            let suffix = pieces.suffix();
             let text = format!("{guard}st.{space}{suffix} {place}, {};", pieces.list());
             let constraints = format!("{letter},").repeat(pieces.words) + constraints;
             self.ordered_assembly(("", 0), &text, &constraints, &operands);
@@ -120,7 +123,8 @@ impl Function<'_> {
 
     /// Where lanes have addresses or masks of their own, a piece is a lane.
     fn access(&mut self, address: Reg, mask: Option<Reg>, pieces: &Pieces, piece: usize) -> Access {
-        let (first, is_gather) = (pieces.words, self.ty(address).lanes > 1);
+        let first = pieces.words;
+        let is_gather = self.ty(address).lanes > 1;
         let offset = if is_gather { 0 } else { piece * pieces.words * pieces.word.bytes() };
         let place =
             if offset == 0 { format!("[${first}]") } else { format!("[${first}+{offset}]") };

@@ -134,7 +134,8 @@ impl Function<'_> {
     }
 
     fn typed_lane(&mut self, reg: Reg, lane: usize) -> String {
-        let (ty, vector) = (self.ty(reg), self.operands[reg.0].clone());
+        let ty = self.ty(reg);
+        let vector = self.operands[reg.0].clone();
         format!("{} {}", type_name(Ty { lanes: 1, ..ty }), self.lane(ty, &vector, lane))
     }
 

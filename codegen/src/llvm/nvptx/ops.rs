@@ -74,14 +74,15 @@ impl Function<'_> {
 
     fn mma(&mut self, format: MmaFormat, is_scaled: bool, operands: &[String]) -> Vec<String> {
         let (name, depth) = spelled(format);
-        let [kind, scale, scales, more] = match is_scaled {
-            true => [
+        let [kind, scale, scales, more] = if is_scaled {
+            [
                 ".kind::mxf8f6f4.block_scale.scale_vec::1X",
                 ".ue8m0",
                 ", $14, {0, 0}, $15, {0, 0}",
                 ",r,r",
-            ],
-            false => [""; 4],
+            ]
+        } else {
+            [""; 4]
         };
         let text = format!(
             "mma.sync.aligned.m16n8k{depth}.row.col{kind}.f32.{name}.{name}.f32{scale} \

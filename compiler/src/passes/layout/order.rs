@@ -46,10 +46,12 @@ impl Mover<'_> {
 
     /// A reshape, which costs nothing, if only axes of size one change places.
     pub(super) fn transpose(&mut self, x: Value, perm: impl IntoIterator<Item = usize>) -> Result {
-        let (shape, perm) = (self.shape(x), perm.into_iter().collect_vec());
-        match perm.iter().filter(|&&axis| shape[axis] != 1).is_sorted() {
-            true => self.reshape(x, perm.iter().map(|&axis| shape[axis].clone()).collect()),
-            false => self.graph.add(Op::Transpose { perm }, &[x]),
+        let shape = self.shape(x);
+        let perm = perm.into_iter().collect_vec();
+        if perm.iter().filter(|&&axis| shape[axis] != 1).is_sorted() {
+            self.reshape(x, perm.iter().map(|&axis| shape[axis].clone()).collect())
+        } else {
+            self.graph.add(Op::Transpose { perm }, &[x])
         }
     }
 

@@ -143,6 +143,7 @@ fn named_policies<'n>(
     plan: &PrecisionPlan,
     names: Vec<&'n str>,
 ) -> Result<FxHashMap<&'n str, Precision>, PrecisionError> {
+    /// The most names that an error lists.
     const SHOWN: usize = 8;
     let (exact, stems): (FxHashSet<_>, FxHashSet<_>) =
         names.iter().map(|&name| (name, unnumbered(name))).unzip();

@@ -29,7 +29,8 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
     }
     let narrow: FxHashMap<_, _> = weights.into_iter().zip(narrow).collect();
     let graph = source.rebuild(|graph, value, args| {
-        let (node, mut args) = (source.node(value), args.to_vec());
+        let node = source.node(value);
+        let mut args = args.to_vec();
         let found = weight_position(source, value)
             .and_then(|position| Some((position, narrow[&node.args[position]].clone()?)));
         let Some((position, tensor)) = found else { return Ok(graph.copy(node, &args)) };

@@ -27,7 +27,8 @@ pub(crate) use contractions::{Contraction, Contractions};
 ///
 /// let graph: Graph = "graph f(a: f32[1, 1], b: f32[1, 1]) -> (y) { y = matmul(a, b) }".parse()?;
 /// let rounded = opweld::rounded(&graph, &Precision::Bf32.into())?;
-/// let (a, b) = (Tensor::new(&[1, 1], &[257f32])?, Tensor::new(&[1, 1], &[1f32])?);
+/// let a = Tensor::new(&[1, 1], &[257f32])?;
+/// let b = Tensor::new(&[1, 1], &[1f32])?;
 /// assert_eq!(opweld::interpret(&rounded, &[&a, &b])?[0].to_vec::<f32>(), Some(vec![256.0]));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```

@@ -9,17 +9,15 @@ use crate::passes::canonical::{Canonical, Known, pruned};
 /// An f32 tensor as bf16, if that loses nothing.
 pub(super) fn narrowed(tensor: &Tensor) -> Option<Tensor> {
     let (elements, _) = tensor.bytes().as_chunks::<4>();
-    let is_exact =
-        tensor.dtype() == DType::F32 && elements.iter().all(|element| element[..2] == [0, 0]);
+    if tensor.dtype() != DType::F32 || elements.iter().any(|element| element[..2] != [0, 0]) {
+        return None;
+    }
     let copy = |bytes: &mut [u8]| {
-        bytes
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(elements)
-            .for_each(|(to, &[_, _, low, high])| *to = [low, high])
+        for (to, &[_, _, low, high]) in bytes.as_chunks_mut().0.iter_mut().zip(elements) {
+            *to = [low, high];
+        }
     };
-    is_exact.then(|| Tensor::filled(DType::BF16, tensor.shape(), copy).ok())?
+    Tensor::filled(DType::BF16, tensor.shape(), copy).ok()
 }
 
 /// Widens what a product takes in bf16 as late as it can be, so that whatever is stored of it is narrow.
@@ -29,8 +27,9 @@ pub(super) fn narrowed(tensor: &Tensor) -> Option<Tensor> {
 pub(crate) fn narrow_operands(source: &Graph) -> Result<Graph, GraphError> {
     let known = &mut Known::default();
     let graph = source.rebuild(|graph, value, args| {
-        let (node, mut args, mut builder) =
-            (source.node(value), args.to_vec(), Canonical { graph, known });
+        let node = source.node(value);
+        let mut args = args.to_vec();
+        let mut builder = Canonical { graph, known };
         // A product with one column has become a sum of products.
         let is_product =
             node.op == Op::Matmul || node.op.is_convolution() || node.op == Binary::Mul.into();
@@ -70,5 +69,8 @@ fn as_bf16(
         let Some(narrow) = as_bf16(builder, *arg, done)? else { return Ok(None) };
         done.insert(std::mem::replace(arg, narrow), narrow);
     }
-    (moved > 0).then(|| builder.add(op, &args)).transpose()
+    if moved == 0 {
+        return Ok(None);
+    }
+    builder.add(op, &args).map(Some)
 }

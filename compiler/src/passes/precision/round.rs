@@ -58,10 +58,13 @@ fn rebuild(
     change: impl Fn(&mut Graph, usize, Value, Along) -> Result,
 ) -> Result<Graph> {
     let numbers: FxHashMap<_, _> = numbers.map(|number| (all[number].value, number)).collect();
-    let (mut graph, live) = (Graph::new(source.name()), source.liveness());
+    let mut graph = Graph::new(source.name());
+    let live = source.liveness();
     let mut new: FxHashMap<_, _> =
         source.inputs().iter().map(|&input| (input, graph.copy(source.node(input), &[]))).collect();
-    new_input.into_iter().for_each(|name| _ = graph.input(name, Type::new(DType::I64, [])));
+    if let Some(name) = new_input {
+        graph.input(name, Type::new(DType::I64, []));
+    }
     let is_input = |value| matches!(source.node(value).op, Op::Input(_));
     for value in source.values().filter(|&value| live[value.index()] && !is_input(value)) {
         let node = source.node(value);
@@ -84,7 +87,9 @@ fn rebuild(
             new.insert(value, graph.copy(&node, &args));
         }
     }
-    source.outputs().iter().for_each(|(name, value)| graph.output(name, new[value]));
+    for (name, value) in source.outputs().iter() {
+        graph.output(name, new[value]);
+    }
     Ok(graph)
 }
 

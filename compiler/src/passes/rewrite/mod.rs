@@ -44,7 +44,9 @@ fn apply(
         );
     }
     let egraph = saturate(egraph, rules);
-    classes.iter_mut().for_each(|class| *class = egraph.find(*class));
+    for class in classes.iter_mut() {
+        *class = egraph.find(*class);
+    }
 
     let outputs = graph.outputs().iter().map(|(_, value)| classes[value.index()]);
     let start = most_rewritten(&egraph);
@@ -99,9 +101,8 @@ fn spell(
         graph.label(&source.node(value).name);
         build(&mut graph, &mut built, class, (egraph, selection))?;
     }
-    source
-        .outputs()
-        .iter()
-        .for_each(|(name, value)| graph.output(name, built[&classes[value.index()]]));
+    for (name, value) in source.outputs().iter() {
+        graph.output(name, built[&classes[value.index()]]);
+    }
     Ok(graph)
 }

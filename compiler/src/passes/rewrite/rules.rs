@@ -50,8 +50,11 @@ fn layer_norm(y: Class) -> Option<Expr> {
         let &Op::RmsNorm { axis, eps } = op else { return None };
         let [x, mean] = args[0].of(Sub)?;
         args[0] = x;
-        (trailing(mean, Reduction::Mean)? == (x, axis))
-            .then(|| Expr::apply(Op::LayerNorm { axis, eps }, args))
+        if trailing(mean, Reduction::Mean)? == (x, axis) {
+            Some(Expr::apply(Op::LayerNorm { axis, eps }, args))
+        } else {
+            None
+        }
     })
 }
 
@@ -70,14 +73,19 @@ fn softmax(y: Class) -> Option<Expr> {
     let [weights, total] = y.of(Div)?;
     let [x, peak] = weights.of::<1>(Exp)?[0].of(Sub)?;
     let axis = x.ty().rank().checked_sub(1)?;
-    (trailing(peak, Reduction::Max)? == (x, axis)
-        && trailing(total, Reduction::Sum)? == (weights, axis))
-        .then(|| Expr::apply(Op::Softmax { axis }, [x]))
+    if trailing(peak, Reduction::Max)? == (x, axis)
+        && trailing(total, Reduction::Sum)? == (weights, axis)
+    {
+        Some(Expr::apply(Op::Softmax { axis }, [x]))
+    } else {
+        None
+    }
 }
 
 /// x * sigmoid(x)
 fn silu(y: Class) -> Option<Expr> {
-    y.either(Mul, |x, gate| (gate.of(Op::Sigmoid)? == [x]).then(|| Expr::apply(Op::Silu, [x])))
+    let x = y.either(Mul, |x, gate| (gate.of(Op::Sigmoid)? == [x]).then_some(x))?;
+    Some(Expr::apply(Op::Silu, [x]))
 }
 
 /// x (1 + erf(x / sqrt 2)) / 2
@@ -150,9 +158,13 @@ fn causal_mask(y: Class) -> Option<Expr> {
             (true, _) => entry == 0.0,
             (false, _) => entry <= lowest,
         };
-        ((count(q)?, count(k)?) == (rows as i64, columns as i64)
-            && mask.to_f64().into_iter().enumerate().all(fits))
-        .then(|| Expr::apply(Op::Attention { scale, causal: true, nan_rows }, [q, k, v]))
+        if (count(q)?, count(k)?) == (rows as i64, columns as i64)
+            && mask.to_f64().into_iter().enumerate().all(fits)
+        {
+            Some(Expr::apply(Op::Attention { scale, causal: true, nan_rows }, [q, k, v]))
+        } else {
+            None
+        }
     })
 }
 
@@ -190,7 +202,8 @@ fn shared_input<'e>(y: Class<'e>) -> Option<Expr> {
 /// `y` and the nearest of what is computed from it elementwise.
 fn epilogue(y: Class<'_>) -> Vec<Class<'_>> {
     const MOST: usize = 16;
-    let (mut found, mut next) = (vec![y], 0);
+    let mut found = vec![y];
+    let mut next = 0;
     while next < found.len().min(MOST) {
         for user in found[next].users() {
             if !found.contains(&user) && user.forms().any(|(op, _)| op.is_elementwise()) {
@@ -240,8 +253,11 @@ fn with_parameter(norm: Class, count: usize, parameter: Class) -> Option<Expr> {
     norm.forms().find_map(|(op, args)| {
         let (Op::LayerNorm { axis, .. } | Op::RmsNorm { axis, .. }) = op else { return None };
         let has_room = count == 1 || matches!(op, Op::LayerNorm { .. });
-        (has_room && args.len() == count && axis + parameter.ty().rank() <= norm.ty().rank())
-            .then(|| Expr::apply(op.clone(), args.into_iter().chain([parameter])))
+        if has_room && args.len() == count && axis + parameter.ty().rank() <= norm.ty().rank() {
+            Some(Expr::apply(op.clone(), args.into_iter().chain([parameter])))
+        } else {
+            None
+        }
     })
 }
 
@@ -251,8 +267,11 @@ fn half_gated(y: Class, op: Op, is_curve: impl Fn(Class, Class) -> Option<bool>)
         product.either(Mul, |b, c| {
             [[a, b, c], [b, a, c], [b, c, a]].into_iter().find_map(|[half, x, gate]| {
                 let fits = |one: Class, curve| (one.is(1.0) && is_curve(x, curve)?).then_some(());
-                (half.is(0.5) && gate.either(Add, fits).is_some())
-                    .then(|| Expr::apply(op.clone(), [x]))
+                if half.is(0.5) && gate.either(Add, fits).is_some() {
+                    Some(Expr::apply(op.clone(), [x]))
+                } else {
+                    None
+                }
             })
         })
     })

@@ -42,7 +42,8 @@ impl<'a> Parts<'a> {
         let body = &self.scheduled.fused.groups[group].body;
         let binder = |symbol| Tensor::zeros(DType::U8, &[sizes.len(&Size::symbol(symbol))?, 0]);
         let mut inputs: Vec<_> = source.symbols().map(binder).try_collect()?;
-        let (mut passed, mut temporaries) = (Vec::new(), Vec::new());
+        let mut passed = Vec::new();
+        let mut temporaries = Vec::new();
         let mut blobs = vec![self.blobs[self.program.code].clone()];
 
         // Every launch of a group has the same buffers: operands, results, and then panels.
@@ -64,9 +65,12 @@ impl<'a> Parts<'a> {
             _ => Place::Output(position - operands.len()),
         };
         let buffers = launches[0].buffers.iter().enumerate().map(moved).collect_vec();
-        launches.iter_mut().for_each(|launch| launch.buffers.clone_from(&buffers));
+        for launch in launches.iter_mut() {
+            launch.buffers.clone_from(&buffers);
+        }
 
-        let (target, symbols) = (self.program.target, self.program.symbols.clone());
+        let target = self.program.target;
+        let symbols = self.program.symbols.clone();
         let programs = vec![Program {
             target,
             code: 0,

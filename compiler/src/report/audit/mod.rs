@@ -43,7 +43,8 @@ pub fn audit(graph: &Graph, options: &Options, inputs: &[&Tensor]) -> Result<Aud
     let sizes = graph.signature().bind(inputs)?;
     let graph = &as_called(graph, Some(&sizes));
     let (scheduled, policies) = lower(graph, options)?;
-    let (fused, parts) = (&scheduled.fused, Parts::of(&scheduled, options.cache.as_ref())?);
+    let fused = &scheduled.fused;
+    let parts = Parts::of(&scheduled, options.cache.as_ref())?;
     let reads = |number: usize| {
         fused.groups[number].operands.iter().map(|&operand| base(&fused.graph, operand))
     };
@@ -91,11 +92,11 @@ fn fetch(
 }
 
 /// Whether the kernel is an attention that may take tensor cores.
-fn rounds_weights(body: &Graph, Scheduled { machine, leeway, .. }: &Scheduled) -> bool {
+fn rounds_weights(body: &Graph, Scheduled { machine, fast_math, .. }: &Scheduled) -> bool {
     let nodes = body.values().map(|value| body.node(value));
     let mut attention = nodes.filter(|node| matches!(node.op, Op::Attention { .. }));
     machine.is_gpu()
-        && attention.any(|node| leeway.weight_digits.is_some() || node.ty.dtype != DType::F32)
+        && attention.any(|node| fast_math.weight_digits.is_some() || node.ty.dtype != DType::F32)
 }
 
 fn departure(

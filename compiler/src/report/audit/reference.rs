@@ -86,10 +86,14 @@ impl Reference {
     }
 
     fn run_with_noise(&mut self) -> Result<()> {
-        let (mut rng, inputs) = (Rng::with_seed(self.noisy_runs as u64), self.inputs.iter());
-        let mut noisy = |node: &Node, args: &[&Tensor], sizes: &Bindings| match is_inexact(node) {
-            true => evaluate_with_noise(node, args, sizes, self.rounds_weights, &mut rng),
-            false => evaluate(node, args, sizes),
+        let mut rng = Rng::with_seed(self.noisy_runs as u64);
+        let inputs = self.inputs.iter();
+        let mut noisy = |node: &Node, args: &[&Tensor], sizes: &Bindings| {
+            if is_inexact(node) {
+                evaluate_with_noise(node, args, sizes, self.rounds_weights, &mut rng)
+            } else {
+                evaluate(node, args, sizes)
+            }
         };
         let results = interpret_with(&self.graph, &inputs.collect_vec(), &self.sizes, &mut noisy)?;
         for (allowed, result, output) in izip!(&mut self.allowed, &results, &self.outputs) {
@@ -103,8 +107,10 @@ impl Reference {
     }
 
     fn describe(&self, position: usize, found: &Tensor, gap: Gap) -> String {
-        let (expected, allowed) = (&self.outputs[position], self.allowed[position]);
-        let (ours, theirs) = (found.to_f64(), expected.to_f64());
+        let expected = &self.outputs[position];
+        let allowed = self.allowed[position];
+        let ours = found.to_f64();
+        let theirs = expected.to_f64();
         let (measure, example) = if gap.unlike > allowed.unlike {
             let first = unlike(found, expected).into_iter().next();
             (format!("{} of {} elements differ, first", gap.unlike, ours.len()), first)
@@ -113,7 +119,8 @@ impl Reference {
             let measure = format!("relative error {:.1e} exceeds {:.1e}", gap.error, allowed.error);
             (measure + ", worst", gaps.position_max_by(f64::total_cmp))
         };
-        let (name, offset) = (&self.graph.outputs()[position].0, example.unwrap_or(0));
+        let name = &self.graph.outputs()[position].0;
+        let offset = example.unwrap_or(0);
         format!(
             "{name} {expected:?}: {measure} at {:?}: expected {:?}, but found {:?}",
             index_of(offset, expected.shape()),
@@ -125,11 +132,13 @@ impl Reference {
 
 impl Gap {
     fn between(found: &Tensor, expected: &Tensor) -> Self {
-        let (dtype, unlike) = (expected.dtype(), unlike(found, expected).len());
+        let dtype = expected.dtype();
+        let unlike = unlike(found, expected).len();
         if !dtype.is_float() {
             return Self { error: 0.0, unlike };
         }
-        let (found, expected) = (found.to_f64(), expected.to_f64());
+        let found = found.to_f64();
+        let expected = expected.to_f64();
         let gaps = izip!(found, &expected).map(|(a, &b)| distance(a, b, dtype));
         let gap = norm(&gaps.collect_vec());
         Self { error: if gap == 0.0 { 0.0 } else { gap / norm(&expected) }, unlike }

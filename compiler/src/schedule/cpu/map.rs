@@ -45,8 +45,8 @@ pub(super) fn schedule(task: Task) -> Stage {
         let cx = &cx.interleaved(sweep.run());
         let writer = Writer::new(cx, results);
         let (first, end) = cx.tiles();
-        let stretch = (first * TILE, (end * TILE).min(cx.size(&count)));
-        writer.write(&sweep, stretch, &Destination { origin: 0.into(), stretch }, |step| {
+        let extent = (first * TILE, (end * TILE).min(cx.size(&count)));
+        writer.write(&sweep, extent, &Destination { origin: 0.into(), extent }, |step| {
             cx.point(step.tail).reading_ahead()
         });
         writer.finish();

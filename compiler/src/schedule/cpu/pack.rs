@@ -8,7 +8,7 @@ use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
 use crate::schedule::emit::scalar;
 
-/// The most runs of a window whose copying is unrolled.
+/// The most runs of a window whose copying is unrolled: enough for 5x5 and 3x3x3.
 const MOST_UNROLLED: i64 = 32;
 
 /// The rows of a transposed operand that are staged at a time: those of a usual block.
@@ -234,9 +234,11 @@ impl Source<'_> {
         match &innermost {
             None => cx.b.repeat(rows.0, rows.1, 1, |row| pack_row(row, cx.uniform(row, self.rows))),
             Some([len, _]) => {
-                let (lines, step) = (self.rows.exact_div(len).unwrap_or_default(), cx.size(len));
+                let lines = self.rows.exact_div(len).unwrap_or_default();
+                let step = cx.size(len);
                 cx.b.repeat(rows.0.floor_div(step), rows.1.ceil_div(step), 1, |line| {
-                    let (first, index) = (line * step, cx.uniform(line, &lines) * len);
+                    let first = line * step;
+                    let index = cx.uniform(line, &lines) * len;
                     cx.b.repeat((rows.0 - first).max(0), (rows.1 - first).min(step), 1, |place| {
                         pack_row(first + place, index + cx.uniform(place, len))
                     });
@@ -287,7 +289,8 @@ impl Source<'_> {
         first: Val<'b>,
         width: i64,
     ) {
-        let (lanes, height) = (cx.lanes as i64, rows.1 - rows.0);
+        let lanes = cx.lanes as i64;
+        let height = rows.1 - rows.0;
         let to = Matrix { start: panel, stride: cx.b.index(width) };
         let end = (first + width).min(cx.size(self.columns));
         let index = |cx: &Emitter, row: &Size, column: &Size| (self.index)(cx, column, row);

@@ -15,7 +15,7 @@ use crate::schedule::emit::point::Point;
 use crate::schedule::emit::quantized::block::{self, Encoder};
 use crate::schedule::emit::scalar;
 
-/// The most entries of a block that are handled as one vector.
+/// The most entries of a block that are handled as one vector: a whole MX block.
 const PIECE: i64 = 32;
 
 pub(super) struct Quantizers<'e, 'b> {
@@ -39,7 +39,8 @@ struct Quantizer<'e, 'b> {
 
 impl<'e, 'b> Quantizers<'e, 'b> {
     pub fn new(cx: &'e Emitter<'b>, frame: &'e Frame) -> Self {
-        let (body, width) = (cx.body, &frame.rows.run);
+        let body = cx.body;
+        let width = &frame.rows.run;
         let height = frame.bands(body).next().map(|band| band.height);
         let results = frame.results(body, Role::Quantized).collect_vec();
         let key = |value: Value| (Blocks::of(&body.node(value).op), &body.node(value).args);
@@ -79,7 +80,9 @@ impl<'e, 'b> Quantizers<'e, 'b> {
     }
 
     pub fn end_row(&self, row: Val<'b>, place: Val<'b>) {
-        self.all.iter().filter(|own| own.band.is_none()).for_each(|own| own.along(row, place));
+        for own in self.all.iter().filter(|own| own.band.is_none()) {
+            own.along(row, place);
+        }
     }
 
     pub fn end_band(&self, number: Val<'b>, height: Val<'b>) {
@@ -107,11 +110,14 @@ impl<'b> Quantizer<'_, 'b> {
     }
 
     fn along(&self, row: Val<'b>, place: Val<'b>) {
-        let (cx, block) = (self.cx, self.blocks.len);
+        let cx = self.cx;
+        let block = self.blocks.len;
         let lines = cx.size(&self.width.exact_div(self.len).unwrap_or(1.into()));
-        let (len, whole) = (cx.size(self.len), cx.size(&self.len.floor_div(block)));
+        let len = cx.size(self.len);
+        let whole = cx.size(&self.len.floor_div(block));
         cx.b.repeat(0, lines, 1, |part| {
-            let (line, from) = (row * lines + part, self.staged.row(place).at(part * len));
+            let line = row * lines + part;
+            let from = self.staged.row(place).at(part * len);
             cx.b.repeat(0, whole, 1, |number| self.block(from, line, number, None));
             if self.len.exact_div(block).is_none() {
                 let rest = len - whole * block;
@@ -122,8 +128,10 @@ impl<'b> Quantizer<'_, 'b> {
 
     /// One block of a line, which has only `rest` entries if it is short.
     fn block(&self, from: Pointer<'b>, line: Val<'b>, number: Val<'b>, rest: Option<Val<'b>>) {
-        let (cx, Blocks { format, len, .. }) = (self.cx, self.blocks);
-        let (from, lanes) = (from.at(number * len), len.min(PIECE) as usize);
+        let cx = self.cx;
+        let Blocks { format, len, .. } = self.blocks;
+        let from = from.at(number * len);
+        let lanes = len.min(PIECE) as usize;
         let starts = (0..len).step_by(lanes);
         let or_else = |start: i64, found: Val<'b>, otherwise: &dyn Fn() -> Val<'b>| match rest {
             Some(rest) => {
@@ -147,7 +155,8 @@ impl<'b> Quantizer<'_, 'b> {
             .collect_vec();
         let encoder = Encoder::new(self.blocks, &greatest, self.tensor_scale);
 
-        let (bits, word_bytes) = (format.bits(), format.word().bytes() as i64);
+        let bits = format.bits();
+        let word_bytes = format.word().bytes() as i64;
         let bytes_of = |entries: Val<'b>| entries.ceil_div(format.codes_per_word()) * word_bytes;
         let first_byte = line * bytes_of(cx.size(self.len)) + number * (len * bits / 8);
         for result in
@@ -174,8 +183,10 @@ impl<'b> Quantizer<'_, 'b> {
 
     /// The blocks of the band of this `number`, which has `height` rows.
     fn across(&self, band: &Band, number: Val<'b>, height: Val<'b>) {
-        let (cx, Blocks { format, len, .. }) = (self.cx, self.blocks);
-        let (per_word, word) = (format.codes_per_word(), scalar::stored_as(format.word()));
+        let cx = self.cx;
+        let Blocks { format, len, .. } = self.blocks;
+        let per_word = format.codes_per_word();
+        let word = scalar::stored_as(format.word());
         let [width, per_matrix, words] =
             [self.width, &band.per_matrix(), &band.rows.ceil_div(per_word)]
                 .map(|size| cx.size(size));
@@ -187,10 +198,9 @@ impl<'b> Quantizer<'_, 'b> {
             let greatest =
                 measures(cx.b.index(0)).into_iter().map(|first| cx.b.variable(first)).collect_vec();
             cx.b.repeat(1, height, 1, |row| {
-                greatest
-                    .iter()
-                    .zip(measures(row))
-                    .for_each(|(old, new)| old.set(block::greater(old.get(), new)))
+                for (old, new) in greatest.iter().zip(measures(row)) {
+                    old.set(block::greater(old.get(), new));
+                }
             });
             let greatest = greatest.iter().map(|measure| measure.get()).collect_vec();
             let encoder = Encoder::new(self.blocks, &greatest, self.tensor_scale);

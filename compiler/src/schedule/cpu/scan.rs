@@ -1,4 +1,11 @@
 //! Running sums, with a prologue and an epilogue. Floats are summed in f64.
+//!
+//! ```text
+//! along the last axis, for each row:
+//!     for each vector: prefix sums by shuffles, plus the total so far
+//! along any other, for each tile (a matrix, a strip of its columns):
+//!     for each line, and each vector of columns: add it to the running sums, and store those
+//! ```
 
 use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{Size, Value};
@@ -9,7 +16,7 @@ use crate::schedule::emit::index::Spread;
 use crate::schedule::emit::scalar;
 use crate::schedule::{Skeleton, Stage, Task};
 
-/// The columns in a tile.
+/// The columns in a tile. Their sums take 2 KB, and each line gives 16 cache lines in a row.
 const STRIP: i64 = 256;
 
 /// The operand as matrices of `len` by `width`, summed down their columns.
@@ -24,7 +31,8 @@ struct Scan {
 
 pub(super) fn schedule(task: Task, value: Value, axis: usize, reverse: bool) -> Stage {
     let ty = task.body.ty(value);
-    let (outer, width) = (Size::product(&ty.shape[..axis]), Size::product(&ty.shape[axis + 1..]));
+    let outer = Size::product(&ty.shape[..axis]);
+    let width = Size::product(&ty.shape[axis + 1..]);
     let wide = if ty.dtype.is_float() { Scalar::F64 } else { scalar::held_as(ty.dtype) };
     let scan = Scan { value, outer, len: ty.shape[axis].clone(), width, reverse, wide };
     task.stage(Skeleton::Scan, task.lanes(Scalar::F32), |cx| {
@@ -41,7 +49,8 @@ impl Scan {
         tail: Option<Val<'b>>,
         accumulate: impl FnOnce(Val<'b>) -> Val<'b>,
     ) {
-        let (node, mut point) = (cx.body.node(self.value), cx.point(tail));
+        let node = cx.body.node(self.value);
+        let mut point = cx.point(tail);
         let terms = point.at_offset(node.args[0], offset).to(self.wide).splat(cx.lanes);
         point.give(self.value, scalar::round(accumulate(terms), node.ty.dtype));
         point.store_all(offset);
@@ -49,10 +58,14 @@ impl Scan {
 
     /// Within a vector, each round adds the lanes twice as far back as the last did.
     fn along_lanes(&self, cx: &Emitter) -> Size {
-        let ((first, end), len, lanes) = (cx.tiles(), cx.size(&self.len), cx.lanes);
-        let (zero, vectors) = (cx.b.integer(self.wide, 0).splat(lanes), len.ceil_div(lanes as i64));
+        let (first, end) = cx.tiles();
+        let len = cx.size(&self.len);
+        let lanes = cx.lanes;
+        let zero = cx.b.integer(self.wide, 0).splat(lanes);
+        let vectors = len.ceil_div(lanes as i64);
         cx.b.repeat(first, end, 1, |row| {
-            let (origin, carried) = (cx.uniform(row, &self.outer) * &self.len, cx.b.variable(zero));
+            let origin = cx.uniform(row, &self.outer) * &self.len;
+            let carried = cx.b.variable(zero);
             cx.b.repeat(0, vectors, 1, |number| {
                 let start = if self.reverse { vectors - 1 - number } else { number } * lanes as i64;
                 let tail = cx.first_lanes(len - start);
@@ -60,9 +73,12 @@ impl Scan {
                 self.step(cx, &(&origin + column), Some(tail), |terms| {
                     let sums = (0..lanes.ilog2()).map(|round| 1 << round).fold(
                         tail.select(terms, zero),
-                        |sums, back| match self.reverse {
-                            true => sums + sums.shuffle(zero, back..lanes + back),
-                            false => sums + zero.shuffle(sums, lanes - back..2 * lanes - back),
+                        |sums, back| {
+                            if self.reverse {
+                                sums + sums.shuffle(zero, back..lanes + back)
+                            } else {
+                                sums + zero.shuffle(sums, lanes - back..2 * lanes - back)
+                            }
                         },
                     );
                     let before = carried.get();
@@ -75,8 +91,9 @@ impl Scan {
     }
 
     fn down_columns(&self, cx: &Emitter) -> Size {
-        let ((first, end), len, strips) =
-            (cx.tiles(), cx.size(&self.len), self.width.ceil_div(STRIP));
+        let (first, end) = cx.tiles();
+        let len = cx.size(&self.len);
+        let strips = self.width.ceil_div(STRIP);
         let sums = cx.scratch(self.wide, STRIP);
         cx.b.repeat(first, end, 1, |tile| {
             let outer = cx.uniform(tile.floor_div(cx.size(&strips)), &self.outer);

@@ -111,7 +111,8 @@ impl Scatter {
 }
 
 pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) -> Stage {
-    let (body, scatter) = (task.body, Scatter::of(task.body, value, axis, update));
+    let body = task.body;
+    let scatter = Scatter::of(task.body, value, axis, update);
     let Scatter { outer, len, width, .. } = &scatter;
     let bands = Size::symbol(THREADS).ceil_div(outer.maximum(1)).maximum(1);
 
@@ -122,7 +123,8 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) ->
             let band = tile.floor_mod(cx.size(&bands));
             let [top, bottom] =
                 [band, band + 1].map(|band| (band * cx.size(len)).floor_div(cx.size(&bands)));
-            let (matrix, stride) = (len * width, cx.size(width));
+            let matrix = len * width;
+            let stride = cx.size(width);
             let result = cx.result(0).at(cx.size(&(&number * &matrix)));
             let copied = match updated_operand(body) {
                 Some(operand) => cx.operand(operand).is(cx.result(0)).select(top, bottom),

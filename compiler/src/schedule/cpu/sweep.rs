@@ -1,4 +1,4 @@
-//! Vector loops along a stretch of indices.
+//! Vector loops along a range of indices.
 
 use itertools::Itertools;
 use opweld_ir::Size;
@@ -117,7 +117,8 @@ impl Sweep {
         end: Val<'b>,
         mut visit: impl FnMut(Step<'b>),
     ) {
-        let (lanes, is_whole) = (cx.lanes as i64, self.is_whole(cx));
+        let lanes = cx.lanes as i64;
+        let is_whole = self.is_whole(cx);
         let stride = lanes * self.unroll as i64;
         self.each_run(cx, (start, end), |step, (start, end)| {
             let rest = if is_whole && self.unroll == 1 {
@@ -126,13 +127,14 @@ impl Sweep {
                 start + (end - start).floor_div(stride) * stride
             };
             cx.b.repeat(start, rest, stride, |first| {
-                (0..self.unroll).for_each(|slot| {
+                for slot in 0..self.unroll {
                     visit(Step { slot, ..step(first + slot as i64 * lanes, None) })
-                })
+                }
             });
             if !is_whole || self.unroll > 1 {
                 cx.b.repeat(rest, end, lanes, |first| {
-                    visit(step(first, (!is_whole).then(|| cx.first_lanes(end - first))))
+                    let tail = if is_whole { None } else { Some(cx.first_lanes(end - first)) };
+                    visit(step(first, tail))
                 });
             }
         });

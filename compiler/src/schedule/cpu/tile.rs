@@ -11,7 +11,8 @@ use crate::schedule::Task;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
 
-/// The steps along the inner axis that one iteration takes.
+/// The steps along the inner axis that one iteration takes, as in BLIS's kernels. That spreads the
+/// loop's own instructions, and its prefetches, over about 50 to 100 FMAs.
 const UNROLL: i64 = 4;
 
 /// A block of sums that stays in registers.
@@ -195,7 +196,9 @@ impl Tile {
             cx.b.repeat(start, end, UNROLL, |k| {
                 if let Some((panel, len)) = ahead.and_then(|ahead| ahead.panel) {
                     let first = panel.at(k * len.ceil_div(depth));
-                    (0..lines).for_each(|number| first.at(number * line).prefetch());
+                    for number in 0..lines {
+                        first.at(number * line).prefetch();
+                    }
                 }
                 sums.advance(factors, k, UNROLL);
             });
@@ -210,7 +213,8 @@ impl Tile {
                 let parts = if meanwhile.is_some() { height } else { 1 };
                 cx.b.repeat(0, parts, 1, |row| {
                     let part = depth.ceil_div(parts * UNROLL) * UNROLL;
-                    let (start, end) = (row * part, (row * part + part).min(whole));
+                    let start = row * part;
+                    let end = (row * part + part).min(whole);
                     meanwhile.inspect(|meanwhile| meanwhile(row));
                     cx.b.branch(
                         sharers.ge(lines_read),
@@ -221,7 +225,9 @@ impl Tile {
             }
         }
         cx.b.repeat(whole, depth, 1, |k| sums.advance(factors, k, 1));
-        sums.each().for_each(|(row, column, sum)| finish(row, column, sum.get()));
+        for (row, column, sum) in sums.each() {
+            finish(row, column, sum.get());
+        }
     }
 
     /// The product of a few rows with several panels at once, side by side in `to`.
@@ -243,12 +249,15 @@ impl Tile {
             for (before, panels) in (0..).step_by(together).zip(panels.chunks(together)) {
                 let sums = Sums::zeros(cx, self, operands.right_dtype, height, panels.len());
                 let place = |row, column| to.row(row).at(before * self.columns() + column);
-                sums.each()
-                    .for_each(|(row, column, sum)| sum.set(place(row, column).load(cx.lanes)));
+                for (row, column, sum) in sums.each() {
+                    sum.set(place(row, column).load(cx.lanes));
+                }
                 cx.b.repeat(start, (start + turn).min(operands.depth), 1, |k| {
                     sums.advance(operands.with(panels), k, 1)
                 });
-                sums.each().for_each(|(row, column, sum)| place(row, column).store(sum.get()));
+                for (row, column, sum) in sums.each() {
+                    place(row, column).store(sum.get());
+                }
             }
         });
     }

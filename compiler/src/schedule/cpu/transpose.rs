@@ -1,6 +1,12 @@
 //! The map skeleton for results whose operands lie along another axis than their last.
 //!
 //! A square of elements is computed along that axis, and turned in registers to be stored.
+//!
+//! ```text
+//! for each tile (a matrix, SIDE lines, SIDE columns), and each square of lanes by lanes in it:
+//!     for each column: compute a vector of lines
+//!     transpose those vectors, and store a vector of columns to each line
+//! ```
 
 use itertools::Itertools;
 use opweld_ir::Size;
@@ -12,7 +18,7 @@ use crate::schedule::emit::index::Spread;
 use crate::schedule::emit::scalar;
 use crate::schedule::emit::transpose::Turned;
 
-/// The most lines and columns in a tile.
+/// The most lines and columns in a tile, whose f32 operand and result then fill a first-level cache.
 const SIDE: i64 = 64;
 
 /// What turning a vector costs, in loads.
@@ -31,11 +37,14 @@ impl Turned {
 
     fn cost(&self, cx: &Emitter) -> f64 {
         let penalty = cx.rehearse(|cx| {
-            let (any, mut point) = (cx.tiles().0, cx.point(None));
+            let any = cx.tiles().0;
+            let mut point = cx.point(None);
             let line = cx.name(Spread::Consecutive(any), &self.lines.maximum(2));
             let offset =
                 self.offset(&cx.uniform(any, &self.outer), &line, &cx.uniform(any, &self.width));
-            (0..cx.body.outputs().len()).for_each(|position| _ = point.encoded(position, &offset));
+            for position in 0..cx.body.outputs().len() {
+                point.encoded(position, &offset);
+            }
         });
         f64::from(1 + penalty) * Sweep::idleness(cx, &self.lines)
             + TURN * Sweep::idleness(cx, &self.width)
@@ -43,9 +52,11 @@ impl Turned {
 
     /// Gives the number of tiles.
     pub fn emit(&self, cx: &Emitter) -> Size {
-        let (lanes, (first, end), [lines, width]) =
-            (cx.lanes as i64, cx.tiles(), [&self.lines, &self.width].map(|size| cx.size(size)));
-        let (down, across) = (self.lines.ceil_div(SIDE), self.width.ceil_div(SIDE));
+        let lanes = cx.lanes as i64;
+        let (first, end) = cx.tiles();
+        let [lines, width] = [&self.lines, &self.width].map(|size| cx.size(size));
+        let down = self.lines.ceil_div(SIDE);
+        let across = self.width.ceil_div(SIDE);
         let square = |(_, value): &(String, _)| {
             let of = scalar::stored_as(cx.body.ty(*value).dtype);
             cx.scratch(of, lanes * lanes)
@@ -74,7 +85,9 @@ impl Turned {
         step: &Step<'b>,
         left: Val<'b>,
     ) {
-        let (lanes, lines, width) = (cx.lanes as i64, cx.size(&self.lines), cx.size(&self.width));
+        let lanes = cx.lanes as i64;
+        let lines = cx.size(&self.lines);
+        let width = cx.size(&self.width);
         cx.b.repeat(0, (width - left).min(lanes), 1, |column| {
             let mut point = cx.point(step.tail);
             let offset = self.offset(outer, &step.index, &cx.uniform(left + column, &self.width));
@@ -83,7 +96,11 @@ impl Turned {
             }
         });
         let corner = (cx.size(outer) * lines + step.first) * width + left;
-        let tail = self.width.exact_div(lanes).is_none().then(|| cx.first_lanes(width - left));
+        let tail = if self.width.exact_div(lanes).is_none() {
+            Some(cx.first_lanes(width - left))
+        } else {
+            None
+        };
         for (position, square) in squares.iter().enumerate() {
             let columns = (0..lanes).map(|line| square.at(line * lanes).load(cx.lanes));
             for (line, vector) in (0..lanes).zip(Val::transpose(columns.collect())) {

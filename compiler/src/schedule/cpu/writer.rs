@@ -15,8 +15,8 @@ use crate::schedule::emit::index::Range;
 use crate::schedule::emit::point::Point;
 use crate::schedule::emit::scalar;
 
-/// A stretch that is shorter than this has too many ordinary stores at its ends to be streamed.
-const SHORTEST_STRETCH: i64 = 256;
+/// An extent that is shorter than this has too many ordinary stores at its ends to be streamed.
+const SHORTEST_EXTENT: i64 = 256;
 
 pub(super) struct Writer<'e, 'b> {
     cx: &'e Emitter<'b>,
@@ -30,7 +30,7 @@ pub(super) struct Destination<'b> {
     /// The offset of the element at index 0.
     pub origin: Size,
     /// The offsets that this sweep and its neighbours write in order, with no gap.
-    pub stretch: Range<'b>,
+    pub extent: Range<'b>,
 }
 
 impl<'e, 'b> Writer<'e, 'b> {
@@ -74,21 +74,23 @@ impl<'e, 'b> Writer<'e, 'b> {
         to: &Destination<'b>,
         mut point: impl FnMut(&Step<'b>) -> Point<'e, 'b>,
     ) {
-        let (cx, lanes, origin) = (self.cx, self.cx.lanes as i64, self.cx.size(&to.origin));
+        let cx = self.cx;
+        let lanes = self.cx.lanes as i64;
+        let origin = self.cx.size(&to.origin);
         // Ordinary stores need no alignment.
         let is_aligned =
             !self.may_stream() || sweep.is_whole(cx) && to.origin.exact_div(lanes).is_some();
-        let streaming = match is_aligned {
-            true => self.may_stream,
-            false => {
-                let (start, end) = to.stretch;
-                self.may_stream
-                    & ((end - start).ge(SHORTEST_STRETCH) | ((start | end) & (lanes - 1)).eq(0))
-            }
+        let streaming = if is_aligned {
+            self.may_stream
+        } else {
+            let (start, end) = to.extent;
+            self.may_stream
+                & ((end - start).ge(SHORTEST_EXTENT) | ((start | end) & (lanes - 1)).eq(0))
         };
         let mut store = |step: Step<'b>, is_complete: Val<'b>| {
-            let (mut point, offset, first) =
-                (point(&step), &to.origin + &step.index, origin + step.first);
+            let mut point = point(&step);
+            let offset = &to.origin + &step.index;
+            let first = origin + step.first;
             let stores = self.results.iter().map(|&(position, pending)| {
                 (
                     cx.result(position).at(first),
@@ -107,27 +109,30 @@ impl<'e, 'b> Writer<'e, 'b> {
                 );
             };
             let assemble = || {
-                stores.iter().for_each(|&(_, vector, pending)| {
+                for &(_, vector, pending) in stores.iter() {
                     pending.set(mask.select(vector, pending.get()))
-                });
+                }
                 cx.b.when(is_complete, || {
-                    stores.iter().for_each(|&(to, _, pending)| stream(to, pending.get()))
+                    for &(to, _, pending) in stores.iter() {
+                        stream(to, pending.get());
+                    }
                 });
             };
             cx.b.branch(
-                streaming & first.ge(to.stretch.0) & (first + lanes).le(to.stretch.1),
+                streaming & first.ge(to.extent.0) & (first + lanes).le(to.extent.1),
                 assemble,
                 ordinary,
             );
         };
-        match is_aligned {
-            true => sweep.over(cx, range.0, range.1, |step| store(step, streaming)),
-            false => sweep.over_shifted(
+        if is_aligned {
+            sweep.over(cx, range.0, range.1, |step| store(step, streaming))
+        } else {
+            sweep.over_shifted(
                 cx,
                 range,
                 |first| streaming.select((origin + first) & (lanes - 1), 0),
                 store,
-            ),
+            )
         }
     }
 

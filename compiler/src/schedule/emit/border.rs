@@ -107,7 +107,8 @@ impl<'b> Axis<'b> {
 
     /// For each border, positions that include all those whose source is in `start..stop`.
     fn copies(&self, (start, stop): Range<'b>) -> [Range<'b>; 2] {
-        let ((first, end), (least, most)) = (self.interior, self.extent);
+        let (first, end) = self.interior;
+        let (least, most) = self.extent;
         let mirrored = |turn: Val<'b>| (turn - stop + 1, turn - start + 1);
         let moved = |by: Val<'b>| (start + by, stop + by);
         let near = match self.mode {
@@ -131,10 +132,12 @@ impl<'b> Axis<'b> {
         wanted: [Range<'b>; 2],
         mut visit: impl FnMut(Val<'b>),
     ) {
-        let (extent, interior) = (self.extent, self.interior);
+        let extent = self.extent;
+        let interior = self.interior;
         let borders = [(extent.0, interior.0.min(extent.1)), (interior.1.max(extent.0), extent.1)];
         for ((wanted, border), amount) in wanted.into_iter().zip(borders).zip(self.amounts) {
-            let (start, stop) = (wanted.0.max(border.0), wanted.1.min(border.1));
+            let start = wanted.0.max(border.0);
+            let stop = wanted.1.min(border.1);
             match amount.filter(|&amount| !self.crops && amount <= NARROW) {
                 Some(amount) => cx.b.when(start.lt(stop), || {
                     cx.b.repeat(0, amount, 1, |step| visit(border.0 + step))
@@ -176,17 +179,21 @@ impl<'b> Point<'_, 'b> {
         pads: &[(Size, Size)],
         mut index: Vec<Size>,
     ) -> Val<'b> {
-        let (cx, ty) = (self.cx, self.cx.body.ty(args[0]));
-        let (mut inside, mut along_lanes) = (cx.b.integer(Scalar::Bool, 1), None);
+        let cx = self.cx;
+        let ty = self.cx.body.ty(args[0]);
+        let mut inside = cx.b.integer(Scalar::Bool, 1);
+        let mut along_lanes = None;
         for (axis, (before, _)) in
             pads.iter().enumerate().filter(|(_, pads)| **pads != Default::default())
         {
-            let (position, size) = (&index[axis] - before, &ty.shape[axis]);
+            let position = &index[axis] - before;
+            let size = &ty.shape[axis];
             if cx.lies_below(&position, size) {
                 index[axis] = position;
                 continue;
             }
-            let (spread, range) = (cx.spread(&position), (cx.b.index(0), cx.size(size)));
+            let spread = cx.spread(&position);
+            let range = (cx.b.index(0), cx.size(size));
             match spread {
                 Spread::Consecutive(_) | Spread::Strided(..) if along_lanes.is_none() => {
                     along_lanes = Some((spread, range))
@@ -223,7 +230,8 @@ impl<'b> Point<'_, 'b> {
         mode: PadMode,
         mut index: Vec<Size>,
     ) -> Val<'b> {
-        let (cx, ty) = (self.cx, self.cx.body.ty(x));
+        let cx = self.cx;
+        let ty = self.cx.body.ty(x);
         let varying = index
             .iter()
             .filter(|position| !matches!(cx.spread(position), Spread::Uniform(_)))
@@ -244,11 +252,13 @@ impl<'b> Point<'_, 'b> {
         }
         let Some((axis, first)) = along_lanes else { return self.at(x, index) };
 
-        let (spread, vector) = (Spread::Consecutive(first), (first, first + cx.lanes as i64));
+        let spread = Spread::Consecutive(first);
+        let vector = (first, first + cx.lanes as i64);
         let border = |point: Self| {
             let inside =
                 point.only_where(cx.is_between(spread, axis.interior)).at(x, index.clone());
-            let (result, mut index) = (cx.b.variable(inside.splat(cx.lanes)), index.clone());
+            let result = cx.b.variable(inside.splat(cx.lanes));
+            let mut index = index.clone();
             axis.each_in_border(cx, [vector; 2], |position| {
                 index[axis.number] =
                     cx.uniform(axis.source(cx, position, false), &ty.shape[axis.number]);
@@ -275,11 +285,14 @@ impl<'b> Point<'_, 'b> {
         mode: PadMode,
         index: Vec<Size>,
     ) -> Val<'b> {
-        let (cx, node) = (self.cx, self.cx.body.node(value));
-        let (padded, ty) = (node.args[0], cx.body.ty(node.args[0]));
+        let cx = self.cx;
+        let node = self.cx.body.node(value);
+        let padded = node.args[0];
+        let ty = cx.body.ty(node.args[0]);
         let axes = Axis::padded(cx, &node.ty.shape, pads, mode);
         // Most entries were copied to one place only.
-        let (mut is_single, mut own) = (cx.b.integer(Scalar::Bool, 1), index.clone());
+        let mut is_single = cx.b.integer(Scalar::Bool, 1);
+        let mut own = index.clone();
         for axis in &axes {
             let spread = cx.spread(&index[axis.number]);
             is_single = is_single & !axis.is_near_border(axis.sources(cx, spread));
@@ -296,7 +309,8 @@ impl<'b> Point<'_, 'b> {
     /// `index` is into the source on `axes`, and into `padded` on the rest.
     fn sum_of_copies(&mut self, padded: Value, axes: &[Axis<'b>], index: Vec<Size>) -> Val<'b> {
         let Some((axis, rest)) = axes.split_first() else { return self.at(padded, index) };
-        let (cx, ty) = (self.cx, self.cx.body.ty(padded));
+        let cx = self.cx;
+        let ty = self.cx.body.ty(padded);
         let copy = |position: Spread<'b>, is_copy: Val<'b>| {
             let mut index = index.clone();
             index[axis.number] = cx.name(position.plus(-axis.extent.0), &ty.shape[axis.number]);
@@ -335,8 +349,10 @@ impl<'b> Point<'_, 'b> {
         (stride, dilation): (i64, i64),
         mut index: Vec<Size>,
     ) -> Val<'b> {
-        let (cx, ty) = (self.cx, self.cx.body.ty(windows));
-        let (count, len) = (&ty.shape[axis], &ty.shape[ty.rank() - 1]);
+        let cx = self.cx;
+        let ty = self.cx.body.ty(windows);
+        let count = &ty.shape[axis];
+        let len = &ty.shape[ty.rank() - 1];
         // Many terms are added up in f64, as in any long sum.
         let is_long = ty.dtype.is_float() && len.as_constant().is_none_or(|len| len > 64);
         let wide = if is_long { Scalar::F64 } else { scalar::held_as(ty.dtype) };

@@ -78,7 +78,8 @@ impl<'b> Emitter<'b> {
     /// `len` elements are whole such vectors, or many.
     pub fn interleaved(&self, len: &Size) -> Self {
         let count = self.task.knobs.get("interleave", self.task.machine.cpu().interleave, [1]);
-        let (lanes, body) = (self.lanes as i64 * count, self.body);
+        let lanes = self.lanes as i64 * count;
+        let body = self.body;
         let is_narrow = body.outputs().iter().all(|(_, value)| body.ty(*value).dtype.bytes() <= 4);
         let fits = len.exact_div(lanes).is_some() || len.expected() >= 4.0 * lanes as f64;
         self.with_lanes(if is_narrow && fits { lanes as usize } else { self.lanes })

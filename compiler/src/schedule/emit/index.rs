@@ -113,7 +113,8 @@ impl<'b> Emitter<'b> {
 
     /// The index of the element at `offset` in a row-major array.
     pub fn unflatten(&self, offset: &Size, shape: &[Size]) -> Vec<Size> {
-        let (mut index, mut rest) = (vec![Size::default(); shape.len()], offset.clone());
+        let mut index = vec![Size::default(); shape.len()];
+        let mut rest = offset.clone();
         // Divisions that do not cancel double in size at each reshape, unless they are given a name.
         if offset.symbols().len() > LONGEST_INDEX {
             rest = self.name(self.spread(offset), &Size::product(shape));

@@ -46,7 +46,8 @@ pub(crate) fn aligned_operands(body: &Graph, value: Value) -> impl Iterator<Item
 
 /// `roots` and all that is computed in step with them.
 pub(crate) fn in_step(body: &Graph, roots: impl IntoIterator<Item = Value>) -> Vec<Value> {
-    let (mut pending, mut seen) = (roots.into_iter().collect_vec(), FxHashSet::default());
+    let mut pending = roots.into_iter().collect_vec();
+    let mut seen = FxHashSet::default();
     while let Some(value) = pending.pop() {
         if seen.insert(value) {
             pending.extend(aligned_operands(body, value));
@@ -58,15 +59,17 @@ pub(crate) fn in_step(body: &Graph, roots: impl IntoIterator<Item = Value>) -> V
 /// What `roots` take from the reductions: values that are the same all along a row.
 pub(crate) fn factors(body: &Graph, roots: &[Value]) -> Vec<Value> {
     let depths = depths(body);
-    let taken = |value: Value| match is_reduction(body, value) {
-        true => vec![value],
-        false => body
-            .node(value)
-            .args
-            .iter()
-            .copied()
-            .filter(|&arg| !aligned_operands(body, value).contains(&arg))
-            .collect(),
+    let taken = |value: Value| {
+        if is_reduction(body, value) {
+            vec![value]
+        } else {
+            body.node(value)
+                .args
+                .iter()
+                .copied()
+                .filter(|&arg| !aligned_operands(body, value).contains(&arg))
+                .collect()
+        }
     };
     in_step(body, roots.iter().copied())
         .into_iter()
@@ -143,7 +146,9 @@ impl<'b> Emitter<'b> {
             [0, i64::MAX],
         );
         self.b.when(self.size(&bytes).ge(least), || {
-            operands.iter().for_each(|&position| self.operand(position).at(offset).prefetch())
+            for &position in operands.iter() {
+                self.operand(position).at(offset).prefetch();
+            }
         });
     }
 }

@@ -133,7 +133,8 @@ impl<'e, 'b> Point<'e, 'b> {
 
     /// Computes the result at `position`, and stores it at an offset that is consecutive across the lanes.
     pub fn store(&mut self, position: usize, offset: &Size) {
-        let (cx, stored) = (self.cx, self.encoded(position, offset));
+        let cx = self.cx;
+        let stored = self.encoded(position, offset);
         match cx.spread(offset) {
             Spread::Consecutive(first) if self.prefetching => {
                 cx.result(position).at(first).prefetch()
@@ -150,7 +151,9 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     pub fn store_all(&mut self, offset: &Size) {
-        (0..self.cx.body.outputs().len()).for_each(|position| self.store(position, offset));
+        for position in 0..self.cx.body.outputs().len() {
+            self.store(position, offset);
+        }
     }
 
     /// A scalar if the value is the same in all lanes.
@@ -165,7 +168,8 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     fn evaluate(&mut self, value: Value, index: Vec<Size>) -> Val<'b> {
-        let (cx, body) = (self.cx, self.cx.body);
+        let cx = self.cx;
+        let body = self.cx.body;
         let node @ Node { op, args, ty, .. } = body.node(value);
         let array = self.arrays.iter().find(|(given, ..)| *given == value);
         match op {
@@ -202,7 +206,8 @@ impl<'e, 'b> Point<'e, 'b> {
 
     fn elementwise(&self, node: &Node, operands: &[Val<'b>]) -> Val<'b> {
         let body = self.cx.body;
-        let (x, dtype) = (operands[0], body.ty(node.args[0]).dtype);
+        let x = operands[0];
+        let dtype = body.ty(node.args[0]).dtype;
         if let (Op::Binary(op), Op::Constant(constant)) =
             (&node.op, &body.node(node.args[node.args.len() - 1]).op)
             && let Some(shortcut) = match op {
@@ -231,7 +236,9 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     fn load(&self, position: usize, offset: &Size, ty: &Type) -> Val<'b> {
-        let (cx, from, spread) = (self.cx, self.cx.operand(position), self.cx.spread(offset));
+        let cx = self.cx;
+        let from = self.cx.operand(position);
+        let spread = self.cx.spread(offset);
         let is_large =
             || 2.0 * ty.count().expected() >= cx.body.ty(cx.body.outputs()[0].1).count().expected();
         match spread {
@@ -291,11 +298,10 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     fn is_within(&self, position: &Size, size: &Size) -> Val<'b> {
-        match self.cx.lies_below(position, size) {
-            true => self.cx.b.integer(Scalar::Bool, 1),
-            false => self
-                .cx
-                .is_between(self.cx.spread(position), (self.cx.b.index(0), self.cx.size(size))),
+        if self.cx.lies_below(position, size) {
+            self.cx.b.integer(Scalar::Bool, 1)
+        } else {
+            self.cx.is_between(self.cx.spread(position), (self.cx.b.index(0), self.cx.size(size)))
         }
     }
 
@@ -308,7 +314,8 @@ impl<'e, 'b> Point<'e, 'b> {
 
     /// A binary search for the parts that some lane is in.
     fn find_parts(&self, parts: &[Value], axis: usize, mut index: Vec<Size>, result: Variable<'b>) {
-        let (cx, size_of) = (self.cx, |part: &Value| &self.cx.body.ty(*part).shape[axis]);
+        let cx = self.cx;
+        let size_of = |part: &Value| &self.cx.body.ty(*part).shape[axis];
         if let [part] = parts {
             let inside = self.is_within(&index[axis], size_of(part));
             return result
@@ -330,8 +337,10 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     fn gather(&mut self, gather: Value, axis: usize, mut index: Vec<Size>) -> Val<'b> {
-        let (cx, args) = (self.cx, &self.cx.body.node(gather).args);
-        let (indices, size) = (cx.body.ty(args[1]), &cx.body.ty(args[0]).shape[axis]);
+        let cx = self.cx;
+        let args = &self.cx.body.node(gather).args;
+        let indices = cx.body.ty(args[1]);
+        let size = &cx.body.ty(args[0]).shape[axis];
         let chosen = self.at(args[1], index.drain(axis..axis + indices.rank()).collect());
         let chosen = self.checked(gather, chosen, size).max(0);
         index.insert(axis, cx.name(Spread::of(chosen), size));
@@ -341,7 +350,8 @@ impl<'e, 'b> Point<'e, 'b> {
     /// The entry of `size` that an index of a gather or scatter means. One that is out of range is
     /// reported, and gives -1.
     pub fn checked(&self, user: Value, index: Val<'b>, size: &Size) -> Val<'b> {
-        let (cx, dtype) = (self.cx, self.cx.body.ty(self.cx.body.node(user).args[1]).dtype);
+        let cx = self.cx;
+        let dtype = self.cx.body.ty(self.cx.body.node(user).args[1]).dtype;
         let index = scalar::cast(index, dtype, DType::I64);
         let mut entry = index;
         if dtype.is_signed_integer() {

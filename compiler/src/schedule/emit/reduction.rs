@@ -29,7 +29,8 @@ impl<'b> Reducer<'b> {
 
     pub fn new(cx: &Emitter<'b>, kind: Reduction, dtype: DType, len: &Size) -> Self {
         let b = cx.b;
-        let (held, (least, greatest)) = (scalar::held_as(dtype), dtype.integer_range());
+        let held = scalar::held_as(dtype);
+        let (least, greatest) = dtype.integer_range();
         let extreme = |float, integer: i128| {
             if dtype.is_float() { b.float(held, float) } else { b.integer(held, integer as i64) }
         };

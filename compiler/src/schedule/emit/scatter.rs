@@ -35,8 +35,10 @@ pub(crate) struct Scatter {
 
 impl Scatter {
     pub fn of(body: &Graph, value: Value, axis: usize, update: Update) -> Self {
-        let (shape, indices) = (&body.ty(value).shape, body.ty(body.node(value).args[1]));
-        let (before, after) = (&shape[..axis], &shape[axis + 1..]);
+        let shape = &body.ty(value).shape;
+        let indices = body.ty(body.node(value).args[1]);
+        let before = &shape[..axis];
+        let after = &shape[axis + 1..];
         Self {
             value,
             update,

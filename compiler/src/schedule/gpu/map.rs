@@ -1,4 +1,11 @@
 //! The map skeleton: neighbouring threads compute neighbouring vectors.
+//!
+//! ```text
+//! for each block and thread, in parallel:
+//!     compute a few vectors, a block's width apart; then store them
+//! ```
+//!
+//! If the operands lie along another axis than the result, a block turns a square in shared memory.
 
 use itertools::Itertools;
 use opweld_ir::Size;
@@ -18,9 +25,11 @@ pub(super) fn schedule(task: Task) -> Schedule {
     if let Some(turned) = Turned::for_threads(task, &ty.shape) {
         return task.gpu_stage(Skeleton::Map, THREADS, 1, |cx| turned.emit_block(cx)).into();
     }
-    let (lanes, count) = (full_lanes(task.body, &ty.count()), ty.count());
+    let lanes = full_lanes(task.body, &ty.count());
+    let count = ty.count();
     let last = ty.shape.iter().rfind(|size| **size != 1).unwrap_or(&count);
-    let (aligned, mut variants) = (Aligned::of(task.body, &[(last, lanes)]), Variants::new());
+    let aligned = Aligned::of(task.body, &[(last, lanes)]);
+    let mut variants = Variants::new();
     variants.add(aligned.condition.clone(), || in_order(aligned.task(task), lanes));
     variants.add(1.into(), || in_order(task, lanes));
     variants.into()
@@ -47,7 +56,8 @@ pub(super) fn elementwise<'b>(
     let vectors = cx.vectors(count);
     let place = |slot: i64| {
         let number = cx.tile() * (each * THREADS) + cx.b.thread() + slot * THREADS;
-        let (is_wanted, offset) = (number.lt(cx.size(&vectors)), cx.vector(number, count));
+        let is_wanted = number.lt(cx.size(&vectors));
+        let offset = cx.vector(number, count);
         let mut point = cx.point_if(is_wanted);
         give(&mut point, &offset, is_wanted);
         (point, offset)
@@ -72,19 +82,24 @@ impl Turned {
             let column = cx.any_run(&self.width, !is_down);
             let mut point = cx.point(None);
             let offset = self.offset(&cx.any_run(&self.outer, false), &line, &column);
-            (0..cx.body.outputs().len()).for_each(|position| _ = point.encoded(position, &offset));
+            for position in 0..cx.body.outputs().len() {
+                point.encoded(position, &offset);
+            }
         })
     }
 
     /// A block computes a square along the columns, and turns it in shared memory to be stored.
     fn emit_block(&self, cx: &Emitter) -> Size {
-        let (down, across) = (self.lines.ceil_div(WARP), self.width.ceil_div(WARP));
+        let down = self.lines.ceil_div(WARP);
+        let across = self.width.ceil_div(WARP);
         let (band, left) = cx.split(cx.tile(), &(&self.outer * &down), &across);
         let (outer, top) = cx.split(band, &self.outer, &down);
-        let (outer, lane, warp) =
-            (cx.uniform(outer, &self.outer), cx.b.thread() & (WARP - 1), cx.b.thread() >> 5);
+        let outer = cx.uniform(outer, &self.outer);
+        let lane = cx.b.thread() & (WARP - 1);
+        let warp = cx.b.thread() >> 5;
         let place = |line, column| {
-            let (line, column) = (top * WARP + line, left * WARP + column);
+            let line = top * WARP + line;
+            let column = left * WARP + column;
             let offset = self.offset(
                 &outer,
                 &cx.uniform(line, &self.lines),

@@ -20,7 +20,8 @@ pub(crate) use product::expand_unserved_attention;
 use super::{Schedule, Task};
 use crate::fuse::Frame;
 
-/// The threads in a block, unless a skeleton has a reason for another number.
+/// The threads in a block, unless a skeleton has a reason for another number. A thread of such a
+/// block can still have all 255 registers.
 const THREADS: i64 = 256;
 
 /// Two blocks for each multiprocessor of an H100.

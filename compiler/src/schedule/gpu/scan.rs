@@ -11,7 +11,6 @@ use opweld_ir::kernel::{Pointer, Scalar, Val, WARP};
 use opweld_ir::{Size, Value};
 
 use super::team::Team;
-use super::variants::exceeds;
 use super::{THREADS, WANTED_BLOCKS};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::point::Point;
@@ -59,7 +58,7 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, reverse: bool) -> 
     let scan = Scan { value, reverse, outer, len, width, wide, team, parts };
 
     let mut schedule = Schedule::from(scan.stage(task, Skeleton::Scan, |member| member.run()));
-    let is_cut = exceeds(&scan.parts, 1);
+    let is_cut = scan.parts.exceeds(1);
     if is_cut != 0 {
         let partial = scan.stage(task, Skeleton::Partial, |member| member.add_up());
         schedule.stages.insert(0, partial.only_if(&is_cut));

@@ -3,13 +3,12 @@
 use opweld_ir::kernel::{Val, WARP};
 use opweld_ir::{DType, Size};
 
-use super::variants::exceeds;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
 
 /// The least power of two that is not below `wanted`, which is at most `most`.
 pub(super) fn power_of_two(wanted: &Size, most: i64) -> Size {
-    let steps = (0..most.ilog2()).map(|power| exceeds(wanted, 1 << power) * (1 << power));
+    let steps = (0..most.ilog2()).map(|power| wanted.exceeds(1 << power) * (1 << power));
     steps.fold(1.into(), |sum, step| sum + step)
 }
 
@@ -68,7 +67,8 @@ impl<'b> Team<'b> {
         let warps = Self { low: self.low.max(i64::from(WARP.ilog2())), ..self };
         let total = cx.b.variable(in_warp);
         cx.b.when(warps.low.lt(warps.high), || {
-            let (lanes, stored) = (own.lanes() as i64, scalar::stored_as(dtype));
+            let lanes = own.lanes() as i64;
+            let stored = scalar::stored_as(dtype);
             let shared = cx.reused_scratch(stored, threads * lanes);
             let of = |thread: Val<'b>| {
                 scalar::decode(shared.at(thread * lanes).load(own.lanes()), dtype)

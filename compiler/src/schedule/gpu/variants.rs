@@ -9,14 +9,6 @@ use crate::analysis::rows::Rows;
 use crate::fuse::Frame;
 use crate::schedule::{Schedule, Stage, Task};
 
-pub(super) fn at_most(size: &Size, limit: impl Into<Size>) -> Size {
-    (limit.into() - size + 1).maximum(0).minimum(1)
-}
-
-pub(super) fn exceeds(size: &Size, limit: impl Into<Size>) -> Size {
-    (size - limit.into()).maximum(0).minimum(1)
-}
-
 pub(super) struct Variants {
     stages: Vec<Stage>,
     /// The condition that none of them serves the call.
@@ -34,7 +26,8 @@ impl Variants {
         if condition == 0 || self.unserved == 0 {
             return 0.into();
         }
-        let (stage, served) = (build(), self.unserved.minimum(&condition));
+        let stage = build();
+        let served = self.unserved.minimum(&condition);
         self.unserved =
             if condition == 1 { 0.into() } else { self.unserved.minimum(-&condition + 1) };
         let is_variant = !self.stages.is_empty();
@@ -72,7 +65,7 @@ impl Aligned {
                 aligned.multiples.push((symbol.clone(), unit));
                 let symbol = Size::from(symbol.clone());
                 aligned.condition =
-                    aligned.condition.minimum(at_most(&symbol, aligned.size(&symbol)));
+                    aligned.condition.minimum(symbol.at_most(aligned.size(&symbol)));
             }
         }
         aligned.body = source.respelled(|size| aligned.size(size));

@@ -20,7 +20,8 @@ const UNROLLED_VALUES: i64 = 400;
 
 /// The bytes of an element of each operand and result that has about `count` of them or more.
 pub(super) fn streams<'a>(body: &'a Graph, count: &Size) -> impl Iterator<Item = i64> + use<'a> {
-    let (results, least) = (body.outputs().iter().map(|(_, value)| value), count.expected() / 2.0);
+    let results = body.outputs().iter().map(|(_, value)| value);
+    let least = count.expected() / 2.0;
     let types = chain(body.inputs(), results).map(|&value| body.ty(value));
     types.filter(move |ty| ty.count().expected() >= least).map(|ty| ty.dtype.bytes() as i64)
 }
@@ -132,7 +133,11 @@ impl<'b> Emitter<'b> {
 /// Stores all the results at each point's offset, after all the loads.
 pub(super) fn store_all(cx: &Emitter, places: &mut [(Point, Size)]) {
     for (point, offset) in &mut *places {
-        (0..cx.body.outputs().len()).for_each(|position| _ = point.encoded(position, offset));
+        for position in 0..cx.body.outputs().len() {
+            point.encoded(position, offset);
+        }
     }
-    places.iter_mut().for_each(|(point, offset)| point.store_all(offset));
+    for (point, offset) in places.iter_mut() {
+        point.store_all(offset);
+    }
 }

@@ -41,7 +41,8 @@ fn tame_graphs_agree_with_the_interpreter() {
 
 #[test]
 fn wild_graphs_agree_with_the_interpreter() {
-    let (mut failures, mut calls) = (Vec::new(), 0);
+    let mut failures = Vec::new();
+    let mut calls = 0;
     for seed in seeds(0..50) {
         // A kernel that leaves its buffers takes the process down, so the seed comes first.
         eprintln!("seed {seed}");
@@ -60,7 +61,8 @@ fn wild_graphs_agree_with_the_interpreter() {
         let call = references.swap_remove(position).0;
         let call = call.shrunk(|call| failure(call).is_some());
         let path = call.save(Path::new(env!("CARGO_TARGET_TMPDIR")));
-        let (message, graph) = (failure(&call).unwrap_or_default().1, &call.graph);
+        let message = failure(&call).unwrap_or_default().1;
+        let graph = &call.graph;
         failures.push(format!("{}, on {variant}: {message}\n{graph:#}", path.display()));
         eprintln!("{}", failures[failures.len() - 1]);
     }
@@ -75,10 +77,11 @@ fn everywhere(seed: u64) -> Vec<(String, Options)> {
     // Unfused kernels are much alike from one graph to the next.
     let cache = Cache::at(Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
     let way = |name: &str, options: Options, fuse: bool| {
-        let cache = (!fuse).then(|| cache.clone().with_limit(24 << 20));
+        let cache = if !fuse { Some(cache.clone().with_limit(24 << 20)) } else { None };
         (format!("{name}, fuse={fuse}"), options.fuse(fuse).cache(cache))
     };
-    let (is_even, mut ways) = (seed.is_multiple_of(2), Vec::new());
+    let is_even = seed.is_multiple_of(2);
+    let mut ways = Vec::new();
     for (name, options) in variants() {
         if name.starts_with("cranelift") {
             ways.extend([true, false].map(|fuse| way(&name, options.clone(), fuse)));
@@ -103,7 +106,8 @@ fn everywhere(seed: u64) -> Vec<(String, Options)> {
 /// enough for threads. Every third graph has its sizes fixed.
 fn calls_of(seed: u64) -> (Graph, Vec<(Call, Reference)>) {
     const SIZES: [usize; 12] = [0, 1, 1, 2, 3, 5, 7, 8, 13, 17, 31, 33];
-    let (mut graph, mut rng) = (generate::wild(seed), Rng::with_seed(!seed));
+    let mut graph = generate::wild(seed);
+    let mut rng = Rng::with_seed(!seed);
     let mut draw = || [(); 2].map(|()| rng.choice(SIZES).unwrap());
     let is_affordable = |sizes: &[usize; 2]| elements(&graph, *sizes) < 1_500_000;
     let mut sizes = [draw(), draw(), draw()].into_iter().filter(is_affordable).collect_vec();
@@ -156,7 +160,8 @@ fn elements(graph: &Graph, [a, b]: [usize; 2]) -> i64 {
 fn awkward(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Option<Tensor> {
     const PLAIN: [f64; 7] = [0.0, -0.0, 1.0, -1.0, 2.0, 3.0, 7.0];
     const SPECIAL: [f64; 4] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0];
-    let (style, count) = (rng.u8(..8), shape.iter().product::<usize>());
+    let style = rng.u8(..8);
+    let count = shape.iter().product::<usize>();
     let value = |_| match style {
         0 => rng.choice(PLAIN).unwrap(),
         1 => 1000.0 + rng.f64(),
@@ -216,8 +221,9 @@ fn judge(module: Module, call: &Call, reference: &mut Reference) -> Result<Modul
         let values = outputs.iter().flat_map(Tensor::to_f64);
         values.map(|x| (!x.is_nan()).then_some(x.to_bits())).collect_vec()
     };
-    match is_gpu || bits(&call_fenced(&module, &call.inputs, false).unwrap()) == bits(&alone) {
-        true => Ok(module),
-        false => Err("three threads give other bits than one".into()),
+    if is_gpu || bits(&call_fenced(&module, &call.inputs, false).unwrap()) == bits(&alone) {
+        Ok(module)
+    } else {
+        Err("three threads give other bits than one".into())
     }
 }

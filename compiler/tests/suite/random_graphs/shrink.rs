@@ -52,7 +52,8 @@ impl Call {
         let outputs = graph.outputs().iter().map(|(_, value)| *value).collect_vec();
         let ops = || graph.values().filter(|&value| !graph.node(value).op.is_given());
         let alone = ops().map(|value| self.with(&[value], None));
-        let (kept, also_kept) = (outputs.clone(), outputs.clone());
+        let kept = outputs.clone();
+        let also_kept = outputs.clone();
         let fewer = outputs.into_iter().combinations(kept.len() - 1);
         let given = ops().rev().filter_map(move |value| {
             let part = self.with(&[value], None);
@@ -86,7 +87,9 @@ impl Call {
                 None => needed.extend(&source.node(value).args),
             }
         }
-        let (mut graph, mut inputs, mut new) = (Graph::new(source.name()), vec![], HashMap::new());
+        let mut graph = Graph::new(source.name());
+        let mut inputs = vec![];
+        let mut new = HashMap::new();
         for value in source.values().filter(|value| needed.contains(value)) {
             let node = source.node(value);
             let mut input = |tensor: &Tensor| {
@@ -101,14 +104,17 @@ impl Call {
             };
             new.insert(value, copy);
         }
-        outputs.iter().zip(0..).for_each(|(value, n)| graph.output(&format!("y{n}"), new[value]));
+        for (value, n) in outputs.iter().zip(0..) {
+            graph.output(&format!("y{n}"), new[value]);
+        }
         Self { graph, inputs }
     }
 
     /// For each symbol, the call with half its size, and the first elements of each input.
     fn halved(&self) -> impl Iterator<Item = Self> {
         self.graph.symbols().filter_map(|symbol| {
-            let (signature, mut sizes) = (self.graph.signature(), opweld_ir::Bindings::default());
+            let signature = self.graph.signature();
+            let mut sizes = opweld_ir::Bindings::default();
             let old = signature.bind(&self.refs()).ok()?;
             for own in self.graph.symbols() {
                 sizes.insert(own, old.get(own)? / if own == symbol { 2 } else { 1 });

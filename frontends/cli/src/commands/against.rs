@@ -31,17 +31,21 @@ pub(super) fn against_fp32(
         .iter()
         .fold(PrecisionPlan::default(), |plain, own| plain.for_op(&own.name, Precision::Fp32));
     let engine = |plan| -> Result<_> {
-        match call.build.is_interpreted() {
-            true => Ok(Engine::Interpreted(opweld::rounded(graph, plan)?)),
-            false => Ok(Engine::compile(graph, &options(plan))?.with_threads(call.threads)),
+        if call.build.is_interpreted() {
+            Ok(Engine::Interpreted(opweld::rounded(graph, plan)?))
+        } else {
+            Ok(Engine::compile(graph, &options(plan))?.with_threads(call.threads))
         }
     };
-    let (rounded, exact, mut failures) = (engine(plan)?, engine(&plain)?, 0);
+    let rounded = engine(plan)?;
+    let exact = engine(&plain)?;
+    let mut failures = 0;
     for inputs in calls {
         for ((name, _), found, expected) in
             izip!(graph.outputs(), rounded.run(inputs)?, exact.run(inputs)?)
         {
-            let (drift, tolerance) = (Drift::of(&found, &expected), call.build.policies.tolerance);
+            let drift = Drift::of(&found, &expected);
+            let tolerance = call.build.policies.tolerance;
             let passed =
                 drift.broken == 0 && tolerance.is_none_or(|tolerance| drift.relative <= tolerance);
             let verdict = if !passed {
@@ -76,9 +80,10 @@ struct Row {
 
 impl Drift {
     fn of(found: &Tensor, expected: &Tensor) -> Self {
-        let (is_float, width) =
-            (found.dtype().is_float(), found.shape().last().copied().unwrap_or(1));
-        let (found, expected) = (found.to_f64(), expected.to_f64());
+        let is_float = found.dtype().is_float();
+        let width = found.shape().last().copied().unwrap_or(1);
+        let found = found.to_f64();
+        let expected = expected.to_f64();
         let rows = izip!(found.chunks(width.max(1)), expected.chunks(width.max(1)))
             .filter(|_| is_float && width > 1);
         let equal = izip!(&found, &expected).filter(|(a, b)| a == b).count();

@@ -24,7 +24,8 @@ pub fn bench(args: &Bench) -> Result<()> {
     for tensor in &mut inputs.tensors {
         *tensor = aligned(tensor)?;
     }
-    let (tensors, mut outputs) = (inputs.refs(), Vec::new());
+    let tensors = inputs.refs();
+    let mut outputs = Vec::new();
     let mut call = || {
         let started = Instant::now();
         engine.run_into(&tensors, &mut outputs).map(|()| started.elapsed())
@@ -73,7 +74,8 @@ fn aligned(tensor: &Tensor) -> Result<Tensor> {
 fn repeat<T>(duration: Duration, mut measure: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
     const FEWEST: usize = 3;
     const MOST: usize = 1_000_000;
-    let (started, mut samples) = (Instant::now(), Vec::new());
+    let started = Instant::now();
+    let mut samples = Vec::new();
     while samples.len() < FEWEST || (started.elapsed() < duration && samples.len() < MOST) {
         samples.push(measure()?);
     }

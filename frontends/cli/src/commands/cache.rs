@@ -10,7 +10,8 @@ use opweld_driver::unused_cache_notice;
 pub fn cache(action: CacheAction) -> Result<()> {
     let cache =
         Cache::of_user().context("there is no cache folder; set OPWELD_CACHE_DIR or HOME")?;
-    let (folder, usage) = (cache.folder().display(), cache.usage());
+    let folder = cache.folder().display();
+    let usage = cache.usage();
     let held = format!("{}, {}", counted(usage.entries, "entry", "entries"), bytes(usage.bytes));
     match action {
         CacheAction::Info => {

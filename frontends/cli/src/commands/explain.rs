@@ -10,9 +10,8 @@ use opweld_driver::files::{extension, write_with};
 
 pub fn explain(args: &Explain) -> Result<()> {
     let prepared = args.build.prepare(&args.graph)?;
-    let print = |explanation: &Explanation| match args.json {
-        true => say(serde_json::to_string_pretty(explanation)?),
-        false => say(explanation),
+    let print = |explanation: &Explanation| {
+        if args.json { say(serde_json::to_string_pretty(explanation)?) } else { say(explanation) }
     };
     let Some(path) = &args.html else {
         return print(&prepared.explain()?);
@@ -28,8 +27,9 @@ pub fn explain(args: &Explain) -> Result<()> {
     let anatomy = opweld::anatomy(&prepared.graph, &prepared.options, samples)?;
     let html = page::render(&anatomy);
     write_with(path, |file| file.write_all(html.as_bytes()))?;
-    match args.json {
-        true => print(&anatomy.explanation),
-        false => say(format!("wrote {} ({})", path.display(), report::bytes(html.len() as u64))),
+    if args.json {
+        print(&anatomy.explanation)
+    } else {
+        say(format!("wrote {} ({})", path.display(), report::bytes(html.len() as u64)))
     }
 }

@@ -43,7 +43,10 @@ pub fn run(args: &Run) -> Result<()> {
 
 fn summary(name: &str, tensor: &Tensor) -> [String; 7] {
     const SHOWN: usize = 4;
-    let (mut least, mut most, mut sum, mut nans) = (f64::NAN, f64::NAN, 0.0, 0);
+    let mut least = f64::NAN;
+    let mut most = f64::NAN;
+    let mut sum = 0.0;
+    let mut nans = 0;
     for value in values(tensor) {
         (least, most) = (least.min(value), most.max(value));
         if value.is_nan() { nans += 1 } else { sum += value }
@@ -52,7 +55,7 @@ fn summary(name: &str, tensor: &Tensor) -> [String; 7] {
     let mean = sum / (tensor.count() - nans) as f64;
     let [least, mean, most] =
         [least, mean, most].map(|value| if has_numbers { number(value) } else { "-".into() });
-    let more = (tensor.count() > SHOWN).then(|| "...".into());
+    let more = if tensor.count() > SHOWN { Some("...".into()) } else { None };
     let first = values(tensor).take(SHOWN).map(number).chain(more).join(", ");
     [name.into(), format!("{tensor:?}"), least, mean, most, nans.to_string(), first]
 }

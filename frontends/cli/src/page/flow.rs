@@ -72,7 +72,8 @@ fn edge(from: usize, to: usize) -> String {
     if to == from + 1 {
         return format!("M{} {}V{}", (LEFT + RIGHT) / 2, top(from) + BOX, top(to));
     }
-    let (start, end) = (top(from) + BOX * 2 / 3, top(to) + BOX / 3);
+    let start = top(from) + BOX * 2 / 3;
+    let end = top(to) + BOX / 3;
     let x = LEFT as i64 - (12 + 8 * (to - from) as i64).min(80);
     format!("M{LEFT} {start}C{x} {start} {x} {end} {LEFT} {end}")
 }

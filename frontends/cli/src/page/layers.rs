@@ -30,7 +30,8 @@ impl Stretch {
 
 /// Stretches that cover `items` in order. What does not repeat is a stretch of one.
 pub(super) fn fold<T: PartialEq>(items: &[T]) -> Vec<Stretch> {
-    let (mut stretches, mut start) = (Vec::new(), 0);
+    let mut stretches = Vec::new();
+    let mut start = 0;
     while start < items.len() {
         let rest = &items[start..];
         let of_period = |period: usize| {

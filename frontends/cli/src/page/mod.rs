@@ -125,7 +125,8 @@ impl Page<'_> {
     }
 
     fn work(&self, number: usize, stretch: &Stretch) -> String {
-        let (work, anatomy) = (self.launch(number).1, self.anatomy);
+        let work = self.launch(number).1;
+        let anatomy = self.anatomy;
         if work.bytes == 0.0 {
             return "None at these sizes.".into();
         }

@@ -17,7 +17,8 @@ struct Axis {
 impl Axis {
     /// What lies beyond the axis is drawn at its end.
     fn at(&self, value: f64) -> f64 {
-        let ([low, high], [start, end]) = (self.powers.map(f64::from), self.pixels);
+        let [low, high] = self.powers.map(f64::from);
+        let [start, end] = self.pixels;
         let share = (value.log10().max(low).min(high) - low) / (high - low);
         (start + share * (end - start)).round()
     }
@@ -29,7 +30,8 @@ impl Axis {
 
 impl Page<'_> {
     pub(super) fn roofline(&self) -> Markup {
-        let (peak, bandwidth) = (self.anatomy.flops_per_ns, self.anatomy.bytes_per_ns);
+        let peak = self.anatomy.flops_per_ns;
+        let bandwidth = self.anatomy.bytes_per_ns;
         let top = (1.5 * peak).log10().ceil() as i32;
         let x = Axis { powers: [-2, 3], pixels: [56.0, WIDTH - 20.0] };
         let y = Axis { powers: [top - 4, top], pixels: [HEIGHT - 40.0, 10.0] };

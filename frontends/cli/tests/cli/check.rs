@@ -108,9 +108,11 @@ fn a_golden_notices_another_fusion() {
 
 #[test]
 fn a_golden_of_another_release_only_notes_another_fusion() {
-    let (sandbox, name) = (Sandbox::new(), "scale.golden.safetensors");
+    let sandbox = Sandbox::new();
+    let name = "scale.golden.safetensors";
     sandbox.succeeds("check scale.ow --bless", &[]);
-    let (mut golden, key) = (sandbox.read(name), br#"fusion_revision\":"#);
+    let mut golden = sandbox.read(name);
+    let key = br#"fusion_revision\":"#;
     let at = golden.windows(key.len()).position(|bytes| bytes == key).unwrap();
     golden[at + key.len()] = b'1';
     sandbox.write(name, golden);
@@ -138,9 +140,11 @@ fn a_golden_keeps_its_weights_and_sizes() {
 
 #[test]
 fn a_golden_that_cannot_be_read_is_named() {
-    let (sandbox, name) = (Sandbox::new(), "scale.golden.safetensors");
+    let sandbox = Sandbox::new();
+    let name = "scale.golden.safetensors";
     sandbox.succeeds("check scale.ow --bless", &[]);
-    let (mut golden, version) = (sandbox.read(name), br#"version\":"#);
+    let mut golden = sandbox.read(name);
+    let version = br#"version\":"#;
     let at = golden.windows(version.len()).position(|bytes| bytes == version).unwrap();
     golden[at + version.len()] = b'9';
     sandbox.write(name, golden);
@@ -152,7 +156,8 @@ fn a_golden_that_cannot_be_read_is_named() {
 
 #[test]
 fn results_are_judged_by_their_dtype() {
-    let (nan, inf) = (f64::NAN, f64::INFINITY);
+    let nan = f64::NAN;
+    let inf = f64::INFINITY;
     let doubles = |values: &[f64]| Tensor::new(&[values.len()], values).unwrap();
     let integer = |value: i64| Tensor::new(&[], &[value]).unwrap();
     for (tensor, found, passes) in [
@@ -192,13 +197,15 @@ fn a_failure_names_the_first_kernel_that_departs() {
     let w = floats(&[3, 2], &[3e38, 1.0, 3e38, 1.0, -3e38, 1.0]);
     sandbox.save("huge.npz", &[("x", floats(&[2, 3], &[0.0; 6])), ("w", w)]);
     let report = sandbox.fails(1, "check huge.ow --inputs huge.npz", &["1 check failed"]);
-    let departure = ["(contraction_1) is the first to depart", "fuses: sums", "but found inf"];
+    let departure =
+        ["(contraction_1) is the first to depart", "fuses: ones, sums", "but found inf"];
     assert_has(&report, &departure);
 }
 
 #[test]
 fn kernels_are_checked_alone_if_the_graph_rounds_or_that_is_asked() {
-    let (sandbox, line) = (Sandbox::new(), "each alone on the interpreter's values");
+    let sandbox = Sandbox::new();
+    let line = "each alone on the interpreter's values";
     assert!(!sandbox.succeeds("check linear.ow", &[]).contains(line));
     for options in ["--kernels", "--precision bf32", "--precision mxfp8 --no-fuse"] {
         sandbox.succeeds(&format!("check linear.ow {options}"), &[line]);

@@ -59,7 +59,8 @@ fn outputs_may_replace_the_inputs() {
 #[test]
 fn inputs_that_do_not_fit_are_named() {
     let sandbox = Sandbox::new();
-    let (x, w) = (("x", floats(&[1, 2], &[0.0; 2])), ("w", floats(&[2, 1], &[0.0; 2])));
+    let x = ("x", floats(&[1, 2], &[0.0; 2]));
+    let w = ("w", floats(&[2, 1], &[0.0; 2]));
     let zeros = |name, dtype, shape: &[usize]| (name, Tensor::zeros(dtype, shape).unwrap());
     for (tensors, expected) in [
         (vec![zeros("x", DType::F64, &[1, 2]), w.clone()], ["`x`", "f32[m, 2]", "f64[1, 2]"]),
@@ -99,7 +100,8 @@ fn malformed_files_of_every_kind_are_named() {
         ("run scale.ow --out y.npz --inputs", &["npy", "npz", "safetensors"]),
     ] {
         for format in formats {
-            let (whole, name) = (sandbox.read(&format!("scale.{format}")), format!("bad.{format}"));
+            let whole = sandbox.read(&format!("scale.{format}"));
+            let name = format!("bad.{format}");
             let fails = || sandbox.fails(1, &format!("{command} {name}"), &[&name]);
             fails();
             let cut = [0, 7, whole.len() / 2, whole.len() - 3].map(|len| &whole[..len]);

@@ -45,7 +45,8 @@ fn names<'t>(text: &'t str, prefix: &'t str) -> impl Iterator<Item = &'t str> {
 
 #[test]
 fn every_graph_and_plan_works() {
-    let (manual, sandbox) = (whole_manual(), Sandbox::new());
+    let manual = whole_manual();
+    let sandbox = Sandbox::new();
     assert!(blocks(&manual, "ow").len() >= 5);
     for text in blocks(&manual, "ow") {
         sandbox.write("graph.ow", text);
@@ -95,8 +96,8 @@ fn every_command_for_a_gpu_runs() {
 fn run_commands(is_chosen: fn(&str) -> bool) -> usize {
     let mut runs = 0;
     for page in pages().into_iter().map(read).filter(|page| is_chosen(page)) {
-        let (sandbox, script) =
-            (readers_folder(), blocks(&page, "sh").concat().replace("\\\n", ""));
+        let sandbox = readers_folder();
+        let script = blocks(&page, "sh").concat().replace("\\\n", "");
         for line in script.lines().filter_map(|line| line.strip_prefix("opweld ")) {
             let words = line.split_whitespace().take_while(|word| *word != "#").join(" ");
             let mut command =
@@ -135,7 +136,8 @@ fn the_reference_has_every_op() {
 
 #[test]
 fn every_option_is_described() {
-    let (manual, sandbox) = (whole_manual(), Sandbox::new());
+    let manual = whole_manual();
+    let sandbox = Sandbox::new();
     let described = names(&manual, "--").chain(["--help"]).collect_vec();
     for command in ["compile", "run", "bench", "check", "explain", "grad"] {
         for option in names(&sandbox.succeeds(&format!("{command} --help"), &[]), "--") {
@@ -146,7 +148,8 @@ fn every_option_is_described() {
 
 #[test]
 fn the_c_functions_and_make_targets_exist() {
-    let (header, makefile) = (read("runtime/c/include/opweld.h"), read("Makefile"));
+    let header = read("runtime/c/include/opweld.h");
+    let makefile = read("Makefile");
     for function in names(&read("docs/c.md"), "opweld_") {
         assert!(header.contains(&format!("{function}(")), "{function}");
     }

@@ -46,7 +46,8 @@ fn model_with_default() -> Vec<u8> {
 fn sandbox() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("model.onnx", reshape_model());
-    let (x, shape) = (floats(&[6], &[1.0; 6]), Tensor::new(&[2], &[-1i64, 2]).unwrap());
+    let x = floats(&[6], &[1.0; 6]);
+    let shape = Tensor::new(&[2], &[-1i64, 2]).unwrap();
     sandbox.save("shape.npz", &[("shape", shape.clone())]);
     sandbox.save("both.npz", &[("x", x.clone()), ("shape", shape.clone())]);
     sandbox.save("more.npz", &[("x", x.clone()), ("shape", shape), ("z", x)]);

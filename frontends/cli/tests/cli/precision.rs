@@ -6,8 +6,8 @@ use crate::sandbox::{Sandbox, assert_has, every_cpu, floats};
 fn tipping() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.write("pick.ow", "graph pick(x: f32[m, 2], w: f32[2, 2]) -> (y) { y = matmul(x, w) }");
-    let (x, w) =
-        (floats(&[2, 2], &[257.0, 256.0, 1.0, 2.0]), floats(&[2, 2], &[1.0, 0.0, 0.0, 1.0]));
+    let x = floats(&[2, 2], &[257.0, 256.0, 1.0, 2.0]);
+    let w = floats(&[2, 2], &[1.0, 0.0, 0.0, 1.0]);
     sandbox.save("pick.npz", &[("x", x), ("w", w)]);
     sandbox
 }

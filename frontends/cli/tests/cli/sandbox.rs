@@ -23,7 +23,8 @@ impl Sandbox {
             "linear.ow",
             "graph linear(x: f32[m, 2], w: f32[2, n]) -> (y, h) {\n h = matmul(x, w)\n y = relu(h)\n}",
         );
-        let (x, w) = (floats(&[1, 2], &[1.0, 2.0]), floats(&[2, 2], &[1.0, -1.0, 3.0, -2.0]));
+        let x = floats(&[1, 2], &[1.0, 2.0]);
+        let w = floats(&[2, 2], &[1.0, -1.0, 3.0, -2.0]);
         sandbox.save("linear.npz", &[("x", x), ("w", w)]);
         sandbox
     }

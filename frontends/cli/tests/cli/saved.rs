@@ -19,7 +19,8 @@ fn text_may_be_saved_in_any_usual_way() {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n").replace("  ", "\t"));
         let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
         for bytes in [text.into(), windows.into_bytes(), utf16] {
-            let (name, out) = (format!("my graph.{extension}"), "my outputs.npz");
+            let name = format!("my graph.{extension}");
+            let out = "my outputs.npz";
             sandbox.write(&name, bytes);
             let mut run = sandbox.command("run --inputs in.npz --out");
             assert!(run.args([out, &name]).output().unwrap().status.success(), "{name}");
@@ -118,7 +119,8 @@ fn a_misspelling_gets_a_suggestion() {
 #[test]
 fn a_name_stays_text() {
     const NAME: &str = "../<script>'\"; } */ .entry Zq\n%d {x}";
-    let (sandbox, name) = (Sandbox::new(), serde_json::json!(NAME));
+    let sandbox = Sandbox::new();
+    let name = serde_json::json!(NAME);
     let output = serde_json::json!(format!("{NAME}2"));
     let graph =
         format!("graph {name}({name}: f32[{name}]) -> ({output}) {{ {output} = softmax({name}) }}");

@@ -20,7 +20,11 @@ const CPU: &str = "cortex-a53";
 /// Why `program` cannot be used, if it cannot.
 fn absent(program: &str) -> Option<String> {
     let output = Command::new(program).arg("--version").output();
-    output.is_err().then(|| format!("{program} is missing; run scripts/install-emulation"))
+    if output.is_err() {
+        Some(format!("{program} is missing; run scripts/install-emulation"))
+    } else {
+        None
+    }
 }
 
 /// Why AArch64 code cannot be emulated here, if it cannot.
@@ -30,8 +34,11 @@ pub fn aarch64_obstacle() -> Option<&'static str> {
         let query = ["--print", "target-libdir", "--target", TRIPLE];
         let folder = Command::new("rustc").args(query).output().map(|output| output.stdout);
         let exists = |folder: Vec<u8>| Path::new(String::from_utf8_lossy(&folder).trim()).exists();
-        (!folder.is_ok_and(exists))
-            .then(|| format!("Rust has no library for {TRIPLE}; run scripts/install-emulation"))
+        if !folder.is_ok_and(exists) {
+            Some(format!("Rust has no library for {TRIPLE}; run scripts/install-emulation"))
+        } else {
+            None
+        }
     };
     OBSTACLE.get_or_init(|| absent(QEMU).or_else(|| absent(LINKER)).or_else(no_library)).as_deref()
 }

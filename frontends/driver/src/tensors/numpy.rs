@@ -36,7 +36,8 @@ pub fn read_archive(file: File) -> Result<Named> {
     let count = archive.len();
     let member = |index| {
         let member = archive.by_index(index)?;
-        let (name, len) = (member.name()?.to_string(), member.size());
+        let name = member.name()?.to_string();
+        let len = member.size();
         let name = name.strip_suffix(".npy").unwrap_or(&name);
         Ok((name.into(), read_array(member, len).with_context(|| format!("array `{name}`"))?))
     };
@@ -51,7 +52,8 @@ pub fn read_array(reader: impl Read, len: u64) -> Result<Tensor> {
     })?;
     let (dtype, endianness) = element_type(&header.dtype())?;
     let mut shape = header.shape().iter().map(|&size| size as usize).collect_vec();
-    let (expected, found) = (header.len().saturating_mul(dtype.bytes() as u64), reader.limit());
+    let expected = header.len().saturating_mul(dtype.bytes() as u64);
+    let found = reader.limit();
     ensure!(
         expected == found,
         "expected {expected} bytes of data for {dtype}{shape:?}, but found {found}"

@@ -45,7 +45,8 @@ fn gelu(g: &mut Builder, n: &Node) -> Result<Value> {
 
 /// Zero counts as negative, here and in the ELUs, which gives it PyTorch's gradient.
 fn leaky(g: &mut Builder, x: Value, slope: impl Into<Operand>) -> Result<Value> {
-    let (negative, scaled) = (g.binary(Le, x, 0.0)?, g.binary(Mul, x, slope)?);
+    let negative = g.binary(Le, x, 0.0)?;
+    let scaled = g.binary(Mul, x, slope)?;
     g.select(negative, scaled, x)
 }
 
@@ -152,7 +153,8 @@ pub(super) fn inlined_log_softmax(
     offset: Value,
 ) -> Option<(Value, usize)> {
     let operands = |y: Value, op: Op| Some(g.graph.node(y)).filter(|y| y.op == op).map(|y| &y.args);
-    let (total, difference) = (operands(offset, Log.into())?[0], operands(shifted, Sub.into())?);
+    let total = operands(offset, Log.into())?[0];
+    let difference = operands(shifted, Sub.into())?;
     let Op::Reduce { axes, .. } = &g.graph.node(total).op else { return None };
     let (&[axis], &[x, peak]) = (&axes[..], &difference[..]) else { return None };
     let reduced =

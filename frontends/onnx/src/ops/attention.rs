@@ -51,13 +51,17 @@ fn attention(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
         let new = split_heads(g, n, n.input(position)?, "kv_num_heads")?;
         g.concat(n.optional(past).into_iter().chain([new]).collect(), 2)
     };
-    let (keys, values) = (present(1, 4)?, present(2, 5)?);
+    let keys = present(1, 4)?;
+    let values = present(2, 5)?;
 
     let [batch, heads, queries, depth] = g.dims(q)?;
     let length = g.ty(keys).shape[2].clone();
-    let (k, v) = (g.resize(keys, 3, &depth)?, g.resize(values, 2, &length)?);
-    let (k, v) = (g.resize(k, 0, &batch)?, g.resize(v, 0, &batch)?);
-    let (k, v) = (share_heads(g, k, &heads)?, share_heads(g, v, &heads)?);
+    let k = g.resize(keys, 3, &depth)?;
+    let v = g.resize(values, 2, &length)?;
+    let k = g.resize(k, 0, &batch)?;
+    let v = g.resize(v, 0, &batch)?;
+    let k = share_heads(g, k, &heads)?;
+    let v = share_heads(g, v, &heads)?;
     let scores = [batch, heads, queries, length];
 
     let dtype = g.dtype(q);
@@ -118,7 +122,8 @@ fn visibility(g: &mut Builder, n: &Node, scores: &[Size; 4], causal: bool) -> Re
         (None, None) => g.size(&0.into())?,
         (None, Some(filled)) => {
             let filled = g.reshape(filled, [batch.clone(), 1.into(), 1.into(), 1.into()])?;
-            let (key, queries) = (g.iota(keys)?, g.size(queries)?);
+            let key = g.iota(keys)?;
+            let queries = g.size(queries)?;
             rules.push(g.binary(Lt, key, filled)?);
             g.binary(Sub, filled, queries)?
         }
@@ -143,8 +148,11 @@ fn attend_in_stages(
     [q, k, v]: [Value; 3],
     mask: Option<Value>,
 ) -> Result<(Value, Value)> {
-    let (dtype, wide) = (g.dtype(q), g.dtype(q).widened());
-    let (q, k, v) = (g.cast(q, wide)?, g.cast(k, wide)?, g.cast(v, wide)?);
+    let dtype = g.dtype(q);
+    let wide = g.dtype(q).widened();
+    let q = g.cast(q, wide)?;
+    let k = g.cast(k, wide)?;
+    let v = g.cast(v, wide)?;
     let k = g.transpose(k, [0, 1, 3, 2])?;
     let products = g.matmul(q, k)?;
     let raw = match n.float("scale")? {
@@ -156,7 +164,8 @@ fn attend_in_stages(
             g.binary(Div, products, root)?
         }
     };
-    let (mut capped, cap) = (raw, n.float_or("softcap", 0.0)?);
+    let mut capped = raw;
+    let cap = n.float_or("softcap", 0.0)?;
     if cap != 0.0 {
         let relative = g.binary(Div, raw, cap)?;
         let bounded = g.add(Tanh, &[relative])?;
@@ -209,14 +218,16 @@ fn rotate(g: &mut Builder, n: &Node, x: Value, pairs: &Size) -> Result<Value> {
         let table = g.reshape(table, [batch, 1.into(), length, pairs.clone()])?;
         g.cast(table, g.dtype(x))
     };
-    let (cos, sin) = (table(1)?, table(2)?);
+    let cos = table(1)?;
+    let sin = table(2)?;
     let interleaved = n.flag("interleaved", false)?;
     let (second, step) = if interleaved { (1.into(), 2) } else { (pairs.clone(), 1) };
     let a = g.slice(x, 3, 0.into(), pairs.clone(), step)?;
     let b = g.slice(x, 3, second, pairs.clone(), step)?;
     let mut parts = Vec::new();
     for (op, of_a, of_b) in [(Sub, cos, sin), (Add, sin, cos)] {
-        let (a, b) = (g.binary(Mul, a, of_a)?, g.binary(Mul, b, of_b)?);
+        let a = g.binary(Mul, a, of_a)?;
+        let b = g.binary(Mul, b, of_b)?;
         let part = g.binary(op, a, b)?;
         parts.push(g.append_axes(part, interleaved.into())?);
     }

@@ -19,7 +19,8 @@ pub(super) const OPS: Table = &[
 
 fn gemm(g: &mut Builder, n: &Node) -> Result<Value> {
     let [a, b] = n.inputs()?;
-    let (alpha, beta) = (n.float_or("alpha", 1.0)?, n.float_or("beta", 1.0)?);
+    let alpha = n.float_or("alpha", 1.0)?;
+    let beta = n.float_or("beta", 1.0)?;
     g.dims::<2>(b)?;
     if !g.dtype(a).is_float() && (alpha.fract() != 0.0 || beta.fract() != 0.0) {
         refuse!("expected whole factors for {}, but found {alpha} and {beta}", g.ty(a));

@@ -54,10 +54,12 @@ fn zero_with_sign_of(g: &mut Builder, zero: Value, b: Value) -> Result<Value> {
 
 /// From the remainder of a quotient rounded toward zero to that of one rounded down.
 fn with_sign_of_divisor(g: &mut Builder, rest: Value, b: Value) -> Result<Value> {
-    let (rest_negative, divisor_negative) = (g.binary(Lt, rest, 0.0)?, g.binary(Lt, b, 0.0)?);
+    let rest_negative = g.binary(Lt, rest, 0.0)?;
+    let divisor_negative = g.binary(Lt, b, 0.0)?;
     let opposed = g.binary(Xor, rest_negative, divisor_negative)?;
     let inexact = g.binary(Ne, rest, 0.0)?;
-    let (wraps, wrapped) = (g.binary(And, opposed, inexact)?, g.binary(Add, rest, b)?);
+    let wraps = g.binary(And, opposed, inexact)?;
+    let wrapped = g.binary(Add, rest, b)?;
     g.select(wraps, wrapped, rest)
 }
 
@@ -70,7 +72,7 @@ fn modulo_of_sizes(g: &mut Builder, a: Value, b: Value, like: Value) -> Option<V
     let rest = |(a, b): (Size, Size)| {
         let quotient = a.exact_div(&b).unwrap_or_else(|| a.floor_div(&b));
         let usable = b.is_never_negative() && b != 0 && !a.overflowed() && !b.overflowed();
-        usable.then(|| a - quotient * b)
+        if usable { Some(a - quotient * b) } else { None }
     };
     izip!(a?, b?).map(rest).collect()
 }

@@ -120,7 +120,8 @@ impl Labelled {
         let moved = g.transpose(square, [&others[..], &[i, j]].concat())?;
         let flat =
             g.reshape(moved, [&g.shape(moved)[..others.len()], &[&size * &size]].concat())?;
-        let (positions, stride) = (g.iota(&size)?, g.size(&(size + 1))?);
+        let positions = g.iota(&size)?;
+        let stride = g.size(&(size + 1))?;
         let offsets = g.binary(Binary::Mul, positions, stride)?;
         let value = g.add(Op::Gather { axis: others.len() }, &[flat, offsets])?;
         let labels = others.iter().chain([&i]).map(|&axis| self.labels[axis]).collect();

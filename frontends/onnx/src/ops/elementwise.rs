@@ -153,7 +153,8 @@ fn is_inf(g: &mut Builder, n: &Node) -> Result<Value> {
 /// Zeros and NaN pass through.
 fn sign(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
-    let (negative, positive) = (g.binary(Lt, x, 0.0)?, g.binary(Gt, x, 0.0)?);
+    let negative = g.binary(Lt, x, 0.0)?;
+    let positive = g.binary(Gt, x, 0.0)?;
     // Only a NaN is passed on, so that zero has no gradient.
     let is_zero = g.binary(Eq, x, 0.0)?;
     let rest = g.select(is_zero, 0.0, x)?;

@@ -19,7 +19,8 @@ const ENDLESS: i64 = 1 << 48;
 
 fn slice(g: &mut Builder, n: &Node) -> Result<Value> {
     let mut x = n.input(0)?;
-    let (starts, ends) = (n.required_sizes(g, "starts", 1)?, n.required_sizes(g, "ends", 2)?);
+    let starts = n.required_sizes(g, "starts", 1)?;
+    let ends = n.required_sizes(g, "ends", 2)?;
     let axes = n.integers(g, "axes", 3)?.filter(|axes| !axes.is_empty());
     let axes = axes.unwrap_or_else(|| (0..starts.len() as i64).collect());
     let steps = n.integers(g, "steps", 4)?.filter(|steps| !steps.is_empty());
@@ -29,8 +30,10 @@ fn slice(g: &mut Builder, n: &Node) -> Result<Value> {
         refuse!("expected equally many starts, ends, axes and steps, but found {counts:?}");
     }
     for (axis, start, end, step) in izip!(node::axes(&axes, g.rank(x))?, starts, ends, steps) {
-        let (size, step) = (&g.ty(x).shape[axis], step.clamp(-ENDLESS, ENDLESS));
-        let (start, end) = (position(&start, size), position(&end, size));
+        let size = &g.ty(x).shape[axis];
+        let step = step.clamp(-ENDLESS, ENDLESS);
+        let start = position(&start, size);
+        let end = position(&end, size);
         // An empty slice may start anywhere, so each bound needs clamping on one side only.
         let (start, span) = if step > 0 {
             let end = end.minimum(size);
@@ -59,7 +62,8 @@ fn position(bound: &Size, size: &Size) -> Size {
 }
 
 fn split(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let (x, count) = (n.input(0)?, n.output_count() as i64);
+    let x = n.input(0)?;
+    let count = n.output_count() as i64;
     let axis = n.axis(0, g.rank(x))?;
     let size = g.ty(x).shape[axis].clone();
     let lens = n.sizes(g, "split", 1)?.filter(|lens| !lens.is_empty()).unwrap_or_else(|| {
@@ -89,7 +93,8 @@ fn pad(g: &mut Builder, n: &Node) -> Result<Value> {
         ("edge", PadMode::Replicate),
         ("wrap", PadMode::Circular),
     ];
-    let (mut x, mode) = (n.input(0)?, n.choice("mode", &modes)?);
+    let mut x = n.input(0)?;
+    let mode = n.choice("mode", &modes)?;
     let amounts = n.required_sizes(g, if n.opset < 2 { "paddings" } else { "pads" }, 1)?;
     let rank = g.rank(x);
     let axes = match n.integers(g, "axes", 3)? {
@@ -122,7 +127,8 @@ fn pad(g: &mut Builder, n: &Node) -> Result<Value> {
 
 /// For each entry of a matrix, its column minus its row.
 pub(super) fn diagonals(g: &mut Builder, rows: &Size, columns: &Size) -> Result<Value> {
-    let (row, column) = (g.iota(rows)?, g.iota(columns)?);
+    let row = g.iota(rows)?;
+    let column = g.iota(columns)?;
     let row = g.append_axes(row, 1)?;
     g.binary(Sub, column, row)
 }

@@ -57,7 +57,8 @@ fn squeeze(g: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 fn unsqueeze(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, listed) = (n.input(0)?, n.integers(g, "axes", 1)?.ok_or_else(|| missing("axes"))?);
+    let x = n.input(0)?;
+    let listed = n.integers(g, "axes", 1)?.ok_or_else(|| missing("axes"))?;
     let mut shape = g.shape(x);
     for axis in node::axes(&listed, shape.len() + listed.len())?.into_iter().sorted() {
         shape.insert(axis, 1.into());
@@ -76,7 +77,8 @@ fn transpose(g: &mut Builder, n: &Node) -> Result<Value> {
 
 /// Broadcasts both ways: a 1 in the requested shape keeps the operand's size.
 fn expand(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, requested) = (n.input(0)?, g.sizes(n.input(1)?)?);
+    let x = n.input(0)?;
+    let requested = g.sizes(n.input(1)?)?;
     let shape = broadcast_shape(&g.shape(x), &requested);
     let x = g.fit(x, &shape)?;
     g.check_broadcast(requested, &shape)?;
@@ -113,12 +115,14 @@ fn blocks(n: &Node) -> Result<(Size, bool)> {
 }
 
 fn depth_to_space(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, (block, blocks_first)) = (n.input(0)?, blocks(n)?);
+    let x = n.input(0)?;
+    let (block, blocks_first) = blocks(n)?;
     let [batch, depth, height, width] = g.dims(x)?;
     let channels = depth.floor_div(&block * &block);
-    let (split, perm) = match blocks_first {
-        true => ([&batch, &block, &block, &channels, &height, &width], [0, 3, 4, 1, 5, 2]),
-        false => ([&batch, &channels, &block, &block, &height, &width], [0, 1, 4, 2, 5, 3]),
+    let (split, perm) = if blocks_first {
+        ([&batch, &block, &block, &channels, &height, &width], [0, 3, 4, 1, 5, 2])
+    } else {
+        ([&batch, &channels, &block, &block, &height, &width], [0, 1, 4, 2, 5, 3])
     };
     let split = g.reshape(x, split.map(Size::clone))?;
     let moved = g.transpose(split, perm)?;
@@ -126,9 +130,11 @@ fn depth_to_space(g: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 fn space_to_depth(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, (block, blocks_first)) = (n.input(0)?, blocks(n)?);
+    let x = n.input(0)?;
+    let (block, blocks_first) = blocks(n)?;
     let [batch, channels, height, width] = g.dims(x)?;
-    let (rows, columns) = (height.floor_div(&block), width.floor_div(&block));
+    let rows = height.floor_div(&block);
+    let columns = width.floor_div(&block);
     let split =
         g.reshape(x, [&batch, &channels, &rows, &block, &columns, &block].map(Size::clone))?;
     let moved =

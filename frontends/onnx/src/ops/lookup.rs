@@ -43,7 +43,8 @@ fn checked(g: &mut Builder, indices: Value, size: &Size) -> Result<Value> {
 
 /// The data with its indexed axes joined, and the offsets into that first axis.
 fn flattened(g: &mut Builder, n: &Node, addressing: Addressing) -> Result<[Value; 2]> {
-    let (x, Coordinates { entries, shape: places }) = (n.input(0)?, addressing(g, n)?);
+    let x = n.input(0)?;
+    let Coordinates { entries, shape: places } = addressing(g, n)?;
     let shape = g.shape(x);
     let (leading, rest) = shape.split_at(entries.len());
     let mut offsets = entries.first().copied().map_or_else(|| g.size(&0.into()), Ok)?;
@@ -61,7 +62,8 @@ fn gather_at(g: &mut Builder, n: &Node, addressing: Addressing) -> Result<Value>
 }
 
 fn scatter_at(g: &mut Builder, n: &Node, addressing: Addressing) -> Result<Value> {
-    let ([x, offsets], mut updates) = (flattened(g, n, addressing)?, n.input(2)?);
+    let [x, offsets] = flattened(g, n, addressing)?;
+    let mut updates = n.input(2)?;
     let shape = [&g.shape(offsets), &g.shape(x)[1..]].concat();
     if g.rank(updates) != shape.len() || g.dtype(updates) != g.dtype(x) {
         refuse!("expected updates of {}{shape:?}, but found {}", g.dtype(x), g.ty(updates));
@@ -87,7 +89,8 @@ fn scatter_at(g: &mut Builder, n: &Node, addressing: Addressing) -> Result<Value
 
 /// The mean of each entry and its updates. Integers round down.
 fn scatter_mean(g: &mut Builder, [x, offsets, updates]: [Value; 3]) -> Result<Value> {
-    let (dtype, add) = (g.dtype(x), Op::Scatter { axis: 0, update: Update::Add });
+    let dtype = g.dtype(x);
+    let add = Op::Scatter { axis: 0, update: Update::Add };
     let wide = match dtype {
         DType::Bool => refuse!("expected numbers to take the mean of, but found {}", g.ty(x)),
         DType::U64 => dtype,
@@ -97,8 +100,8 @@ fn scatter_mean(g: &mut Builder, [x, offsets, updates]: [Value; 3]) -> Result<Va
     let one = g.graph.scalar(wide, 1.0);
     let ones = g.broadcast(one, &g.shape(x)[..1])?;
     let counts = g.add(add.clone(), &[ones, offsets, one])?;
-    let (own_counts, spare_axes) =
-        (g.add(Op::Gather { axis: 0 }, &[counts, offsets])?, g.rank(x) - 1);
+    let own_counts = g.add(Op::Gather { axis: 0 }, &[counts, offsets])?;
+    let spare_axes = g.rank(x) - 1;
     let counts = [g.append_axes(counts, spare_axes)?, g.append_axes(own_counts, spare_axes)?];
     let terms = [g.cast(x, wide)?, g.cast(updates, wide)?];
 
@@ -112,7 +115,8 @@ fn scatter_mean(g: &mut Builder, [x, offsets, updates]: [Value; 3]) -> Result<Va
         let carry = g.binary(Div, total, counts[0])?;
         let left = g.binary(Rem, total, counts[0])?;
         let was_rounded_up = g.binary(Lt, left, 0.0)?;
-        let (truncated, excess) = (g.binary(Add, mean, carry)?, g.cast(was_rounded_up, wide)?);
+        let truncated = g.binary(Add, mean, carry)?;
+        let excess = g.cast(was_rounded_up, wide)?;
         mean = g.binary(Sub, truncated, excess)?;
     }
     g.cast(mean, dtype)
@@ -121,7 +125,8 @@ fn scatter_mean(g: &mut Builder, [x, offsets, updates]: [Value; 3]) -> Result<Va
 /// An index for one axis, and its own position for the others.
 fn element_coordinates(g: &mut Builder, n: &Node) -> Result<Coordinates> {
     let [x, indices] = n.inputs()?;
-    let (shape, lens) = (g.shape(x), g.shape(indices));
+    let shape = g.shape(x);
+    let lens = g.shape(indices);
     let indexed = n.axis(0, shape.len())?;
     if lens.len() != shape.len() {
         refuse!("expected indices of the rank of {}, but found {}", g.ty(x), g.ty(indices));
@@ -141,7 +146,8 @@ fn element_coordinates(g: &mut Builder, n: &Node) -> Result<Coordinates> {
 /// A tuple of indices along the last axis, after the position in any batch axes.
 fn tuple_coordinates(g: &mut Builder, n: &Node) -> Result<Coordinates> {
     let [x, mut indices] = n.inputs()?;
-    let (shape, last) = (g.shape(x), g.shape_of_rank(indices, 1)?.len() - 1);
+    let shape = g.shape(x);
+    let last = g.shape_of_rank(indices, 1)?.len() - 1;
     let depth = &g.ty(indices).shape[last];
     let depth = depth.as_constant().ok_or_else(|| Fault::needs_sizes([depth]))?;
     let batch = n.int("batch_dims")?.unwrap_or(0);

@@ -105,7 +105,8 @@ fn instance_norm(g: &mut Builder, n: &Node) -> Result<Value> {
 }
 
 fn group_norm(g: &mut Builder, n: &Node) -> Result<Value> {
-    let (x, groups) = (n.input(0)?, n.positive("num_groups")?);
+    let x = n.input(0)?;
+    let groups = n.positive("num_groups")?;
     let channels = &g.shape_of_rank(x, 2)?[1];
     let mut parameter = |position| {
         if n.opset >= 21 {
@@ -163,7 +164,8 @@ fn lp_norm(g: &mut Builder, n: &Node) -> Result<Value> {
     };
     g.widened(n.input(0)?, |g, x| {
         let length = length(g, x, &Over { axes: vec![n.axis(-1, g.rank(x))?], keep: true })?;
-        let (vanishes, unit) = (g.binary(Eq, length, 0.0)?, g.binary(Div, x, length)?);
+        let vanishes = g.binary(Eq, length, 0.0)?;
+        let unit = g.binary(Div, x, length)?;
         g.select(vanishes, 0.0, unit)
     })
 }

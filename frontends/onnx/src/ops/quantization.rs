@@ -16,7 +16,8 @@ pub(super) const OPS: Table =
 /// tensor, for each position along an axis, or for each block.
 fn spread(g: &mut Builder, n: &Node, parameter: Value, x: Value, dtype: DType) -> Result<Value> {
     n.ignore(&["axis"]);
-    let (parameter, shape) = (g.cast(parameter, dtype)?, g.shape(x));
+    let parameter = g.cast(parameter, dtype)?;
+    let shape = g.shape(x);
     let block = n.int("block_size")?.unwrap_or(0);
     if g.ty(parameter).count() == 1 {
         return g.reshape(parameter, []);
@@ -40,13 +41,15 @@ fn spread(g: &mut Builder, n: &Node, parameter: Value, x: Value, dtype: DType) -
 fn quantize(g: &mut Builder, n: &Node) -> Result<Value> {
     // It concerns only 8-bit floats.
     n.ignore(&["saturate"]);
-    let ([x, scale], zero) = (n.inputs()?, n.optional(2));
+    let [x, scale] = n.inputs()?;
+    let zero = n.optional(2);
     let target = n.dtype("output_dtype")?.or(zero.map(|zero| g.dtype(zero)));
     let precision = n.dtype("precision")?.unwrap_or(g.dtype(scale));
     if target.is_some_and(|target| !target.is_integer()) {
         refuse!("expected to quantise to an integer type");
     }
-    let (x, scale) = (g.cast(x, precision)?, spread(g, n, scale, x, precision)?);
+    let x = g.cast(x, precision)?;
+    let scale = spread(g, n, scale, x, precision)?;
     let steps = g.binary(Div, x, scale)?;
     let steps = g.cast(steps, precision.widened())?;
     let mut level = g.add(Unary::Round, &[steps])?;

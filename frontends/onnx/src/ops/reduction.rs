@@ -54,16 +54,19 @@ fn reduce(g: &mut Builder, n: &Node, formula: Formula) -> Result<Value> {
 
 fn position(g: &mut Builder, n: &Node, op: fn(usize, bool, bool) -> Op) -> Result<Value> {
     let x = n.input(0)?;
-    let (keep, last) = (n.flag("keepdims", true)?, n.flag("select_last_index", false)?);
+    let keep = n.flag("keepdims", true)?;
+    let last = n.flag("select_last_index", false)?;
     g.add(op(n.axis(0, g.rank(x))?, keep, last), &[x])
 }
 
 fn cumsum(g: &mut Builder, n: &Node) -> Result<Value> {
-    let ([mut x, axis], reverse) = (n.inputs()?, n.flag("reverse", false)?);
+    let [mut x, axis] = n.inputs()?;
+    let reverse = n.flag("reverse", false)?;
     let axis = node::axis(g.number(axis)? as i64, g.rank(x))?;
     // The terms are shifted, since subtracting each from its sum would round, or make NaN.
     if n.flag("exclusive", false)? {
-        let (mut pads, shift) = (vec![Default::default(); g.rank(x)], if reverse { -1 } else { 1 });
+        let mut pads = vec![Default::default(); g.rank(x)];
+        let shift = if reverse { -1 } else { 1 };
         pads[axis] = (shift.into(), (-shift).into());
         x = g.add(Op::Pad { pads, mode: PadMode::Constant }, &[x])?;
     }
@@ -89,8 +92,10 @@ fn mean(g: &mut Builder, x: Value, over: &Over) -> Result<Value> {
     let count = Size::product(over.axes.iter().map(|&axis| &g.ty(x).shape[axis]));
     // The total and the count may not fit the dtype, although their quotient does.
     let wide = if dtype == DType::U64 { dtype } else { DType::I64 };
-    let (x, count) = (g.cast(x, wide)?, g.size(&count.maximum(1))?);
-    let (total, count) = (over.reduce(g, Sum, x)?, g.cast(count, wide)?);
+    let x = g.cast(x, wide)?;
+    let count = g.size(&count.maximum(1))?;
+    let total = over.reduce(g, Sum, x)?;
+    let count = g.cast(count, wide)?;
     let mean = g.binary(Div, total, count)?;
     g.cast(mean, dtype)
 }

@@ -36,7 +36,8 @@ fn constant(g: &mut Builder, n: &Node) -> Result<Value> {
 
 fn constant_of_shape(g: &mut Builder, n: &Node) -> Result<Value> {
     let fill = n.tensor("value")?.unwrap_or_else(|| Tensor::scalar(DType::F32, 0.0));
-    let (fill, shape) = (g.graph.constant(fill.reshaped(&[])?), g.sizes(n.input(0)?)?);
+    let fill = g.graph.constant(fill.reshaped(&[])?);
+    let shape = g.sizes(n.input(0)?)?;
     g.broadcast(fill, shape)
 }
 
@@ -44,7 +45,8 @@ fn shape(g: &mut Builder, n: &Node) -> Result<Value> {
     let shape = g.measure(n.input(0)?);
     let rank = shape.len() as i64;
     let position = |axis: i64| (if axis < 0 { axis + rank } else { axis }).clamp(0, rank) as usize;
-    let (start, end) = (n.int("start")?.unwrap_or(0), n.int("end")?.unwrap_or(rank));
+    let start = n.int("start")?.unwrap_or(0);
+    let end = n.int("end")?.unwrap_or(rank);
     let sizes = shape.get(position(start)..position(end)).unwrap_or_default();
     g.materialise(Type::new(DType::I64, [Size::from(sizes.len() as i64)]), sizes.to_vec())
 }
@@ -56,8 +58,11 @@ fn size(g: &mut Builder, n: &Node) -> Result<Value> {
 
 fn range(g: &mut Builder, n: &Node) -> Result<Value> {
     let [start, limit, delta] = n.inputs()?.map(|operand| g.reshape(operand, []));
-    let (start, limit, delta) = (start?, limit?, delta?);
-    let (dtype, step) = (g.dtype(start), g.number(delta)?);
+    let start = start?;
+    let limit = limit?;
+    let delta = delta?;
+    let dtype = g.dtype(start);
+    let step = g.number(delta)?;
     if step == 0.0 {
         refuse!("`delta` cannot be 0");
     }

@@ -61,14 +61,14 @@ fn slides(n: &Node, sizes: &[Size], lens: &[Size], ceil_mode: bool) -> Result<Ve
     use AutoPad::{No, SameLower, SameUpper, Valid};
     let auto = auto_pad(n)?;
     let rank = sizes.len();
-    let (strides, dilations, pads) = (
-        list(n, "strides", rank, 1)?,
-        list(n, "dilations", rank, 1)?,
-        list(n, "pads", 2 * rank, 0)?,
-    );
+    let strides = list(n, "strides", rank, 1)?;
+    let dilations = list(n, "dilations", rank, 1)?;
+    let pads = list(n, "pads", 2 * rank, 0)?;
     let slide = |axis: usize| {
-        let (size, len, stride, dilation) =
-            (&sizes[axis], lens[axis].clone(), strides[axis], dilations[axis]);
+        let size = &sizes[axis];
+        let len = lens[axis].clone();
+        let stride = strides[axis];
+        let dilation = dilations[axis];
         let covered = |windows: Size| (windows - 1) * stride + (&len - 1) * dilation + 1;
         let same = (covered(size.ceil_div(stride)) - size).maximum(0);
         // A pool that has `auto_pad` ignores its `pads`, as in ONNX Runtime.
@@ -107,8 +107,10 @@ fn attributes(slides: &[Slide]) -> (Vec<Size>, Vec<i64>, Vec<i64>) {
 
 fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, w] = n.inputs()?;
-    let (shape, filters) = (g.shape_of_rank(x, 3)?, g.shape(w));
-    let (rank, groups) = (shape.len(), n.int("group")?.unwrap_or(1));
+    let shape = g.shape_of_rank(x, 3)?;
+    let filters = g.shape(w);
+    let rank = shape.len();
+    let groups = n.int("group")?.unwrap_or(1);
     if groups < 1 || filters.len() != rank || filters[0].exact_div(groups).is_none() {
         refuse!(
             "expected filters of rank {rank} that divide into {groups} group(s), but found {}",
@@ -145,7 +147,8 @@ fn pool_slides(g: &Builder, n: &Node, x: Value) -> Result<Vec<Slide>> {
 }
 
 fn max_pool(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    let (x, is_column_major) = (n.input(0)?, n.flag("storage_order", false)?);
+    let x = n.input(0)?;
+    let is_column_major = n.flag("storage_order", false)?;
     let slides = pool_slides(g, n, x)?;
     let (window, strides, dilations) = attributes(&slides);
     let extended = padded(g, x, &slides, f64::NEG_INFINITY)?;
@@ -174,10 +177,12 @@ fn offsets(g: &mut Builder, shape: Vec<Size>) -> Result<Value> {
 /// The offset in `x` of each window's first peak. The pad has the greatest offset, so that it
 /// loses a tie with an entry of the least value.
 fn peak_offsets(g: &mut Builder, x: Value, peaks: Value, slides: &[Slide]) -> Result<Value> {
-    let (entries, offsets) = (windows(g, x, slides, 0.0)?, offsets(g, g.shape(x))?);
+    let entries = windows(g, x, slides, 0.0)?;
+    let offsets = offsets(g, g.shape(x))?;
     let offsets = windows(g, offsets, slides, f64::INFINITY)?;
     let peaks = g.append_axes(peaks, slides.len())?;
-    let (equal, is_nan) = (g.binary(Eq, entries, peaks)?, g.binary(Ne, entries, entries)?);
+    let equal = g.binary(Eq, entries, peaks)?;
+    let is_nan = g.binary(Ne, entries, entries)?;
     let is_peak = g.binary(Or, equal, is_nan)?;
     let candidates = g.select(is_peak, offsets, f64::INFINITY)?;
     g.reduce(Reduction::Min, candidates, &(g.rank(x)..g.rank(entries)).collect_vec(), false)
@@ -185,7 +190,8 @@ fn peak_offsets(g: &mut Builder, x: Value, peaks: Value, slides: &[Slide]) -> Re
 
 /// Offsets into `x` as they would be if its spatial axes were stored in reverse order.
 fn column_major(g: &mut Builder, row_major: Value, x: Value) -> Result<Value> {
-    let (shape, perm) = (g.shape(x), chain(0..2, (2..g.rank(x)).rev()).collect_vec());
+    let shape = g.shape(x);
+    let perm = chain(0..2, (2..g.rank(x)).rev()).collect_vec();
     let reversed = offsets(g, perm.iter().map(|&axis| shape[axis].clone()).collect())?;
     let table = g.transpose(reversed, perm)?;
     let table = g.reshape(table, [Size::product(&shape)])?;
@@ -193,7 +199,8 @@ fn column_major(g: &mut Builder, row_major: Value, x: Value) -> Result<Value> {
 }
 
 fn mean_pool(g: &mut Builder, x: Value, slides: &[Slide]) -> Result<Value> {
-    let ((window, strides, dilations), x) = (attributes(slides), padded(g, x, slides, 0.0)?);
+    let (window, strides, dilations) = attributes(slides);
+    let x = padded(g, x, slides, 0.0)?;
     g.add(Op::AvgPool { window, strides, dilations }, &[x])
 }
 
@@ -201,7 +208,8 @@ fn mean_pool(g: &mut Builder, x: Value, slides: &[Slide]) -> Result<Value> {
 fn average_pool(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
     let slides = pool_slides(g, n, x)?;
-    let (mut counted, mut extent) = (slides.clone(), g.shape(x)[2..].to_vec());
+    let mut counted = slides.clone();
+    let mut extent = g.shape(x)[2..].to_vec();
     if n.flag("count_include_pad", false)? {
         for (slide, size) in counted.iter_mut().zip(&mut extent) {
             *size = &*size + std::mem::take(&mut slide.before) + std::mem::take(&mut slide.after);
@@ -213,7 +221,8 @@ fn average_pool(g: &mut Builder, n: &Node) -> Result<Value> {
     g.widened(x, |g, x| {
         let one = g.graph.scalar(g.dtype(x), 1.0);
         let ones = g.broadcast(one, extent)?;
-        let (means, shares) = (mean_pool(g, x, &slides)?, mean_pool(g, ones, &counted)?);
+        let means = mean_pool(g, x, &slides)?;
+        let shares = mean_pool(g, ones, &counted)?;
         g.binary(Div, means, shares)
     })
 }

@@ -112,9 +112,10 @@ fn node(statement: &str, initializers: &mut Vec<proto::Tensor>) -> proto::Node {
 
 fn literal(text: &str) -> proto::Tensor {
     let dims = text.starts_with('[').then(|| list::<f32>(text).len() as i64).into_iter().collect();
-    match text.contains('.') {
-        true => proto::Tensor { dims, data_type: 1, float_data: list(text), ..Default::default() },
-        false => proto::Tensor { dims, data_type: 7, int64_data: list(text), ..Default::default() },
+    if text.contains('.') {
+        proto::Tensor { dims, data_type: 1, float_data: list(text), ..Default::default() }
+    } else {
+        proto::Tensor { dims, data_type: 7, int64_data: list(text), ..Default::default() }
     }
 }
 

@@ -115,14 +115,13 @@ fn slices_clamp_as_the_specification_says() {
                 };
                 if bound < 0 { bound + n } else { bound }
             };
-            let (start, end, stride) =
-                (position(start), position(end), step.unsigned_abs() as usize);
-            let picked = match step > 0 {
-                true => (start.clamp(0, n)..end.clamp(0, n)).step_by(stride).collect_vec(),
-                false => (end.clamp(-1, n - 1) + 1..=start.clamp(0, n - 1))
-                    .rev()
-                    .step_by(stride)
-                    .collect(),
+            let start = position(start);
+            let end = position(end);
+            let stride = step.unsigned_abs() as usize;
+            let picked = if step > 0 {
+                (start.clamp(0, n)..end.clamp(0, n)).step_by(stride).collect_vec()
+            } else {
+                (end.clamp(-1, n - 1) + 1..=start.clamp(0, n - 1)).rev().step_by(stride).collect()
             };
             let expected = format!("f32[{}] {}", picked.len(), picked.iter().join(" "));
             assert_gives(

@@ -114,7 +114,9 @@ fn external_data_must_lie_within_its_folder_and_its_file() {
 fn a_model_in_a_hub_cache_opens_through_its_links() {
     let cache = tempfile::tempdir().unwrap();
     let [blobs, snapshot] = ["blobs", "snapshots/0a1b/onnx"].map(|name| cache.path().join(name));
-    [&blobs, &snapshot].into_iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
+    for folder in [&blobs, &snapshot] {
+        fs::create_dir_all(folder).unwrap();
+    }
     for (name, blob, bytes) in [
         ("model.onnx", "c2d3", external("location=model.data")),
         ("model.data", "e4f5", vec![7, 8]),

@@ -23,7 +23,8 @@ impl Expansion<'_> {
     }
 
     pub(super) fn sigmoid(&mut self, x: Value) -> Result {
-        let (decay, one) = (self.decay(x)?, self.number(1.0));
+        let decay = self.decay(x)?;
+        let one = self.number(1.0);
         let negative = self.with_number(Lt, x, 0.0)?;
         let numerator = self.apply(Op::Select, [negative, decay, one])?;
         let denominator = self.apply(Add, [decay, one])?;
@@ -36,7 +37,8 @@ impl Expansion<'_> {
     }
 
     pub(super) fn softplus(&mut self, x: Value) -> Result {
-        let (decay, ramp) = (self.decay(x)?, self.with_number(Max, x, 0.0)?);
+        let decay = self.decay(x)?;
+        let ramp = self.with_number(Max, x, 0.0)?;
         let bend = self.apply(Log1p, [decay])?;
         self.apply(Add, [ramp, bend])
     }
@@ -44,7 +46,8 @@ impl Expansion<'_> {
     /// By erfc, because 1 + erf cancels for negative x.
     pub(super) fn gelu(&mut self, x: Value) -> Result {
         let scaled = self.with_number(Mul, x, -FRAC_1_SQRT_2)?;
-        let (half, tail) = (self.with_number(Mul, x, 0.5)?, self.apply(Erfc, [scaled])?);
+        let half = self.with_number(Mul, x, 0.5)?;
+        let tail = self.apply(Erfc, [scaled])?;
         self.apply(Mul, [half, tail])
     }
 

@@ -13,8 +13,10 @@ impl Expansion<'_> {
         causal: bool,
         nan_rows: NanRows,
     ) -> Result {
-        let (v, [scores, _]) = (args[2], self.scores(args, scale, causal)?);
-        let (zero, hidden) = (self.number(0.0), self.number(f64::NEG_INFINITY));
+        let v = args[2];
+        let [scores, _] = self.scores(args, scale, causal)?;
+        let zero = self.number(0.0);
+        let hidden = self.number(f64::NEG_INFINITY);
         let axis = self.graph.ty(scores).rank() - 1;
         let weights = self.softmax(scores, axis)?;
         let dropped = match nan_rows {
@@ -62,7 +64,8 @@ impl Expansion<'_> {
         scale: Option<Float>,
         causal: bool,
     ) -> Result<[Value; 2]> {
-        let (q, k) = (args[0], args[1]);
+        let q = args[0];
+        let k = args[1];
         let rank = self.graph.ty(k).rank();
         let scale = match scale {
             Some(scale) => self.number(scale.get()),
@@ -96,7 +99,8 @@ impl Expansion<'_> {
     /// True where a matrix of `like` has column <= row.
     pub fn lower_triangle(&mut self, like: Value) -> Result {
         let shape = &self.graph.ty(like).shape;
-        let (rows, columns) = (shape[shape.len() - 2].clone(), shape[shape.len() - 1].clone());
+        let rows = shape[shape.len() - 2].clone();
+        let columns = shape[shape.len() - 1].clone();
         let row = self.apply(Op::Iota { len: rows.clone() }, [])?;
         let row = self.apply(Op::Reshape { shape: vec![rows, 1.into()] }, [row])?;
         let column = self.apply(Op::Iota { len: columns }, [])?;

@@ -151,7 +151,8 @@ impl Expansion<'_> {
         last: bool,
     ) -> Result {
         let best = self.reduce(extreme, x, vec![axis])?;
-        let (equal, is_nan) = (self.apply(Eq, [x, best])?, self.apply(Ne, [x, x])?);
+        let equal = self.apply(Eq, [x, best])?;
+        let is_nan = self.apply(Ne, [x, x])?;
         let is_best = self.apply(Or, [equal, is_nan])?;
         let positions = self.apply(Op::Iota { len: self.shape(x)[axis].clone() }, [])?;
         let positions = self.along(positions, axis, x)?;

@@ -64,9 +64,10 @@ impl Expansion<'_> {
 
     pub(super) fn frozen_norm(&mut self, args: &[Value], axis: usize, eps: Float) -> Result {
         let x = args[0];
-        let (mean, variance) = (self.along(args[1], axis, x)?, self.along(args[2], axis, x)?);
-        let (deviations, scale) =
-            (self.apply(Sub, [x, mean])?, self.inverse_deviation(variance, eps)?);
+        let mean = self.along(args[1], axis, x)?;
+        let variance = self.along(args[2], axis, x)?;
+        let deviations = self.apply(Sub, [x, mean])?;
+        let scale = self.inverse_deviation(variance, eps)?;
         let unit = self.apply(Mul, [deviations, scale])?;
         self.affine(unit, &args[3..], Some(axis))
     }
@@ -115,8 +116,8 @@ impl Expansion<'_> {
         let new = self.reshape(new, vec![self.graph.ty(new).count()])?;
         let kept = self.with_number(Mul, old, 1.0 - momentum.get())?;
         let taken = self.with_number(Mul, new, momentum.get())?;
-        let (has_elements, blend) =
-            (self.with_number(Gt, count, 0.0)?, self.apply(Add, [kept, taken])?);
+        let has_elements = self.with_number(Gt, count, 0.0)?;
+        let blend = self.apply(Add, [kept, taken])?;
         self.apply(Op::Select, [has_elements, blend, old])
     }
 

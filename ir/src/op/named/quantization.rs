@@ -103,7 +103,8 @@ impl Expansion<'_> {
                 self.swizzle(scales, axis)
             }
             (_, Some(blocks)) => {
-                let (mut plain, mut args) = (op.clone(), args.to_vec());
+                let mut plain = op.clone();
+                let mut args = args.to_vec();
                 if let Op::Dequantize { swizzled, .. } = &mut plain {
                     *swizzled = false;
                 }
@@ -116,7 +117,8 @@ impl Expansion<'_> {
 
     fn tensor_scale(&mut self, x: Value, format: Format) -> Result {
         let x = self.cast(x, DType::F32)?;
-        let (mut amax, rank) = (self.apply(Abs, [x])?, self.graph.ty(x).rank());
+        let mut amax = self.apply(Abs, [x])?;
+        let rank = self.graph.ty(x).rank();
         // Rows come first, so that the kernel of a norm can take them in.
         let last = rank.saturating_sub(1);
         for axes in [last..rank, 0..last] {
@@ -141,7 +143,8 @@ impl Expansion<'_> {
 
     /// `usual`, or `otherwise` if `x` equals `special`.
     fn unless_equal(&mut self, usual: Value, (x, special): (Value, f64), otherwise: f64) -> Result {
-        let (is_special, otherwise) = (self.with_number(Eq, x, special)?, self.number(otherwise));
+        let is_special = self.with_number(Eq, x, special)?;
+        let otherwise = self.number(otherwise);
         self.apply(Op::Select, [is_special, otherwise, usual])
     }
 
@@ -173,7 +176,8 @@ impl Expansion<'_> {
     }
 
     fn unswizzle(&mut self, swizzled: Value, shape: &[Size], axis: usize) -> Result {
-        let (swizzle, last) = (Swizzle::of(shape, axis), shape.len() - 1);
+        let swizzle = Swizzle::of(shape, axis);
+        let last = shape.len() - 1;
         let [rows, unflatten, columns] = swizzle.cropping();
         let moved = chain!(&shape[..axis], &shape[axis + 1..], [&shape[axis]]).cloned().collect();
         let steps = [

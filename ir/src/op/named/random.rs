@@ -10,8 +10,8 @@ const LAST_SHIFT: u32 = 31;
 
 impl Expansion<'_> {
     pub(super) fn random_bits(&mut self, seed: Value, counter: Value) -> Result {
-        let (first, distance) =
-            (self.with_bits(Add, seed, STEP)?, self.with_bits(Mul, counter, STEP)?);
+        let first = self.with_bits(Add, seed, STEP)?;
+        let distance = self.with_bits(Mul, counter, STEP)?;
         let mut bits = self.apply(Add, [first, distance])?;
         for (shift, factor) in ROUNDS {
             bits = self.xor_shifted(bits, shift)?;

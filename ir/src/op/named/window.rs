@@ -31,7 +31,8 @@ impl Expansion<'_> {
     pub fn windows(&mut self, x: Value, lens: &[Size], (strides, dilations): Steps) -> Result {
         let first = self.graph.ty(x).rank() - lens.len();
         lens.iter().enumerate().try_fold(x, |x, (number, len)| {
-            let (stride, dilation) = (step_at(strides, number), step_at(dilations, number));
+            let stride = step_at(strides, number);
+            let dilation = step_at(dilations, number);
             self.apply(Op::Window { axis: first + number, len: len.clone(), stride, dilation }, [x])
         })
     }
@@ -43,7 +44,8 @@ impl Expansion<'_> {
         lens: &[Size],
         steps: Steps,
     ) -> Result {
-        let (rank, windows) = (self.graph.ty(x).rank(), self.windows(x, lens, steps)?);
+        let rank = self.graph.ty(x).rank();
+        let windows = self.windows(x, lens, steps)?;
         self.apply(
             Op::Reduce { kind, axes: (rank..rank + lens.len()).collect(), keep: false },
             [windows],
@@ -52,9 +54,11 @@ impl Expansion<'_> {
 
     /// For each sample and group, a matrix with a column for each window that `filters` meet.
     pub fn columns(&mut self, x: Value, filters: &[Size], steps: Steps, groups: i64) -> Result {
-        let (rank, windows) = (filters.len(), self.windows(x, &filters[2..], steps)?);
+        let rank = filters.len();
+        let windows = self.windows(x, &filters[2..], steps)?;
         let shape = self.shape(windows);
-        let (depth, positions) = (Size::product(&filters[1..]), Size::product(&shape[2..rank]));
+        let depth = Size::product(&filters[1..]);
+        let positions = Size::product(&shape[2..rank]);
         let perm = chain!(0..2, rank..2 * rank - 2, 2..rank).collect();
         let columns = self.apply(Op::Transpose { perm }, [windows])?;
         self.reshape(columns, vec![shape[0].clone(), groups.into(), depth, positions])

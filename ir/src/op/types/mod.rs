@@ -267,11 +267,13 @@ impl Rules<'_> {
         if !axes.iter().all_unique() {
             return Err(format!("expected distinct axes, but found {axes:?}"));
         }
-        let sizes =
-            x.shape.iter().enumerate().filter_map(|(axis, size)| match axes.contains(&axis) {
-                true => keep.then(|| 1.into()),
-                false => Some(size.clone()),
-            });
+        let sizes = x.shape.iter().enumerate().filter_map(|(axis, size)| {
+            if axes.contains(&axis) {
+                if keep { Some(1.into()) } else { None }
+            } else {
+                Some(size.clone())
+            }
+        });
         Ok(Type::new(x.dtype, sizes))
     }
 
@@ -297,19 +299,26 @@ impl Rules<'_> {
     }
 
     fn matmul(&self) -> Result<Type> {
-        let (a, b, dtype) = (self.args[0], self.args[1], numbers(self.args)?);
+        let a = self.args[0];
+        let b = self.args[1];
+        let dtype = numbers(self.args)?;
         if a.rank() == 0 || b.rank() == 0 {
             return Err(format!("expected operands of rank 1 or more, but found {a} and {b}"));
         }
-        let (left, right) = (&a.shape[a.rank() - 1], &b.shape[b.rank().saturating_sub(2)]);
+        let left = &a.shape[a.rank() - 1];
+        let right = &b.shape[b.rank().saturating_sub(2)];
         if left != right {
             return Err(format!(
                 "cannot multiply {a} by {b}: the inner sizes {left} and {right} must be equal"
             ));
         }
         let mut shape = self.broadcast(2)?;
-        shape.extend((a.rank() > 1).then(|| a.shape[a.rank() - 2].clone()));
-        shape.extend((b.rank() > 1).then(|| b.shape[b.rank() - 1].clone()));
+        if a.rank() > 1 {
+            shape.push(a.shape[a.rank() - 2].clone());
+        }
+        if b.rank() > 1 {
+            shape.push(b.shape[b.rank() - 1].clone());
+        }
         Ok(Type { dtype, shape })
     }
 }

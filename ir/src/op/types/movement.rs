@@ -135,7 +135,8 @@ impl Rules<'_> {
     }
 
     pub(super) fn unpad(&mut self, pads: &[(Size, Size)], mode: PadMode) -> Result<Type> {
-        let (padded, dtype) = (self.args[0], numbers(self.args)?);
+        let padded = self.args[0];
+        let dtype = numbers(self.args)?;
         one_for_each_axis(pads, padded)?;
         let sizes =
             padded.shape.iter().zip(pads).map(|(size, (before, after))| size - before - after);
@@ -150,7 +151,8 @@ impl Rules<'_> {
         stride: i64,
         dilation: i64,
     ) -> Result<Type> {
-        let (windows, dtype) = (self.args[0], numbers(self.args)?);
+        let windows = self.args[0];
+        let dtype = numbers(self.args)?;
         let Some((len, shape)) = windows.shape.split_last().filter(|(_, shape)| axis < shape.len())
         else {
             return Err(format!(
@@ -175,7 +177,9 @@ impl Rules<'_> {
     }
 
     pub(super) fn scatter(&self, axis: usize, update: Update) -> Result<Type> {
-        let (x, updates, gathered) = (self.args[0], self.args[2], self.gather(axis)?);
+        let x = self.args[0];
+        let updates = self.args[2];
+        let gathered = self.gather(axis)?;
         match update {
             Update::Add | Update::Mul => numbers(&[x, updates])?,
             _ => alike(&[x, updates])?,

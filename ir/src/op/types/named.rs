@@ -62,7 +62,9 @@ impl Rules<'_> {
 
     pub(super) fn attention(&self) -> Result<Type> {
         let dtype = floats(&self.args[..3])?;
-        let (q, k, v) = (self.args[0], self.args[1], self.args[2]);
+        let q = self.args[0];
+        let k = self.args[1];
+        let v = self.args[2];
         let layout = || {
             format!("expected [.., s, d], [.., t, d] and [.., t, e], but found {q}, {k} and {v}")
         };

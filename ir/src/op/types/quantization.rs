@@ -88,7 +88,8 @@ impl Rules<'_> {
         swizzled: bool,
         to: DType,
     ) -> Result<Type> {
-        let (args, mut shape) = (self.args, self.args[0].shape.clone());
+        let args = self.args;
+        let mut shape = self.args[0].shape.clone();
         if !is_source(to) {
             return Err(format!("expected `to` to be {SOURCES}, but found {to}"));
         }

@@ -15,8 +15,9 @@ impl<'a> Rules<'a> {
         };
         one_step_each(lens.len(), strides, dilations)?;
         for (number, len) in lens.iter().enumerate() {
-            let (axis, stride, dilation) =
-                (first + number, step_at(strides, number), step_at(dilations, number));
+            let axis = first + number;
+            let stride = step_at(strides, number);
+            let dilation = step_at(dilations, number);
             ty.shape[axis] =
                 self.window(self.args[0], axis, len, stride, dilation)?.shape.swap_remove(axis);
         }

@@ -24,7 +24,8 @@ fn skip_hints(d: &mut Decoder) {
 fn shape(d: &mut Decoder) -> Result<(Space, Type, usize, usize)> {
     skip_hints(d);
     d.one_of(&["weak", "volatile"]);
-    let (space, ty) = (d.space(), d.ty()?);
+    let space = d.space();
+    let ty = d.ty()?;
     let count = d.choose(&[("v2", 2), ("v4", 4), ("v8", LONGEST)]).unwrap_or(1);
     let element = ty.width() as usize / 8;
     only_if(element > 0 && count * element <= WIDEST && (count < LONGEST || element == 4))?;
@@ -39,7 +40,8 @@ pub fn load(d: &mut Decoder) -> Result<Op> {
     d.one_of(&["ca", "cg", "cs", "lu", "cv"]);
     let access = if d.flag("nc") { Access::CachedRead } else { Access::Read };
     let (space, ty, count, element) = shape(d)?;
-    let (results, address) = (d.destinations(count, ty, Fit::Loose)?, d.address(space)?);
+    let results = d.destinations(count, ty, Fit::Loose)?;
+    let address = d.address(space)?;
     Ok(Op::plain(move |step| {
         let addresses = step.addresses(address, step.active)?;
         let mut values = [[0; LANES]; LONGEST];
@@ -51,10 +53,9 @@ pub fn load(d: &mut Decoder) -> Result<Op> {
                 values[lane] = ty.extend(little_endian(bytes));
             }
         }
-        results
-            .iter()
-            .zip(&values)
-            .for_each(|(&result, values)| step.write(result, values, Mask::MAX));
+        for (&result, values) in results.iter().zip(&values) {
+            step.write(result, values, Mask::MAX);
+        }
         Ok(())
     }))
 }
@@ -62,14 +63,16 @@ pub fn load(d: &mut Decoder) -> Result<Op> {
 pub fn store(d: &mut Decoder) -> Result<Op> {
     d.one_of(&["wb", "cg", "cs", "wt"]);
     let (space, ty, count, element) = shape(d)?;
-    let (address, sources) = (d.address(space)?, d.sources(count, ty, Fit::Loose)?);
+    let address = d.address(space)?;
+    let sources = d.sources(count, ty, Fit::Loose)?;
     let size = count * element;
     Ok(Op::plain(move |step| {
         let addresses = step.addresses(address, step.active)?;
         for lane in lanes(step.active) {
             let (space, address) = space.resolve(addresses[lane]);
             // Each element is written as 8 bytes, of which the next overwrites those too many.
-            let (mut bytes, mut defined) = ([0; WIDEST + 8], [false; WIDEST + 8]);
+            let mut bytes = [0; WIDEST + 8];
+            let mut defined = [false; WIDEST + 8];
             for (index, &source) in sources.iter().enumerate() {
                 let wanted = Mask::from(space == Space::Global) << lane;
                 let value = step.known_in(source, wanted, "a result")?[lane];
@@ -87,7 +90,8 @@ pub fn store(d: &mut Decoder) -> Result<Op> {
 pub fn atomic(name: &str, d: &mut Decoder) -> Result<Op> {
     d.flag("relaxed");
     d.one_of(&["cta", "gpu", "sys"]);
-    let (space, ty) = (d.space(), d.ty()?);
+    let space = d.space();
+    let ty = d.ty()?;
     only_if(ty.bits >= 32 && ty.count == 1)?;
     let operation =
         d.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "cas"]).ok_or_else(unknown)?;
@@ -106,12 +110,13 @@ pub fn atomic(name: &str, d: &mut Decoder) -> Result<Op> {
         _ => |_, old, expected, new| if old == expected { new } else { old },
     };
     let result = if name == "atom" { d.destination(ty)? } else { d.names.fresh(ty.bits) };
-    let (address, first) = (d.address(space)?, d.source(ty)?);
+    let address = d.address(space)?;
+    let first = d.source(ty)?;
     let second = if operation == "cas" { d.source(ty)? } else { first };
     Ok(Op::plain(move |step| {
         let addresses = step.addresses(address, step.active)?;
-        let (first, second) =
-            (*step.known(first, "an operand")?, *step.known(second, "an operand")?);
+        let first = *step.known(first, "an operand")?;
+        let second = *step.known(second, "an operand")?;
         let mut olds = [0; LANES];
         for lane in lanes(step.active) {
             let request = step.request(lane, space, addresses[lane], ty.bits as usize / 8);
@@ -156,7 +161,9 @@ fn start_copy(d: &mut Decoder) -> Result<Op> {
     skip_hints(d);
     let level = d.one_of(&["ca", "cg"]).ok_or_else(unknown)?;
     only_if((d.space(), d.space()) == (Space::Shared, Space::Global))?;
-    let (to, from, size) = (d.address(Space::Shared)?, d.address(Space::Global)?, d.immediate()?);
+    let to = d.address(Space::Shared)?;
+    let from = d.address(Space::Global)?;
+    let size = d.immediate()?;
     only_if(size == 16 || level == "ca" && [4, 8].contains(&size))?;
     // How many bytes are read, the rest being zeros; or a predicate, for none.
     let extent = match d.peek() {
@@ -170,10 +177,12 @@ fn start_copy(d: &mut Decoder) -> Result<Op> {
         let extents = step
             .known(extent, "a size")?
             .map(|value| if extent.bits == 1 { size * (1 - value) } else { value });
-        let (targets, sources) =
-            (step.addresses(to, step.active)?, step.addresses(from, step.active)?);
+        let targets = step.addresses(to, step.active)?;
+        let sources = step.addresses(from, step.active)?;
         for lane in lanes(step.active) {
-            let (thread, extent, source) = (step.thread(lane), extents[lane], sources[lane]);
+            let thread = step.thread(lane);
+            let extent = extents[lane];
+            let source = sources[lane];
             ensure!(extent <= size, Undefined, "thread {thread} reads {extent} of {size} bytes");
             // The ISA makes no exception for a copy that reads nothing.
             ensure!(

@@ -60,10 +60,13 @@ pub fn shuffle(d: &mut Decoder) -> Result<Op> {
         .choose(&[("up", Up), ("down", Down), ("bfly", Butterfly), ("idx", Index)])
         .ok_or_else(unknown)?;
     let (result, in_range) = d.destination_pair(WORD)?;
-    let (value, operand, bounds, members) =
-        (d.source(WORD)?, d.source(WORD)?, d.source(WORD)?, d.source(WORD)?);
+    let value = d.source(WORD)?;
+    let operand = d.source(WORD)?;
+    let bounds = d.source(WORD)?;
+    let members = d.source(WORD)?;
     Ok(Op::collective(Members::Mask(members), move |step| {
-        let (operands, bounds) = (step.known(operand, "a lane")?, step.known(bounds, "a lane")?);
+        let operands = step.known(operand, "a lane")?;
+        let bounds = step.known(bounds, "a lane")?;
         let sources: [_; LANES] =
             array::from_fn(|lane| mode.source(lane, operands[lane], bounds[lane]));
         let source = |lane: usize| sources[lane].unwrap_or(lane);
@@ -90,9 +93,12 @@ pub fn vote(d: &mut Decoder) -> Result<Op> {
     ]);
     let (ty, count) = count.ok_or_else(unknown)?;
     only_if(d.ty()? == ty)?;
-    let (result, condition, members) = (d.destination(ty)?, d.condition()?, d.source(WORD)?);
+    let result = d.destination(ty)?;
+    let condition = d.condition()?;
+    let members = d.source(WORD)?;
     Ok(Op::collective(Members::Mask(members), move |step| {
-        let (active, ayes) = (step.active, step.test(condition)?);
+        let active = step.active;
+        let ayes = step.test(condition)?;
         let (values, defined) = step
             .compute([members], |[mask]| count(mask as Mask & active, mask as Mask & ayes).into());
         step.write(result, &values, defined);
@@ -111,7 +117,8 @@ pub fn reduce(d: &mut Decoder) -> Result<Op> {
         ("or", |a, b| a | b),
         ("xor", |a, b| a ^ b),
     ]);
-    let (combine, ty) = (combine.ok_or_else(unknown)?, d.ty()?);
+    let combine = combine.ok_or_else(unknown)?;
+    let ty = d.ty()?;
     only_if(ty.format().is_none() && ty.bits == 32)?;
     let (result, [value, members]) = d.result_and_sources(ty, [ty, WORD])?;
     Ok(Op::collective(Members::Mask(members), move |step| {

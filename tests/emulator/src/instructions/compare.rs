@@ -51,7 +51,8 @@ pub fn set_predicate(d: &mut Decoder) -> Result<Op> {
     ]);
     let (first, second) = d.destination_pair(Type::PREDICATE)?;
     only_if(ty.count == 1 || second.is_some())?;
-    let (a, b) = (d.source(ty)?, d.source(ty)?);
+    let a = d.source(ty)?;
+    let b = d.source(ty)?;
 
     let holds = move |a: u64, b: u64| {
         let order = match ty.format() {

@@ -22,7 +22,8 @@ struct Conversion {
 
 pub fn decode(d: &mut Decoder) -> Result<Op> {
     use Rounding::{Down, Nearest, NearestAway, Up, Zero};
-    let (to, from) = (d.ty()?, d.ty()?);
+    let to = d.ty()?;
+    let from = d.ty()?;
     let conversion = Conversion {
         to,
         from,

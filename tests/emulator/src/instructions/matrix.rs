@@ -51,8 +51,8 @@ impl Tiles {
 
 pub fn load(d: &mut Decoder) -> Result<Op> {
     let tiles = Tiles::decode(d)?;
-    let (results, address) =
-        (d.destinations(tiles.count, WORD, Fit::Exact)?, d.address(tiles.space)?);
+    let results = d.destinations(tiles.count, WORD, Fit::Exact)?;
+    let address = d.address(tiles.space)?;
     Ok(Op::collective(Members::Warp, move |step| {
         for (rows, &result) in tiles.rows(step, address)?.chunks(8).zip(&results) {
             let mut words = [0; LANES];
@@ -73,7 +73,8 @@ pub fn load(d: &mut Decoder) -> Result<Op> {
 pub fn store(d: &mut Decoder) -> Result<Op> {
     d.needs(90)?;
     let tiles = Tiles::decode(d)?;
-    let (address, sources) = (d.address(tiles.space)?, d.sources(tiles.count, WORD, Fit::Exact)?);
+    let address = d.address(tiles.space)?;
+    let sources = d.sources(tiles.count, WORD, Fit::Exact)?;
     Ok(Op::collective(Members::Warp, move |step| {
         for (rows, &source) in tiles.rows(step, address)?.chunks(8).zip(&sources) {
             let words = *step.known(source, "part of a matrix")?;
@@ -115,14 +116,17 @@ impl Fragment {
     /// The registers are tiles of 8 lines by 4 words, which go across the lines first, then along K.
     fn gather<const LINES: usize>(&self, step: &Step) -> Result<[[f64; LINES]; DEEPEST]> {
         let Self { ty, format, .. } = *self;
-        let (per_word, tiles) = (32 / ty.bits as usize, LINES / 8);
+        let per_word = 32 / ty.bits as usize;
+        let tiles = LINES / 8;
         // Tensor cores ignore the low bits of a tf32.
         let ignored = ty.bits - format.bits();
         let mut matrix = [[0.0; LINES]; DEEPEST];
         for (index, &word) in self.words.iter().enumerate() {
-            let (first_line, first_word) = (index % tiles * 8, index / tiles * 4);
+            let first_line = index % tiles * 8;
+            let first_word = index / tiles * 4;
             for (lane, &word) in step.known(word, "part of a matrix")?.iter().enumerate() {
-                let (line, start) = (first_line + lane / 4, (first_word + lane % 4) * per_word);
+                let line = first_line + lane / 4;
+                let start = (first_word + lane % 4) * per_word;
                 for element in 0..per_word {
                     matrix[start + element][line] =
                         format.decode(ty.element(word, element as u32) >> ignored);
@@ -132,7 +136,9 @@ impl Fragment {
         if let Some(scales) = self.scales {
             for line in 0..LINES {
                 let scale = scales.of_line(step, line, tiles)?;
-                matrix.iter_mut().for_each(|across| across[line] *= scale);
+                for across in matrix.iter_mut() {
+                    across[line] *= scale;
+                }
             }
         }
         Ok(matrix)
@@ -141,7 +147,8 @@ impl Fragment {
 
 impl Scales {
     fn decode(d: &mut Decoder) -> Result<Self> {
-        let (bytes, selector) = (d.source(WORD)?, d.sources(2, Type::untyped(16), Fit::Exact)?);
+        let bytes = d.source(WORD)?;
+        let selector = d.sources(2, Type::untyped(16), Fit::Exact)?;
         Ok(Self { bytes, byte: selector[0], position: selector[1] })
     }
 
@@ -169,7 +176,10 @@ pub fn multiply(d: &mut Decoder) -> Result<Op> {
     let depth = d
         .choose(&[("m16n8k4", 4), ("m16n8k8", 8), ("m16n8k16", 16), ("m16n8k32", DEEPEST)])
         .ok_or_else(unknown)?;
-    let (result, left, right, addend) = (d.ty()?, d.ty()?, d.ty()?, d.ty()?);
+    let result = d.ty()?;
+    let left = d.ty()?;
+    let right = d.ty()?;
+    let addend = d.ty()?;
     only_if(
         result == addend
             && result.format() == Some(Format::F32)
@@ -199,11 +209,14 @@ pub fn multiply(d: &mut Decoder) -> Result<Op> {
     }
 
     Ok(Op::collective(Members::Warp, move |step| {
-        let (left, right) = (left.gather::<ROWS>(step)?, right.gather::<COLUMNS>(step)?);
+        let left = left.gather::<ROWS>(step)?;
+        let right = right.gather::<COLUMNS>(step)?;
         let mut sums = [[-0.0; COLUMNS]; ROWS];
         for (left, right) in left.iter().zip(&right).take(depth) {
             for (sums, left) in sums.iter_mut().zip(left) {
-                sums.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
+                for (sum, right) in sums.iter_mut().zip(right) {
+                    *sum += left * right;
+                }
             }
         }
         let mut totals = [[0; LANES]; 4];
@@ -214,10 +227,9 @@ pub fn multiply(d: &mut Decoder) -> Result<Op> {
                 truncate(sum + Format::F32.decode(addends[lane]))
             });
         }
-        results
-            .iter()
-            .zip(&totals)
-            .for_each(|(&result, totals)| step.write(result, totals, Mask::MAX));
+        for (&result, totals) in results.iter().zip(&totals) {
+            step.write(result, totals, Mask::MAX);
+        }
         Ok(())
     }))
 }

@@ -18,7 +18,8 @@ pub fn mov(d: &mut Decoder) -> Result<Op> {
         _ => Ok(None),
     };
     if let Some((count, part)) = parts(d)? {
-        let (results, whole) = (d.destinations(count, part, Fit::Exact)?, d.source(ty)?);
+        let results = d.destinations(count, part, Fit::Exact)?;
+        let whole = d.source(ty)?;
         return Ok(Op::plain(move |step| {
             for (index, &result) in (0..).zip(&results) {
                 let (values, defined) = step.compute([whole], |[whole]| part.element(whole, index));
@@ -37,14 +38,17 @@ pub fn mov(d: &mut Decoder) -> Result<Op> {
     Ok(Op::plain(move |step| {
         // Compilers fill the unwanted part of a vector with any register, so one defined part is
         // enough. The filler is all ones: a NaN, or an index out of range.
-        let (mut values, mut any) = ([0; LANES], 0);
+        let mut values = [0; LANES];
+        let mut any = 0;
         for (index, &source) in (0..).zip(&sources) {
-            let (mut codes, defined) = (*step.values(source), step.defined(source));
-            lanes(!defined).for_each(|lane| codes[lane] = part.extend(u64::MAX));
-            values
-                .iter_mut()
-                .zip(codes)
-                .for_each(|(value, code)| *value |= code << (index * part.bits));
+            let mut codes = *step.values(source);
+            let defined = step.defined(source);
+            for lane in lanes(!defined) {
+                codes[lane] = part.extend(u64::MAX);
+            }
+            for (value, code) in values.iter_mut().zip(codes) {
+                *value |= code << (index * part.bits);
+            }
             any |= defined;
         }
         step.write(result, &values, any);
@@ -53,7 +57,9 @@ pub fn mov(d: &mut Decoder) -> Result<Op> {
 }
 
 pub fn convert_address(d: &mut Decoder) -> Result<Op> {
-    let (from_generic, space, ty) = (d.flag("to"), d.space(), d.ty()?);
+    let from_generic = d.flag("to");
+    let space = d.space();
+    let ty = d.ty()?;
     only_if(space != Space::Generic && ty.bits == 64)?;
     let shift = if from_generic { space.window().wrapping_neg() } else { space.window() };
     d.lanewise(ty, [ty], move |[address]| address.wrapping_add(shift))

@@ -104,11 +104,9 @@ impl<'a> Memory<'a> {
             Regions(regions)
         };
         let mut parameters = regions(Space::Parameter, 1);
-        parameters
-            .0
-            .iter_mut()
-            .zip(launch.arguments)
-            .for_each(|(region, bytes)| region.write(0, bytes));
+        for (region, bytes) in parameters.0.iter_mut().zip(launch.arguments) {
+            region.write(0, bytes);
+        }
         Self {
             global,
             shared: regions(Space::Shared, 1),

@@ -167,7 +167,9 @@ impl Clock {
 
 impl History {
     pub fn forget(&mut self) {
-        self.0.iter_mut().flatten().for_each(|page| page.fill(Record::default()));
+        for page in self.0.iter_mut().flatten() {
+            page.fill(Record::default());
+        }
     }
 
     pub fn record(
@@ -178,7 +180,8 @@ impl History {
         actor: Actor,
         access: Access,
     ) -> Result<()> {
-        let (page, start) = (offset / PAGE, offset % PAGE);
+        let page = offset / PAGE;
+        let start = offset % PAGE;
         let fitting = size.min(PAGE - start);
         if self.0.len() <= page {
             self.0.resize(page + 1, None);

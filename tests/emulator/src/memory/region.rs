@@ -23,7 +23,8 @@ pub struct Region {
 
 impl Region {
     pub fn new(name: String, start: u64, size: usize, copies: usize) -> Self {
-        let (bytes, written) = (Zeros::new(size * copies), Zeros::new(size * copies));
+        let bytes = Zeros::new(size * copies);
+        let written = Zeros::new(size * copies);
         Self {
             name,
             start,

@@ -50,7 +50,8 @@ fn entry<'a>(tokens: &mut Tokens<'a>) -> Result<Entry<'a>> {
     tokens.expect(".entry")?;
     let name = tokens.word()?;
     let parameters = if tokens.eat("(") { tokens.list_to(")", variable)? } else { Vec::new() };
-    let (mut required_threads, mut most_threads) = (None, None);
+    let mut required_threads = None;
+    let mut most_threads = None;
     while !tokens.eat("{") {
         let known = [".reqntid", ".maxntid", ".minnctapersm", ".maxnreg"];
         let directive = tokens.read("`{`", |token| known.contains(&token).then_some(token))?;
@@ -149,7 +150,8 @@ fn variable<'a>(tokens: &mut Tokens<'a>) -> Result<Variable<'a>> {
 }
 
 fn label_or_instruction<'a>(tokens: &mut Tokens<'a>) -> Result<Statement<'a>> {
-    let (line, text) = (tokens.line(), tokens.statement());
+    let line = tokens.line();
+    let text = tokens.statement();
     let guard = if tokens.eat("@") { Some(operand(tokens)?) } else { None };
     let opcode = tokens.word()?;
     if guard.is_none() && tokens.eat(":") {

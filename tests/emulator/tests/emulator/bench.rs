@@ -68,7 +68,8 @@ impl Bench {
         let mut device = Device::new(Model { patience: 100_000, ..Model::new(89) });
         let module = device.load(&ptx)?;
         let words: Vec<u8> = (0..INPUT_WORDS).flat_map(u32::to_le_bytes).collect();
-        let (input, output) = (device.allocate(words.len())?, device.allocate(words.len())?);
+        let input = device.allocate(words.len())?;
+        let output = device.allocate(words.len())?;
         device.write(input, &words)?;
         let arguments: [&[u8]; 2] = [&input.to_le_bytes(), &output.to_le_bytes()];
         let launch =

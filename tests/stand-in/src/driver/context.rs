@@ -120,7 +120,7 @@ export! {
     fn cuCtxSetCurrent(context: Handle) {
         STACK.with_borrow_mut(|stack| {
             stack.pop();
-            stack.extend((context != 0).then_some(context));
+            if context != 0 { stack.push(context); }
         });
         Ok(())
     }

@@ -106,7 +106,8 @@ export! {
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let mut gpu = current()?;
         let kernel = gpu.modules.get(&module).ok_or(Code::InvalidHandle)?.kernel(&name);
-        let (handle, kernel) = (new_handle(), kernel.ok_or(Code::NotFound)?.clone());
+        let handle = new_handle();
+let kernel = kernel.ok_or(Code::NotFound)?.clone();
         gpu.functions.insert(handle, Function { module, kernel, allowed_shared: None });
         function.set(handle)
     }

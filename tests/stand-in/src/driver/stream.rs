@@ -91,7 +91,9 @@ impl Gpu {
 
     pub fn wait_for_all(&mut self) -> Result<()> {
         self.spoil_captures(Code::CaptureUnsupported, |_, _| true)?;
-        self.streams.values_mut().for_each(|stream| stream.awaited = stream.queued);
+        for stream in self.streams.values_mut() {
+            stream.awaited = stream.queued;
+        }
         self.log.waits += 1;
         self.show_mapped()
     }

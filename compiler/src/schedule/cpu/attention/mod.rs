@@ -1,6 +1,18 @@
 //! The attention skeleton: softmax(q kᵀ) v a block of keys at a time, with no score matrix.
 //!
 //! A tile of work is a block of one head's queries.
+//!
+//! ```text
+//! for each tile of work (a head, a block of queries):
+//!     pack the queries; clear their sums
+//!     for each block of keys that some query sees:
+//!         pack the keys and the values
+//!         for each register tile of queries that sees some of them:
+//!             scores = q kᵀ, scaled and masked
+//!             weights = exp(scores - the greatest score so far); scale the sums down if that rose
+//!             sums += weights v
+//!     for each query: divide its sums by the total of its weights; run the epilogue
+//! ```
 
 mod products;
 mod single;
@@ -20,7 +32,8 @@ use crate::schedule::{Skeleton, Stage, Task};
 /// The keys in a block. A tile's scores for them stay in the first-level cache.
 const KEYS: i64 = 384;
 
-/// The most queries in a block. The keys and values are packed once for each.
+/// The most queries in a block. The keys and values are packed once for each, and a length of 512,
+/// rounded up to register tiles, is still one block.
 const QUERIES: i64 = 528;
 
 struct Attention<'a> {
@@ -58,7 +71,7 @@ struct Scratch<'b> {
 }
 
 /// A tile's queries against a block of keys.
-struct Patch<'a, 'b> {
+struct ScoreTile<'a, 'b> {
     head: &'a [Size],
     /// The first query, its row in the block, and how many there are.
     query: Val<'b>,
@@ -106,13 +119,16 @@ impl Attention<'_> {
     }
 
     fn emit(&self, cx: &Emitter) -> Size {
-        let (b, tile, heads) = (cx.b, self.tile, Size::product(self.batch_shape));
+        let b = cx.b;
+        let tile = self.tile;
+        let heads = Size::product(self.batch_shape);
         let for_threads = (Size::symbol(THREADS) * 2).ceil_div(heads.maximum(1));
         let most = cx.task.knobs.get("queries", QUERIES, [132, 264, 1056]);
         let wanted = self.queries.ceil_div(most).maximum(for_threads).maximum(1);
         let block_rows = self.queries.ceil_div(wanted).ceil_div(tile.rows) * tile.rows;
         let blocks = self.queries.ceil_div(block_rows.maximum(1));
-        let (scratch, is_single) = (self.scratch(cx, &block_rows), self.is_single(cx));
+        let scratch = self.scratch(cx, &block_rows);
+        let is_single = self.is_single(cx);
 
         let (first, end) = cx.tiles();
         b.repeat(first, end, 1, |work| {
@@ -130,10 +146,11 @@ impl Attention<'_> {
                     self.pack_keys_and_values(cx, &scratch, head, (key, end))
                 });
                 b.repeat(top, bottom, tile.rows, |query| {
-                    let (rows, row) = ((bottom - query).min(tile.rows), query - top);
+                    let rows = (bottom - query).min(tile.rows);
+                    let row = query - top;
                     let keys = (visible(query + rows) - key).min(self.block_keys);
-                    let patch = Patch { head, query, row, rows, key, keys };
-                    b.when(keys.gt(0), || self.attend(cx, &scratch, &patch, is_single));
+                    let score_tile = ScoreTile { head, query, row, rows, key, keys };
+                    b.when(keys.gt(0), || self.attend(cx, &scratch, &score_tile, is_single));
                 });
             });
             b.repeat(top, bottom, 1, |query| {
@@ -153,25 +170,27 @@ impl Attention<'_> {
         &self,
         cx: &Emitter<'b>,
         scratch: &Scratch<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
         is_single: Val<'b>,
     ) {
         cx.b.branch(
             is_single,
-            || self.score_single(cx, scratch, patch),
-            || self.score(cx, scratch, patch),
+            || self.score_single(cx, scratch, score_tile),
+            || self.score(cx, scratch, score_tile),
         );
-        self.scale_and_mask(cx, scratch, patch);
-        self.weigh(cx, scratch, patch);
+        self.scale_and_mask(cx, scratch, score_tile);
+        self.weigh(cx, scratch, score_tile);
         cx.b.branch(
             is_single,
-            || self.accumulate_single(cx, scratch, patch),
-            || self.accumulate(cx, scratch, patch),
+            || self.accumulate_single(cx, scratch, score_tile),
+            || self.accumulate(cx, scratch, score_tile),
         );
     }
 
     fn scratch<'b>(&self, cx: &Emitter<'b>, block_rows: &Size) -> Scratch<'b> {
-        let (held, lanes, columns) = (self.held(), self.tile.lanes, self.tile.columns());
+        let held = self.held();
+        let lanes = self.tile.lanes;
+        let columns = self.tile.columns();
         let value_panels = self.width.ceil_div(columns);
         // Vectors of per-row figures may reach past a tile's rows.
         let per_row = |rows: Size| cx.scratch(held, rows + lanes);

@@ -3,7 +3,7 @@
 use opweld_ir::Size;
 use opweld_ir::kernel::{Pointer, Val};
 
-use super::{Attention, Patch, Scratch};
+use super::{Attention, ScoreTile, Scratch};
 use crate::schedule::cpu::pack::{Matrix, Source};
 use crate::schedule::cpu::tile::Operands;
 use crate::schedule::emit::emitter::Emitter;
@@ -37,7 +37,8 @@ impl Attention<'_> {
         cx.b.repeat(0, cx.size(self.width).ceil_div(columns), 1, |panel| {
             // A causal block may stop short of a whole vector of keys, which a sweep may not.
             let end = (keys.1.ceil_div(self.tile.lanes) * self.tile.lanes).min(cx.size(self.keys));
-            let (to, most) = (scratch.values.row(panel), self.block_keys.into());
+            let to = scratch.values.row(panel);
+            let most = self.block_keys.into();
             source.pack_panel(cx, to, (keys.0, end), &most, panel * columns, columns);
         });
     }
@@ -45,14 +46,14 @@ impl Attention<'_> {
     fn multiply<'b>(
         &self,
         cx: &Emitter<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
         (left, right): (Matrix<'b>, Pointer<'b>),
         depth: Val<'b>,
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
         let operands = Operands {
             left,
-            rows: patch.rows,
+            rows: score_tile.rows,
             right,
             right_dtype: self.wide,
             is_paired: false,
@@ -62,12 +63,18 @@ impl Attention<'_> {
         self.tile.multiply(cx, operands, self.queries.as_constant(), finish);
     }
 
-    pub(super) fn score<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, patch: &Patch<'_, 'b>) {
-        let (b, columns) = (cx.b, self.tile.columns());
-        b.repeat(0, patch.keys.ceil_div(columns), 1, |panel| {
-            let operands = (scratch.queries.below(patch.row), scratch.keys.row(panel));
+    pub(super) fn score<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        scratch: &Scratch<'b>,
+        score_tile: &ScoreTile<'_, 'b>,
+    ) {
+        let b = cx.b;
+        let columns = self.tile.columns();
+        b.repeat(0, score_tile.keys.ceil_div(columns), 1, |panel| {
+            let operands = (scratch.queries.below(score_tile.row), scratch.keys.row(panel));
             let corner = scratch.scores.start.at(panel * columns);
-            self.multiply(cx, patch, operands, cx.size(self.depth), |row, column, sum| {
+            self.multiply(cx, score_tile, operands, cx.size(self.depth), |row, column, sum| {
                 corner.at(scratch.scores.stride * row + column).store(sum)
             });
         });
@@ -77,13 +84,13 @@ impl Attention<'_> {
         &self,
         cx: &Emitter<'b>,
         scratch: &Scratch<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
     ) {
         let columns = self.tile.columns();
         cx.b.repeat(0, cx.size(self.width).ceil_div(columns), 1, |panel| {
-            let corner = scratch.sums.row(patch.row).at(panel * columns);
+            let corner = scratch.sums.row(score_tile.row).at(panel * columns);
             let operands = (scratch.scores, scratch.values.row(panel));
-            self.multiply(cx, patch, operands, patch.keys, |row, column, sum| {
+            self.multiply(cx, score_tile, operands, score_tile.keys, |row, column, sum| {
                 let place = corner.at(scratch.sums.stride * row + column);
                 place.store(place.load(cx.lanes).mul_add(scratch.decays.at(row).load(1), sum));
             });

@@ -4,7 +4,7 @@
 use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{Size, Value};
 
-use super::{Attention, Patch, Scratch};
+use super::{Attention, ScoreTile, Scratch};
 use crate::schedule::cpu::STREAMS;
 use crate::schedule::cpu::sweep::{Step, Sweep};
 use crate::schedule::emit::emitter::Emitter;
@@ -30,43 +30,49 @@ impl Attention<'_> {
     fn each_key<'b>(
         &self,
         cx: &Emitter<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
         visit: impl FnOnce(Vec<(Val<'b>, Val<'b>)>),
     ) {
-        let part = patch.keys.ceil_div(STREAMS);
+        let part = score_tile.keys.ceil_div(STREAMS);
         cx.b.repeat(0, part, 1, |step| {
             let places = (0..STREAMS).map(|stream| part * stream + step);
-            visit(places.map(|place| (place.min(patch.keys - 1), place.lt(patch.keys))).collect())
+            visit(
+                places
+                    .map(|place| (place.min(score_tile.keys - 1), place.lt(score_tile.keys)))
+                    .collect(),
+            )
         });
     }
 
     fn entries<'b>(
         &self,
         cx: &Emitter<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
         operand: Value,
         place: Val<'b>,
         step: &Step<'b>,
     ) -> Val<'b> {
-        let within: [Size; 2] = [cx.uniform(patch.key + place, self.keys), step.index.clone()];
-        cx.point(step.tail).broadcast_at(operand, &[patch.head, &within].concat())
+        let within: [Size; 2] = [cx.uniform(score_tile.key + place, self.keys), step.index.clone()];
+        cx.point(step.tail).broadcast_at(operand, &[score_tile.head, &within].concat())
     }
 
     pub(super) fn score_single<'b>(
         &self,
         cx: &Emitter<'b>,
         scratch: &Scratch<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
     ) {
         let zero = cx.b.float(self.held(), 0.0).splat(cx.lanes);
-        self.each_key(cx, patch, |keys| {
+        self.each_key(cx, score_tile, |keys| {
             let sums: Vec<_> =
                 keys.iter().map(|&(place, _)| (place, cx.b.variable(zero))).collect();
             Sweep::plain(self.depth).all(cx, |step| {
                 let query = scratch.queries.start.at(step.first).load(cx.lanes);
                 for &(place, sum) in &sums {
-                    let more = query
-                        .mul_add(self.entries(cx, patch, self.args[1], place, &step), sum.get());
+                    let more = query.mul_add(
+                        self.entries(cx, score_tile, self.args[1], place, &step),
+                        sum.get(),
+                    );
                     sum.set(step.tail.map_or(more, |tail| tail.select(more, sum.get())));
                 }
             });
@@ -80,11 +86,12 @@ impl Attention<'_> {
         &self,
         cx: &Emitter<'b>,
         scratch: &Scratch<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
     ) {
-        let (block, width) = (scratch.values.start, cx.size(self.width));
+        let block = scratch.values.start;
+        let width = cx.size(self.width);
         cx.clear(block, width, self.held());
-        self.each_key(cx, patch, |keys| {
+        self.each_key(cx, score_tile, |keys| {
             let weight = |&(place, is_own): &(Val<'b>, Val<'b>)| {
                 (place, is_own, scratch.scores.start.at(place).load(1))
             };
@@ -92,7 +99,8 @@ impl Attention<'_> {
             Sweep::plain(self.width).all(cx, |step| {
                 let add = |sum: Val<'b>, &(place, is_own, weight): &(Val<'b>, Val<'b>, Val<'b>)| {
                     is_own.select(
-                        weight.mul_add(self.entries(cx, patch, self.args[2], place, &step), sum),
+                        weight
+                            .mul_add(self.entries(cx, score_tile, self.args[2], place, &step), sum),
                         sum,
                     )
                 };
@@ -102,7 +110,8 @@ impl Attention<'_> {
             });
         });
         cx.b.repeat(0, width, cx.lanes as i64, |first| {
-            let (sums, decay) = (scratch.sums.start.at(first), scratch.decays.load(1));
+            let sums = scratch.sums.start.at(first);
+            let decay = scratch.decays.load(1);
             sums.store(sums.load(cx.lanes).mul_add(decay, block.at(first).load(cx.lanes)));
         });
     }

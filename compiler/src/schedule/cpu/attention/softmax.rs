@@ -4,7 +4,7 @@
 use opweld_ir::NanRows;
 use opweld_ir::kernel::{Scalar, UnaryOp, Val};
 
-use super::{Attention, Patch, Scratch};
+use super::{Attention, ScoreTile, Scratch};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Spread;
 
@@ -14,25 +14,27 @@ impl Attention<'_> {
         &self,
         cx: &Emitter<'b>,
         scratch: &Scratch<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
     ) {
-        let (b, hidden) = (cx.b, cx.b.float(self.held(), f64::NEG_INFINITY));
+        let b = cx.b;
+        let hidden = cx.b.float(self.held(), f64::NEG_INFINITY);
         let default_scale = || {
             b.float(self.held(), 1.0)
                 / cx.size(self.depth).max(1).to(self.held()).unary(UnaryOp::Sqrt)
         };
         let scale = self.scale.map_or_else(default_scale, |scale| b.float(self.held(), scale));
-        b.repeat(0, patch.rows, 1, |row| {
-            let (peak, query) = (b.variable(hidden.splat(cx.lanes)), patch.query + row);
+        b.repeat(0, score_tile.rows, 1, |row| {
+            let peak = b.variable(hidden.splat(cx.lanes));
+            let query = score_tile.query + row;
             let shown = if self.causal {
-                (query + 1 - patch.key).min(patch.keys).max(0)
+                (query + 1 - score_tile.key).min(score_tile.keys).max(0)
             } else {
-                patch.keys
+                score_tile.keys
             };
             let visit = |key: Val<'b>, tail: Option<Val<'b>>| {
                 let place = scratch.scores.row(row).at(key);
                 let mut score =
-                    self.masked(cx, patch, (query, key), tail, place.load(cx.lanes), scale);
+                    self.masked(cx, score_tile, (query, key), tail, place.load(cx.lanes), scale);
                 score = tail.map_or(score, |tail| tail.select(score, hidden));
                 place.store(score);
                 // A NaN is passed over here, and reaches the sums through its own weight.
@@ -40,7 +42,7 @@ impl Attention<'_> {
             };
             let whole = shown.floor_div(self.tile.lanes) * self.tile.lanes;
             b.repeat(0, whole, self.tile.lanes, |key| visit(key, None));
-            b.repeat(whole, patch.keys, self.tile.lanes, |key| {
+            b.repeat(whole, score_tile.keys, self.tile.lanes, |key| {
                 let hide = || scratch.scores.row(row).at(key).store(hidden.splat(cx.lanes));
                 b.branch(key.lt(shown), || visit(key, Some(cx.first_lanes(shown - key))), hide);
             });
@@ -51,7 +53,7 @@ impl Attention<'_> {
     fn masked<'b>(
         &self,
         cx: &Emitter<'b>,
-        patch: &Patch<'_, 'b>,
+        score_tile: &ScoreTile<'_, 'b>,
         (query, key): (Val<'b>, Val<'b>),
         tail: Option<Val<'b>>,
         product: Val<'b>,
@@ -59,8 +61,8 @@ impl Attention<'_> {
     ) -> Val<'b> {
         let Some(&mask) = self.args.get(3) else { return product * scale };
         let row = cx.uniform(query, self.queries);
-        let column = cx.name(Spread::Consecutive(patch.key + key), self.keys);
-        let index = [patch.head, &[row, column]].concat();
+        let column = cx.name(Spread::Consecutive(score_tile.key + key), self.keys);
+        let index = [score_tile.head, &[row, column]].concat();
         match cx.point(tail).broadcast_at(mask, &index) {
             shown if shown.scalar() == Scalar::Bool => {
                 shown.select(product * scale, f64::NEG_INFINITY)
@@ -70,14 +72,20 @@ impl Attention<'_> {
     }
 
     /// Turns scores into weights, and finds what the earlier ones must decay by.
-    pub(super) fn weigh<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, patch: &Patch<'_, 'b>) {
-        let (b, zero) = (cx.b, cx.b.float(self.held(), 0.0));
+    pub(super) fn weigh<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        scratch: &Scratch<'b>,
+        score_tile: &ScoreTile<'_, 'b>,
+    ) {
+        let b = cx.b;
+        let zero = cx.b.float(self.held(), 0.0);
         let scrubbed = |x: Val<'b>| {
             if self.nan_rows == NanRows::ZeroAll { x.is_nan().select(zero, x) } else { x }
         };
         b.repeat(0, self.tile.rows, self.tile.lanes, |row| {
-            let rows = Some(cx.first_lanes(patch.rows - row));
-            let peaks = scratch.peaks.at(patch.row + row);
+            let rows = Some(cx.first_lanes(score_tile.rows - row));
+            let peaks = scratch.peaks.at(score_tile.row + row);
             let old = peaks.load_masked(cx.lanes, rows);
             let new = old.max(scratch.shifts.at(row).load_masked(cx.lanes, rows));
             // While every score is -inf, every weight is to be zero, not NaN.
@@ -86,11 +94,11 @@ impl Attention<'_> {
             scratch.shifts.at(row).store(shift);
             scratch.decays.at(row).store(scrubbed((old - shift).normal_exp_of_nonpositive()));
         });
-        b.repeat(0, patch.rows, 1, |row| {
+        b.repeat(0, score_tile.rows, 1, |row| {
             let shift = scratch.shifts.at(row).load(1);
-            let totals = scratch.totals.row(patch.row + row);
+            let totals = scratch.totals.row(score_tile.row + row);
             let total = b.variable(totals.load(cx.lanes) * scratch.decays.at(row).load(1));
-            b.repeat(0, patch.keys, self.tile.lanes, |key| {
+            b.repeat(0, score_tile.keys, self.tile.lanes, |key| {
                 let place = scratch.scores.row(row).at(key);
                 let weight = (place.load(cx.lanes) - shift).normal_exp_of_nonpositive();
                 total.set(total.get() + weight);

@@ -3,6 +3,14 @@
 //! Each lane has a reduction of its own. A tile is a strip of columns, whose running values stay in
 //! the first-level cache while the lines stream past in the order that they are stored. Where a row
 //! is a short run of columns, as a channel group is, those are combined after each pass.
+//!
+//! ```text
+//! for each tile (a matrix, a strip of its columns):
+//!     for each pass of reductions:
+//!         for each chunk of lines, and each vector of columns: combine the chunk into the running values
+//!     store the results that have one element for each column
+//!     for each line, and each vector of columns: compute and store the others
+//! ```
 
 mod strip;
 
@@ -22,7 +30,8 @@ use crate::schedule::emit::scalar;
 use crate::schedule::{Skeleton, Stage, Task};
 use strip::Strip;
 
-/// The most columns in a strip, unless a row has more.
+/// The most columns in a strip, unless a row has more: half a page of f32 from each line, and 4 KB for
+/// each reduction in f64.
 const STRIP: i64 = 512;
 
 /// The rows as `outer` matrices of `lines` by `inner * group` columns.
@@ -31,13 +40,14 @@ struct Layout {
     lines: Size,
     inner: Size,
     group: Size,
-    /// Whether a column, not a line, is a stretch of the tensor: one that is itself a view.
+    /// Whether a column, not a line, is contiguous in the tensor, which is then itself a view.
     is_transposed: bool,
 }
 
 /// `None` if going along the rows is better.
 pub(super) fn schedule(task: Task, frame: &Frame) -> Option<Stage> {
-    let (body, rows) = (task.body, &frame.rows);
+    let body = task.body;
+    let rows = &frame.rows;
     let is_summary = frame.roles.iter().all(|&role| role == Role::Statistic);
     let layout = &Layout::of(rows).filter(|layout| is_summary || !layout.is_transposed)?;
     let passes = reduction_passes(body, |_| true);
@@ -93,21 +103,22 @@ pub(super) fn schedule(task: Task, frame: &Frame) -> Option<Stage> {
 impl Layout {
     fn of(rows: &Rows) -> Option<Self> {
         let Rows { outer, runs, inner, run } = rows.clone();
-        match rows.are_contiguous() {
-            true => Some(Self {
+        if rows.are_contiguous() {
+            Some(Self {
                 outer: 1.into(),
                 lines: run,
                 inner: outer,
                 group: 1.into(),
                 is_transposed: true,
-            }),
-            false => rows.are_columns().then_some(Self {
+            })
+        } else {
+            rows.are_columns().then_some(Self {
                 outer,
                 lines: runs,
                 inner,
                 group: run,
                 is_transposed: false,
-            }),
+            })
         }
     }
 
@@ -121,9 +132,10 @@ impl Layout {
     }
 
     fn offset(&self, outer: &Size, line: &Size, column: &Size) -> Size {
-        match self.is_transposed {
-            true => column * &self.lines + line,
-            false => (outer * &self.lines + line) * self.width() + column,
+        if self.is_transposed {
+            column * &self.lines + line
+        } else {
+            (outer * &self.lines + line) * self.width() + column
         }
     }
 
@@ -145,7 +157,9 @@ impl Layout {
             for value in factors(cx.body, roots) {
                 point.give(value, cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0));
             }
-            roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
+            for &root in roots.iter() {
+                point.at_offset(root, &offset);
+            }
         })
     }
 

@@ -18,6 +18,7 @@ use crate::schedule::emit::scalar;
 
 /// So many lines are combined in a register, and such chunks in memory: in f64 if there are many.
 const CHUNK: i64 = 8;
+/// Up to so many lines, sums in f32 lose no more than a few bits.
 const FEW_LINES: i64 = 64;
 
 /// One strip being computed.
@@ -75,9 +76,9 @@ impl<'e, 'b> Strip<'e, 'b> {
 
     fn point(&self, step: &Step<'b>, given: &[(Value, Array<'b>)]) -> Point<'e, 'b> {
         let mut point = self.cx.point(step.tail);
-        given.iter().for_each(|&(value, array)| {
+        for &(value, array) in given.iter() {
             point.give(value, array.load(step.first, self.cx.lanes, step.tail))
-        });
+        }
         point
     }
 
@@ -112,19 +113,23 @@ impl<'e, 'b> Strip<'e, 'b> {
 
     /// The last pass asks for the next strip, or for the next chunk if it is the only pass.
     fn fetch_ahead(&self, line: Val<'b>, step: &Step<'b>) {
-        let (cx, layout, (first, end)) = (self.cx, self.layout, self.columns);
+        let cx = self.cx;
+        let layout = self.layout;
+        let (first, end) = self.columns;
         let [outer, lines, width] =
             [&self.outer, &layout.lines, &layout.width()].map(|size| cx.size(size));
-        let distance = match self.reduced.is_empty() {
-            true => width * CHUNK,
-            false => end.eq(width).select(lines * width - first, end - first),
+        let distance = if self.reduced.is_empty() {
+            width * CHUNK
+        } else {
+            end.eq(width).select(lines * width - first, end - first)
         };
         self.ahead.fetch((outer * lines + line) * width + distance + step.first);
     }
 
     pub fn reduce(&mut self, frame: &Frame, reductions: &[Value], is_last: bool) {
-        let (cx, layout, lines) =
-            (self.cx, self.layout, self.cx.size(&self.layout.lines_to_visit()));
+        let cx = self.cx;
+        let layout = self.layout;
+        let lines = self.cx.size(&self.layout.lines_to_visit());
         let terms = reductions.iter().map(|&value| cx.body.node(value).args[0]).collect_vec();
         let given = self.prepare(&terms);
         let reducers = reductions.iter().map(|&value| Reducer::of(cx, value)).collect_vec();
@@ -161,7 +166,8 @@ impl<'e, 'b> Strip<'e, 'b> {
                     if is_last {
                         self.fetch_ahead(line, &step);
                     }
-                    let (mut point, line) = (point.clone(), cx.uniform(line, &layout.lines));
+                    let mut point = point.clone();
+                    let line = cx.uniform(line, &layout.lines);
                     let offset = layout.offset(&self.outer, &line, &step.index);
                     for ((partial, reducer), &terms) in partials.iter().zip(&reducers).zip(&terms) {
                         partial
@@ -180,15 +186,17 @@ impl<'e, 'b> Strip<'e, 'b> {
             });
         });
         for ((&value, reducer), totals) in reductions.iter().zip(&reducers).zip(totals) {
-            match Rows::of(cx.body, cx.body.node(value)).as_ref() == Some(&frame.rows) {
-                true => self.reduced.push((value, self.finish_rows(reducer, totals))),
-                false => self.store_columns(value, reducer, totals),
+            if Rows::of(cx.body, cx.body.node(value)).as_ref() == Some(&frame.rows) {
+                self.reduced.push((value, self.finish_rows(reducer, totals)))
+            } else {
+                self.store_columns(value, reducer, totals)
             }
         }
     }
 
     fn finish_rows(&self, reducer: &Reducer<'b>, totals: Array<'b>) -> Array<'b> {
-        let (cx, results) = (self.cx, self.by_row(reducer.dtype));
+        let cx = self.cx;
+        let results = self.by_row(reducer.dtype);
         if self.layout.group == 1 {
             self.each_column(|step| {
                 results.store(
@@ -224,26 +232,29 @@ impl<'e, 'b> Strip<'e, 'b> {
     pub fn store_statistics(&self, frame: &Frame) {
         if frame.roles.contains(&Role::Statistic) {
             self.each_row(|_, mut point, number| {
-                frame
-                    .results(self.cx.body, Role::Statistic)
-                    .for_each(|(position, _)| point.store(position, number))
+                for (position, _) in frame.results(self.cx.body, Role::Statistic) {
+                    point.store(position, number);
+                }
             });
         }
     }
 
     pub fn store(&self, writer: &Writer<'e, 'b>, roots: &[Value]) {
-        let (cx, layout, given, (first, end)) =
-            (self.cx, self.layout, self.prepare(roots), self.columns);
+        let cx = self.cx;
+        let layout = self.layout;
+        let given = self.prepare(roots);
+        let (first, end) = self.columns;
         let width = cx.size(&layout.width());
         let matrix = cx.size(&(&layout.lines * layout.width()));
-        let (is_whole, start) = ((end - first).eq(width), cx.size(&self.outer) * matrix);
+        let is_whole = (end - first).eq(width);
+        let start = cx.size(&self.outer) * matrix;
 
         cx.b.repeat(0, cx.size(&layout.lines_to_visit()), 1, |line| {
             let origin = layout.offset(&self.outer, &cx.uniform(line, &layout.lines), &0.into());
             let own = cx.size(&origin);
-            let stretch =
+            let extent =
                 (is_whole.select(start, own + first), is_whole.select(start + matrix, own + end));
-            writer.write(self.sweep, self.columns, &Destination { origin, stretch }, |step| {
+            writer.write(self.sweep, self.columns, &Destination { origin, extent }, |step| {
                 self.fetch_ahead(line, step);
                 self.point(step, &given)
             });

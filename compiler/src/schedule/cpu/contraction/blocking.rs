@@ -10,10 +10,11 @@ use crate::schedule::cpu::tile::{Ahead, Tile};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
 
-/// The most rows in a block.
+/// The most rows in a block, BLIS's MC. Every register tile's height divides it.
 const ROWS: i64 = 192;
 
-/// The most columns in a block whose partial sums have to wait for the next stretch.
+/// The most columns in a block whose partial sums have to wait for the next k-block. Every register
+/// tile's width divides it, and those sums stay in the second-level cache.
 const COLUMNS: i64 = 576;
 
 /// Blocks of up to this many rows are cheap to pack again, so each thread gets two, and a thread
@@ -22,7 +23,7 @@ const FEW_ROWS: i64 = 48;
 
 pub(super) struct Blocking {
     pub tile: Tile,
-    /// The most of the inner axis that is summed in registers at a time: a stretch.
+    /// The most of the inner axis that is summed in registers at a time: a k-block.
     pub depth: i64,
     /// The rows of one matrix of the batch.
     pub rows: Size,
@@ -32,7 +33,7 @@ pub(super) struct Blocking {
     pub is_tall: Size,
     pub panels: Size,
     pub panel_blocks: Size,
-    /// The most panels in a block, if a sum may take more than one stretch.
+    /// The most panels in a block, if a sum may take more than one k-block.
     pub waiting_panels: Option<i64>,
 }
 
@@ -57,11 +58,6 @@ pub(super) struct Block<'b> {
 /// The least multiple of `unit` that covers `len` when taken `parts` times.
 fn even_part(len: &Size, parts: &Size, unit: i64) -> Size {
     len.ceil_div(parts).ceil_div(unit) * unit
-}
-
-/// 1 if `size` is above `limit`, and otherwise 0.
-fn is_above(size: &Size, limit: i64) -> Size {
-    (size - limit).maximum(0).minimum(1)
 }
 
 /// The least multiple of `unit` that is at least `count`.
@@ -120,7 +116,7 @@ impl Blocking {
         // Rows that need several blocks anyway are cut for the threads that each matrix has.
         let most_rows = (limits.rows / tile.rows).max(1) * tile.rows;
         let fewest_blocks = m.ceil_div(most_rows);
-        let is_tall = is_above(&fewest_blocks, 1);
+        let is_tall = fewest_blocks.exceeds(1);
         let threads_per_matrix = threads.ceil_div(batch.maximum(1)).minimum(&fewest_blocks);
         let row_sharers = (&is_tall * threads_per_matrix).maximum(1);
         let block_rows = even_part(m, &round_up(&fewest_blocks, &row_sharers), tile.rows);
@@ -130,7 +126,7 @@ impl Blocking {
         let panels = n.ceil_div(tile.columns());
         let waiting_panels = limits.columns.map(|columns| columns / tile.columns());
         let for_cache = waiting_panels.map_or(1.into(), |most| panels.ceil_div(most));
-        let tiles_per_thread = Size::from(2) - is_above(&block_rows, limits.few_rows);
+        let tiles_per_thread = Size::from(2) - block_rows.exceeds(limits.few_rows);
         let column_sharers =
             (threads * tiles_per_thread).ceil_div((batch * &row_blocks).maximum(1));
         let panel_blocks = round_up(&for_cache, &column_sharers).minimum(&panels);
@@ -171,8 +167,10 @@ impl Blocking {
         let Self { rows, block_rows, row_blocks, panels, panel_blocks, .. } = self;
         let [rows, block_rows, row_blocks, panels, panel_blocks] =
             [rows, block_rows, row_blocks, panels, panel_blocks].map(|size| cx.size(size));
-        let (down, across) = (number.floor_div(panel_blocks), number.floor_mod(panel_blocks));
-        let (batch, top) = (down.floor_div(row_blocks), down.floor_mod(row_blocks) * block_rows);
+        let down = number.floor_div(panel_blocks);
+        let across = number.floor_mod(panel_blocks);
+        let batch = down.floor_div(row_blocks);
+        let top = down.floor_mod(row_blocks) * block_rows;
         let boundary = |block: Val<'b>| (block * panels).floor_div(panel_blocks);
         Block {
             batch,

@@ -48,7 +48,8 @@ pub(super) struct Coded {
 /// Whether a constant operand may be packed. Decoding panels is quick because it does not look for
 /// NaN codes or for scales that overflow with [`shrinkage`], so operands that have those are left to the general path.
 pub(crate) fn is_packable(body: &Graph, position: usize, tensor: &Tensor) -> bool {
-    let (input, bytes) = (body.inputs()[position], tensor.bytes().iter());
+    let input = body.inputs()[position];
+    let bytes = tensor.bytes().iter();
     body.values().map(|value| body.node(value)).all(|node| match node.op {
         Op::Dequantize { .. } if node.args[0] == input && tensor.dtype() == DType::F8E4M3 => {
             bytes.clone().fold(0, |most, code| most.max(code & 0x7f)) != 0x7f
@@ -72,7 +73,9 @@ fn shrinkage(format: Format) -> f64 {
 impl Coded {
     /// `None` unless `right` is such constants, with their blocks along the inner axis.
     pub fn of(task: Task, mut right: Value) -> Option<Self> {
-        let (body, mut is_transposed, mut gathers) = (task.body, false, Vec::new());
+        let body = task.body;
+        let mut is_transposed = false;
+        let mut gathers = Vec::new();
         let mut roundings = Vec::new();
         loop {
             let node = body.node(right);
@@ -96,7 +99,8 @@ impl Coded {
         }
         let node = body.node(right);
         let Op::Dequantize { format, axis, to, .. } = node.op else { return None };
-        let (blocks, batch_rank) = (Blocks::of(&node.op), node.ty.rank() - 2);
+        let blocks = Blocks::of(&node.op);
+        let batch_rank = node.ty.rank() - 2;
         if blocks.is_some() && axis != batch_rank + usize::from(is_transposed)
             || node.ty.count() == 0
         {
@@ -156,11 +160,14 @@ impl Coded {
 
     /// The number of the packed matrix that is at `index` in the operand's batch.
     pub fn matrix<'b>(&self, cx: &Emitter<'b>, index: &[Size]) -> Val<'b> {
-        let (body, mut index) = (cx.body, index.to_vec());
+        let body = cx.body;
+        let mut index = index.to_vec();
         for &gather in &self.gathers {
-            let (node, mut point) = (body.node(gather), cx.point(None));
+            let node = body.node(gather);
+            let mut point = cx.point(None);
             let Op::Gather { axis } = node.op else { unreachable!("it was found as one") };
-            let (size, rank) = (&body.ty(node.args[0]).shape[axis], body.ty(node.args[1]).rank());
+            let size = &body.ty(node.args[0]).shape[axis];
+            let rank = body.ty(node.args[1]).rank();
             let chosen = point.at(node.args[1], index.drain(axis..axis + rank).collect());
             index.insert(
                 axis,
@@ -180,13 +187,16 @@ impl Coded {
         is_paired: bool,
         visit: impl Fn(Val<'b>, i64, Vec<Val<'b>>),
     ) {
-        let (width, bits, line) = (tile.columns(), self.format.bits(), Buffer::ALIGNMENT as i64);
+        let width = tile.columns();
+        let bits = self.format.bits();
+        let line = Buffer::ALIGNMENT as i64;
         // Bytes are widened to 16 bits first, which two vectors' worth fill a register with.
         let piece = tile.lanes * (2 - tile.vectors % 2);
         let tensor_scale = self.tensor_scale.map(|scale| cx.point(None).at(scale, Vec::new()));
         cx.b.repeat(0, records.depth, self.block, |first| {
             let offset = first.floor_div(self.block) * self.record_len(tile);
-            let (record, next) = (records.start.at(offset), records.next.at(offset));
+            let record = records.start.at(offset);
+            let next = records.next.at(offset);
             let decoder =
                 |column| self.decoder(record, (width, column, piece as usize), tensor_scale);
             let decoders = (0..width)
@@ -194,13 +204,15 @@ impl Coded {
                 .map(|column| (column, decoder(column)))
                 .collect_vec();
             let header = self.parameter_rows() * width;
-            (0..header).step_by(line as usize).for_each(|byte| next.at(byte).prefetch());
+            for byte in (0..header).step_by(line as usize) {
+                next.at(byte).prefetch();
+            }
             cx.b.repeat(0, (records.depth - first).min(self.block), STEPS, |k| {
                 let [codes, next] =
                     [record, next].map(|own| own.at(header).at(k * (width * bits / 8)));
-                (0..STEPS * width * bits / 8)
-                    .step_by(line as usize)
-                    .for_each(|byte| next.at(byte).prefetch());
+                for byte in (0..STEPS * width * bits / 8).step_by(line as usize) {
+                    next.at(byte).prefetch();
+                }
                 let row = |step: i64| {
                     let vectors = decoders.iter().flat_map(|(column, decode)| {
                         let values: Val<'b> =
@@ -215,11 +227,13 @@ impl Coded {
                     let pairs = |step| {
                         row(2 * step).into_iter().zip(row(2 * step + 1)).map(|(a, b)| pair(a, b))
                     };
-                    (0..STEPS / 2).for_each(|step| {
+                    for step in 0..STEPS / 2 {
                         visit((first + k).floor_div(2), step, pairs(step).collect())
-                    });
+                    }
                 } else {
-                    (0..STEPS).for_each(|step| visit(first + k, step, row(step)));
+                    for step in 0..STEPS {
+                        visit(first + k, step, row(step));
+                    }
                 }
             });
         });
@@ -254,15 +268,19 @@ impl Coded {
         (width, column, lanes): (i64, i64, usize),
         tensor_scale: Option<Val<'b>>,
     ) -> impl Fn(Val<'b>) -> Val<'b> + use<'b> {
-        let (format, to, mut row) = (self.format, self.to, 0);
+        let format = self.format;
+        let to = self.to;
+        let mut row = 0;
         let mut parameters = self.parameters.iter().map(|&dtype| {
             let stored =
                 record.at(row * width).cast(scalar::stored_as(dtype)).at(column).load(lanes);
             row += dtype.bytes() as i64;
             scalar::decode(stored, dtype)
         });
-        let (scale, bias) = (parameters.next(), parameters.next());
-        let (shrinkage, roundings) = (shrinkage(format), self.roundings.clone());
+        let scale = parameters.next();
+        let bias = parameters.next();
+        let shrinkage = shrinkage(format);
+        let roundings = self.roundings.clone();
         let multiplier = match scale {
             // `is_packable` saw to it that this is a normal number.
             Some(byte) if format == Format::Mxfp8 => {
@@ -323,8 +341,8 @@ impl Coded {
             .collect_vec();
         self.each_row(cx, tile, records, is_paired, |k, step, vectors| {
             for ((row, vector), sums) in &sums {
-                let (factor, sum) =
-                    (left.row(*row).at(k).at(step).load(1), sums[step as usize % chains]);
+                let factor = left.row(*row).at(k).at(step).load(1);
+                let sum = sums[step as usize % chains];
                 sum.set(cx.add_product(sum.get(), [factor, vectors[*vector as usize]], is_paired));
             }
         });

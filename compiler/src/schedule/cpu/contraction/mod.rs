@@ -3,6 +3,20 @@
 //! A tile of work is a block of rows by a block of panels. The rows are packed into the
 //! second-level cache, and each panel of the right operand streams past them while the next one is
 //! fetched. How the work is cut never changes the order of a sum.
+//!
+//! ```text
+//! for each tile of work (a matrix, a block of rows, a block of panels):
+//!     for each k-block:
+//!         pack those rows of the left operand, running its prologue
+//!         for each panel:
+//!             pack it, unless that was done when compiling or by the launch before
+//!             for each register tile of rows:
+//!                 FMAs along the k-block, fetching a share of the next panel
+//!                 add to the sums of the earlier k-blocks; after the last, run the epilogue
+//! ```
+//!
+//! This is BLIS's nest. A panel is NR columns of the right operand, a k-block is KC entries of the inner
+//! axis, and a block of rows is MC. [`blocking`] chooses them.
 
 mod blocking;
 mod coded;
@@ -49,10 +63,13 @@ struct Product<'a> {
 pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     let product = &Product::of(task, value);
     let blocking = &Blocking::of(task, product);
-    let (right, lanes) = (&Right::of(task, product, blocking), task.lanes(product.held()));
-    let pack = right
-        .is_packed_ahead()
-        .then(|| task.stage(Skeleton::Pack, lanes, |cx| right.pack_ahead(cx)));
+    let right = &Right::of(task, product, blocking);
+    let lanes = task.lanes(product.held());
+    let pack = if right.is_packed_ahead() {
+        Some(task.stage(Skeleton::Pack, lanes, |cx| right.pack_ahead(cx)))
+    } else {
+        None
+    };
     let multiply = task
         .stage(Skeleton::Contraction, lanes, |cx| Nest::new(cx, product, blocking, right).emit());
     let speedup =
@@ -66,14 +83,19 @@ pub(super) fn schedule(task: Task, value: Value) -> Schedule {
 
 impl<'a> Product<'a> {
     fn of(task: Task<'a>, value: Value) -> Self {
-        let (body, node) = (task.body, task.body.node(value));
-        let (left, right, wide) = (node.args[0], node.args[1], node.ty.dtype.widened());
+        let body = task.body;
+        let node = task.body.node(value);
+        let left = node.args[0];
+        let right = node.args[1];
+        let wide = node.ty.dtype.widened();
         let (right_batch, [k, n]) =
             body.ty(right).shape.split_last_chunk().expect("the graph is canonical");
         let row_shape = &node.ty.shape[..node.ty.rank() - 1];
         let shared = batch_rank(body, value);
-        let (batch, m) = (Size::product(&row_shape[..shared]), Size::product(&row_shape[shared..]));
-        let (k, n) = (k.clone(), n.clone());
+        let batch = Size::product(&row_shape[..shared]);
+        let m = Size::product(&row_shape[shared..]);
+        let k = k.clone();
+        let n = n.clone();
         let is_paired = task.machine.cpu().dots_pairs
             && wide == DType::F32
             && fits_bf16(body, left)

@@ -1,4 +1,4 @@
-//! The loop nest of a product.
+//! Emits the [loop nest](super) of a product.
 
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Size};
@@ -12,7 +12,8 @@ use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
 use crate::schedule::emit::scalar;
 
-/// So many stretches are added up in f32, and such spans in f64.
+/// So many k-blocks are added up in f32, and such spans in f64, so the error stops growing past
+/// about 16,000 terms.
 const SPAN: i64 = 32;
 
 pub(super) struct Nest<'a, 'b> {
@@ -29,7 +30,7 @@ pub(super) struct Nest<'a, 'b> {
 }
 
 /// A block's part of the inner axis.
-struct Stretch<'b> {
+struct KBlock<'b> {
     range: Range<'b>,
     is_last: Val<'b>,
 }
@@ -45,9 +46,12 @@ impl<'a, 'b> Nest<'a, 'b> {
         let packed_rows = cx.matrix(product.held(), block_rows, depth / product.group());
         let sum_rows = waiting_panels.map_or(tile.rows.into(), |panels| block_rows * panels);
         let sums = cx.scratch(product.held(), &sum_rows * tile.columns());
-        let is_long = (&product.k - SPAN * depth).maximum(0).minimum(1);
-        let totals = (is_long != 0 && product.wide == DType::F32)
-            .then(|| cx.scratch(Scalar::F64, is_long * sum_rows * tile.columns()));
+        let is_long = product.k.exceeds(SPAN * depth);
+        let totals = if is_long != 0 && product.wide == DType::F32 {
+            Some(cx.scratch(Scalar::F64, is_long * sum_rows * tile.columns()))
+        } else {
+            None
+        };
         Self {
             cx,
             product,
@@ -62,8 +66,10 @@ impl<'a, 'b> Nest<'a, 'b> {
 
     /// Gives the number of tiles.
     pub fn emit(&self) -> Size {
-        let (cx, Blocking { tile, depth, row_blocks, panel_blocks, .. }) = (self.cx, self.blocking);
-        let ((first, end), k) = (cx.tiles(), cx.size(&self.product.k));
+        let cx = self.cx;
+        let Blocking { tile, depth, row_blocks, panel_blocks, .. } = self.blocking;
+        let (first, end) = cx.tiles();
+        let k = cx.size(&self.product.k);
         let Product { left, row_shape, .. } = self.product;
         let index = |cx: &Emitter, row: &Size, column: &Size| {
             [cx.unflatten(row, row_shape), vec![column.clone()]].concat()
@@ -76,13 +82,13 @@ impl<'a, 'b> Nest<'a, 'b> {
             // Where the rows are known, the last register tile has code for just those that are left.
             let unit = if self.product.m.as_constant().is_some() { 1 } else { tile.rows };
             let padded = block.height.ceil_div(unit) * unit;
-            // A sum over nothing still has to be written, so there is always a first stretch.
+            // A sum over nothing still has to be written, so there is always a first k-block.
             cx.b.repeat(0, k.max(1), *depth, |start| {
                 let stop = (start + *depth).min(k);
-                let stretch = Stretch { range: (start, stop), is_last: stop.eq(k) };
-                self.pack_left(&left, rows, stretch.range, padded);
+                let k_block = KBlock { range: (start, stop), is_last: stop.eq(k) };
+                self.pack_left(&left, rows, k_block.range, padded);
                 cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
-                    self.panel(&block, &stretch, panel)
+                    self.panel(&block, &k_block, panel)
                 });
             });
         });
@@ -90,14 +96,15 @@ impl<'a, 'b> Nest<'a, 'b> {
     }
 
     /// Each row ends in zeros, up to the steps that the sum is taken in.
-    fn pack_left(&self, left: &Source, rows: Range<'b>, stretch: Range<'b>, height: Val<'b>) {
-        let (cx, Product { k, is_paired, coded, .. }, mut to) =
-            (self.cx, self.product, self.packed_rows);
+    fn pack_left(&self, left: &Source, rows: Range<'b>, k_block: Range<'b>, height: Val<'b>) {
+        let cx = self.cx;
+        let Product { k, is_paired, coded, .. } = self.product;
+        let mut to = self.packed_rows;
         if *is_paired {
             to = Matrix { start: to.start.cast(Scalar::I16), stride: to.stride * 2 };
         }
-        left.pack_rows(cx, to, rows, stretch, height);
-        let len = stretch.1 - stretch.0;
+        left.pack_rows(cx, to, rows, k_block, height);
+        let len = k_block.1 - k_block.0;
         let steps = if coded.is_some() { coded::STEPS } else { self.product.group() };
         if k.exact_div(steps).is_none() {
             cx.b.repeat(len, len.ceil_div(steps) * steps, 1, |column| {
@@ -109,20 +116,24 @@ impl<'a, 'b> Nest<'a, 'b> {
     }
 
     /// Multiplies the packed rows by one panel, a register tile at a time.
-    fn panel(&self, block: &Block<'b>, stretch: &Stretch<'b>, panel: Val<'b>) {
-        let (cx, tile, (start, stop)) = (self.cx, self.blocking.tile, stretch.range);
+    fn panel(&self, block: &Block<'b>, k_block: &KBlock<'b>, panel: Val<'b>) {
+        let cx = self.cx;
+        let tile = self.blocking.tile;
+        let (start, stop) = k_block.range;
         let matrix = self.right.matrix(cx, &cx.uniform(block.batch, &self.product.batch));
         // After a block's last panel comes its first again, or else the next block's first.
         let is_within = (panel + 1).lt(block.panels.1);
         let exists = (panel + 1).lt(cx.size(&self.blocking.panels));
-        let next_panel = (is_within | stretch.is_last & exists).select(panel + 1, block.panels.0);
-        let next = (next_panel, is_within.select(start, (!stretch.is_last).select(stop, 0)));
-        let ready = self.right.panel(cx, &matrix, (panel, stretch.range), next);
+        let next_panel = (is_within | k_block.is_last & exists).select(panel + 1, block.panels.0);
+        let next = (next_panel, is_within.select(start, (!k_block.is_last).select(stop, 0)));
+        let ready = self.right.panel(cx, &matrix, (panel, k_block.range), next);
         let depth = (stop - start).ceil_div(self.product.group());
-        let (row_tiles, place) = (block.height.ceil_div(tile.rows), panel - block.panels.0);
+        let row_tiles = block.height.ceil_div(tile.rows);
+        let place = panel - block.panels.0;
 
         cx.b.repeat(0, row_tiles, 1, |row_tile| {
-            let (row, column) = (row_tile * tile.rows, panel * tile.columns());
+            let row = row_tile * tile.rows;
+            let column = panel * tile.columns();
             let waiting = self
                 .blocking
                 .waiting_panels
@@ -132,7 +143,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 stride: cx.b.index(tile.columns()),
             };
             let meanwhile = |line: Val<'b>| {
-                cx.b.when(stretch.is_last, || {
+                cx.b.when(k_block.is_last, || {
                     self.epilogue(block.first_row + row + line, column, None)
                 });
             };
@@ -140,7 +151,8 @@ impl<'a, 'b> Nest<'a, 'b> {
                 meanwhile: Some(&meanwhile),
                 ..self.blocking.ahead(cx, block, row, ready.next)
             };
-            let (left, rows) = (self.packed_rows.below(row), (block.height - row).min(tile.rows));
+            let left = self.packed_rows.below(row);
+            let rows = (block.height - row).min(tile.rows);
             let operands = Operands {
                 left,
                 rows,
@@ -157,9 +169,9 @@ impl<'a, 'b> Nest<'a, 'b> {
                 place.store(if waiting.is_some() { sum + earlier() } else { sum });
             });
             if let Some((totals, offset)) = self.totals.zip(waiting) {
-                self.end_span(stretch, sums.start, totals.at(offset), rows * tile.columns());
+                self.end_span(k_block, sums.start, totals.at(offset), rows * tile.columns());
             }
-            cx.b.when(stretch.is_last, || {
+            cx.b.when(k_block.is_last, || {
                 cx.b.repeat(0, rows, 1, |line| {
                     self.epilogue(block.first_row + row + line, column, Some(sums.row(line)))
                 });
@@ -171,16 +183,12 @@ impl<'a, 'b> Nest<'a, 'b> {
         if self.totals.is_some() { k.floor_mod(SPAN * self.blocking.depth) } else { k }
     }
 
-    /// If this stretch ends one of several spans, adds the earlier ones to `len` sums.
-    fn end_span(
-        &self,
-        stretch: &Stretch<'b>,
-        sums: Pointer<'b>,
-        totals: Pointer<'b>,
-        len: Val<'b>,
-    ) {
-        let (cx, (start, stop), span) = (self.cx, stretch.range, SPAN * self.blocking.depth);
-        let is_end = stretch.is_last | self.within_span(stop).eq(0);
+    /// If this k-block ends one of several spans, adds the earlier ones to `len` sums.
+    fn end_span(&self, k_block: &KBlock<'b>, sums: Pointer<'b>, totals: Pointer<'b>, len: Val<'b>) {
+        let cx = self.cx;
+        let (start, stop) = k_block.range;
+        let span = SPAN * self.blocking.depth;
+        let is_end = k_block.is_last | self.within_span(stop).eq(0);
         cx.b.when(is_end & cx.size(&self.product.k).gt(span), || {
             cx.b.repeat(0, len, cx.lanes as i64, |first| {
                 let earlier = totals.at(first).load_masked(cx.lanes, Some(start.ge(span)));
@@ -193,7 +201,8 @@ impl<'a, 'b> Nest<'a, 'b> {
 
     /// Finishes a row of a register tile from its `sums`. Without them, fetches what that will need.
     fn epilogue(&self, row: Val<'b>, column: Val<'b>, sums: Option<Pointer<'b>>) {
-        let (cx, Product { value, n, .. }) = (self.cx, self.product);
+        let cx = self.cx;
+        let Product { value, n, .. } = self.product;
         let before = cx.uniform(row, &self.all_rows) * n;
         let end = (column + self.blocking.tile.columns()).min(cx.size(n));
         Sweep::plain(n).over(cx, column, end, |step| {

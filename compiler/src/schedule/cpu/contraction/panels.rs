@@ -5,7 +5,7 @@ use opweld_ir::{DType, RunError, Tensor};
 
 use crate::analysis::winograd::{Form, gains};
 
-/// The rows that are packed at a time.
+/// The rows that are packed at a time: a cache line of f32, if the operand is transposed.
 const BAND: usize = 16;
 
 /// For each matrix, panels of `width` columns, each with all its rows, and zeros past the last column.
@@ -104,9 +104,12 @@ impl Panels {
             let within = if is_transposed { column * rows + row } else { row * columns + column };
             (matrix * rows * columns + within) * tensor.dtype().bytes()
         };
-        let (codes, parameters) = (&operands[0], &operands[1..]);
-        let ([count, words, columns], word) = (oriented(codes), codes.dtype().bytes());
-        let (blocks, step) = ((words * word).div_ceil(code_rows), offset(codes, 0, 1, 0));
+        let codes = &operands[0];
+        let parameters = &operands[1..];
+        let [count, words, columns] = oriented(codes);
+        let word = codes.dtype().bytes();
+        let blocks = (words * word).div_ceil(code_rows);
+        let step = offset(codes, 0, 1, 0);
         let header: usize = parameters.iter().map(|tensor| tensor.dtype().bytes()).sum();
         let shape =
             [count, columns.div_ceil(self.width), blocks, (header + code_rows) * self.width];

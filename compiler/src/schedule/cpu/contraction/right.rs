@@ -37,7 +37,7 @@ enum Packing<'a> {
     Runtime { ahead: Size },
 }
 
-/// A stretch of a panel as the compiler packed it, and the one to fetch meanwhile.
+/// A k-block of a panel as the compiler packed it, and the one to fetch meanwhile.
 #[derive(Clone, Copy)]
 pub(super) struct Packed<'b> {
     pub start: Pointer<'b>,
@@ -45,7 +45,7 @@ pub(super) struct Packed<'b> {
     pub depth: Val<'b>,
 }
 
-/// A stretch of a panel, ready to multiply by.
+/// A k-block of a panel, ready to multiply by.
 pub(super) struct Ready<'b> {
     pub panel: Pointer<'b>,
     /// What the register tile is to fetch meanwhile, and how many of its elements that is as long as.
@@ -138,19 +138,22 @@ impl<'a> Right<'a> {
         to: Pointer<'b>,
         matrix: &[Size],
         panel: Val<'b>,
-        stretch: Range<'b>,
+        k_block: Range<'b>,
     ) {
-        let (Product { right, k, n, .. }, width) = (self.product, self.blocking.tile.columns());
+        let Product { right, k, n, .. } = self.product;
+        let width = self.blocking.tile.columns();
         let index = |_: &Emitter, row: &Size, column: &Size| {
             [matrix, &[row.clone(), column.clone()]].concat()
         };
         let source = Source { value: *right, rows: k, columns: n, index: &index };
-        let (depth, height) = (self.blocking.depth, stretch.1 - stretch.0);
+        let depth = self.blocking.depth;
+        let height = k_block.1 - k_block.0;
         let wide = if self.product.is_paired { cx.scratch(Scalar::F32, depth * width) } else { to };
-        source.pack_panel(cx, wide, stretch, &depth.into(), panel * width, width);
+        source.pack_panel(cx, wide, k_block, &depth.into(), panel * width, width);
         if self.product.is_paired {
             cx.b.repeat(0, height, 2, |row| {
-                let (from, has_second) = (wide.at(row * width), (row + 1).lt(height));
+                let from = wide.at(row * width);
+                let has_second = (row + 1).lt(height);
                 for column in (0..width).step_by(cx.lanes) {
                     let second = from.at(width + column).load_masked(cx.lanes, Some(has_second));
                     to.at(row * (width / 2))
@@ -163,8 +166,11 @@ impl<'a> Right<'a> {
 
     /// The pack kernel. A tile is a panel, but they advance together, to read the source in order.
     pub fn pack_ahead(&self, cx: &Emitter) -> Size {
-        let (Product { right_batch, k, .. }, tile) = (self.product, self.blocking.tile);
-        let ((first, end), panels, k) = (cx.tiles(), cx.size(&self.blocking.panels), cx.size(k));
+        let Product { right_batch, k, .. } = self.product;
+        let tile = self.blocking.tile;
+        let (first, end) = cx.tiles();
+        let panels = cx.size(&self.blocking.panels);
+        let k = cx.size(k);
         cx.b.repeat(0, k, tile.lanes, |start| {
             cx.b.repeat(first, end, 1, |number| {
                 let matrix = cx.uniform(number.floor_div(panels), &Size::product(*right_batch));
@@ -203,22 +209,24 @@ impl<'a> Right<'a> {
         cx.panels(of).at((matrix * cx.size(panels) + panel) * cx.size(&self.panel_len) + within)
     }
 
-    /// `next` is the panel and the start of the stretch that follow.
+    /// `next` is the panel and the start of the k-block that follow.
     pub fn panel<'b>(
         &self,
         cx: &Emitter<'b>,
         matrix: &[Size],
-        (panel, stretch): (Val<'b>, Range<'b>),
+        (panel, k_block): (Val<'b>, Range<'b>),
         next: (Val<'b>, Val<'b>),
     ) -> Ready<'b> {
-        let (Blocking { tile, depth, .. }, places) = (self.blocking, [(panel, stretch.0), next]);
+        let Blocking { tile, depth, .. } = self.blocking;
+        let places = [(panel, k_block.0), next];
         let addresses = || places.map(|place| self.address(cx, matrix, place));
         let scratch =
             || cx.scratch(self.product.held(), depth / self.product.group() * tile.columns());
-        let len = (stretch.1 - stretch.0).ceil_div(self.product.group()) * tile.columns();
+        let len = (k_block.1 - k_block.0).ceil_div(self.product.group()) * tile.columns();
         if let Packing::Runtime { ahead } = &self.packing {
-            let (own, is_ahead) = (scratch(), cx.size(ahead).ne(0));
-            cx.b.when(!is_ahead, || self.pack(cx, own, matrix, panel, stretch));
+            let own = scratch();
+            let is_ahead = cx.size(ahead).ne(0);
+            cx.b.when(!is_ahead, || self.pack(cx, own, matrix, panel, k_block));
             if !self.is_packed_ahead() {
                 return Ready { panel: own, next: None, packed: None };
             }
@@ -226,7 +234,7 @@ impl<'a> Right<'a> {
             return Ready { panel, next: Some((next, len)), packed: None };
         }
         let [start, next] = addresses();
-        let packed = Packed { start, next, depth: stretch.1 - stretch.0 };
+        let packed = Packed { start, next, depth: k_block.1 - k_block.0 };
         let (panel, next) = match self.packing {
             Packing::Coded(coded) => {
                 let own = scratch();
@@ -269,7 +277,8 @@ impl<'a> Right<'a> {
         around: [Val<'b>; 2],
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
-        let (tile, Product { m, is_paired, coded, .. }) = (self.blocking.tile, self.product);
+        let tile = self.blocking.tile;
+        let Product { m, is_paired, coded, .. } = self.product;
         let by_panel = || tile.multiply(cx, operands, m.as_constant(), &finish);
         let Some(packed) = packed else { return by_panel() };
         let stored = Operands { right: packed.start, right_dtype: self.dtype, ..operands };
@@ -298,7 +307,8 @@ impl<'a> Right<'a> {
         [before, after]: [Val<'b>; 2],
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
-        let (tile, width) = (self.blocking.tile, self.blocking.tile.columns());
+        let tile = self.blocking.tile;
+        let width = self.blocking.tile.columns();
         let sums = cx.matrix(self.product.held(), height, STREAMS * width);
         let place = before.floor_mod(STREAMS);
         cx.b.when(place.eq(0), || {

@@ -26,9 +26,11 @@ impl<'b> Accumulator<'b> {
         let reducer = Reducer::of(cx, reduction);
         let partials =
             (0..unroll).map(|_| cx.b.variable(reducer.identity.splat(cx.lanes))).collect();
-        let totals = reducer
-            .is_sum_beyond(BLOCK)
-            .then(|| cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(cx.lanes)));
+        let totals = if reducer.is_sum_beyond(BLOCK) {
+            Some(cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(cx.lanes)))
+        } else {
+            None
+        };
         Self { reducer, partials, totals }
     }
 
@@ -52,7 +54,9 @@ impl<'b> Accumulator<'b> {
     pub fn end_block(&self) {
         if let Some(totals) = self.totals {
             totals.set(totals.get() + self.combined().to(Scalar::F64));
-            self.partials.iter().for_each(|partial| partial.set(self.reducer.identity));
+            for partial in self.partials.iter() {
+                partial.set(self.reducer.identity);
+            }
         }
     }
 

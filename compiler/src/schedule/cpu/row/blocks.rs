@@ -42,9 +42,12 @@ impl<'e, 'b> Sums<'e, 'b> {
             Sweep::plain(len).all(cx, |step| {
                 place.at(step.first).store_masked(cx.b.integer(held, 0).splat(cx.lanes), step.tail)
             });
-            let is_long = (height - SPAN).maximum(0).minimum(1);
-            let totals = (is_long != 0 && held == Scalar::F32)
-                .then(|| cx.scratch(Scalar::F64, is_long * len));
+            let is_long = height.exceeds(SPAN);
+            let totals = if is_long != 0 && held == Scalar::F32 {
+                Some(cx.scratch(Scalar::F64, is_long * len))
+            } else {
+                None
+            };
             Sum { terms: *terms, place, totals }
         };
         Self { cx, len, rows, sums: sums.iter().map(sum).collect() }
@@ -60,12 +63,15 @@ impl<'e, 'b> Sums<'e, 'b> {
 
     /// If `row` ends one of several spans, moves its sums to the totals. The last row moves them back.
     pub fn end_row(&self, row: Val<'b>) {
-        let (cx, (first, end), done) = (self.cx, self.rows, row + 1 - self.rows.0);
+        let cx = self.cx;
+        let (first, end) = self.rows;
+        let done = row + 1 - self.rows.0;
         for (place, totals) in self.sums.iter().filter_map(|sum| Some((sum.place, sum.totals?))) {
             let is_end = done.floor_mod(SPAN).eq(0) | (row + 1).eq(end);
             cx.b.when(is_end & (end - first).gt(SPAN), || {
                 Sweep::plain(self.len).all(cx, |step| {
-                    let (place, totals) = (place.at(step.first), totals.at(step.first));
+                    let place = place.at(step.first);
+                    let totals = totals.at(step.first);
                     let has_earlier = step.tail.map_or(done.gt(SPAN), |tail| tail & done.gt(SPAN));
                     let total = totals.load_masked(cx.lanes, Some(has_earlier))
                         + place.load_masked(cx.lanes, step.tail).to(Scalar::F64);

@@ -2,6 +2,14 @@
 //!
 //! Only the first pass waits for memory. The others find the row in the cache, and fetch the next.
 //! Short rows go through each pass a batch at a time, so that none waits for its own statistics.
+//!
+//! ```text
+//! for each batch of rows in the tiles:
+//!     for each pass (reductions that need only earlier ones, and last the results):
+//!         compute what each row has one of, such as 1 / σ, with a lane for each row
+//!         for each row, and each vector of it: accumulate, or else store and add to the block's sums
+//!     store the results that have one element for each row
+//! ```
 
 mod accumulator;
 mod blocks;
@@ -48,11 +56,14 @@ struct Nest<'e, 'b> {
 }
 
 pub(super) fn schedule(task: Task, frame: &Frame, is_norm: bool) -> Stage {
-    let (rows, passes) = (&frame.rows, &plan::passes(task.body, frame));
+    let rows = &frame.rows;
+    let passes = &plan::passes(task.body, frame);
     let sums = frame.block_sums(task.body).collect_vec();
     task.stage(Skeleton::Row, task.lanes(Scalar::F32), |cx| {
-        let ((first, end), count) = (cx.tiles(), cx.size(&rows.count()));
-        let (cut, band) = (sums.first().map(|(_, cut)| cut), frame.bands(task.body).next());
+        let (first, end) = cx.tiles();
+        let count = cx.size(&rows.count());
+        let cut = sums.first().map(|(_, cut)| cut);
+        let band = frame.bands(task.body).next();
         // A tile is a row, a block of them or a band.
         let start = |tile| start_of_tile(cx, tile, cut, band.as_ref()).min(count);
         // The sums of a norm keep their lanes, so that what is fused into it does not change its bits.
@@ -124,11 +135,10 @@ impl<'e, 'b> Nest<'e, 'b> {
             && passes.len() > 1
             && !frame.roles.contains(&Role::Quantized);
         let most = || Size::from(cx.task.knobs.get("batch", BATCH, [1, 1024, 4096]));
-        let batch = match is_batched {
-            true => {
-                most().floor_div(frame.rows.len().maximum(1)).minimum(cx.lanes as i64).maximum(1)
-            }
-            false => 1.into(),
+        let batch = if is_batched {
+            most().floor_div(frame.rows.len().maximum(1)).minimum(cx.lanes as i64).maximum(1)
+        } else {
+            1.into()
         };
         let buffer = |&value: &Value| {
             (value, cx.scratch(scalar::held_as(cx.body.ty(value).dtype), frame.rows.len() * &batch))
@@ -158,9 +168,11 @@ impl<'e, 'b> Nest<'e, 'b> {
     }
 
     fn rows(&self, (first, end): Range<'b>, is_band: bool, sums: Option<&Sums<'e, 'b>>) {
-        let (cx, size) = (self.cx, self.cx.size(&self.batch));
+        let cx = self.cx;
+        let size = self.cx.size(&self.batch);
         cx.b.repeat(first, end, size, |start| {
-            let (batch, mut reduced) = ((start, (start + size).min(end)), Vec::new());
+            let batch = (start, (start + size).min(end));
+            let mut reduced = Vec::new();
             for (pass, cx, writer) in izip!(self.passes, self.emitters, &self.writers) {
                 let given = [reduced.clone(), self.prepare(&pass.roots, batch, &reduced)].concat();
                 let results = match &pass.work {
@@ -176,7 +188,9 @@ impl<'e, 'b> Nest<'e, 'b> {
                         array.store(number, total, None);
                     }
                     if let Work::Store(_) = pass.work {
-                        sums.into_iter().for_each(|sums| sums.end_row(number));
+                        if let Some(sums) = sums {
+                            sums.end_row(number);
+                        }
                         self.quantizers.end_row(number, in_band);
                     }
                 });
@@ -202,19 +216,21 @@ impl<'e, 'b> Nest<'e, 'b> {
         (first, end): Range<'b>,
         reduced: &[(Value, Array<'b>)],
     ) -> (Point<'e, 'b>, Size, usize) {
-        let (cx, count) = (self.cx, self.frame.rows.count());
-        let (tail, numbers, lanes) = match self.batch == 1 || count == 1 {
-            true => (None, cx.uniform(first, &count), 1),
-            false => (
+        let cx = self.cx;
+        let count = self.frame.rows.count();
+        let (tail, numbers, lanes) = if self.batch == 1 || count == 1 {
+            (None, cx.uniform(first, &count), 1)
+        } else {
+            (
                 Some(cx.first_lanes(end - first)),
                 cx.name(Spread::Consecutive(first), &count),
                 cx.lanes,
-            ),
+            )
         };
         let mut point = cx.point(tail);
-        reduced
-            .iter()
-            .for_each(|&(value, array)| point.give(value, array.load(first, lanes, tail)));
+        for &(value, array) in reduced.iter() {
+            point.give(value, array.load(first, lanes, tail));
+        }
         (point, numbers, lanes)
     }
 
@@ -225,7 +241,8 @@ impl<'e, 'b> Nest<'e, 'b> {
         batch: Range<'b>,
         reduced: &[(Value, Array<'b>)],
     ) -> Vec<(Value, Array<'b>)> {
-        let (body, mut values) = (self.cx.body, factors(self.cx.body, roots));
+        let body = self.cx.body;
+        let mut values = factors(self.cx.body, roots);
         values.retain(|&value| {
             body.ty(value).count() == self.frame.rows.count()
                 && reduced.iter().all(|(done, _)| *done != value)

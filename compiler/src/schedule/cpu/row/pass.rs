@@ -95,7 +95,8 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
     }
 
     fn each_run(&self, visit: &mut dyn FnMut(Run)) {
-        let (cx, Rows { runs, inner, run, .. }) = (self.cx, self.rows);
+        let cx = self.cx;
+        let Rows { runs, inner, run, .. } = self.rows;
         let origin = |number: &Size| ((&self.outer * runs + number) * inner + &self.inner) * run;
         // Columns come here only to be reduced, when they are rows of what they are a view of.
         if *run == 1 && *runs != 1 {
@@ -113,24 +114,35 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
     /// The best way along `run` for `roots`.
     fn sweep(&self, pass: &Pass, roots: &[Value], run: &Run) -> Sweep {
         let (sweep, _) = Sweep::fitted(self.cx, &run.len, |cx, column| {
-            let (mut point, offset) = (cx.point(None), run.offset(column));
+            let mut point = cx.point(None);
+            let offset = run.offset(column);
             let any = |value| cx.b.integer(scalar::held_as(cx.body.ty(value).dtype), 0);
-            self.reduced.iter().for_each(|&(value, _)| point.give(value, any(value)));
-            pass.takes.iter().for_each(|&value| point.give_at(value, &offset, any(value)));
-            roots.iter().for_each(|&root| _ = point.at_offset(root, &offset));
+            for &(value, _) in self.reduced.iter() {
+                point.give(value, any(value));
+            }
+            for &value in pass.takes.iter() {
+                point.give_at(value, &offset, any(value));
+            }
+            for &root in roots.iter() {
+                point.at_offset(root, &offset);
+            }
         });
         sweep
     }
 
     fn point(&self, tail: Option<Val<'b>>) -> Point<'e, 'b> {
         let mut point = self.cx.point(tail);
-        self.reduced.iter().for_each(|&(value, result)| point.give(value, result));
+        for &(value, result) in self.reduced.iter() {
+            point.give(value, result);
+        }
         point
     }
 
     /// A point that has done the pass's taking and keeping, and its offset in the whole tensor.
     fn point_at(&self, pass: &Pass, run: &Run, step: &Step<'b>) -> (Point<'e, 'b>, Size) {
-        let (cx, mut point, offset) = (self.cx, self.point(step.tail), run.offset(&step.index));
+        let cx = self.cx;
+        let mut point = self.point(step.tail);
+        let offset = run.offset(&step.index);
         let kept = |value: &Value| self.kept(value).at(cx.size(&run.place)).at(step.first);
         for value in &pass.takes {
             point.give_at(*value, &offset, kept(value).load_masked(cx.lanes, step.tail));
@@ -193,16 +205,18 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
                 });
                 accumulators.iter().for_each(Accumulator::end_block);
             };
-            match is_blocked {
-                true => cx.b.repeat(0, len, BLOCK, |start| block(start, (start + BLOCK).min(len))),
-                false => block(cx.b.index(0), len),
+            if is_blocked {
+                cx.b.repeat(0, len, BLOCK, |start| block(start, (start + BLOCK).min(len)))
+            } else {
+                block(cx.b.index(0), len)
             }
         });
         accumulators.iter().map(Accumulator::finish).collect()
     }
 
     fn reduce_parts(&self, pass: &Pass, results: &[usize], len: &Size) {
-        let (cx, count) = (self.cx, self.rows.run.exact_div(len).expect("the parts are equal"));
+        let cx = self.cx;
+        let count = self.rows.run.exact_div(len).expect("the parts are equal");
         let reductions =
             results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
         cx.b.repeat(0, cx.size(&count), 1, |part| {
@@ -227,10 +241,13 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
     ) {
         let cx = self.cx;
         self.each_run(&mut |run| {
-            let (sweep, to) = (self.sweep(pass, &pass.roots, &run), self.destination(&run));
+            let sweep = self.sweep(pass, &pass.roots, &run);
+            let to = self.destination(&run);
             writer.write(&sweep, (cx.b.index(0), cx.size(&run.len)), &to, |step| {
                 let (mut point, offset) = self.point_at(pass, &run, step);
-                sums.into_iter().for_each(|sums| sums.add(step, &mut point, &offset));
+                if let Some(sums) = sums {
+                    sums.add(step, &mut point, &offset);
+                }
                 self.nest.quantizers.stage(place, step, &mut point, &offset);
                 point
             });
@@ -238,7 +255,8 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
     }
 
     fn store_resized(&self, pass: &Pass, writer: &Writer<'e, 'b>, results: &[usize], len: &Size) {
-        let (cx, run) = (self.cx, Run::contiguous(&self.outer * len, 0.into(), len));
+        let cx = self.cx;
+        let run = Run::contiguous(&self.outer * len, 0.into(), len);
         let roots = results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
         let source = cx.size(&(&self.outer * &self.rows.run));
         writer.write(
@@ -259,13 +277,14 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
     }
 
     fn destination(&self, run: &Run) -> Destination<'b> {
-        let ((first, end), origin, len) =
-            (self.nest.range, self.cx.size(&run.origin), self.cx.size(&run.len));
-        let stretch = if self.rows.are_contiguous() {
+        let (first, end) = self.nest.range;
+        let origin = self.cx.size(&run.origin);
+        let len = self.cx.size(&run.len);
+        let extent = if self.rows.are_contiguous() {
             (first * len, end * len)
         } else {
             (origin, origin + len)
         };
-        Destination { origin: run.origin.clone(), stretch }
+        Destination { origin: run.origin.clone(), extent }
     }
 }

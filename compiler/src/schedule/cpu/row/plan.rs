@@ -53,7 +53,8 @@ pub(super) enum Work {
 }
 
 pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
-    let (rows, result) = (&frame.rows, |&position: &usize| body.outputs()[position].1);
+    let rows = &frame.rows;
+    let result = |&position: &usize| body.outputs()[position].1;
     let terms = |value: Value| body.node(value).args[0];
     let rows_of = |value| Rows::of(body, body.node(value));
     let by_size = |role, size: &dyn Fn(Value) -> Option<Size>| {
@@ -98,7 +99,8 @@ pub(super) fn passes(body: &Graph, frame: &Frame) -> Vec<Pass> {
 
 /// The operands of pads within a row that are worth keeping.
 fn costly_padded(body: &Graph, frame: &Frame) -> Vec<Value> {
-    let (depths, rows) = (depths(body), &frame.rows);
+    let depths = depths(body);
+    let rows = &frame.rows;
     let resized = in_step(body, frame.results(body, Role::Resized).map(|(_, value)| value));
     let pads = resized.into_iter().map(|value| body.node(value));
     let operands = pads.filter(|node| matches!(node.op, Op::Pad { .. })).map(|pad| pad.args[0]);
@@ -114,9 +116,11 @@ fn costly_padded(body: &Graph, frame: &Frame) -> Vec<Value> {
 
 fn keep_costly_values(body: &Graph, passes: &mut [Pass]) {
     // The pass that first computes each value.
-    let (mut origin, mut kept) = (FxHashMap::default(), Vec::new());
+    let mut origin = FxHashMap::default();
+    let mut kept = Vec::new();
     for number in 0..passes.len() {
-        let (mut pending, mut seen) = (passes[number].roots.clone(), FxHashSet::default());
+        let mut pending = passes[number].roots.clone();
+        let mut seen = FxHashSet::default();
         while let Some(value) = pending.pop() {
             if !seen.insert(value) || body.node(value).args.is_empty() || is_reduction(body, value)
             {
@@ -131,9 +135,10 @@ fn keep_costly_values(body: &Graph, passes: &mut [Pass]) {
                 kept.push(value);
                 passes[first].keeps.push(value);
             }
-            match kept.contains(&value) {
-                true => passes[number].takes.push(value),
-                false => pending.extend(aligned_operands(body, value)),
+            if kept.contains(&value) {
+                passes[number].takes.push(value)
+            } else {
+                pending.extend(aligned_operands(body, value))
             }
         }
     }
@@ -141,7 +146,9 @@ fn keep_costly_values(body: &Graph, passes: &mut [Pass]) {
 
 /// What computing `values` takes, loads included, if those in `kept` are loaded.
 fn instructions(body: &Graph, values: &[Value], kept: &[Value]) -> f64 {
-    let (mut pending, mut seen, mut total) = (values.to_vec(), FxHashSet::default(), 0.0);
+    let mut pending = values.to_vec();
+    let mut seen = FxHashSet::default();
+    let mut total = 0.0;
     while let Some(value) = pending.pop() {
         let op = &body.node(value).op;
         if !seen.insert(value) {

@@ -91,7 +91,8 @@ impl Stencil<'_> {
             self.copy_weights(cx, &tile);
             let (top, bottom) = range(1, &band, height);
             cx.b.repeat(top, bottom, 1, |line| {
-                let (start, stop) = (line * down.stride, line * down.stride + down.reach());
+                let start = line * down.stride;
+                let stop = line * down.stride + down.reach();
                 let copied = line.eq(top).select(start, (stop - down.stride).max(start));
                 cx.b.repeat(copied, stop, 1, |source| self.copy_line(cx, &tile, source));
                 self.reduce(cx, &tile, start);
@@ -144,7 +145,8 @@ impl Stencil<'_> {
 
     /// Leaves the totals of the windows that start at line `top` of the image.
     fn reduce<'b>(&self, cx: &Emitter<'b>, tile: &Tile<'b>, top: Val<'b>) {
-        let (Self { down, across, .. }, reducer) = (self, self.reducer(cx));
+        let Self { down, across, .. } = self;
+        let reducer = self.reducer(cx);
         // In the order of the ring, so that each entry is loaded once and is soon done with.
         let uses = (0..ABREAST).cartesian_product(0..across.taps);
         let entries =
@@ -181,15 +183,16 @@ impl Stencil<'_> {
                     }
                 });
                 let to = tile.totals.at(column * tile.pitch + channel);
-                (0..ABREAST)
-                    .zip(totals)
-                    .for_each(|(window, total)| to.at(tile.pitch * window).store(total.get()));
+                for (window, total) in (0..ABREAST).zip(totals) {
+                    to.at(tile.pitch * window).store(total.get());
+                }
             });
         });
     }
 
     fn finish<'b>(&self, cx: &Emitter<'b>, tile: &Tile<'b>, line: Val<'b>) {
-        let ((first, end), reducer) = (tile.channels, self.reducer(cx));
+        let (first, end) = tile.channels;
+        let reducer = self.reducer(cx);
         let line = &tile.image * &self.height + cx.uniform(line, &self.height);
         cx.b.repeat(tile.columns.0, tile.columns.1, 1, |column| {
             let totals = tile.totals.at((column - tile.columns.0) * tile.pitch - first);

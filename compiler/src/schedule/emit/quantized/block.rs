@@ -78,9 +78,11 @@ impl<'b> Encoder<'b> {
     fn affine(format: Format, min: Val<'b>, max: Val<'b>) -> Self {
         let step = ((max - min) / levels(format)).max(1e-7);
         let from_min = min.abs().gt(max.abs());
-        let (edge, step) = (from_min.select(min, max), from_min.select(step, -step));
+        let edge = from_min.select(min, max);
+        let step = from_min.select(step, -step);
         let steps = (edge / step).unary(UnaryOp::RoundEven);
-        let (scale, bias) = (steps.ne(0).select(edge / steps, step), steps.ne(0).select(edge, 0));
+        let scale = steps.ne(0).select(edge / steps, step);
+        let bias = steps.ne(0).select(edge, 0);
         Self { format, scale, bias, factor: scale }
     }
 

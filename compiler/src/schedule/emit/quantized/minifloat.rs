@@ -61,8 +61,10 @@ pub fn saturated_code(x: Val<'_>, kind: Minifloat) -> Val<'_> {
 }
 
 fn code_up_to(x: Val<'_>, kind: Minifloat, limit: f32) -> Val<'_> {
-    let (bits, sign_bit) = (x.bits(Scalar::I32), 1 << (kind.bits() - 1));
-    let (dropped, least) = (23 - kind.mantissa_bits(), (127 + kind.least_exponent()) << 23);
+    let bits = x.bits(Scalar::I32);
+    let sign_bit = 1 << (kind.bits() - 1);
+    let dropped = 23 - kind.mantissa_bits();
+    let least = (127 + kind.least_exponent()) << 23;
     let magnitude = (bits & 0x7fff_ffff).min(i64::from(limit.to_bits()));
     let binade = (magnitude & INFINITY).max(least);
     // Beside this number, the addition rounds to the format's spacing, and leaves the count of

@@ -29,7 +29,9 @@ impl<'b> Point<'_, 'b> {
 
     /// The number that a code stands for.
     fn number(&mut self, codes: Value, format: Format, axis: usize, index: Vec<Size>) -> Val<'b> {
-        let (cx, per_word, bits) = (self.cx, format.codes_per_word(), format.bits());
+        let cx = self.cx;
+        let per_word = format.codes_per_word();
+        let bits = format.bits();
         if per_word == 1 {
             return self.at(codes, index);
         }
@@ -61,7 +63,9 @@ impl<'b> Point<'_, 'b> {
         index: &[Size],
         convert: impl Fn(Val<'b>) -> Val<'b>,
     ) -> Val<'b> {
-        let (cx, len, is_masked) = (self.cx, &self.cx.body.ty(value).shape[axis], self.is_masked());
+        let cx = self.cx;
+        let len = &self.cx.body.ty(value).shape[axis];
+        let is_masked = self.is_masked();
         let mut element = |position: Size| {
             let mut index = index.to_vec();
             index[axis] = position;

@@ -4,6 +4,15 @@
 //! The values arrive while the scores are made, and the next keys while the values are weighed. Keys
 //! that are deeper than a tile take several turns, and wider values are shared out among blocks, each
 //! of which makes the scores. For few queries, so are the [keys](super::key_parts).
+//!
+//! ```text
+//! for each head, tile of queries, and share of the values' width, in parallel:
+//!     for each tile of keys that some query sees:
+//!         scores = q kᵀ, scaled and masked
+//!         weights = exp(scores - the greatest score so far); scale the sums down if that rose
+//!         sums += weights v
+//!     divide the sums by the total of the weights; run the epilogue
+//! ```
 
 use std::f64::consts::LOG2_E;
 
@@ -17,10 +26,11 @@ use super::key_parts::KeyParts;
 use super::staging::{Operand, Source};
 use super::weights::{Rounding, Softmax, Weights};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::gpu::variants::{Aligned, Variants, at_most};
+use crate::schedule::gpu::variants::{Aligned, Variants};
 use crate::schedule::gpu::vectors::{MOST_LANES, full_lanes, lanes_dividing};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 
+/// Four warps, as FlashAttention-2 has.
 const THREADS: i64 = 128;
 
 /// The widest tile whose sums fit in registers.
@@ -110,7 +120,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     let aligned = Aligned::of(task.body, &[(depth, MOST_LANES), (width, MOST_LANES)]);
     let mut variants = Variants::new();
     for bound in [WIDEST / 2, WIDEST] {
-        let fits = aligned.condition.minimum(at_most(&depth.maximum(width), bound));
+        let fits = aligned.condition.minimum(depth.maximum(width).at_most(bound));
         variants.add(fits, || stage(aligned.task(task), value, Some(bound)));
     }
     variants.add(1.into(), || stage(task, value, None));
@@ -127,12 +137,14 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
 
 /// Neither head size exceeds `bound`, if there is one.
 fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
-    let (body, node) = (task.body, task.body.node(value));
+    let body = task.body;
+    let node = task.body.node(value);
     let matrices =
         |value| body.ty(value).shape.split_last_chunk().expect("attention is of matrices");
     let (batch_shape, [queries, width]) = matrices(value);
     let (_, [keys, depth]) = matrices(node.args[1]);
-    let (rounding, mask) = (Rounding::of(task, value), node.args.get(3).copied());
+    let rounding = Rounding::of(task, value);
+    let mask = node.args.get(3).copied();
 
     let format = rounding.format;
     let operand = |position: usize, outer: &Size, depth: &Size| Operand {
@@ -156,7 +168,7 @@ fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
     // Depth takes shared memory, and no registers if it is copied there.
     let tile_depth = extent(depth, if are_lean { 2 * WIDEST } else { WIDEST });
     let columns = extent(width, WIDEST);
-    let is_deep = bound.is_none() && at_most(depth, tile_depth) != 1;
+    let is_deep = bound.is_none() && depth.at_most(tile_depth) != 1;
     // Twice the rows for each warp halve its reads of keys and values, where registers allow.
     let widest = if rounding.is_split { WIDEST / 2 } else { WIDEST };
     let has_room = are_lean && mask.is_none() && bound.is_some() && columns <= widest;
@@ -196,21 +208,24 @@ impl Attention<'_> {
         tiling: Tiling,
         [depth, step]: [i64; 2],
     ) -> Size {
-        let (b, heads, blocks) =
-            (cx.b, Size::product(self.batch_shape), self.queries.ceil_div(tiling.rows));
+        let b = cx.b;
+        let heads = Size::product(self.batch_shape);
+        let blocks = self.queries.ceil_div(tiling.rows);
         let strips = if self.is_wide { self.width.ceil_div(tiling.columns) } else { 1.into() };
         let tiles = &heads * &blocks * &strips;
         let (part, tile) = cx.split(cx.tile(), &self.parts.count, &tiles);
         let (block, strip) = cx.split(tile, &(&heads * &blocks), &strips);
         let (head, block) = cx.split(block, &heads, &blocks);
         // Under a causal mask the last queries have the most to do, so they start first.
-        let (head, top, zero) =
-            (&cx.uniform(head, &heads), (cx.size(&blocks) - 1 - block) * tiling.rows, b.index(0));
+        let head = &cx.uniform(head, &heads);
+        let top = (cx.size(&blocks) - 1 - block) * tiling.rows;
+        let zero = b.index(0);
         let left = if strips == 1 { zero } else { strip * tiling.columns };
         let (first, end) = self.parts.range(cx, part, step);
         let end = if self.causal { end.min(top + tiling.rows) } else { end };
         let whole_depth = if self.is_deep { cx.size(self.depth) } else { b.index(depth) };
-        let (always, has_depth) = (zero.eq(0), cx.size(self.depth).gt(0));
+        let always = zero.eq(0);
+        let has_depth = cx.size(self.depth).gt(0);
 
         let [queries, keys, values] = [
             q.tile(cx, [tiling.rows, depth], 1),
@@ -265,7 +280,9 @@ impl Attention<'_> {
         {
             let [_, total] = state;
             let factor = is_whole.select(softmax.normaliser(total, cx.size(self.keys)), 1);
-            sums.iter_mut().for_each(|sum| *sum = factor * *sum);
+            for sum in sums.iter_mut() {
+                *sum = factor * *sum;
+            }
             b.when(!is_whole, || {
                 let query = top + own + constant;
                 let is_first = scorer.row_mates().member(cx).eq(0) & left.eq(0);
@@ -296,9 +313,11 @@ impl Attention<'_> {
         head: &Size,
         [top, key]: [Val<'b>; 2],
     ) -> Sums<'b> {
-        let (cx, hidden) = (&cx.with_lanes(1), f64::NEG_INFINITY);
-        let (head, keys, step) =
-            (cx.unflatten(head, self.batch_shape), cx.size(self.keys), scorer.tiling.columns);
+        let cx = &cx.with_lanes(1);
+        let hidden = f64::NEG_INFINITY;
+        let head = cx.unflatten(head, self.batch_shape);
+        let keys = cx.size(self.keys);
+        let step = scorer.tiling.columns;
         let masked = |query: Val<'b>, key: Val<'b>, product: Val<'b>| {
             let scaling = &self.scaling;
             let score = if scaling.can_wait { product } else { product * scaling.times(cx, 1.0) };

@@ -21,7 +21,8 @@ impl Task<'_> {
 impl Coded {
     /// Both operands of a product, in a body that has had these values added.
     pub fn operands(task: Task, product: Value) -> Option<(Graph, [Self; 2])> {
-        let (mut body, args) = (task.body.clone(), &task.body.node(product).args);
+        let mut body = task.body.clone();
+        let args = &task.body.node(product).args;
         let [left, right] = [0, 1].map(|side| {
             Self::of(&mut body, args[side], task.body.ty(args[side]).rank() - 1 - side)
         });

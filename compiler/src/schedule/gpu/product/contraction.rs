@@ -2,6 +2,14 @@
 //!
 //! A sum that is long, or whose tiles are too few to fill a GPU, is cut into parts for blocks of
 //! their own. A second launch adds the parts in order, in f64, and runs the epilogue.
+//!
+//! ```text
+//! for each matrix, part of the sum, and tile of the result, in parallel:
+//!     start fetching the first tiles of both operands to shared memory
+//!     for each step along the inner axis:
+//!         wait for its tiles; start fetching a later step's; multiply
+//!     run the epilogue, or store the part's sums
+//! ```
 
 use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{DType, Size, Value};
@@ -17,7 +25,7 @@ use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::quantized::block;
 use crate::schedule::emit::scalar;
 use crate::schedule::gpu::map::elementwise;
-use crate::schedule::gpu::variants::{Aligned, Variants, at_most, exceeds};
+use crate::schedule::gpu::variants::{Aligned, Variants};
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, batch_rank};
@@ -87,18 +95,20 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     let large_tiles = batch * m.ceil_div(128) * n.ceil_div(128) * parts;
     let fits_registers = Size::from(i64::from(left.format.bytes() <= 4));
     let least = task.knobs.get("least_large_tiles", LEAST_LARGE_TILES, [1, i64::from(i32::MAX)]);
-    let is_large = exceeds(&m.minimum(n), 64)
-        .minimum(at_most(&least.into(), large_tiles))
+    let is_large = m
+        .minimum(n)
+        .exceeds(64)
+        .minimum(Size::from(least).at_most(large_tiles))
         .minimum(fits_registers);
     let mut variants = Variants::new();
     if task.decodes() && coded.is_none() && left.format.wide() == Scalar::F32 {
         let task = aligned.task(task);
-        variants.add(aligned.condition.minimum(at_most(m, 1)), || {
+        variants.add(aligned.condition.minimum(m.at_most(1)), || {
             gemv::stage(task, &Product::of(task, value, None))
         });
     }
     for (class, condition) in
-        [(Class::Flat, at_most(m, 16)), (Class::Large, is_large), (Class::Medium, 1.into())]
+        [(Class::Flat, m.at_most(16)), (Class::Large, is_large), (Class::Medium, 1.into())]
     {
         let task = aligned.task(task);
         variants.add(aligned.condition.minimum(condition), || {
@@ -107,7 +117,8 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     }
     variants.add(1.into(), || product.stage(task, Class::Medium));
 
-    let (mut schedule, is_cut) = (Schedule::from(variants), exceeds(parts, 1));
+    let mut schedule = Schedule::from(variants);
+    let is_cut = parts.exceeds(1);
     if is_cut != 0 {
         schedule.stages.push(product.merge(task).only_if(&is_cut));
         schedule.panels = Some(PanelSource::Temporary(
@@ -119,13 +130,15 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
 
 impl Product {
     fn of(task: Task, value: Value, coded: Option<[Coded; 2]>) -> Self {
-        let (body, node) = (task.body, task.body.node(value));
+        let body = task.body;
+        let node = task.body.node(value);
         let (_, [k, n]) =
             body.ty(node.args[1]).shape.split_last_chunk().expect("the graph is canonical");
         let row_shape = &node.ty.shape[..node.ty.rank() - 1];
         let shared = batch_rank(body, value);
         let (batch_shape, row_shape) = row_shape.split_at(shared);
-        let (batch, m) = (Size::product(batch_shape), Size::product(row_shape));
+        let batch = Size::product(batch_shape);
+        let m = Size::product(row_shape);
 
         let args = coded.map_or([node.args[0], node.args[1]], |coded| coded.map(|side| side.codes));
         let left = Operand {
@@ -157,13 +170,15 @@ impl Product {
     }
 
     fn stage(&self, task: Task, class: Class) -> Stage {
-        let (operands, format) = ([&self.left, &self.right], self.left.format);
+        let operands = [&self.left, &self.right];
+        let format = self.left.format;
         let mut sources = Vec::from(operands.map(|operand| operand.clone().source(task)));
         let tiling = class.tiling(format, sources.iter().all(|source| source.is_regular));
         let scales =
             Format::plain(if task.machine.gpu().scales_blocks() { DType::U8 } else { DType::F32 });
         for (side, coded) in self.coded.into_iter().flatten().enumerate() {
-            let (operand, is_along_depth) = (operands[side], sources[side].is_along_depth);
+            let operand = operands[side];
+            let is_along_depth = sources[side].is_along_depth;
             sources.extend(coded.format.block(None).map(|block| {
                 Operand {
                     value: coded.scales,
@@ -183,7 +198,8 @@ impl Product {
 
     fn emit(&self, cx: &Emitter, pipeline: &Pipeline) -> Size {
         let Pipeline { tiling, format, .. } = pipeline;
-        let (down, across) = (self.m.ceil_div(tiling.rows), self.n.ceil_div(tiling.columns));
+        let down = self.m.ceil_div(tiling.rows);
+        let across = self.n.ceil_div(tiling.columns);
         let (layer, tile) = cx.split(cx.tile(), &(&self.batch * &self.parts), &(&down * &across));
         let (matrix, part) = cx.split(layer, &self.batch, &self.parts);
         let matrix = &cx.uniform(matrix, &self.batch);
@@ -200,7 +216,9 @@ impl Product {
             for coded in self.coded.into_iter().flatten().filter(|coded| !coded.format.is_mx()) {
                 let scale = cx.point(None).at(coded.scales, Vec::new());
                 let multiplier = block::multiplier(coded.format, None, Some(scale));
-                vectors.iter_mut().for_each(|(sums, ..)| *sums = *sums * multiplier);
+                for (sums, ..) in vectors.iter_mut() {
+                    *sums = *sums * multiplier;
+                }
             }
             self.finish(cx, part, vectors)
         });
@@ -221,8 +239,9 @@ impl Product {
     }
 
     fn merge(&self, task: Task) -> Stage {
-        let (count, wide, dtype) =
-            (self.count(), self.left.format.wide(), task.body.ty(self.value).dtype);
+        let count = self.count();
+        let wide = self.left.format.wide();
+        let dtype = task.body.ty(self.value).dtype;
         let exact = if wide.is_float() { Scalar::F64 } else { wide };
         let lanes = lanes_dividing(&self.n, full_lanes(task.body, &count));
         task.gpu_stage(Skeleton::Merge, THREADS, lanes, |cx| {
@@ -241,7 +260,8 @@ impl Product {
 /// The row and column of a tile, which are numbered down each column of a band of rows.
 fn banded<'b>(tile: Val<'b>, down: Val<'b>, across: Val<'b>) -> [Val<'b>; 2] {
     let top = tile.unsigned_div(across * BAND) * BAND;
-    let (within, height) = (tile - top * across, (down - top).min(BAND));
+    let within = tile - top * across;
+    let height = (down - top).min(BAND);
     let column = within.unsigned_div(height);
     [top + within - column * height, column]
 }

@@ -62,10 +62,13 @@ impl<'e, 'b> Engine<'e, 'b> {
         tiling: Tiling,
         [left, right]: [SharedTile<'b>; 2],
     ) -> Self {
-        let (thread, Tiling { rows, columns, threads, warp_columns }) = (cx.b.thread(), tiling);
+        let thread = cx.b.thread();
+        let Tiling { rows, columns, threads, warp_columns } = tiling;
         let (rows, columns) = if format.mma.is_some() {
-            let (warp, lane) = (thread.floor_div(WARP), thread & (WARP - 1));
-            let (height, width) = (rows * warp_columns * WARP / threads, columns / warp_columns);
+            let warp = thread.floor_div(WARP);
+            let lane = thread & (WARP - 1);
+            let height = rows * warp_columns * WARP / threads;
+            let width = columns / warp_columns;
             let top = warp.floor_div(warp_columns) * height;
             let side = (warp & (warp_columns - 1)) * width;
             (Share::of_rows(left, top, height, lane), Share::of_columns(right, side, width, lane))
@@ -110,7 +113,8 @@ impl<'e, 'b> Engine<'e, 'b> {
         tiles: &[SharedTile<'b>],
         meanwhile: &dyn Fn(),
     ) -> Sums<'b> {
-        let (left, right) = (tiles[0], tiles[1]);
+        let left = tiles[0];
+        let right = tiles[1];
         if self.format.mma.is_none() {
             meanwhile();
             // A long chain of f32 sums would drift, so each tile's is made apart.
@@ -133,7 +137,8 @@ impl<'e, 'b> Engine<'e, 'b> {
 
     /// The steps are a loop, since unrolled they would be overlapped until the registers ran out.
     fn of_codes(&self, sums: Sums<'b>, tiles: &[SharedTile<'b>]) -> Sums<'b> {
-        let (b, steps) = (self.cx.b, self.steps(tiles[0]));
+        let b = self.cx.b;
+        let steps = self.steps(tiles[0]);
         let add = |sums| {
             self.carry(sums, (b.index(0), b.index(steps), 1), |mut sums, step| {
                 let tiles = tiles.iter().map(|tile| tile.at_step(step, steps)).collect_vec();
@@ -191,11 +196,9 @@ impl<'e, 'b> Engine<'e, 'b> {
             || variables.iter().map(|row| row.iter().map(|sum| sum.get()).collect()).collect();
         b.repeat(start, end, step, |counter| {
             let sums = round(read(), counter);
-            variables
-                .iter()
-                .flatten()
-                .zip_eq(sums.into_iter().flatten())
-                .for_each(|(variable, sum)| variable.set(sum));
+            for (variable, sum) in variables.iter().flatten().zip_eq(sums.into_iter().flatten()) {
+                variable.set(sum);
+            }
         });
         read()
     }
@@ -209,7 +212,8 @@ fn added<'b>(earlier: Sums<'b>, own: Sums<'b>) -> Sums<'b> {
 
 /// For each entry of a share, a vector's worth of elements from `start` on.
 fn entries<'b>(tile: SharedTile<'b>, share: Share<'b>, start: Val<'b>) -> Vec<Vec<Val<'b>>> {
-    let (lanes, run) = (tile.lanes() as usize, share.run as usize);
+    let lanes = tile.lanes() as usize;
+    let run = share.run as usize;
     let of_run = |position| -> Vec<Vec<_>> {
         if tile.is_along_depth {
             let vector = tile.at(position, (start, 0)).load(lanes);

@@ -36,7 +36,8 @@ pub(super) struct Waiting<'b> {
 impl<'b> Waiting<'b> {
     /// They take the place of the operands.
     pub fn new(cx: &Emitter<'b>, engine: &Engine<'_, 'b>, sums: Sums<'b>) -> Self {
-        let (tiling, run) = (engine.tiling, engine.columns.run as usize);
+        let tiling = engine.tiling;
+        let run = engine.columns.run as usize;
         let stride = tiling.columns + SKEW;
         let start = cx.reused_scratch(engine.format.wide(), tiling.rows * stride);
         cx.b.await_copies(0);
@@ -55,10 +56,14 @@ impl<'b> Waiting<'b> {
 
     /// Visits a few vectors at a time.
     pub fn each(&self, cx: &Emitter<'b>, tile: &Finished<'_, 'b>, visit: impl FnOnce(Vectors<'b>)) {
-        let (Tiling { rows, columns, threads, .. }, lanes) = (self.tiling, cx.lanes as i64);
-        let (across, thread) = (columns / lanes, cx.b.thread());
-        let (step, own) = (threads / across, (thread & (across - 1)) * lanes);
-        let (count, column) = ((rows / step).clamp(1, TOGETHER), tile.corner[1] + own);
+        let Tiling { rows, columns, threads, .. } = self.tiling;
+        let lanes = cx.lanes as i64;
+        let across = columns / lanes;
+        let thread = cx.b.thread();
+        let step = threads / across;
+        let own = (thread & (across - 1)) * lanes;
+        let count = (rows / step).clamp(1, TOGETHER);
+        let column = tile.corner[1] + own;
         let place = cx.vector(column.floor_div(lanes), tile.n);
         let height = (cx.size(tile.m) - tile.corner[0]).min(rows);
         cx.b.repeat(0, height, count * step, |skipped| {

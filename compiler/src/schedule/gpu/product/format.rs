@@ -101,7 +101,8 @@ impl Format {
                 Some(Stored { is_unrounded: true, ..inner(&index)? })
             }
             Op::Pad { ref pads, mode: PadMode::Constant } if node.args.len() == 1 => {
-                let (mut index, mut bounds) = (index, Vec::new());
+                let mut index = index;
+                let mut bounds = Vec::new();
                 for (axis, (before, _)) in
                     pads.iter().enumerate().filter(|(_, pad)| **pad != Default::default())
                 {

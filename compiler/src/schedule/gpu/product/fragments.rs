@@ -6,6 +6,7 @@ use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val, WARP};
 use super::engine::{Engine, Share, Sums};
 use super::shared::SharedTile;
 
+/// The rows of one `mma.m16n8`.
 const FRAGMENT: i64 = 16;
 
 /// One instruction's part of a thread's sums.
@@ -87,7 +88,9 @@ impl<'b> Engine<'_, 'b> {
         [left, right]: [SharedTile<'b>; 2],
         scales: [SharedTile<'b>; 2],
     ) {
-        let (lefts, lane, zero) = (self.left_fragments(left, 0), self.lane(), self.cx.b.index(0));
+        let lefts = self.left_fragments(left, 0);
+        let lane = self.lane();
+        let zero = self.cx.b.index(0);
         let scale = |side: usize, outer| scales[side].at(outer, (zero, 0)).load(1);
         if scales[0].of == Scalar::I8 {
             // The first two threads of each four give the scales of their two rows.
@@ -158,9 +161,13 @@ impl<'b> Engine<'_, 'b> {
         step: i64,
         is_left: bool,
     ) -> Val<'b> {
-        let (lane, half_step) = (self.lane(), tile.lanes());
-        let (outer, depth) = (number * FRAGMENT, step * 2 * half_step);
-        let (low, high, line) = ((lane >> 3) & 1, lane >> 4, lane & 7);
+        let lane = self.lane();
+        let half_step = tile.lanes();
+        let outer = number * FRAGMENT;
+        let depth = step * 2 * half_step;
+        let low = (lane >> 3) & 1;
+        let high = lane >> 4;
+        let line = lane & 7;
         let each_matrix = |word: &dyn Fn(i64, i64) -> Val<'b>| {
             let words = [(0, 0), (1, 0), (0, 1), (1, 1)]
                 .map(|(fast, slow)| if is_left { word(fast, slow) } else { word(slow, fast) });
@@ -196,9 +203,10 @@ impl<'b> Engine<'_, 'b> {
                 place.load_matrices(!tile.is_along_depth)
             }
         };
-        match tile.is_unrounded {
-            true => words.bits(Scalar::F32).on_gpu(GpuOp::ToTf32, Scalar::F32).bits(Scalar::I32),
-            false => words,
+        if tile.is_unrounded {
+            words.bits(Scalar::F32).on_gpu(GpuOp::ToTf32, Scalar::F32).bits(Scalar::I32)
+        } else {
+            words
         }
     }
 }

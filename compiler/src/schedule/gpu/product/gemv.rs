@@ -1,5 +1,11 @@
 //! One row times a matrix that has to be decoded. Each element is used once, so it goes from memory
 //! to the sum with no tile between.
+//!
+//! ```text
+//! for each matrix, part of the sum, and few columns, a warp's worth of threads:
+//!     for each of the thread's rounds along the inner axis: decode, and add the products
+//!     combine across those threads; run the epilogue, or store the part's sums
+//! ```
 
 use itertools::Itertools;
 use opweld_ir::DType;
@@ -29,9 +35,12 @@ pub(super) fn stage(task: Task, product: &Product) -> Stage {
         let (matrix, part) = cx.split(layer, batch, parts);
         let matrix = &cx.uniform(matrix, batch);
         let own = block * (THREADS / WARP) + teams.member(cx);
-        let column = |number: i64| match is_along_depth {
-            true => (cx.uniform(own * width + number, n), (own * width + number).lt(cx.size(n))),
-            false => (cx.vector(own, n), (own * width).lt(cx.size(n))),
+        let column = |number: i64| {
+            if is_along_depth {
+                (cx.uniform(own * width + number, n), (own * width + number).lt(cx.size(n)))
+            } else {
+                (cx.vector(own, n), (own * width).lt(cx.size(n)))
+            }
         };
         let columns = (0..if is_along_depth { TOGETHER } else { 1 }).map(column).collect_vec();
         let sums = columns
@@ -42,9 +51,10 @@ pub(super) fn stage(task: Task, product: &Product) -> Stage {
         let span = cx.size(&k.ceil_div(depth).ceil_div(parts));
         let end = ((part + 1) * span).min(cx.size(&k.ceil_div(depth)));
         cx.b.repeat(part * span + team.member(cx), end, WARP, |round| {
-            let entry = |number: i64| match is_along_depth {
-                true => (cx.vector(round, k), cx.b.index(0).eq(0)),
-                false => {
+            let entry = |number: i64| {
+                if is_along_depth {
+                    (cx.vector(round, k), cx.b.index(0).eq(0))
+                } else {
                     (cx.uniform(round * depth + number, k), (round * depth + number).lt(cx.size(k)))
                 }
             };

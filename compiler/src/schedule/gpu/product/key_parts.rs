@@ -11,7 +11,6 @@ use super::weights::Softmax;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
 use crate::schedule::gpu::map::elementwise;
-use crate::schedule::gpu::variants::exceeds;
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
 use crate::schedule::{Skeleton, Stage, Task};
@@ -52,7 +51,7 @@ impl KeyParts {
     }
 
     pub fn is_cut(&self) -> Size {
-        exceeds(&self.count, 1)
+        self.count.exceeds(1)
     }
 
     pub fn bytes(&self) -> Size {

@@ -52,7 +52,8 @@ impl Pipeline {
         corner: [Val<'b>; 2],
         (first, end): Range<'b>,
     ) -> (Engine<'e, 'b>, Sums<'b>) {
-        let (b, stages) = (cx.b, self.stages());
+        let b = cx.b;
+        let stages = self.stages();
         let sources = || self.sources.iter().enumerate();
         let tiles = sources()
             .map(|(number, source)| source.tile(cx, self.extent(number), stages))
@@ -76,11 +77,14 @@ impl Pipeline {
         });
 
         let engine = Engine::new(cx, self.format, self.tiling, [tiles[0], tiles[1]]);
-        let (ready, free) = (b.variable(b.index(0)), b.variable(b.index(stages - 1)));
+        let ready = b.variable(b.index(0));
+        let free = b.variable(b.index(stages - 1));
         let sums = engine.carry(engine.zeros(), (first, end, 1), |sums, step| {
             b.await_copies(stages as usize - 2);
             b.barrier();
-            let (stage, later, room) = (ready.get(), step + (stages - 1), free.get());
+            let stage = ready.get();
+            let later = step + (stages - 1);
+            let room = free.get();
             let pending = fetch(later, room, false);
             let tiles = tiles.iter().map(|tile| tile.stage(stage)).collect_vec();
             let sums = engine.multiply(sums, &tiles, &|| copy(later, room));

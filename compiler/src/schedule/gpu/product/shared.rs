@@ -83,7 +83,8 @@ impl<'b> SharedTile<'b> {
         } else {
             BANK_VECTORS
         };
-        let (near_line, near_place) = (line.0 + line.1 % lines, place.0 + place.1 % period);
+        let near_line = line.0 + line.1 % lines;
+        let near_place = place.0 + place.1 % period;
         let far = (line.1 - line.1 % lines) * len + place.1 - place.1 % period;
         // Across the depth, tensor cores want two vectors of words from each of four lines, and
         // bytes from the first or last two of every four. Along it, words are stored a few

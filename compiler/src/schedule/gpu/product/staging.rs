@@ -62,7 +62,8 @@ impl Operand {
     }
 
     pub fn index(&self, cx: &Emitter, matrix: &Size, outer: &Size, depth: &Size) -> Vec<Size> {
-        let (outer, depth) = (cx.unflatten(outer, &self.outer_shape), vec![depth.clone()]);
+        let outer = cx.unflatten(outer, &self.outer_shape);
+        let depth = vec![depth.clone()];
         let [first, second] = if self.is_depth_last { [outer, depth] } else { [depth, outer] };
         [cx.unflatten(matrix, &self.batch_shape), first, second].concat()
     }
@@ -103,7 +104,8 @@ impl Operand {
                 .locate(cx, &matrix, [cx.tile(); 2])
                 .map(|(stored, stride)| (stride.is_some(), stored.is_unrounded))
         };
-        match (source.lanes == whole).then(|| task.trial(whole, find)).flatten() {
+        let found = if source.lanes == whole { task.trial(whole, find) } else { None };
+        match found {
             Some((is_regular, is_unrounded)) => {
                 Source { is_copied: true, is_regular, is_unrounded, ..source }
             }
@@ -151,9 +153,12 @@ impl Source {
         matrix: &Size,
         [outer, depth]: [Val<'b>; 2],
     ) -> (Vec<Size>, Size) {
-        let name = |first: Val<'b>, len, is_vector| match is_vector {
-            true => cx.vector(first.floor_div(self.lanes), len),
-            false => cx.uniform(first, len),
+        let name = |first: Val<'b>, len, is_vector| {
+            if is_vector {
+                cx.vector(first.floor_div(self.lanes), len)
+            } else {
+                cx.uniform(first, len)
+            }
         };
         let outer_len = self.operand.outer();
         let outer = name(outer, &outer_len, !self.is_along_depth);
@@ -202,13 +207,16 @@ impl Source {
         corner: [Val<'b>; 2],
         is_wanted: Val<'b>,
     ) -> Pending<'b> {
-        let (cx, always) = (&cx.with_lanes(self.lanes as usize), cx.b.index(0).eq(0));
+        let cx = &cx.with_lanes(self.lanes as usize);
+        let always = cx.b.index(0).eq(0);
         let [lines, len] = tile.ordered([tile.outer, tile.depth]);
         let [top, left] = tile.ordered(corner);
         let [height, width] = tile.ordered([self.operand.outer(), self.operand.depth.clone()]);
-        let (across, thread) = (len / self.lanes, cx.b.thread());
-        let (step, own_line, place) =
-            (threads / across, thread.floor_div(across), (thread & (across - 1)) * self.lanes);
+        let across = len / self.lanes;
+        let thread = cx.b.thread();
+        let step = threads / across;
+        let own_line = thread.floor_div(across);
+        let place = (thread & (across - 1)) * self.lanes;
         let is_own = if step > lines { own_line.lt(lines) } else { always };
         let is_within =
             |size: &Size, extent: i64, start: Val<'b>, further: i64| match size.exact_div(extent) {
@@ -252,7 +260,7 @@ impl Source {
             ))
         };
         let batch = |line: Val<'b>, count: i64| {
-            let nearest = self.is_copied.then(|| self.locate(cx, matrix, first(line))).flatten();
+            let nearest = if self.is_copied { self.locate(cx, matrix, first(line)) } else { None };
             Pending((0..count).filter_map(|slot| fetch((line, slot * step), &nearest)).collect())
         };
         let count = (lines / step).max(1);

@@ -24,7 +24,7 @@ pub(super) struct Rounding {
 impl Rounding {
     pub fn of(task: Task, attention: Value) -> Self {
         let node = task.body.node(attention);
-        let allowed = task.leeway.weight_digits;
+        let allowed = task.fast_math.weight_digits;
         // Two half floats are enough only for a result that is one.
         if allowed.is_none() && node.ty.dtype == DType::F32 {
             return Self { format: Format::plain(DType::F32), is_split: false };
@@ -118,8 +118,11 @@ impl<'e, 'b> Weights<'e, 'b> {
         let float = |number| cx.b.variable(cx.b.float(Scalar::F32, number));
         let query = |_| Query { peak: float(f64::NEG_INFINITY), total: float(0.0) };
         let queries = scorer.rows.positions().map(query).collect();
-        let shared = (format.bytes() != 2)
-            .then(|| SharedTile::new(cx, format.stored(), [tiling.rows, tiling.columns], true, 1));
+        let shared = if format.bytes() != 2 {
+            Some(SharedTile::new(cx, format.stored(), [tiling.rows, tiling.columns], true, 1))
+        } else {
+            None
+        };
         Self { scorer, rounding, softmax, queries, shared }
     }
 
@@ -127,7 +130,8 @@ impl<'e, 'b> Weights<'e, 'b> {
     pub fn of(&self, mut scores: Sums<'b>, sums: &mut Sums<'b>) -> Sums<'b> {
         for (query, scores, sums) in izip!(&self.queries, &mut scores, sums) {
             // A NaN is passed over here, and reaches the sums through its own weight.
-            let (old, greater) = (query.peak.get(), Val::greatest_number);
+            let old = query.peak.get();
+            let greater = Val::greatest_number;
             let own = scores.iter().copied().fold(old, greater);
             let new = self.scorer.row_mates().combine_in_warp(own, greater);
             let shift = Softmax::shift(new);
@@ -142,8 +146,12 @@ impl<'e, 'b> Weights<'e, 'b> {
             query.total.set(
                 scores.iter().fold(query.total.get() * decay, |sum, &score| sum + weight(score)),
             );
-            scores.iter_mut().for_each(|score| *score = self.softmax.scrubbed(weight(*score)));
-            sums.iter_mut().for_each(|sum| *sum = *sum * decay);
+            for score in scores.iter_mut() {
+                *score = self.softmax.scrubbed(weight(*score));
+            }
+            for sum in sums.iter_mut() {
+                *sum = *sum * decay;
+            }
         }
         scores
     }

@@ -3,6 +3,16 @@
 //! A row is read once, and held in the team's registers and then in shared memory. What fits in
 //! neither is read again for each pass. For rows, the members of a team are neighbours. For columns,
 //! the teams are. A few long rows are cut into [`parts`].
+//!
+//! ```text
+//! for each row and member of its team, in parallel:
+//!     for each pass of reductions:
+//!         for each of the member's vectors: accumulate
+//!         combine across the team, by shuffles and then shared memory
+//!     for each of the member's vectors: compute and store the results
+//! ```
+//!
+//! With sums across the rows, a block loops over its rows, and stores the [`sums`] at the end.
 
 mod parts;
 mod passes;
@@ -11,6 +21,7 @@ mod quantize;
 mod ragged;
 mod row;
 mod stash;
+mod storage;
 mod sums;
 
 use itertools::Itertools;
@@ -18,7 +29,7 @@ use opweld_ir::Size;
 
 use super::THREADS;
 use super::team::{Team, power_of_two};
-use super::variants::{Aligned, Variants, at_most};
+use super::variants::{Aligned, Variants};
 use super::vectors::lanes_dividing;
 use crate::fuse::{Frame, Role};
 use crate::passes::split::LONGEST_HELD_SUM;
@@ -27,6 +38,7 @@ use parts::Parts;
 use plan::{Plan, Shape};
 use quantize::{Quantizer, handed_bytes};
 use row::Row;
+use storage::Guarded;
 use sums::Sums;
 
 pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
@@ -37,8 +49,8 @@ pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
     if bands == 0 {
         return along_rows(task, frame, &shape, &aligned);
     }
-    let (handed, is_all) =
-        (handed_bytes(task.body, frame), frame.bands(task.body).count() == frame.roles.len());
+    let handed = handed_bytes(task.body, frame);
+    let is_all = frame.bands(task.body).count() == frame.roles.len();
     let mut stages = if is_all && handed == 0 {
         Vec::new()
     } else {
@@ -77,10 +89,11 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
         variants.add(parts.condition.clone(), || parts.last_stage(task));
     }
     let mut is_streamed = Size::default();
-    let is_short = sums.first().map_or(1.into(), |(_, sum)| at_most(&sum.height, LONGEST_HELD_SUM));
-    let mut add = |task: Task, frame: &Frame, condition: &Size, plans: Vec<(Plan, Size)>| {
+    let is_short = sums.first().map_or(1.into(), |(_, sum)| sum.height.at_most(LONGEST_HELD_SUM));
+    let mut add = |task: Task, frame: &Frame, condition: &Size, plans: Vec<Guarded>| {
         for (plan, fits) in plans {
-            let (fits, build) = (condition.minimum(fits), || stage(task, frame, &plan));
+            let fits = condition.minimum(fits);
+            let build = || stage(task, frame, &plan);
             match plan.turns {
                 Some(_) => _ = variants.add(fits.minimum(&is_short), build),
                 None => is_streamed = &is_streamed + variants.add(fits, build),
@@ -89,7 +102,8 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
     };
     // Sums over blocks are known by how their sizes are spelled, which must have survived.
     if aligned_frame.block_sums(aligned.task(task).body).count() == sums.len() {
-        let (task, frame) = (aligned.task(task), &aligned_frame);
+        let task = aligned.task(task);
+        let frame = &aligned_frame;
         add(task, frame, &aligned.condition, shape.plans(task.body, frame));
     }
     add(task, frame, &1.into(), shape.unaligned_plans(task.body, frame));

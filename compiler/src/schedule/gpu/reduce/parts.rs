@@ -23,7 +23,6 @@ use crate::schedule::emit::reduction::Reducer;
 use crate::schedule::emit::scalar;
 use crate::schedule::gpu::WANTED_BLOCKS;
 use crate::schedule::gpu::team::Team;
-use crate::schedule::gpu::variants::{at_most, exceeds};
 use crate::schedule::{Skeleton, Stage, Task};
 
 /// A block is through so many elements in about the time of the further launches. It is also the
@@ -68,8 +67,8 @@ impl<'a> Parts<'a> {
         let teams = frame.rows.count().floor_div(rows_in_team);
         let blocks = teams.ceil_div(teams_in_block);
         let is_long =
-            exceeds(&frame.rows.len(), MOST_FOR_ONE_BLOCK / (teams_in_block * rows_in_team));
-        let condition = is_long.minimum(at_most(&blocks, FEW_BLOCKS));
+            frame.rows.len().exceeds(MOST_FOR_ONE_BLOCK / (teams_in_block * rows_in_team));
+        let condition = is_long.minimum(blocks.at_most(FEW_BLOCKS));
         if is_long == 0 || condition == 0 {
             return None;
         }

@@ -35,12 +35,16 @@ impl<'e, 'b> Row<'e, 'b> {
         if !full.is_empty() || sums.is_some() || !spanning.is_empty() {
             let quantize = self.quantizing(&spanning);
             self.last_sweep(|slots| {
-                sums.into_iter().for_each(|(sums, row)| sums.add(row, slots));
+                if let Some((sums, row)) = sums {
+                    sums.add(row, slots);
+                }
                 store(slots, &full);
                 quantize(slots);
             });
         }
-        others.chunks(1).for_each(|own| self.quantize_lines(own));
+        for own in others.chunks(1) {
+            self.quantize_lines(own);
+        }
         self.hand_over(frame);
         self.store_statistics(frame.results(body, Role::Statistic).map(|(position, _)| position));
 
@@ -78,12 +82,17 @@ impl<'e, 'b> Row<'e, 'b> {
 
     /// For each reduction, all the team's terms combined, and not yet divided or rounded.
     pub fn totals(&mut self, reductions: &[Value]) -> Vec<Val<'b>> {
-        let (cx, is_across, is_held) = (self.cx, self.plan.is_across, self.is_held);
+        let cx = self.cx;
+        let is_across = self.plan.is_across;
+        let is_held = self.is_held;
         let reducers = reductions.iter().map(|&value| Reducer::of(cx, value)).collect_vec();
         let lanes = if is_across { cx.lanes } else { 1 };
-        let start = |reducer: &Reducer<'b>| match !is_held && reducer.is_sum_beyond(LONG_SUM) {
-            true => cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(lanes)),
-            false => cx.b.variable(reducer.identity.splat(lanes)),
+        let start = |reducer: &Reducer<'b>| {
+            if !is_held && reducer.is_sum_beyond(LONG_SUM) {
+                cx.b.variable(cx.b.float(Scalar::F64, 0.0).splat(lanes))
+            } else {
+                cx.b.variable(reducer.identity.splat(lanes))
+            }
         };
         let totals = reducers.iter().map(start).collect_vec();
         self.sweep(|slots| {
@@ -114,7 +123,9 @@ impl<'e, 'b> Row<'e, 'b> {
 
     pub fn store_statistics(&self, results: impl Iterator<Item = usize>) {
         let mut point = self.point(self.exists & self.team.member(self.cx).eq(0));
-        results.for_each(|position| point.store(position, &self.number()));
+        for position in results {
+            point.store(position, &self.number());
+        }
     }
 
     /// What quantises vectors of this row as one line.
@@ -122,13 +133,16 @@ impl<'e, 'b> Row<'e, 'b> {
         &self,
         quantizers: &'q [Quantizer],
     ) -> impl Fn(&mut [Slot<'e, 'b>]) + use<'q, 'e, 'b> {
-        let (cx, threads, exists, number, len) =
-            (self.cx, self.plan.threads, self.exists, self.index[0].clone(), self.rows.run.clone());
+        let cx = self.cx;
+        let threads = self.plan.threads;
+        let exists = self.exists;
+        let number = self.index[0].clone();
+        let len = self.rows.run.clone();
         move |slots| {
             for quantizer in quantizers {
-                slots.iter_mut().for_each(|slot| {
+                for slot in slots.iter_mut() {
                     quantizer.along(cx, threads, (cx.size(&number), &len), exists, slot)
-                });
+                }
             }
         }
     }
@@ -147,7 +161,8 @@ impl<'e, 'b> Row<'e, 'b> {
 
     /// Leaves the reductions for the launches that quantise across the rows.
     fn hand_over(&self, frame: &Frame) {
-        let (cx, is_first) = (self.cx, self.exists & self.team.member(self.cx).eq(0));
+        let cx = self.cx;
+        let is_first = self.exists & self.team.member(self.cx).eq(0);
         for (value, place) in handed_over(cx, frame) {
             if let Some(&(_, result)) = self.reduced.iter().find(|(own, _)| *own == value) {
                 place
@@ -165,11 +180,13 @@ impl<'e, 'b> Row<'e, 'b> {
         let wanted = vectors.ceil_div(IN_FLIGHT).maximum(vectors.minimum(NEIGHBOURS));
         let border =
             (self.team.low + cx.exponent(&wanted, self.plan.most_members)).min(self.team.high);
-        let (team, teams) = (Team { high: border, ..self.team }, Team { low: border, ..self.team });
+        let team = Team { high: border, ..self.team };
+        let teams = Team { low: border, ..self.team };
         let reductions =
             results.iter().map(|&position| cx.body.outputs()[position].1).collect_vec();
         cx.b.repeat(0, cx.size(&count), teams.size(cx), |start| {
-            let (number, mut part) = (start + teams.member(cx), self.beside(cx, own.clone()));
+            let number = start + teams.member(cx);
+            let mut part = self.beside(cx, own.clone());
             let axis = usize::from(!own.are_contiguous());
             part.index[axis] = &self.index[axis] * &count + cx.uniform(number, &count);
             (part.team, part.exists) = (team, self.exists & number.lt(cx.size(&count)));

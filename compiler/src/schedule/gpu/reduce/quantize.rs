@@ -59,9 +59,12 @@ impl Quantizer {
 
     /// The measures of entries, or for those that do not exist some that are no greater than any.
     fn measures<'b>(&self, entries: Val<'b>, exist: Val<'b>) -> Vec<Val<'b>> {
-        let or_least = |measure: Val<'b>| match measure.scalar().is_float() {
-            true => exist.select(measure, f64::NEG_INFINITY),
-            false => exist.select(measure, 0),
+        let or_least = |measure: Val<'b>| {
+            if measure.scalar().is_float() {
+                exist.select(measure, f64::NEG_INFINITY)
+            } else {
+                exist.select(measure, 0)
+            }
         };
         block::measures(self.blocks.format, entries).into_iter().map(or_least).collect()
     }
@@ -101,7 +104,8 @@ impl Quantizer {
         exists: Val<'b>,
         slot: &mut Slot<'_, 'b>,
     ) {
-        let (Blocks { format, len: block, .. }, lanes) = (self.blocks, cx.lanes as i64);
+        let Blocks { format, len: block, .. } = self.blocks;
+        let lanes = cx.lanes as i64;
         let entries = slot.point.at_offset(self.source, &slot.offset).splat(cx.lanes);
         let team = Team { low: cx.b.index(0), high: cx.b.index((block / lanes).ilog2().into()) };
         let greatest = self.measures(entries, slot.is_wanted).into_iter().map(|measure| {
@@ -136,17 +140,22 @@ impl Quantizer {
     /// Each thread goes down one vector of a band's columns: for its scales, and then for its codes.
     /// It gives the number of tiles.
     pub fn across(&self, cx: &Emitter, band: &Band, frame: &Frame) -> Size {
-        let (Blocks { format, len, .. }, width, b) = (self.blocks, &frame.rows.run, cx.b);
-        let (bands, vectors, per_word) =
-            (band.per_matrix() * &band.matrices, cx.vectors(width), format.codes_per_word());
+        let Blocks { format, len, .. } = self.blocks;
+        let width = &frame.rows.run;
+        let b = cx.b;
+        let bands = band.per_matrix() * &band.matrices;
+        let vectors = cx.vectors(width);
+        let per_word = format.codes_per_word();
         let thread = cx.tile() * THREADS + b.thread();
         let (number, column) = cx.split(thread, &bands, &vectors);
         let (matrix, within) = cx.split(number, &band.matrices, &band.per_matrix());
-        let (top, columns) = (within * len, cx.vector(column, width));
+        let top = within * len;
+        let columns = cx.vector(column, width);
         let height = (cx.size(&band.rows) - top).min(len);
         let entries = |place| {
             let place: Val = place;
-            let (row, exists) = (matrix * cx.size(&band.rows) + top + place, place.lt(height));
+            let row = matrix * cx.size(&band.rows) + top + place;
+            let exists = place.lt(height);
             let mut point = cx.point_if(exists);
             for (value, handed) in handed_over(cx, frame) {
                 point.give(
@@ -176,13 +185,13 @@ impl Quantizer {
             });
             let encoder =
                 self.encoder(cx, &greatest.iter().map(|measure| measure.get()).collect_vec());
-            let (start, always) = (cx.first_of(&columns), b.index(0).eq(0));
+            let start = cx.first_of(&columns);
+            let always = b.index(0).eq(0);
             self.store_parameters(cx, &encoder, number * cx.size(width) + start, always);
 
-            let (word, first_word) = (
-                scalar::stored_as(format.word()),
-                matrix * cx.size(&band.rows.ceil_div(per_word)) + top.floor_div(per_word),
-            );
+            let word = scalar::stored_as(format.word());
+            let first_word =
+                matrix * cx.size(&band.rows.ceil_div(per_word)) + top.floor_div(per_word);
             b.repeat(0, height, TOGETHER, |first| {
                 let rows = (0..TOGETHER).map(|place| entries(first + place)).collect_vec();
                 for (step, rows) in (0..).zip(rows.chunks(per_word as usize)) {
@@ -193,10 +202,8 @@ impl Quantizer {
                             0,
                         )
                     });
-                    let (line, codes) = (
-                        first_word + first.floor_div(per_word) + step as i64,
-                        codes.reduce(|a, b| a | b),
-                    );
+                    let line = first_word + first.floor_div(per_word) + step as i64;
+                    let codes = codes.reduce(|a, b| a | b);
                     for (result, codes) in self.codes(cx).into_iter().cartesian_product(codes) {
                         result
                             .at(line * cx.size(width) + start)

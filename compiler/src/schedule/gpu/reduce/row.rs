@@ -63,9 +63,10 @@ impl<'e, 'b> Row<'e, 'b> {
         rows: Rows,
         (number, exists): (Val<'b>, Val<'b>),
     ) -> Self {
-        let index = match plan.is_across && rows.inner == 1 {
-            true => [cx.vector(number, &rows.outer), 0.into()],
-            false => matrix_index(cx, number, [&rows.outer, &rows.inner], plan.is_across),
+        let index = if plan.is_across && rows.inner == 1 {
+            [cx.vector(number, &rows.outer), 0.into()]
+        } else {
+            matrix_index(cx, number, [&rows.outer, &rows.inner], plan.is_across)
         };
         let len = cx.size(&rows.run);
         let ragged = plan.sector.map(|sector| Ragged::new(sector, cx.size(&index[0]) * len, len));
@@ -93,7 +94,9 @@ impl<'e, 'b> Row<'e, 'b> {
             let point = single.point_if(is_wanted);
             Slot { point, offset, aligned: None, number: column, is_wanted, column, turn: 0 }
         }));
-        all.stash = (plan.stashed > 0).then(|| Stash::new(cx, plan, &all.rows));
+        if plan.stashed > 0 {
+            all.stash = Some(Stash::new(cx, plan, &all.rows));
+        }
         all
     }
 
@@ -126,13 +129,17 @@ impl<'e, 'b> Row<'e, 'b> {
 
     /// Supplies the result of a reduction to all that follows.
     pub fn give(&mut self, value: Value, result: Val<'b>) {
-        self.held.iter_mut().for_each(|slot| slot.point.give(value, result));
+        for slot in self.held.iter_mut() {
+            slot.point.give(value, result);
+        }
         self.reduced.push((value, result));
     }
 
     pub fn point(&self, is_wanted: Val<'b>) -> Point<'e, 'b> {
         let mut point = self.cx.point_if(is_wanted);
-        self.reduced.iter().for_each(|&(value, result)| point.give(value, result));
+        for &(value, result) in self.reduced.iter() {
+            point.give(value, result);
+        }
         point
     }
 
@@ -142,7 +149,8 @@ impl<'e, 'b> Row<'e, 'b> {
         if self.is_held {
             return;
         }
-        let (b, members) = (self.cx.b, self.team.size(self.cx));
+        let b = self.cx.b;
+        let members = self.team.size(self.cx);
         let most = self.plan.in_flight;
         let turns = self.most_vectors().ceil_div(members).as_integer();
         let count = turns.map_or(most, |turns| (turns - self.held_vectors).clamp(1, most));
@@ -150,7 +158,9 @@ impl<'e, 'b> Row<'e, 'b> {
         b.repeat(start, self.vectors(), members * count, |skipped| {
             visit(&mut self.slots(skipped, 0..count))
         });
-        self.stash.iter_mut().for_each(|stash| stash.is_filled = true);
+        for stash in self.stash.iter_mut() {
+            stash.is_filled = true;
+        }
     }
 
     /// The same for the last pass, with no loop if each turn has sums in registers.
@@ -176,7 +186,9 @@ impl<'e, 'b> Row<'e, 'b> {
 
     /// This member's vectors at these turns, counted after the first `skipped` of the row.
     fn slots(&self, skipped: Val<'b>, turns: Range<i64>) -> Vec<Slot<'e, 'b>> {
-        let (cx, rows, members) = (self.cx, &self.rows, self.team.size(self.cx));
+        let cx = self.cx;
+        let rows = &self.rows;
+        let members = self.team.size(self.cx);
         let least =
             self.ragged.map_or(self.vectors(), |ragged| ragged.least_vectors(cx, &rows.run));
         let slot = |turn: i64| {
@@ -191,7 +203,8 @@ impl<'e, 'b> Row<'e, 'b> {
                     (matrix_index(cx, number, [&rows.runs, &rows.run], !self.plan.is_across), None)
                 }
             };
-            let (point, offset) = (self.point(is_wanted), offset(rows, &self.index, &place));
+            let point = self.point(is_wanted);
+            let offset = offset(rows, &self.index, &place);
             let column =
                 self.ragged.map_or(number * cx.lanes as i64, |own| own.first_column(cx, number));
             Slot { point, offset, aligned, number, is_wanted, column, turn: turn as usize }
@@ -205,7 +218,8 @@ impl<'e, 'b> Row<'e, 'b> {
 
     /// Gives each point the operands that are as large as the rows. What it does not use is dead code.
     fn load(&self, slots: &mut [Slot<'e, 'b>]) {
-        let (cx, mut stores) = (self.cx, Vec::new());
+        let cx = self.cx;
+        let mut stores = Vec::new();
         let operands = cx.body.inputs().iter().map(|&input| (input, cx.body.ty(input))).enumerate();
         let operands = operands.filter(|(_, (_, ty))| ty.count() == self.rows.elements());
         for slot in slots {
@@ -232,14 +246,18 @@ impl<'e, 'b> Row<'e, 'b> {
                 slot.point.give_at(input, &slot.offset, scalar::decode(stored, ty.dtype));
             }
         }
-        stores.into_iter().for_each(|(place, stored, mask)| place.store_masked(stored, Some(mask)));
+        for (place, stored, mask) in stores {
+            place.store_masked(stored, Some(mask));
+        }
     }
 }
 
 /// Stores these results, after all the loads.
 pub(super) fn store(slots: &mut [Slot], results: &[usize]) {
     for slot in &mut *slots {
-        results.iter().for_each(|&position| _ = slot.point.encoded(position, &slot.offset));
+        for &position in results.iter() {
+            slot.point.encoded(position, &slot.offset);
+        }
     }
     for Slot { point, offset, aligned, is_wanted, .. } in slots {
         for &position in results {

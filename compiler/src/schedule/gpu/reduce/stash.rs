@@ -44,7 +44,8 @@ pub(super) struct Stash<'b> {
 
 impl<'b> Stash<'b> {
     pub fn new(cx: &Emitter<'b>, plan: &Plan, rows: &Rows) -> Self {
-        let (first, len) = (plan.held * plan.threads, plan.stashed * plan.threads);
+        let first = plan.held * plan.threads;
+        let len = plan.stashed * plan.threads;
         cx.reused_scratch(Scalar::I64, plan.threads);
         let array = |position: usize| {
             let of = scalar::stored_as(cx.body.ty(cx.body.inputs()[position]).dtype);

@@ -58,8 +58,10 @@ impl<'e, 'b> Sums<'e, 'b> {
         plan: &'e Plan,
         [team, teams]: [Team<'b>; 2],
     ) -> Self {
-        let (len, sums) = (cx.size(&frame.rows.run), Vec::from_iter(frame.block_sums(cx.body)));
-        let (count, height) = (sums.len() as i64, cx.size(&sums[0].1.height));
+        let len = cx.size(&frame.rows.run);
+        let sums = Vec::from_iter(frame.block_sums(cx.body));
+        let count = sums.len() as i64;
+        let height = cx.size(&sums[0].1.height);
         let with_totals = |((position, sum), number): ((usize, BlockSum), i64)| {
             let dtype = cx.body.ty(sum.terms).dtype;
             let zero = cx.b.integer(scalar::held_as(dtype), 0);
@@ -111,7 +113,8 @@ impl<'e, 'b> Sums<'e, 'b> {
         }
         for (_, sum, totals) in &self.sums {
             for Slot { point, offset, is_wanted, column, turn, .. } in &mut *slots {
-                let (terms, is_wanted) = (point.at_offset(sum.terms, offset), *is_wanted);
+                let terms = point.at_offset(sum.terms, offset);
+                let is_wanted = *is_wanted;
                 match totals {
                     Totals::Registers(held) => {
                         held[*turn].set(held[*turn].get() + is_wanted.select(terms, 0))
@@ -146,8 +149,8 @@ impl<'e, 'b> Sums<'e, 'b> {
             cx.b.barrier();
         }
         for (position, sum, totals) in &self.sums {
-            let (dtype, line) =
-                (cx.body.ty(sum.terms).dtype, cx.result(*position).at(cx.tile() * self.len));
+            let dtype = cx.body.ty(sum.terms).dtype;
+            let line = cx.result(*position).at(cx.tile() * self.len);
             match totals {
                 Totals::Registers(held) => self.store_registers(held, dtype, line),
                 Totals::Shared(shared) => self.store_shared(*shared, line),
@@ -168,7 +171,9 @@ impl<'e, 'b> Sums<'e, 'b> {
     }
 
     fn store_memory(&self, totals: Pointer<'b>, dtype: DType, line: Pointer<'b>) {
-        let (cx, lanes, has_rows) = (self.cx, self.plan.lanes, self.rows.0.lt(self.rows.1));
+        let cx = self.cx;
+        let lanes = self.plan.lanes;
+        let has_rows = self.rows.0.lt(self.rows.1);
         cx.b.repeat(
             self.team.member(cx),
             self.len.floor_div(lanes),
@@ -181,8 +186,10 @@ impl<'e, 'b> Sums<'e, 'b> {
     }
 
     fn store_registers(&self, held: &[Variable<'b>], dtype: DType, line: Pointer<'b>) {
-        let (cx, lanes) = (self.cx, self.plan.lanes);
-        let (member, members) = (self.team.member(cx), self.team.size(cx));
+        let cx = self.cx;
+        let lanes = self.plan.lanes;
+        let member = self.team.member(cx);
+        let members = self.team.size(cx);
         let is_wanted =
             |vector: Val<'b>| vector.lt(self.len.floor_div(lanes)) & self.teams.member(cx).eq(0);
         for (turn, own) in (0_i64..).zip(held) {
@@ -193,8 +200,10 @@ impl<'e, 'b> Sums<'e, 'b> {
                 continue;
             }
             // No instruction stores a whole sector, so two neighbours take half of each other's.
-            let (half, side) = (cx.lanes / 2, member & 1);
-            let (low, high) = (total.shuffle(total, 0..half), total.shuffle(total, half..cx.lanes));
+            let half = cx.lanes / 2;
+            let side = member & 1;
+            let low = total.shuffle(total, 0..half);
+            let high = total.shuffle(total, half..cx.lanes);
             let is_even = side.eq(0);
             let other = is_even.select(high, low).shuffle_xor(1);
             let pair = [is_even.select(low, other), is_even.select(other, high)];

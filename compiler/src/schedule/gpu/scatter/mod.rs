@@ -16,7 +16,7 @@ use opweld_ir::kernel::{Pointer, Val};
 use opweld_ir::{DType, Size, Update, Value};
 
 use super::THREADS;
-use super::variants::{Variants, at_most};
+use super::variants::Variants;
 use super::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
@@ -37,9 +37,8 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) ->
     let scatter = &Scatter::of(task.body, value, axis, update);
     let sort = Sort::of(scatter);
     let mut variants = Variants::new();
-    variants.add(at_most(&scatter.count, FEW_INDICES), || {
-        updating(task, scatter, |own| own.by_search())
-    });
+    variants
+        .add(scatter.count.at_most(FEW_INDICES), || updating(task, scatter, |own| own.by_search()));
     let is_sorted =
         variants.add(1.into(), || updating(task, scatter, |own| own.in_order(&sort.order(own.cx))));
 

@@ -14,7 +14,6 @@ use opweld_ir::kernel::{Pointer, Scalar, Val};
 
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scatter::Scatter;
-use crate::schedule::gpu::variants::exceeds;
 use crate::schedule::gpu::{THREADS, WANTED_BLOCKS};
 use crate::schedule::{Skeleton, Stage, Task};
 
@@ -86,7 +85,7 @@ impl<'a> Sort<'a> {
         if digit == 0 {
             return 1.into();
         }
-        exceeds(&self.scatter.len, (1_i64 << (DIGIT_BITS * digit)) - 1)
+        self.scatter.len.exceeds((1_i64 << (DIGIT_BITS * digit)) - 1)
     }
 
     fn order_after<'b>(&self, cx: &Emitter<'b>, digit: Val<'b>) -> Order<'b> {

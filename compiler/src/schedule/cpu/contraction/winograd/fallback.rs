@@ -3,7 +3,7 @@
 //! ```text
 //! for each tap of the filters:
 //!     for each output: copy the pixel under that tap to its row
-//!     for each panel, stretch of channels and register tile:
+//!     for each panel, block of channels and register tile:
 //!         add the product to the outputs, where interpolation would have left them
 //! ```
 
@@ -11,7 +11,7 @@ use opweld_ir::DType;
 use opweld_ir::kernel::{Scalar, Val};
 
 use super::guard::Guarded;
-use super::{Patches, Squares};
+use super::{Squares, Winograd};
 use crate::analysis::winograd::TAPS;
 use crate::schedule::cpu::contraction::blocking::Block;
 use crate::schedule::cpu::pack::Matrix;
@@ -21,7 +21,7 @@ use crate::schedule::emit::emitter::Emitter;
 
 pub(super) struct DirectSums<'a, 'b> {
     pub cx: &'a Emitter<'b>,
-    pub patches: &'a Patches,
+    pub winograd: &'a Winograd,
     pub block: &'a Block<'b>,
     pub guarded: &'a Guarded<'a, 'b>,
     pub sums: Squares<'b>,
@@ -29,9 +29,9 @@ pub(super) struct DirectSums<'a, 'b> {
 
 impl<'b> DirectSums<'_, 'b> {
     pub fn emit(&self) {
-        let Self { cx, patches, block, .. } = *self;
-        let most_outputs = &patches.blocking.block_rows * patches.form.side().pow(2);
-        let pixels = cx.matrix(Scalar::F32, most_outputs, patches.extent.channels.clone());
+        let Self { cx, winograd, block, .. } = *self;
+        let most_outputs = &winograd.blocking.block_rows * winograd.form.side().pow(2);
+        let pixels = cx.matrix(Scalar::F32, most_outputs, winograd.extent.channels.clone());
         cx.b.repeat(0, TAPS.pow(2), 1, |tap| {
             self.copy_pixels(tap, pixels);
             cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
@@ -41,26 +41,26 @@ impl<'b> DirectSums<'_, 'b> {
     }
 
     fn outputs(&self) -> Val<'b> {
-        self.guarded.count() * self.patches.form.side().pow(2)
+        self.guarded.count() * self.winograd.form.side().pow(2)
     }
 
     /// An output's patch, as a row of the block, and its row and column in that patch.
     fn locate(&self, output: Val<'b>) -> [Val<'b>; 3] {
-        let side = self.patches.form.side();
+        let side = self.winograd.form.side();
         let line = output.floor_div(side);
         [self.guarded.row(line.floor_div(side)), line.floor_mod(side), output.floor_mod(side)]
     }
 
     fn copy_pixels(&self, tap: Val<'b>, to: Matrix<'b>) {
-        let Self { cx, patches, block, .. } = *self;
+        let Self { cx, winograd, block, .. } = *self;
         cx.b.repeat(0, self.outputs(), 1, |output| {
             let [row, y, x] = self.locate(output);
-            let (image, top, left) = patches.corner(cx, block.first_row + row);
-            let y = patches.clamped(cx, top + y + tap.floor_div(TAPS), 1);
-            let x = patches.clamped(cx, left + x + tap.floor_mod(TAPS), 2);
-            Sweep::plain(&patches.extent.channels).all(cx, |step| {
+            let (image, top, left) = winograd.corner(cx, block.first_row + row);
+            let y = winograd.clamped(cx, top + y + tap.floor_div(TAPS), 1);
+            let x = winograd.clamped(cx, left + x + tap.floor_mod(TAPS), 2);
+            Sweep::plain(&winograd.extent.channels).all(cx, |step| {
                 let index = vec![image.clone(), y.clone(), x.clone(), step.index];
-                let channels = cx.point(step.tail).at(patches.image, index);
+                let channels = cx.point(step.tail).at(winograd.image, index);
                 to.row(output).at(step.first).store(channels.splat(cx.lanes));
             });
         });
@@ -68,10 +68,10 @@ impl<'b> DirectSums<'_, 'b> {
 
     /// Only a whole register tile has code. What it makes of rows past the last output is dropped.
     fn multiply(&self, tap: Val<'b>, panel: Val<'b>, pixels: Matrix<'b>) {
-        let Self { cx, patches, .. } = *self;
-        let tile = patches.blocking.tile;
-        let depth = patches.blocking.depth;
-        let channels = cx.size(&patches.extent.channels);
+        let Self { cx, winograd, .. } = *self;
+        let tile = winograd.blocking.tile;
+        let depth = winograd.blocking.depth;
+        let channels = cx.size(&winograd.extent.channels);
         let matrix = self.matrix_of(tap);
         let product = cx.matrix(Scalar::F32, tile.rows, tile.columns());
         cx.b.repeat(0, channels, depth, |start| {
@@ -80,7 +80,7 @@ impl<'b> DirectSums<'_, 'b> {
                 let operands = Operands {
                     left: Matrix { start: pixels.row(first).at(start), ..pixels },
                     rows: cx.b.index(tile.rows),
-                    right: patches.packed(cx, matrix, panel, start),
+                    right: winograd.packed(cx, matrix, panel, start),
                     right_dtype: DType::F32,
                     is_paired: false,
                     depth: (channels - start).min(depth),
@@ -106,7 +106,7 @@ impl<'b> DirectSums<'_, 'b> {
     /// Which of the stored matrices holds this tap of the filters.
     fn matrix_of(&self, tap: Val<'b>) -> Val<'b> {
         let mut found = self.cx.b.index(0);
-        for (own, matrix) in (0_i64..).zip(self.patches.form.matrices_of_taps()) {
+        for (own, matrix) in (0_i64..).zip(self.winograd.form.matrices_of_taps()) {
             found = tap.eq(own).select(self.cx.b.index(matrix), found);
         }
         found

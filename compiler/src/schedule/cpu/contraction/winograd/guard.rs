@@ -2,7 +2,7 @@
 //!
 //! The transforms mix all the pixels of a patch, so each output gets rounding errors from pixels
 //! outside its window, and their NaNs. A pixel's *energy* is the sum of the squares of its channels,
-//! each times the channel's [gain](crate::winograd::gains). A patch is *guarded*, and gets direct
+//! each times the channel's [gain](crate::analysis::winograd::gains). A patch is *guarded*, and gets direct
 //! sums, if its energy is not finite or dwarfs that of one of its windows. That depends on the
 //! patch alone, and so not on how threads share the work.
 

@@ -30,12 +30,12 @@ use fallback::DirectSums;
 use guard::{Guarded, Meter};
 
 /// The channels that are summed at a time. Interpolation magnifies the error of a long sum.
-const STRETCH: i64 = 128;
+const DEPTH: i64 = 128;
 
-/// The most outputs in a block.
+/// The most outputs in a block, as in a plain product's.
 const COLUMNS: i64 = 576;
 
-pub(super) struct Patches {
+pub(super) struct Winograd {
     form: Form,
     extent: Extent,
     /// What the windows slide over, with its channels last, and the convolution.
@@ -73,8 +73,8 @@ pub(in crate::schedule::cpu) fn schedule(
     };
     let blocking = blocking(task, form, &extent);
     let layout = Panels { width: blocking.tile.columns() as usize, rows: Rows::Transformed(form) };
-    let patches = Patches { form, extent, image: node.args[0], result, blocking };
-    let stage = task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| patches.emit(cx));
+    let winograd = Winograd { form, extent, image: node.args[0], result, blocking };
+    let stage = task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| winograd.emit(cx));
     Schedule { panels: Some(PanelSource::Constant(vec![filters], layout)), ..stage.into() }
 }
 
@@ -91,13 +91,13 @@ fn blocking(task: Task, form: Form, extent: &Extent) -> Blocking {
         block_bytes / (bytes_per_channel * (channels + outputs)),
         [12, 24, 48],
     );
-    let limits = Limits { rows, depth: STRETCH, columns: Some(COLUMNS), few_rows: 0 };
+    let limits = Limits { rows, depth: DEPTH, columns: Some(COLUMNS), few_rows: 0 };
     let patches = Size::product(&grid(form, extent));
     let tile = Tile::for_product(task, task.lanes(Scalar::F32), &patches, &extent.outputs);
     Blocking::within(tile, [&1.into(), &patches, &extent.outputs], limits)
 }
 
-impl Patches {
+impl Winograd {
     fn emit(&self, cx: &Emitter) -> Size {
         let Blocking { tile, block_rows, row_blocks, panels, panel_blocks, .. } = &self.blocking;
         let columns = panels.minimum(COLUMNS / tile.columns()) * tile.columns();
@@ -121,7 +121,7 @@ impl Patches {
                 })
             });
             cx.b.when(guarded.count().gt(0), || {
-                DirectSums { cx, patches: self, block: &block, guarded: &guarded, sums }.emit()
+                DirectSums { cx, winograd: self, block: &block, guarded: &guarded, sums }.emit()
             });
             cx.b.repeat(0, block.height, 1, |row| {
                 self.finish(cx, &block, row, sums, guarded.contains(row))
@@ -329,7 +329,9 @@ fn mix<'b>(
 ) {
     cx.b.repeat(0, len, cx.lanes as i64, |first| {
         let line = places.iter().map(|place| place.at(first).load(cx.lanes)).collect_vec();
-        places.iter().zip(map(&line)).for_each(|(place, value)| place.at(first).store(value));
+        for (place, value) in places.iter().zip(map(&line)) {
+            place.at(first).store(value);
+        }
     });
 }
 
@@ -353,8 +355,9 @@ fn at_points<'b>(form: Form, inputs: &[Val<'b>]) -> Vec<Val<'b>> {
 
 /// Output `i` is the sum of the products, each times its point to the power `i`.
 fn from_points<'b>(form: Form, products: &[Val<'b>]) -> Vec<Val<'b>> {
-    let (at_zero, pairs, at_infinity) =
-        (products[0], products[1..].as_chunks::<2>().0, products[products.len() - 1]);
+    let at_zero = products[0];
+    let pairs = products[1..].as_chunks::<2>().0;
+    let at_infinity = products[products.len() - 1];
     let output = |power: i64| {
         let pairs = form.pairs.iter().zip(pairs).map(|(point, &[plus, minus])| {
             (point.powi(power as i32), if power % 2 == 0 { plus + minus } else { plus - minus })
