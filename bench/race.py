@@ -16,7 +16,17 @@ from importlib.metadata import version
 from pathlib import Path
 
 import peers
-from common import OPWELD, ROOT, TARGET, THREADS, ContenderError, json_of, keep_to_two_cores, output_of, processor
+from common import (
+    OPWELD,
+    ROOT,
+    TARGET,
+    THREADS,
+    ContenderError,
+    json_of,
+    keep_to_two_cores,
+    output_of,
+    processor,
+)
 from contenders import Contender
 from entries import PUBLISHED, Entry, prepare
 from peers import PEERS, PYTORCH_PEERS

@@ -144,7 +144,9 @@ class _Recipe:
     differentiable: bool | None
 
     def build(self, inputs: Mapping[str, Any]) -> Module:
-        engine, primal = _native.compile(self.origin, self.settings, self.weights, dict(inputs), self._kept_bytes())
+        engine, primal = _native.compile(
+            self.origin, self.settings, self.weights, dict(inputs), self._kept_bytes()
+        )
         return Module(engine, self.settings.threads, primal)
 
     def _kept_bytes(self) -> int | None:

@@ -1,4 +1,4 @@
-"""How a graph is to be compiled. The native module reads these fields into the driver's settings."""
+"""How a graph is to be compiled. The native module reads these into the driver's settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ import warnings
 import opweld
 import pytest
 import torch
-from opweld.torch import version
+from opweld.torch import runner, translate, version
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -550,3 +550,18 @@ def test_an_older_pytorch_is_refused(monkeypatch):
 def test_an_index_error_names_the_op_the_index_and_the_bound(f, message):
     with pytest.raises(opweld.Error, match=message):
         compiled(f)(torch.ones(3, 5), torch.tensor([4]))
+
+
+def test_the_sizes_of_the_first_call_are_hints(monkeypatch):
+    hints = []
+
+    class Spy(runner.Runner):
+        def __init__(self, *args):
+            hints.extend(args[-1].values())
+            super().__init__(*args)
+
+    monkeypatch.setattr(translate, "Runner", Spy)
+    ours = compiled(lambda x: x.softmax(1), dynamic=True)
+    for x in torch.randn(300, 7), torch.randn(2, 500):
+        assert_close(ours(x), x.softmax(1))
+    assert sorted(hints) == [7, 300]

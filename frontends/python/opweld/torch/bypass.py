@@ -19,7 +19,8 @@ def is_wrapper_idle(inputs: Sequence[Any], traced_inputs: Sequence[Any]) -> bool
     takes_plain_tensors = len(inputs) == len(traced_inputs) and all(map(has_memory, inputs))
     updates = any(own.mutates_data or own.mutates_metadata for own in about.input_info)
     gives_new_tensors = all(
-        own.output_type is OutputType.non_alias and not own.dynamic_dims for own in about.output_info
+        own.output_type is OutputType.non_alias and not own.dynamic_dims
+        for own in about.output_info
     )
     return (
         takes_plain_tensors

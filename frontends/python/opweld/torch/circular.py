@@ -34,14 +34,18 @@ def _register(name: str, adjoint: str, implementation: Any) -> None:
 
     _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"opweld::{name}", implementation, lib=_LIBRARY)
-    torch.library.register_autograd(f"opweld::{name}", backward, setup_context=remember, lib=_LIBRARY)
+    torch.library.register_autograd(
+        f"opweld::{name}", backward, setup_context=remember, lib=_LIBRARY
+    )
 
 
 _register("circular_pad", "circular_unpad", _pad)
 _register("circular_unpad", "circular_pad", _unpad)
 
 
-def pad(x: torch.Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> torch.Tensor | None:
+def pad(
+    x: torch.Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> torch.Tensor | None:
     """As `functional.pad`, where that is circular and crops nothing."""
     if mode != "circular" or x.numel() == 0 or any(amount < 0 for amount in pad):
         return None

@@ -19,8 +19,8 @@ Tables = tuple[torch.Tensor, torch.Tensor]
 
 _LIBRARY = torch.library.Library("opweld", "FRAGMENT")
 _LIBRARY.define("resize(Tensor x, Tensor indices, Tensor weights, int axis) -> Tensor")
-# PyTorch's kernels for these work in fixed point and round after each axis. Its tracing replaces them
-# by floats, which are often off by one. This op has no lowering, so the kernels themselves run.
+# PyTorch's kernels for these work in fixed point and round after each axis. Its tracing replaces
+# them by floats, which are often off by one. This op has no lowering, so the kernels run.
 _LIBRARY.define(
     "interpolate_uint8(Tensor input, SymInt[]? size, float[]? scale_factor, str mode,"
     " bool? align_corners, bool? recompute_scale_factor, bool antialias) -> Tensor"
@@ -33,7 +33,9 @@ def _beside_taps(table: torch.Tensor, x: torch.Tensor, axis: int) -> torch.Tenso
     return table.reshape(*table.shape, *[1] * (x.dim() - axis - 1))
 
 
-def _resize(x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, axis: int) -> torch.Tensor:
+def _resize(
+    x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, axis: int
+) -> torch.Tensor:
     """The tables are `[taps, length]`, and an index of -1 is skipped."""
     entries = x.index_select(axis, indices.clamp(min=0).flatten()).unflatten(axis, indices.shape)
     terms = entries * _beside_taps(weights, x, axis)
@@ -49,14 +51,18 @@ def _remember(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
 def _resize_backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
     indices, weights = ctx.saved_tensors
     shares = dy.unsqueeze(ctx.axis) * _beside_taps(weights, dy, ctx.axis)
-    shares = shares.where(_beside_taps(indices >= 0, dy, ctx.axis), 0).flatten(ctx.axis, ctx.axis + 1)
+    shares = shares.where(_beside_taps(indices >= 0, dy, ctx.axis), 0).flatten(
+        ctx.axis, ctx.axis + 1
+    )
     dx = dy.new_zeros(ctx.shape).index_add(ctx.axis, indices.clamp(min=0).flatten(), shares)
     return dx, None, None, None
 
 
 _LIBRARY.impl("resize", _resize, "CompositeExplicitAutograd")
 torch.library.register_fake("opweld::resize", _resize, lib=_LIBRARY)
-torch.library.register_autograd("opweld::resize", _resize_backward, setup_context=_remember, lib=_LIBRARY)
+torch.library.register_autograd(
+    "opweld::resize", _resize_backward, setup_context=_remember, lib=_LIBRARY
+)
 
 
 def _linear(distance: torch.Tensor) -> torch.Tensor:
@@ -70,7 +76,9 @@ def _cubic(distance: torch.Tensor, a: float) -> torch.Tensor:
     return near.where(distance <= 1, far.where(distance < 2, 0))
 
 
-def _taps(places: torch.Tensor, size: int, scale: float, is_cubic: bool, align_corners: bool) -> Tables:
+def _taps(
+    places: torch.Tensor, size: int, scale: float, is_cubic: bool, align_corners: bool
+) -> Tables:
     """For the `places` of the result along an axis that has `size` entries in the image."""
     centres = places * scale if align_corners else (places + 0.5) * scale - 0.5
     if not is_cubic:
@@ -114,14 +122,21 @@ def interpolate(
 ) -> torch.Tensor | None:
     """As `functional.interpolate`, in the modes that have more than one tap."""
     factors = _each(scale_factor, x.dim() - 2)
-    settings = (_each(size, x.dim() - 2), factors, mode, align_corners, recompute_scale_factor, antialias)
+    settings = (
+        _each(size, x.dim() - 2),
+        factors,
+        mode,
+        align_corners,
+        recompute_scale_factor,
+        antialias,
+    )
     if x.dtype == torch.uint8 and x.dim() == 4 and mode in ("bilinear", "bicubic"):
         rounded: torch.Tensor = torch.ops.opweld.interpolate_uint8(x, *settings)
         return rounded
     if mode not in ("linear", "bilinear", "trilinear", "bicubic") or not x.is_floating_point():
         return None
 
-    # PyTorch's own result is not used, but it checks the arguments and shows the type and the layout.
+    # PyTorch's result is not used, but it checks the arguments and shows the type and layout.
     like = functional.interpolate(x, *settings)
     is_cubic = mode == "bicubic"
     y = x.to(wide(like.dtype))
@@ -140,7 +155,9 @@ def interpolate(
             scale = 1 / factors[axis - 2]
         places = torch.arange(new, device=x.device).to(y.dtype)
         if antialias:
-            tables = _antialiased_taps(places, old, scale if new > 1 or not align_corners else 0.0, is_cubic)
+            tables = _antialiased_taps(
+                places, old, scale if new > 1 or not align_corners else 0.0, is_cubic
+            )
         else:
             tables = _taps(places, old, scale, is_cubic, bool(align_corners))
         y = torch.ops.opweld.resize(y, *tables, axis)

@@ -207,7 +207,9 @@ class _Translator:
         stored = [value.permute(memory_order(node.meta["val"])) for node, value in values]
         graph = segment.g.finish(stored)
         op_policies = policies.of_marked(segment.computed, graph)
-        runner = Runner(graph, segment.device, self.settings, op_policies, self.symbols.hints(graph.symbols()))
+        runner = Runner(
+            graph, segment.device, self.settings, op_policies, self.symbols.hints(graph.symbols())
+        )
 
         inputs = tuple(self.input(segment, name) for name in runner.inputs)
         into = [self.destination(tensor) for tensor in segment.updates]

@@ -1,7 +1,7 @@
 """Keeps some of PyTorch's functions from being taken apart before the back end sees them.
 
-Its tracing spells interpolation as a gather for each corner, and a circular pad as a chain of copies.
-While Dynamo's graph is traced, those calls are made to ops of opweld's own instead.
+Its tracing spells interpolation as a gather for each corner, and a circular pad as a chain of
+copies. While Dynamo's graph is traced, those calls are made to ops of opweld's own instead.
 """
 
 from collections.abc import Callable
@@ -48,7 +48,10 @@ class _Substituting(torch.overrides.TorchFunctionMode):
 def _may_substitute(node: fx.Node) -> bool:
     if node.op != "call_function" or node.target not in _SUBSTITUTES:
         return False
-    return node.target is functional.interpolate or "circular" in (*node.args, *node.kwargs.values())
+    return node.target is functional.interpolate or "circular" in (
+        *node.args,
+        *node.kwargs.values(),
+    )
 
 
 def keeping_whole(module: fx.GraphModule) -> AbstractContextManager[Any]:

@@ -112,11 +112,14 @@ def _offsets_along(shape: Shape, axis: int, index: Value) -> Value:
 def _as_lines(x: Value, axis: int, index: Value) -> tuple[Value, Value]:
     """`x` as lines, and the line that each place of `index` names.
 
-    An index that was expanded over the last axes names whole lines. Any other names single elements.
+    An index that was expanded over the last axes names whole lines, and any other elements.
     """
     first = x.rank
     if index.repeated is not None:
-        while first - 1 > axis and (index.repeated.shape[first - 1], index.shape[first - 1]) == (1, x.shape[first - 1]):
+        while first - 1 > axis and (index.repeated.shape[first - 1], index.shape[first - 1]) == (
+            1,
+            x.shape[first - 1],
+        ):
             first -= 1
     if first < x.rank and index.repeated is not None:
         index = index.repeated.with_axes(first, x.rank - first).broadcast(index.shape[:first])

@@ -45,7 +45,9 @@ def _taps(place: Value, size: Dim, steps: Value) -> tuple[Value, Value, Value]:
 
 
 @lowers("grid_sampler_2d")
-def grid_sample(g: Context, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+def grid_sample(
+    g: Context, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
+) -> Value:
     """Each point is a weighted sum of four pixels, which are rows once the channels are last."""
     assert mode == BILINEAR, "the other modes are decomposed"
     images, channels, height, width = x.shape
