@@ -99,9 +99,9 @@ pub(super) fn machine(target: Target) -> Machine {
         launch_ns: 250.0,
         wake_ns: 2000.0,
         flops_per_ns: FMAS_PER_NS * 2.0 * lanes,
-        private_cache: Some(CacheLevel { bytes: (1 << 20) as f64, bytes_per_ns: 60.0 }),
-        shared_cache: Some(CacheLevel { bytes: LAST_LEVEL_BYTES as f64, bytes_per_ns: 30.0 }),
-        memory_bytes_per_ns: 15.0,
+        private_cache: Some(CacheLevel { bytes: (1 << 20) as f64, bytes_per_ns: 70.0 }),
+        shared_cache: Some(CacheLevel { bytes: LAST_LEVEL_BYTES as f64, bytes_per_ns: 38.0 }),
+        memory_bytes_per_ns: 18.0,
     };
     let speedups = if cpu.dots_pairs { BF16_DOTS } else { &[] };
     Machine { backend: Backend::Llvm, processor, hardware: Hardware::Cpu(cpu), rates, speedups }

@@ -58,20 +58,14 @@ class Module:
 
     def run_into(self, outputs: Mapping[str, Any], /, *args: Any, **named: Any) -> Any:
         """Like a call, but writes the named outputs to the given tensors, which may be inputs."""
-        if unknown := [name for name in outputs if name not in self._outputs]:
+        if not outputs.keys() <= self._outputs.keys():
+            unknown = next(name for name in outputs if name not in self._outputs)
             known = ", ".join(self._outputs)
-            raise Error(f"there is no output `{unknown[0]}`; the outputs are [{known}]")
+            raise Error(f"there is no output `{unknown}`; the outputs are [{known}]")
         inputs = self._arranged(args, named) if named else args
-        if _is_recorded([*inputs, *outputs.values()]):
-            raise Error(
-                "`run_into` has no gradient, but a tensor requires one; call the module instead,"
-                " or run this under `torch.no_grad()`"
-            )
+        if "torch" in sys.modules:
+            _announce_writing(inputs, [*outputs.values()])
         into = [outputs.get(name) for name in self._outputs]
-        for tensor in outputs.values():
-            if hasattr(tensor, "__torch_dispatch__"):
-                # PyTorch's autograd then refuses a tensor that it had saved before this call.
-                sys.modules["torch"].autograd.graph.increment_version(tensor)
         results = self._engine.run(inputs, into)
         return results[0] if len(results) == 1 else results
 
@@ -119,6 +113,18 @@ def _is_recorded(tensors: Sequence[Any]) -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 
 
+def _announce_writing(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    """Autograd then refuses any of the outputs that it had saved before this call."""
+    if _is_recorded([*inputs, *outputs]):
+        raise Error(
+            "`run_into` has no gradient, but a tensor requires one; call the module instead,"
+            " or run this under `torch.no_grad()`"
+        )
+    for tensor in outputs:
+        if hasattr(tensor, "__torch_dispatch__"):
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 class _Loaded(Module):
     """An artifact's module, which has no graph to compile again."""
 
@@ -143,17 +149,23 @@ class _Recipe:
     weights: dict[str, _native.Weight]
     differentiable: bool | None
 
-    def build(self, inputs: Mapping[str, Any]) -> Module:
-        engine, primal = _native.compile(
-            self.origin, self.settings, self.weights, dict(inputs), self._kept_bytes()
-        )
-        return Module(engine, self.settings.threads, primal)
+    def prepare(self, inputs: Mapping[str, Any]) -> _native.Prepared:
+        return _native.prepare(self.origin, self.settings, self.weights, dict(inputs))
 
-    def _kept_bytes(self) -> int | None:
-        """The most weights with which the graph is kept for its gradients."""
-        if self.differentiable is None:
-            return sys.maxsize if "torch" in sys.modules else _SMALL_WEIGHTS
-        return sys.maxsize if self.differentiable else None
+    def build(self, inputs: Mapping[str, Any]) -> Module:
+        return _build(self.prepare(inputs), self.settings.threads, self.differentiable)
+
+    def has_optional_inputs(self) -> bool:
+        return isinstance(self.origin, _native.Onnx) and bool(self.origin.optional_inputs())
+
+
+def _build(prepared: _native.Prepared, threads: int | None, differentiable: bool | None) -> Module:
+    # The most weights with which the graph is kept for its gradients.
+    kept_bytes = sys.maxsize if differentiable else None
+    if differentiable is None:
+        kept_bytes = sys.maxsize if "torch" in sys.modules else _SMALL_WEIGHTS
+    engine, primal = prepared.build(kept_bytes)
+    return Module(engine, threads, primal)
 
 
 class _Recompiling(Module):
@@ -274,12 +286,17 @@ def compile(
     recipe = _Recipe(_origin(source), settings, _copies(weights or {}), differentiable)
     samples = dict(inputs or {})
     try:
-        module = recipe.build(samples)
+        prepared = recipe.prepare(samples)
     except _native.NeedsValue as error:
         return _Recompiling(recipe, str(error))
+    if not recipe.has_optional_inputs():
+        # Its weights can then be freed as they are packed.
+        del recipe
+        return _build(prepared, threads, differentiable)
+
+    module = _build(prepared, threads, differentiable)
     model = recipe.origin
-    if not isinstance(model, _native.Onnx) or not model.optional_inputs():
-        return module
+    assert isinstance(model, _native.Onnx)
     # What was bound stays bound, and the plan that was saved stays that of this module.
     names = {*model.inputs(), *model.optional_inputs()} - module._inputs.keys()
     bound = _copies({name: tensor for name, tensor in samples.items() if name in names})

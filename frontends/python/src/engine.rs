@@ -31,17 +31,14 @@ pub(crate) fn totals() -> (u64, f64) {
     (COMPILES.load(Relaxed), NANOSECONDS.load(Relaxed) as f64 / 1e9)
 }
 
-/// `source` is a path, a text, an ONNX model or a built graph. The graph is kept for its gradients if
-/// its weights take no more than `kept_bytes`.
+/// The first half of a compilation. `source` is a path, a text, an ONNX model or a built graph.
 #[pyfunction]
-#[pyo3(signature = (source, settings, weights, inputs, kept_bytes = None))]
-pub(crate) fn compile(
+pub(crate) fn prepare(
     source: &Bound<'_, PyAny>,
     settings: &Bound<'_, PyAny>,
     weights: &Bound<'_, PyDict>,
     inputs: &Bound<'_, PyDict>,
-    kept_bytes: Option<usize>,
-) -> PyResult<(Engine, Option<Primal>)> {
+) -> PyResult<Prepared> {
     let (text, path, graph);
     let origin = if source.is_instance_of::<PyString>() {
         text = source.extract::<String>()?;
@@ -59,21 +56,54 @@ pub(crate) fn compile(
     request.weights = named(weights)?;
     request.inputs = named(inputs)?;
     let threads = request.settings.threads;
-    let (built, kept) = counted(source.py(), || {
-        let prepared = request.prepare()?;
-        let mut kept = None;
+    let prepared = timed(source.py(), || Ok(request.prepare()?))?;
+    Ok(Prepared { prepared: Some(prepared), threads, settings: settings.clone().unbind() })
+}
+
+/// It no longer needs its source. If that is dropped first, each weight is freed as it is packed.
+#[pyclass(module = "opweld._native")]
+pub(crate) struct Prepared {
+    prepared: Option<opweld_driver::Prepared>,
+    threads: Option<NonZero<usize>>,
+    settings: Py<PyAny>,
+}
+
+#[pymethods]
+impl Prepared {
+    /// The graph is kept for its gradients if its weights take no more than `kept_bytes`.
+    #[pyo3(signature = (kept_bytes = None))]
+    fn build(
+        &mut self,
+        py: Python<'_>,
+        kept_bytes: Option<usize>,
+    ) -> PyResult<(Engine, Option<Primal>)> {
+        let prepared = self.prepared.take().ok_or_else(|| error("it has been built already"))?;
+        let mut primal = None;
         if kept_bytes.is_some_and(|most| is_worth_keeping(&prepared.graph, most)) {
-            kept = Some((prepared.graph.clone(), prepared.plan.clone()));
+            let settings = self.settings.clone_ref(py);
+            primal = Some(Primal {
+                graph: prepared.graph.clone(),
+                plan: prepared.plan.clone(),
+                settings,
+            });
         }
-        Ok((prepared.build()?, kept))
-    })?;
-    let primal =
-        kept.map(|(graph, plan)| Primal { graph, plan, settings: settings.clone().unbind() });
-    Ok((Engine::of(built, threads), primal))
+        let built = counted(py, || Ok(prepared.build()?))?;
+        Ok((Engine::of(built, self.threads), primal))
+    }
 }
 
 /// Runs a compilation, and adds it to the [`totals`].
 pub(crate) fn counted<T: Send>(
+    py: Python<'_>,
+    build: impl FnOnce() -> anyhow::Result<T> + Send,
+) -> PyResult<T> {
+    let built = timed(py, build)?;
+    COMPILES.fetch_add(1, Relaxed);
+    Ok(built)
+}
+
+/// Runs a part of one, and adds its time.
+pub(crate) fn timed<T: Send>(
     py: Python<'_>,
     build: impl FnOnce() -> anyhow::Result<T> + Send,
 ) -> PyResult<T> {
@@ -84,7 +114,6 @@ pub(crate) fn counted<T: Send>(
         }
         _ => error(cause),
     })?;
-    COMPILES.fetch_add(1, Relaxed);
     NANOSECONDS.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
     Ok(built)
 }

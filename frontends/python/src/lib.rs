@@ -50,7 +50,7 @@ fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::engine::{Engine, compile, load, map, totals};
+    use super::engine::{Engine, Prepared, load, map, prepare, totals};
     #[pymodule_export]
     use super::settings::read_plan;
     #[pymodule_export]

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyType};
 
 use crate::array::Array;
+use crate::engine::timed;
 use crate::error;
 
 /// An ONNX model with all its weights.
@@ -29,8 +30,7 @@ impl Onnx {
             return Ok(Self { model, name: "<onnx>".into() });
         }
         let path = source.extract::<PathBuf>()?;
-        let model =
-            source.py().detach(|| opweld_driver::source::load_model(&path)).map_err(error)?;
+        let model = timed(source.py(), || opweld_driver::source::load_model(&path))?;
         Ok(Self { model, name: path.display().to_string() })
     }
 

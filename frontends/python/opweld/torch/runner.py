@@ -89,7 +89,7 @@ class Runner:
         self._code = graph if measures else self._compile(graph, {})
 
     def _compile(self, graph: _native.Graph, inputs: dict[str, torch.Tensor]) -> _native.Engine:
-        engine, _ = _native.compile(graph, self._settings, {}, inputs)
+        engine, _ = _native.prepare(graph, self._settings, {}, inputs).build()
         return engine
 
     def __call__(
