@@ -90,9 +90,11 @@ impl Mul<f64> for Arithmetic {
     }
 }
 
-/// How much of the shorter of a kernel's two limits counts. They never overlap fully, and waste that
-/// hides under the longer is still to lose a tie.
-const EXPOSED: f64 = 1.0 / 4.0;
+/// How much of its memory's time a kernel pays when its arithmetic is the limit. Loads and stores take
+/// slots of their own, and wait. With less, fusion would store what one or two instructions make.
+const MEMORY_EXPOSED: f64 = 1.0 / 2.0;
+/// The converse. It is small, but waste that hides under the traffic is still to lose a tie.
+const ARITHMETIC_EXPOSED: f64 = 1.0 / 8.0;
 
 impl Rates {
     /// On one core or on all, whichever is sooner.
@@ -121,7 +123,7 @@ impl Rates {
         let memory =
             work.bytes / cache.map_or(self.memory_bytes_per_ns, |cache| cache.bytes_per_ns);
         let arithmetic = work.flops / self.flops_per_ns;
-        memory.max(arithmetic) + memory.min(arithmetic) * EXPOSED
+        (arithmetic + memory * MEMORY_EXPOSED).max(memory + arithmetic * ARITHMETIC_EXPOSED)
     }
 
     /// The flops that one instruction on a whole vector displaces.

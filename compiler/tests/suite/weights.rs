@@ -3,7 +3,7 @@
 use opweld::{DType, Graph, Tensor};
 
 use crate::harness::{
-    artifact_bytes, compare, every_cpu, frozen, inputs, modules, on_every_cpu, parse,
+    artifact_bytes, check, compare, every_cpu, frozen, inputs, modules, on_every_cpu, parse,
 };
 
 /// A lookup and a product, whose weights are f32 that has been through `dtype`.
@@ -56,4 +56,10 @@ fn a_product_of_few_rows_stores_no_padding() {
             assert!(stored < 4096 * width * 4 * 11 / 10, "{rows} by {width} for {target}");
         }
     }
+}
+
+#[test]
+fn rows_of_bf16_are_summed_in_pairs_from_any_start() {
+    let text = "graph g(x: bf16[k, 1], w: bf16[n, k + 1]) -> (y) { y = matmul(slice(w, axis=1, start=1, len=k), x) }";
+    check(text, &[[0, 2], [1, 1], [127, 3], [128, 2], [4230, 5]]);
 }

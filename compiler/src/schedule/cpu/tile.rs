@@ -67,12 +67,14 @@ impl<'b> Emitter<'b> {
             return a.dot_pairs(b, sum);
         }
         // This lets any machine test the schedule.
-        let halves = |pair: Val<'b>| {
-            [pair.bits(Scalar::I32) & !0xffff, pair.bits(Scalar::I32) << 16]
-                .map(|half| half.bits(Scalar::F32))
-        };
         halves(a).into_iter().zip(halves(b)).fold(sum, |sum, (a, b)| a.mul_add(b, sum))
     }
+}
+
+/// The two values of a [`pair`], the second first.
+pub(super) fn halves(pair: Val) -> [Val; 2] {
+    let bits = pair.bits(Scalar::I32);
+    [bits & !0xffff, bits << 16].map(|half| half.bits(Scalar::F32))
 }
 
 /// Two values that bf16 holds exactly, in the place of one f32.

@@ -1,7 +1,7 @@
 """Compiles a graph for a PyTorch device, and calls it on that device's tensors."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,6 +10,8 @@ import torch
 from .. import _native, _settings
 from .._settings import listed
 from .builder import DTYPES
+
+Tensors = tuple[torch.Tensor, ...]
 
 if _parallel_for := getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", None):
     _native.borrow_threads(ctypes.c_void_p.from_buffer(_parallel_for).value)
@@ -100,3 +102,19 @@ class Runner:
             samples = {name: x.cpu() for name, x in zip(self.inputs, inputs, strict=True)}
             self._code = self._compile(self._code, samples)
         return self._code.run(inputs, into, True, self._gpu)
+
+    def as_function(self) -> Callable[[Tensors, Tensors], tuple[torch.Tensor, ...]]:
+        """The same call for an FX graph, with no more Python than it needs."""
+        if isinstance(self._code, _native.Graph):
+
+            def measured(inputs: Tensors, into: Tensors) -> tuple[torch.Tensor, ...]:
+                return self(*inputs, into=into)
+
+            return measured
+
+        run, gpu = self._code.run, self._gpu
+
+        def compiled(inputs: Tensors, into: Tensors) -> tuple[torch.Tensor, ...]:
+            return run(inputs, into, True, gpu)
+
+        return compiled

@@ -212,12 +212,8 @@ class _Translator:
         )
 
         inputs = tuple(self.input(segment, name) for name in runner.inputs)
-        into = [self.destination(tensor) for tensor in segment.updates]
-
-        def compiled(*inputs: torch.Tensor, into: list[torch.Tensor]) -> Any:
-            return runner(*inputs, into=into)
-
-        outputs = self.graph.call_function(compiled, inputs, {"into": into})
+        into = tuple(self.destination(tensor) for tensor in segment.updates)
+        outputs = self.graph.call_function(runner.as_function(), (inputs, into))
         for position, node in enumerate(results, len(into)):
             output = self.graph.call_function(operator.getitem, (outputs, position))
             self.new[node] = self.laid_out(output, node)

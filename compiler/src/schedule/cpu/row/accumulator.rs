@@ -34,6 +34,10 @@ impl<'b> Accumulator<'b> {
         Self { reducer, partials, totals }
     }
 
+    pub fn slots(&self) -> usize {
+        self.partials.len()
+    }
+
     pub fn is_blocked(&self) -> bool {
         self.totals.is_some()
     }
@@ -45,10 +49,10 @@ impl<'b> Accumulator<'b> {
     }
 
     /// The same for a sum of products that are exact, so that an FMA gives the same bits.
-    pub fn take_products(&self, step: &Step<'b>, [a, b]: [Val<'b>; 2]) {
-        let partial = self.partials[step.slot];
+    pub fn take_products(&self, slot: usize, tail: Option<Val<'b>>, [a, b]: [Val<'b>; 2]) {
+        let partial = self.partials[slot];
         let sum = a.mul_add(b, partial.get());
-        partial.set(step.tail.map_or(sum, |tail| tail.select(sum, partial.get())));
+        partial.set(tail.map_or(sum, |tail| tail.select(sum, partial.get())));
     }
 
     pub fn end_block(&self) {

@@ -13,6 +13,7 @@
 
 mod accumulator;
 mod blocks;
+mod pairs;
 mod pass;
 mod plan;
 

@@ -7,6 +7,7 @@ use opweld_ir::{Size, Value};
 use super::Nest;
 use super::accumulator::{Accumulator, BLOCK, exact_factors};
 use super::blocks::Sums;
+use super::pairs::Dot;
 use super::plan::{Pass, Work};
 use crate::analysis::rows::Rows;
 use crate::schedule::cpu::sweep::{Step, Sweep};
@@ -157,12 +158,13 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
     /// The last pass asks for the next batch, so that memory is busy while it finds its own in the cache.
     fn fetch_ahead(&self, pass: &Pass, offset: Val<'b>) {
         let run = self.cx.size(&self.rows.run);
-        match (pass.fetches, self.rows.are_contiguous()) {
-            (true, true) => {
-                self.nest.ahead.fetch(offset + (run * self.cx.size(&self.nest.batch) + Ahead::NEAR))
-            }
-            (true, false) => self.nest.ahead.fetch(offset + run),
-            _ => {}
+        let distance = if self.rows.are_contiguous() {
+            run * self.cx.size(&self.nest.batch) + Ahead::NEAR
+        } else {
+            run
+        };
+        if pass.fetches {
+            self.nest.ahead.fetch(offset + distance);
         }
     }
 
@@ -187,7 +189,20 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
         runs(&mut |run| {
             let sweep = self.sweep(pass, &pass.roots, &run).unrolled(unroll);
             let len = cx.size(&run.len);
-            let block = |start, end| {
+            let offset = &|index: &Size| run.offset(index);
+            let mut dot = None;
+            if let [Some(factors)] = factors[..]
+                && pass.keeps.is_empty()
+                && *sweep.run() == run.len
+            {
+                dot = Some(Dot { terms: pass.roots[0], factors, len: &run.len, offset })
+                    .filter(|dot| dot.is_paired(cx));
+            }
+            let block = |mut start, end| {
+                if let Some(dot) = &dot {
+                    let fetch_ahead = |first| self.fetch_ahead(pass, cx.size(&run.origin) + first);
+                    start = dot.add_to(cx, &accumulators[0], (start, end), fetch_ahead);
+                }
                 sweep.over(cx, start, end, |step| {
                     let (mut point, offset) = self.point_at(pass, &run, &step);
                     for (accumulator, &terms, factors) in
@@ -196,7 +211,8 @@ impl<'n, 'e, 'b> Row<'n, 'e, 'b> {
                         let index = cx.unflatten(&offset, &cx.body.ty(terms).shape);
                         match factors {
                             Some(factors) => accumulator.take_products(
-                                &step,
+                                step.slot,
+                                step.tail,
                                 factors.map(|factor| point.broadcast_at(factor, &index)),
                             ),
                             None => accumulator.take(&step, point.at(terms, index)),
