@@ -39,9 +39,10 @@ struct Tasks<'t> {
 unsafe extern "C" fn start(first: i64, _: i64, tasks: *const c_void) {
     // SAFETY: they outlive the loop, and only the thread that made them touches `call`.
     let tasks = unsafe { &*tasks.cast::<Tasks>() };
-    match first {
-        0 => tasks.call.take().into_iter().for_each(|call| call()),
-        thread => (tasks.help)(thread as usize),
+    if first > 0 {
+        (tasks.help)(first as usize);
+    } else if let Some(call) = tasks.call.take() {
+        call();
     }
 }
 

@@ -164,7 +164,7 @@ impl Tile {
         cx: &Emitter<'b>,
         rows: Val<'b>,
         total_rows: Option<i64>,
-        each_run: &dyn Fn(&dyn Fn(Run<'b>)),
+        each_run: impl Fn(&dyn Fn(Run<'b>)),
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
         by_height(cx, rows, &self.heights_for(total_rows), &|height| {

@@ -289,7 +289,7 @@ impl<'a> Direct<'a> {
         let each_run = |visit: &dyn Fn(Run<'b>)| {
             each_place(cx, &counts, Vec::new(), &|numbers| visit(run(numbers)))
         };
-        self.tile.multiply_runs(cx, rows, self.line_len, &each_run, |row, column, sum| {
+        self.tile.multiply_runs(cx, rows, self.line_len, each_run, |row, column, sum| {
             sums.row(row).at(column).store(sum)
         });
     }
