@@ -53,6 +53,7 @@ pub(crate) struct Workspace {
 /// Where a tensor is for a GPU's kernels.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct OnDevice {
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub address: u64,
     /// Whether they can use it there.
     pub is_direct: bool,
