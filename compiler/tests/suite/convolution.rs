@@ -180,7 +180,8 @@ fn a_residual_network_stores_only_what_each_layer_gives() {
         let results = layers.iter().flat_map(|launch| &launch.results).collect_vec();
         assert_eq!(results, ["stem", "pooled", "normed", "joined"], "{target}: {launches:#?}");
         assert_eq!(layers[2].computes, ["pad", "conv", "sub", "mul", "mul", "add", "silu"]);
-        assert_eq!(layers[3].computes[..3], ["conv", "add", "add"]);
+        let kinds = layers.iter().map(|launch| &launch.kind).collect_vec();
+        assert_eq!(kinds, ["contraction", "stencil", "contraction", "contraction"], "{target}");
         assert!(head.iter().all(|launch| launch.kind != "map"), "{target}: {launches:#?}");
     }
     assert!(has_channels_last(&graph));

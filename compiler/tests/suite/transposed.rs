@@ -113,7 +113,7 @@ fn convolutions_of_few_filters_read_their_image_in_either_layout() {
                 y = transpose(relu(conv(padded, w, {steps})), perm=[0, 2, 3, 1])
             }}"
         );
-        assert!(stays_whole(&text, &[1, 23, 70], "conv("), "{text}");
+        assert!(stays_whole(&text, &[8, 23, 70], "conv("), "{text}");
         check(&text, &[[0, 1, 1], [2, 1, 1], [1, 1, 1100], [1, 23, 70]]);
     }
 }
