@@ -60,6 +60,7 @@ fn damage_costs_a_recompilation_and_is_repaired() {
 }
 
 #[test]
+#[cfg_attr(not(feature = "llvm"), ignore = "only LLVM's code is cached")]
 fn a_hit_writes_nothing_and_another_target_misses() {
     use std::os::unix::fs::MetadataExt;
 
