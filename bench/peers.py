@@ -187,11 +187,15 @@ def peak_mb() -> float:
     return int(found[1]) * 1024 / 1e6
 
 
+def array(result: Any) -> Array:
+    """A list counts as one vector, since a gradient that is zero but for rounding has no digits."""
+    if isinstance(result, list):
+        return np.concatenate([array(part).ravel() for part in result])
+    return result if isinstance(result, np.ndarray) else result.detach().double().numpy()
+
+
 def arrays(results: Any) -> list[Array]:
-    return [
-        x if isinstance(x, np.ndarray) else x.detach().double().numpy()
-        for x in (results if isinstance(results, tuple) else [results])
-    ]
+    return [array(result) for result in (results if isinstance(results, tuple) else [results])]
 
 
 def start(name: str, entry: Entry) -> tuple[Call, Start]:

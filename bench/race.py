@@ -36,7 +36,6 @@ from workloads import WORKLOADS
 
 # Wide enough for two implementations of a deep model, and too narrow for the next precision down.
 TOLERANCES = {"fp32": 1e-4, "bf32": 5e-2}
-STEP_TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
 CEILINGS = ("cargo", "bench", "--quiet", "--manifest-path", ROOT / "bench/ceilings/Cargo.toml")
 
 
@@ -73,7 +72,7 @@ def start(name: str, entry: Entry, options: argparse.Namespace, scratch: Path) -
 
 def race(entry: Entry, options: argparse.Namespace) -> Result:
     result, step = Result(entry.name), STEPS.get(entry.name)
-    tolerance = STEP_TOLERANCES[step.dtype] if step else TOLERANCES[options.precision]
+    tolerance = step.tolerance if step else TOLERANCES[options.precision]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=options.cache)))
         contenders = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from entries import PUBLISHED
 from peers import PEERS, PYTORCH_PEERS, Start
-from training import STEPS
+from training import STEPS, WHOLE_STEPS
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Result:
     @property
     def group(self) -> str:
         if self.workload in STEPS:
-            return "Training steps"
+            return "Whole steps" if self.workload in WHOLE_STEPS else "Norms, forward and backward"
         return "The published MiniLM" if self.workload in PUBLISHED else "Inference"
 
     def cell(self, name: str) -> str:

@@ -1,4 +1,4 @@
-"""The race's training steps: a norm's forward and backward pass, through `torch.compile`."""
+"""The race's steps through `torch.compile`: forward and backward, of a norm or of a whole model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +6,17 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Step:
+class NormStep:
     """The norm and the dtypes go by PyTorch's names, so that listing steps does not import it."""
 
     norm: str
     shape: tuple[int, ...]
     dtype: str
     parameters: str
+
+    @property
+    def tolerance(self) -> float:
+        return {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}[self.dtype]
 
     def build(self, backend: str | None, *, exact: bool = False) -> Callable[[], Any]:
         """A call gives the result and each gradient. `exact` takes the same values in float64."""
@@ -36,13 +40,38 @@ class Step:
         return call
 
 
-STEPS = {
-    "train-layernorm-262144x64-f32": Step("LayerNorm", (262144, 64), "float32", "float32"),
-    "train-layernorm-4096x1024-f32": Step("LayerNorm", (4096, 1024), "float32", "float32"),
-    "train-layernorm-4097x1023-f16": Step("LayerNorm", (4097, 1023), "float16", "float16"),
-    "train-rmsnorm-4096x4096-bf16": Step("RMSNorm", (4096, 4096), "bfloat16", "bfloat16"),
-    "train-batchnorm-32x64x56x56-f32": Step("BatchNorm2d", (32, 64, 56, 56), "float32", "float32"),
-    "train-batchnorm-4x32x16x32x32-bf16": Step(
+@dataclass(frozen=True)
+class WholeStep:
+    model: str
+    # A ReLU or a maximum that rounding tips the other way changes a whole term of a gradient.
+    tolerance: float = 1e-4
+
+    def build(self, backend: str | None, *, exact: bool = False) -> Callable[[], Any]:
+        import whole_steps
+
+        if self.model == "generate":
+            return whole_steps.generation(backend)
+        return whole_steps.training(self.model, backend, exact=exact)
+
+
+WHOLE_STEPS = {
+    "step-attention-8x1024x64": WholeStep("attention"),
+    "step-conv1d-4x1024x256": WholeStep("subsampler", 1e-2),
+    "step-llama-2x512": WholeStep("llama"),
+    "step-minilm-8x64": WholeStep("minilm"),
+    "step-resnet18-8x112": WholeStep("resnet", 5e-2),
+    "step-mobilenetv2-8x112": WholeStep("mobilenet", 5e-2),
+    "step-vit-tiny-8x128": WholeStep("vit"),
+    "step-generate-distilgpt2": WholeStep("generate"),
+}
+NORM_STEPS = {
+    "train-layernorm-262144x64-f32": NormStep("LayerNorm", (262144, 64), "float32", "float32"),
+    "train-layernorm-4096x1024-f32": NormStep("LayerNorm", (4096, 1024), "float32", "float32"),
+    "train-layernorm-4097x1023-f16": NormStep("LayerNorm", (4097, 1023), "float16", "float16"),
+    "train-rmsnorm-4096x4096-bf16": NormStep("RMSNorm", (4096, 4096), "bfloat16", "bfloat16"),
+    "train-batchnorm-32x64x56x56-f32": NormStep("BatchNorm2d", (32, 64, 56, 56), "float32", "float32"),
+    "train-batchnorm-4x32x16x32x32-bf16": NormStep(
         "BatchNorm3d", (4, 32, 16, 32, 32), "bfloat16", "float32"
     ),
 }
+STEPS: dict[str, NormStep | WholeStep] = {**NORM_STEPS, **WHOLE_STEPS}

@@ -49,10 +49,8 @@ pub(crate) fn keeps_order(op: &Op) -> bool {
 pub(crate) fn own_site(graph: &Graph, value: Value) -> Site {
     let node = graph.node(value);
     match (&node.op, Rows::of(graph, node)) {
-        (Op::Matmul | Op::Attention { .. } | Op::Cumsum { .. } | Op::Scatter { .. }, _) => {
-            Site::Epilogue(value)
-        }
-        (op, _) if op.has_windows() || matches!(op, Op::Result { .. }) => Site::Epilogue(value),
+        (Op::Cumsum { .. } | Op::Scatter { .. }, _) => Site::Epilogue(value),
+        (op, _) if op.is_contraction() || op.has_windows() => Site::Epilogue(value),
         (Op::Quantize { axis, .. }, _) => {
             Site::Blocks(Rows::to_quantize(&graph.ty(node.args[0]).shape, *axis))
         }

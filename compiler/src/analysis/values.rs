@@ -45,7 +45,9 @@ pub(crate) fn further_results(graph: &Graph) -> Vec<Vec<Value>> {
     for value in graph.values() {
         let Node { op, args, .. } = graph.node(value);
         match op {
-            Op::Attention { .. } => _ = firsts.insert((op, args), value),
+            Op::Attention { .. } | Op::AttentionGradient { .. } => {
+                _ = firsts.insert((op, args), value)
+            }
             Op::Result { of, .. } if let Some(first) = firsts.get(&(of, args)) => {
                 further[first.index()].push(value)
             }

@@ -171,7 +171,9 @@ impl OpCost {
         let count = node.ty.count().expected().max(1.0);
         let (arithmetic, operands) = match node.op {
             Op::Matmul => matmul(graph, node, machine),
-            Op::Attention { .. } => attention(graph, node, &machine.rates),
+            Op::Attention { .. } | Op::AttentionGradient { .. } => {
+                attention(graph, node, &machine.rates)
+            }
             _ if let Some(windows) = Windows::of(graph, node) => {
                 sliding(graph, node, &windows, machine)
             }
@@ -234,16 +236,24 @@ fn matmul(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Eva
 
 fn attention(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluated>) {
     let args = types(graph, node);
-    let scores =
-        Size::product(&node.ty.shape[..node.ty.rank() - 1]).expected() * from_end(args[1], 2);
+    // The gradient has one more matrix, and packs each both ways.
+    let (count, packings) =
+        if matches!(node.op, Op::Attention { .. }) { (3, 1.0) } else { (4, 2.0) };
+    let (matrices, mask) = args.split_at(count);
+    let scores = Size::product(&node.ty.shape[..node.ty.rank() - 1]).expected()
+        * from_end(matrices[count - 1], 2);
     let mut operands =
-        args[..3].iter().map(|ty| packed(ty, ty.count().expected(), rates)).collect_vec();
-    if let Some(mask) = args.get(3) {
+        matrices.iter().map(|ty| packed(ty, packings * ty.count().expected(), rates)).collect_vec();
+    let copied: f64 = operands.iter().map(|(evaluations, _)| evaluations).sum();
+    if let [mask] = mask {
         operands.push((scores, Reading::Apart(Directions::in_order(mask))));
     }
+    let is_causal = matches!(
+        node.op,
+        Op::Attention { causal: true, .. } | Op::AttentionGradient { causal: true, .. }
+    );
+    let computed = if is_causal { scores / 2.0 } else { scores };
     let products = summing_flops(&node.op, &args, &node.ty).expected();
-    let computed = products / 2.0 / (from_end(args[0], 1) + from_end(args[2], 1)).max(1.0);
-    let copied: f64 = args[..3].iter().map(|ty| ty.count().expected()).sum();
     (Arithmetic { products, rest: 2.0 * (computed * SOFTMAX + copied * product::COPY) }, operands)
 }
 

@@ -46,6 +46,13 @@ pub(crate) fn summing_flops(op: &Op, args: &[&Type], result: &Type) -> Size {
             let scores = Size::product(&result.shape[..result.rank() - 1]) * from_end(args[1], 2);
             scores * (from_end(args[0], 1) + from_end(args[2], 1)) * if *causal { 1 } else { 2 }
         }
+        // Three products are along the depth of the keys, and two along that of the values.
+        Op::AttentionGradient { causal, .. } => {
+            let scores = Size::product(&result.shape[..result.rank() - 1]) * from_end(args[2], 2);
+            scores
+                * (from_end(args[2], 1) * 3 + from_end(args[3], 1) * 2)
+                * if *causal { 1 } else { 2 }
+        }
         Op::Conv { .. } => result.count() * filter(0) * 2,
         Op::ConvTranspose { .. } => args[0].count() * filter(0) * 2,
         Op::ChannelsLast(conv) => match **conv {

@@ -132,9 +132,10 @@ fn work(graph: &Graph, node: &Node) -> usize {
                 / windows.outputs.expected().min(windows.channels.expected()).max(1.0);
             count.max(products).max(entries)
         }
-        Op::Attention { .. } | Op::Result { .. } => {
+        Op::Attention { .. } | Op::AttentionGradient { .. } | Op::Result { .. } => {
+            let keys = args[2];
             let queries = Size::product(&args[0].shape[..args[0].rank() - 1]);
-            let scores = queries * &args[1].shape[args[1].rank() - 2];
+            let scores = queries * &keys.shape[keys.rank() - 2];
             products + scores.expected() * OPS_PER_SCORE
         }
         _ => count.max(flops),

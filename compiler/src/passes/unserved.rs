@@ -22,7 +22,10 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
     let is_unserved = |value: Value| {
         let node = source.node(value);
         let Some(windows) = Windows::of(source, node) else {
-            return matches!(node.op, Op::Result { .. }) && !stored_beside.contains(&value);
+            // A gradient's kernel stores what it sums, so it needs the type of those sums.
+            let is_half = node.ty.dtype != node.ty.dtype.widened();
+            return node.op.differentiated_attention().is_some() && (machine.is_gpu() || is_half)
+                || matches!(node.op, Op::Result { .. }) && !stored_beside.contains(&value);
         };
         let has_constant_filters =
             node.args.get(1).is_some_and(|&filters| constant(source, filters).is_some());

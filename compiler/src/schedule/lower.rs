@@ -34,7 +34,10 @@ pub(super) fn lowered(body: &Graph, method: Option<Method>) -> Result<Graph> {
             (Some(windows), Some(Method::Elementwise)) => tap_by_tap(graph, node, &windows, args),
             (Some(_), _) => Ok(graph.copy(node, args)),
             _ if !node.op.is_named()
-                || matches!(node.op.plain(), Op::Attention { .. } | Op::Resize { .. }) =>
+                || matches!(
+                    node.op.plain(),
+                    Op::Attention { .. } | Op::AttentionGradient { .. } | Op::Resize { .. }
+                ) =>
             {
                 Ok(graph.copy(node, args))
             }

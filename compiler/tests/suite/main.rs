@@ -1,6 +1,7 @@
 //! One binary, because each links LLVM.
 
 mod artifacts;
+mod attention_gradients;
 mod borrowed;
 mod broadcasts;
 mod calls;

@@ -44,6 +44,12 @@ impl Graph {
         self.0.label(name);
     }
 
+    /// The policy of the contractions that are added from now on.
+    fn precision(&mut self, policy: Option<&str>) -> PyResult<()> {
+        self.0.precision(policy.map(str::parse).transpose().map_err(error)?);
+        Ok(())
+    }
+
     fn input(&mut self, name: &str, dtype: &str, shape: Vec<Dim>) -> PyResult<Typed> {
         let ty = Type::new(dtype.parse().map_err(error)?, shape.into_iter().map(|size| size.0));
         let value = self.0.input(name, ty);

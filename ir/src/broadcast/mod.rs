@@ -71,6 +71,11 @@ fn target(op: &Op, args: &[&Type], position: usize) -> Option<Vec<Size>> {
         |operand: usize, back: usize| args.get(operand)?.shape.iter().nth_back(back).cloned();
     match op {
         Op::Result { of, .. } => target(of, args, position),
+        _ if let Some(attention) = op.differentiated_attention() => target(
+            &attention,
+            args.get(1..).filter(|args| !args.is_empty())?,
+            position.checked_sub(1)?,
+        ),
         Op::Binary(_) | Op::Select | Op::RandomBits => Some(common(0)),
         Op::Broadcast { shape } => Some(shape.clone()),
         Op::Attention { .. } if position == 3 => {

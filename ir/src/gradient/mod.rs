@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. `docs/gradients.md` says what it gives; `rules.rs` leads to each
 //! op's rule.
 
+mod attention;
 mod elementwise;
 mod marks;
 mod movement;
@@ -16,6 +17,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::suggestion;
 use crate::{Graph, GraphError, Node, Op, Size, Value, unique_names};
+pub(crate) use attention::attention_gradients;
 use rules::Step;
 use term::{Tape, Term};
 
@@ -24,6 +26,7 @@ type Result<T> = std::result::Result<T, GraphError>;
 /// `source`, with an input `grad_Y` for each float output and an output `grad_X` for each of `wrt`.
 pub fn differentiate(source: &Graph, wrt: &[&str]) -> Result<Graph> {
     source.verify()?;
+    let source = &source.without_attention_gradients()?;
     let variables = variables(source, wrt)?;
     let mut graph = source.clone();
     let seeds = add_seeds(&mut graph)?;

@@ -1,13 +1,11 @@
-//! Gradients of matmul and attention.
+//! Gradients of matmul.
 
 use itertools::{Itertools, chain};
 
 use super::Step;
-use super::reduction::through_softmax;
 use super::term::{Term, stretched_axes};
-use crate::Binary::Ne;
 use crate::op::broadcast_shapes;
-use crate::{DType, Float, NanRows, Op, Reduction, Size};
+use crate::{Op, Size};
 
 impl<'t> Step<'t> {
     pub(super) fn matmul(&self) -> Term<'t> {
@@ -31,71 +29,6 @@ impl<'t> Step<'t> {
         };
         gradient.reshape(self.args[self.operand].shape())
     }
-
-    /// The weights are computed again, since the forward kernel never stores them.
-    pub(super) fn attention(&self, scale: Option<Float>, causal: bool, nan: NanRows) -> Term<'t> {
-        let args = self.args.iter().map(|arg| arg.wide()).collect_vec();
-        let q = args[0];
-        let k = args[1];
-        let v = args[2];
-        let dy = self.dy.wide();
-        let values = args.iter().map(|arg| arg.value).collect_vec();
-        let [scores, scale] = q.expanding(|e| e.scores(&values, scale, causal));
-        let weights = attention_weights(scores, nan);
-        if self.operand == 2 {
-            return summed_product(weights.transposed(), dy, &v.shape());
-        }
-
-        let d_weights = summed_product(dy, v.transposed(), &weights.shape());
-        let mut d_scores = through_softmax(weights, d_weights, weights.rank().saturating_sub(1));
-        // A hidden score has no gradient. Its zero weight sees to that, unless the row is NaN.
-        if nan == NanRows::Keep {
-            let triangle = if causal {
-                Some(q.expanding(|e| Ok([e.lower_triangle(scores.value)?]))[0])
-            } else {
-                None
-            };
-            let mask = args.get(3).copied().filter(|mask| mask.dtype() == DType::Bool);
-            d_scores = chain(triangle, mask).fold(d_scores, Term::only_if);
-        }
-        match self.operand {
-            0 => summed_product(d_scores, k, &q.shape()) * scale,
-            1 => summed_product(d_scores.transposed(), q, &k.shape()) * scale,
-            _ => d_scores,
-        }
-    }
-
-    /// Of attention's second result, whose slope by each score is that score's weight.
-    pub(super) fn log_sum_exp(&self, attention: &Op) -> Option<Term<'t>> {
-        let &Op::Attention { scale, causal, .. } = attention else {
-            unreachable!("{} has one result", attention.name())
-        };
-        let args = self.args.iter().map(|arg| arg.wide()).collect_vec();
-        let q = args[0];
-        let k = args[1];
-        let values = args.iter().map(|arg| arg.value).collect_vec();
-        let [scores, scale] = q.expanding(|e| e.scores(&values, scale, causal));
-        let dy = self.dy.reshape([self.dy.shape(), vec![1.into()]].concat());
-        let d_scores = attention_weights(scores, NanRows::ZeroMasked) * dy;
-        match self.operand {
-            0 => Some(summed_product(d_scores, k, &q.shape()) * scale),
-            1 => Some(summed_product(d_scores.transposed(), q, &k.shape()) * scale),
-            2 => None,
-            _ => Some(d_scores),
-        }
-    }
-}
-
-/// A dropped row never reaches the softmax, whose NaNs would spoil the second derivatives.
-fn attention_weights(scores: Term<'_>, nan_rows: NanRows) -> Term<'_> {
-    let axis = scores.rank().saturating_sub(1);
-    let peak = scores.reduce(Reduction::Max, &[axis]);
-    let is_dropped = match nan_rows {
-        NanRows::Keep => return scores.map(Op::Softmax { axis }),
-        NanRows::ZeroMasked => peak.equals(f64::NEG_INFINITY),
-        NanRows::ZeroAll => (peak * 0.0).binary(Ne, 0.0),
-    };
-    is_dropped.select(0.0, is_dropped.select(0.0, scores).map(Op::Softmax { axis }))
 }
 
 /// The product of two batches of matrices, summed to `shape`. The batch axes that are summed join

@@ -20,7 +20,10 @@ impl<'t> Step<'t> {
             Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
             Op::Argmax { .. } | Op::Argmin { .. } | Op::StopGradient | Op::Upstream => return None,
             Op::RandomBits => return None,
-            Op::WithGradient | Op::Quantize { .. } | Op::Dequantize { .. } => {
+            Op::WithGradient
+            | Op::Quantize { .. }
+            | Op::Dequantize { .. }
+            | Op::AttentionGradient { .. } => {
                 unreachable!("the sweep sees to {}", op.name())
             }
             Op::Unary(op) => self.unary(op)?,
@@ -55,7 +58,7 @@ impl<'t> Step<'t> {
                 self.activation(op)
             }
             Op::Softmax { axis } => self.softmax(axis),
-            Op::Attention { scale, causal, nan_rows } => self.attention(scale, causal, nan_rows),
+            Op::Attention { .. } => self.attention(op),
             Op::LayerNorm { .. }
             | Op::RmsNorm { .. }
             | Op::GroupNorm { .. }

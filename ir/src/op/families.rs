@@ -29,7 +29,11 @@ impl Op {
 
     /// Whether a precision policy rounds its operands.
     pub fn is_contraction(&self) -> bool {
-        self.is_convolution() || matches!(self.plain(), Self::Matmul | Self::Attention { .. })
+        self.is_convolution()
+            || matches!(
+                self.plain(),
+                Self::Matmul | Self::Attention { .. } | Self::AttentionGradient { .. }
+            )
     }
 
     /// Whether it is a convolution, transposed or not, in either layout.
@@ -54,6 +58,7 @@ impl Op {
                     | Self::LayerNorm { .. }
                     | Self::RmsNorm { .. }
                     | Self::Attention { .. }
+                    | Self::AttentionGradient { .. }
                     | Self::Resize { .. }
                     | Self::Result { .. }
             )

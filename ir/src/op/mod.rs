@@ -186,6 +186,16 @@ pub enum Op {
         #[serde(default)]
         nan_rows: NanRows,
     },
+    /// `(dy, q, k, v)` or `(dy, q, k, v, mask)`: the gradients of that `Attention` by `q`, `k` and `v`,
+    /// for each matrix of its batch.
+    AttentionGradient {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        scale: Option<Float>,
+        #[serde(default)]
+        causal: bool,
+        #[serde(default)]
+        nan_rows: NanRows,
+    },
     /// The i64 position of the first greatest entry, or of the last. NaN is greatest.
     Argmax {
         axis: usize,
@@ -360,9 +370,26 @@ impl Op {
     /// An op for each of its results, in order. Attention's second is the log-sum-exp of each
     /// query's scores.
     pub fn results(&self) -> Vec<Op> {
-        let count = if matches!(self, Self::Attention { .. }) { 2 } else { 1 };
+        let count = match self {
+            Self::Attention { .. } => 2,
+            Self::AttentionGradient { .. } => 3,
+            _ => 1,
+        };
         let further = (1..count).map(|position| Self::Result { of: self.clone().into(), position });
         std::iter::once(self.clone()).chain(further).collect()
+    }
+
+    /// Which of its op's results it is.
+    pub fn position(&self) -> usize {
+        if let Self::Result { position, .. } = self { *position } else { 0 }
+    }
+
+    /// The attention whose gradients this op gives, if it gives any.
+    pub fn differentiated_attention(&self) -> Option<Op> {
+        let &Self::AttentionGradient { scale, causal, nan_rows } = self.plain() else {
+            return None;
+        };
+        Some(Self::Attention { scale, causal, nan_rows })
     }
 
     /// The op that this one is a form or a further result of, or else itself.

@@ -44,6 +44,7 @@ pub(super) fn schedule(
         return match node.op {
             Op::Matmul => contraction::schedule(task, value),
             Op::Attention { .. } => attention::schedule(task, value).into(),
+            Op::AttentionGradient { .. } => attention::gradient(task, value),
             Op::Cumsum { axis, reverse } => scan::schedule(task, value, axis, reverse).into(),
             Op::Scatter { axis, update } => scatter::schedule(task, value, axis, update).into(),
             _ if let Some(windows) = Windows::of(body, node) => match method {

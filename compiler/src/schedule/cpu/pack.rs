@@ -50,7 +50,7 @@ impl<'b> Emitter<'b> {
     }
 
     /// The columns of a square that starts at `column` of a matrix with a row for each lane.
-    fn turn(&self, matrix: Matrix<'b>, column: Val<'b>) -> Vec<Val<'b>> {
+    pub(super) fn turn(&self, matrix: Matrix<'b>, column: Val<'b>) -> Vec<Val<'b>> {
         let line = |line: i64| matrix.start.at(column).at(matrix.stride * line).load(self.lanes);
         Val::transpose((0..self.lanes as i64).map(line).collect())
     }

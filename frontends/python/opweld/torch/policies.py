@@ -1,13 +1,12 @@
 """Precision policies for single ops, `op:NAME=POLICY`.
 
-NAME is that of a node in AOTAutograd's graph. One `torch.compile` may give many of opweld's graphs:
-for each graph break, for each pass, and for each run of ops between fallbacks. The compiler refuses
-a name that its graph lacks, so the nodes are marked here, and each graph is told only of its own.
+NAME is that of a node in AOTAutograd's graph. The nodes are marked here, and the products that
+each is lowered to get the policy as their own.
 """
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import fx
 
@@ -17,11 +16,6 @@ from .._native import Error, Graph
 _PRODUCT = re.compile(
     r"(mm|bmm|addmm|baddbmm|_scaled_mm|convolution|_scaled_dot_product_\w+_attention(_for_cpu)?"
     r"|_native_multi_head_attention|_transformer_encoder_layer_fwd)(_backward)?(_\d+)?"
-)
-# In a graph's text, a contraction that a policy can round. Its name is its node's, maybe numbered.
-_CONTRACTION = re.compile(
-    r"^ *(?P<name>(?P<node>\w+)(\.\d+)?) = (matmul|conv|attention)\(.*# (f32|f16|bf16)\[",
-    re.MULTILINE,
 )
 _MARK = "opweld_policy"
 
@@ -42,6 +36,8 @@ def split(precision: str | Sequence[str] | None) -> tuple[list[str], dict[str, s
                 f"`{setting}` names no product; expected a name from the ATen graph, such as"
                 " addmm, mm_1 or convolution_2"
             )
+        # An unknown policy is refused now, and not taken for an op that has to fall back.
+        Graph("").precision(policy)
         by_name[name] = policy
     return general, by_name
 
@@ -70,13 +66,6 @@ def mark(graph: fx.Graph, by_name: Mapping[str, str]) -> None:
             warnings.warn(message, stacklevel=1)
 
 
-def of_marked(nodes: Iterable[fx.Node], graph: Graph) -> list[str]:
-    """The compiler's settings for the graph that these nodes were lowered to."""
-    marked = {node.name: node.meta[_MARK] for node in nodes if _MARK in node.meta}
-    if not marked:
-        return []
-    return [
-        f"op:{found['name']}={marked[found['node']]}"
-        for found in _CONTRACTION.finditer(str(graph))
-        if found["node"] in marked
-    ]
+def of(node: fx.Node) -> str | None:
+    policy: str | None = node.meta.get(_MARK)
+    return policy

@@ -68,16 +68,14 @@ class Runner:
         graph: _native.Graph,
         device: torch.device,
         settings: Settings,
-        op_policies: Sequence[str] = (),
         hints: Mapping[str, int] | None = None,
     ) -> None:
-        """`op_policies` are `op:NAME=POLICY`, with the graph's own names."""
         precision = settings.precision or permitted_precision(device)
         is_interpreted = settings.backend == "interp"
         self._settings = _settings.Settings(
             target=listed(None if is_interpreted else _target(device)),
             backend=listed(settings.backend),
-            precision=[*listed(precision), *op_policies],
+            precision=listed(precision),
             tolerance=settings.tolerance,
             hint=list((hints or {}).items()),
             tune=bool(settings.tune),

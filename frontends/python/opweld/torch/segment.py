@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from .._native import Size
+from . import policies
 from .builder import Type, UnsupportedError, Value, inverse, product
 from .layout import memory_order
 from .ops import LOWERINGS, VIEWS, Context, Scalar, operands
@@ -64,6 +65,7 @@ class Segment:
         types = [self._type(x) if isinstance(x, torch.Tensor) else None for x in examples]
         args = [self._argument(arg) for arg in operands(node).values()]
         self.g.graph.label(node.name)
+        self.g.graph.precision(policies.of(node))
         self.g.results, self.g.device = types, self.device or self.g.device
         results = LOWERINGS[node.target](self.g, *args)
         if not several:

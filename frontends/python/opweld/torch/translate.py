@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Error
-from . import fallback, layout, policies
+from . import fallback, layout
 from .builder import UnsupportedError, inverse
 from .layout import memory_order
 from .ops import LOWERINGS
@@ -206,10 +206,7 @@ class _Translator:
             return
         stored = [value.permute(memory_order(node.meta["val"])) for node, value in values]
         graph = segment.g.finish(stored)
-        op_policies = policies.of_marked(segment.computed, graph)
-        runner = Runner(
-            graph, segment.device, self.settings, op_policies, self.symbols.hints(graph.symbols())
-        )
+        runner = Runner(graph, segment.device, self.settings, self.symbols.hints(graph.symbols()))
 
         inputs = tuple(self.input(segment, name) for name in runner.inputs)
         into = tuple(self.destination(tensor) for tensor in segment.updates)

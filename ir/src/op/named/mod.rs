@@ -17,6 +17,7 @@ pub(crate) use window::{Steps, step_at};
 
 use super::Binary::{Div, Eq, Max, Ne, Or};
 use super::{Op, Reduction};
+use crate::gradient::attention_gradients;
 use crate::{DType, Graph, GraphError, Size, Type, Value};
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
@@ -81,6 +82,9 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         Op::Attention { scale, causal, nan_rows } => e.attention(&args, scale, causal, nan_rows),
         Op::Result { ref of, .. } if let Op::Attention { scale, causal, .. } = **of => {
             e.log_sum_exp(&args, scale, causal, shape)
+        }
+        _ if let Some(attention) = op.differentiated_attention() => {
+            Ok(attention_gradients(e.graph, &attention, &args)?[op.position()])
         }
         _ => unreachable!("{} is not a named op", op.name()),
     }?;

@@ -70,6 +70,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         Op::FrozenBatchNorm { .. } => 3..=5,
         Op::Conv { .. } | Op::ConvTranspose { .. } => 2..=3,
         Op::Attention { .. } => 3..=4,
+        Op::AttentionGradient { .. } => 4..=5,
         Op::Concat { .. } => 1..=usize::MAX,
         Op::WithGradient => 2..=usize::MAX,
         _ => 1..=1,
@@ -215,6 +216,7 @@ impl Rules<'_> {
                 }
                 Ok(args[0].clone())
             }
+            Op::AttentionGradient { .. } => self.attention_gradient(op, 0),
             Op::Attention { scale, .. } => {
                 scale.map_or(Ok(()), |scale| finite("scale", scale.get()))?;
                 self.attention()

@@ -55,9 +55,26 @@ impl Rules<'_> {
         if !(1..of.results().len()).contains(&position) {
             return Err(format!("there is no further result {position}"));
         }
-        // Attention's log-sum-exp is the only one.
+        if let Op::AttentionGradient { .. } = of {
+            return self.attention_gradient(of, position);
+        }
+        // Attention's log-sum-exp is the only other.
         let Type { dtype, shape } = self.result(of)?;
         Ok(Type::new(dtype.widened(), shape[..shape.len() - 1].to_vec()))
+    }
+
+    /// By attention's operand at `position`.
+    pub(super) fn attention_gradient(&mut self, op: &Op, position: usize) -> Result<Type> {
+        let (&dy, args) = self.args.split_first().expect("its arity was checked");
+        let attention = op.differentiated_attention().expect("it is attention's gradient");
+        let mut y = Rules { args, conditions: Vec::new() }.result(&attention)?;
+        if *dy != y {
+            return Err(format!("expected the gradient of a {y} first, but found {dy}"));
+        }
+        let operand = &args[position].shape;
+        y.shape.truncate(y.rank() - 2);
+        y.shape.extend_from_slice(&operand[operand.len() - 2..]);
+        Ok(y)
     }
 
     pub(super) fn attention(&self) -> Result<Type> {

@@ -14,6 +14,7 @@
 //!     for each query: divide its sums by the total of its weights; run the epilogue
 //! ```
 
+mod gradient;
 mod products;
 mod single;
 mod softmax;
@@ -28,6 +29,7 @@ use super::tile::Tile;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
 use crate::schedule::{Skeleton, Stage, Task};
+pub(super) use gradient::schedule as gradient;
 
 /// The keys in a block. A tile's scores for them stay in the first-level cache.
 const KEYS: i64 = 384;

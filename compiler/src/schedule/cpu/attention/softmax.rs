@@ -1,12 +1,20 @@
 //! The online softmax. Each query keeps the greatest score so far, and its sums are scaled down
 //! whenever that rises.
 
-use opweld_ir::NanRows;
 use opweld_ir::kernel::{Scalar, UnaryOp, Val};
+use opweld_ir::{NanRows, Size};
 
 use super::{Attention, ScoreTile, Scratch};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Spread;
+
+/// What multiplies the scores: `given`, or else one over the root of the depth.
+pub(super) fn scale<'b>(cx: &Emitter<'b>, given: Option<f64>, depth: &Size, of: Scalar) -> Val<'b> {
+    match given {
+        Some(scale) => cx.b.float(of, scale),
+        None => cx.b.float(of, 1.0) / cx.size(depth).max(1).to(of).unary(UnaryOp::Sqrt),
+    }
+}
 
 impl Attention<'_> {
     /// Also leaves each row's greatest score in `shifts`.
@@ -18,11 +26,7 @@ impl Attention<'_> {
     ) {
         let b = cx.b;
         let hidden = cx.b.float(self.held(), f64::NEG_INFINITY);
-        let default_scale = || {
-            b.float(self.held(), 1.0)
-                / cx.size(self.depth).max(1).to(self.held()).unary(UnaryOp::Sqrt)
-        };
-        let scale = self.scale.map_or_else(default_scale, |scale| b.float(self.held(), scale));
+        let scale = scale(cx, self.scale, self.depth, self.held());
         b.repeat(0, score_tile.rows, 1, |row| {
             let peak = b.variable(hidden.splat(cx.lanes));
             let query = score_tile.query + row;
