@@ -13,6 +13,7 @@ use crate::options::Options;
 use crate::options::Tuning;
 use crate::passes::canonical::separate_outputs;
 use crate::passes::concat::split_long_concats;
+use crate::passes::crop::crop_early;
 use crate::passes::fold::fold;
 use crate::passes::gemv::sum_along_rows;
 use crate::passes::layout::choose_layouts;
@@ -49,6 +50,7 @@ pub(crate) fn lower_for(
         return Err(Error::NeedsLlvm(target));
     }
     let passes: &[(bool, Pass)] = &[
+        (fuses, &crop_early),
         (fuses, &|graph| fold(&choose_layouts(graph, &machine)?)),
         (fuses, &|graph| rewrite(graph, &machine.rates)),
         (true, &fold),

@@ -7,6 +7,8 @@ use opweld_ir::{DType, Graph, Node, Op, Reduction, Size};
 pub(crate) enum Kind {
     Convolution,
     Transposed,
+    /// Its slides are those of the convolution whose filters these are.
+    FilterGradient,
     Pool(Reduction),
 }
 
@@ -64,6 +66,9 @@ impl Windows {
             Op::ConvTranspose { strides, dilations, groups, crops } => {
                 Some(Self::of_convolution(graph, node, [strides, dilations], *groups, crops))
             }
+            Op::ConvFilterGradient { window, strides, dilations, groups } => {
+                Some(Self::of_filter_gradient(graph, node, window, [strides, dilations], *groups))
+            }
             Op::MaxPool { window, strides, dilations } => {
                 Some(Self::of_pool(graph, node, Reduction::Max, window, [strides, dilations]))
             }
@@ -109,6 +114,36 @@ impl Windows {
             channels: if is_transposed { summed.floor_div(groups) } else { summed.clone() },
             outputs: if is_transposed { outputs.clone() } else { outputs.floor_div(groups) },
             slides: taps.iter().enumerate().map(slide).collect(),
+        }
+    }
+
+    fn of_filter_gradient(
+        graph: &Graph,
+        node: &Node,
+        window: &[Size],
+        [strides, dilations]: [&[i64]; 2],
+        groups: i64,
+    ) -> Self {
+        let [image, dy] = [0, 1].map(|position| &graph.ty(node.args[position]).shape);
+        let is_channels_last = matches!(node.op, Op::ChannelsLast(_));
+        let (first, channels) = if is_channels_last { (1, image.len() - 1) } else { (2, 1) };
+        let slide = |(number, taps): (usize, &Size)| Slide {
+            taps: taps.clone(),
+            stride: step_at(strides, number),
+            dilation: step_at(dilations, number),
+            input: image[first + number].clone(),
+            output: dy[first + number].clone(),
+            crop: Default::default(),
+        };
+        Self {
+            kind: Kind::FilterGradient,
+            is_channels_last,
+            dtype: node.ty.dtype,
+            images: image[0].clone(),
+            groups: groups.into(),
+            channels: image[channels].floor_div(groups),
+            outputs: dy[channels].floor_div(groups),
+            slides: window.iter().enumerate().map(slide).collect(),
         }
     }
 

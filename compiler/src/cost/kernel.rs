@@ -13,7 +13,7 @@ use super::{Arithmetic, instructions, product, summing_flops};
 use crate::analysis::access::{Access, IndexMap};
 use crate::analysis::rows::Rows;
 use crate::analysis::values::{behind, constant};
-use crate::analysis::windows::Windows;
+use crate::analysis::windows::{Kind, Windows};
 use crate::target::{Machine, Rates};
 
 /// The axes that are tried for a loop's lanes: enough to reach the channels of a volume.
@@ -271,7 +271,9 @@ fn sliding(
         let directions = match (plan.method, position) {
             // It copies its band along the channels or along the lines, whichever the image lies along.
             (Method::Direct, 0) => Directions::either(ty, Access::along(&ty.shape, ty.rank() - 2)),
-            (Method::Im2col, 1) => Directions::turnable(ty, 1, &machine.rates),
+            (Method::Im2col, 1) if windows.kind != Kind::FilterGradient => {
+                Directions::turnable(ty, 1, &machine.rates)
+            }
             _ => Directions::in_order(ty),
         };
         (
@@ -305,7 +307,12 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
             Op::Quantize { .. } | Op::Scatter { .. } | Op::Result { .. } => {
                 (whole, Reading::Apart(Directions::in_order(ty)))
             }
-            Op::Unwindow { .. } => (whole, reading()),
+            // Along the lanes every entry is tried, and otherwise only those that can be in a window.
+            Op::Unwindow { axis, stride, .. } => {
+                let is_along_lanes = Size::product(&node.ty.shape[axis + 1..]) == 1;
+                let entries = from_end(ty, 1) / if is_along_lanes { 1.0 } else { stride as f64 };
+                (count * entries.ceil(), reading())
+            }
             Op::Unpad { .. } => (COPIES_PER_BORDER * count, reading()),
             Op::Resize { .. } => (args[1].shape[0].expected() * count, reading()),
             // Each element comes from one operand.

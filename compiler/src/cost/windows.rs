@@ -17,6 +17,8 @@ use crate::target::Machine;
 
 /// Finding where a run of a window starts, and whether it lies in a pad. Fitted to im2col's packing.
 const RUN: f64 = 12.0;
+/// The rows in a block of a product. Where windows are its right operand, each block packs them again.
+const BLOCK_ROWS: f64 = 192.0;
 /// Transforming one vector at one of Winograd's points, with the guard's measurements.
 const TRANSFORM: f64 = 8.0;
 /// Winograd's forms make the weights larger and the result less exact, so one has to be clearly faster.
@@ -150,8 +152,14 @@ impl<'a> Pricing<'a> {
     }
 
     fn kernels(&self) -> impl Iterator<Item = Plan> {
-        let plain = [self.im2col(), self.direct(), self.stencil(), self.elementwise()];
-        plain.into_iter().chain(FORMS.map(|form| self.winograd(form))).flatten()
+        let mut plans = Vec::new();
+        if self.windows.kind == Kind::FilterGradient {
+            plans.push(self.filter_gradient());
+        } else {
+            plans.extend([self.im2col(), self.direct(), self.stencil(), self.elementwise()]);
+            plans.extend(FORMS.map(|form| self.winograd(form)));
+        }
+        plans.into_iter().flatten()
     }
 
     /// In flops for all images.
@@ -214,9 +222,7 @@ impl<'a> Pricing<'a> {
 
     /// The filters times a column for each window. The filters are packed for each image.
     fn windows_as_columns(&self) -> Plan {
-        /// The filters in a block of rows, each of which packs the windows again.
-        const BLOCK: f64 = 192.0;
-        let blocks = (self.outputs / BLOCK).ceil();
+        let blocks = (self.outputs / BLOCK_ROWS).ceil();
         let packing = match self.across() {
             Some(across) if !self.windows.slides.iter().all(Slide::is_still) => {
                 self.packing(number(&across.output), across.stride)
@@ -243,6 +249,53 @@ impl<'a> Pricing<'a> {
             method: Method::Im2col,
             arithmetic,
             demand: [packings(self.outputs) * self.taps * self.count / self.places, 1.0],
+        }
+    }
+
+    /// The gradient of the result, turned, times a row for each window.
+    fn filter_gradient(&self) -> Option<Plan> {
+        let Windows { is_channels_last, groups, .. } = self.windows;
+        // A product with one column is a reduction.
+        if !is_channels_last || *groups != 1 || self.windows.taps() * &self.windows.channels == 1 {
+            return None;
+        }
+        let columns = self.taps * self.channels;
+        let blocks = (self.outputs / BLOCK_ROWS).ceil();
+        let gradients = self.count * self.outputs;
+        let run = match self.across() {
+            Some(across) if across.dilation == 1 => self.channels * number(&across.taps),
+            _ => self.channels,
+        };
+        let rates = &self.machine.rates;
+        let turning = rates.turning_flops(self.count, self.outputs) / rates.flops_per_instruction();
+        let arithmetic = Arithmetic {
+            products: gradients * self.machine.fmas_per_entry(columns),
+            rest: self.entries() * self.packing(run, 1) * blocks
+                + gradients * turning * packings(columns),
+        };
+        let demand = [blocks * self.taps * self.count / self.places, packings(columns)];
+        Some(Plan { method: Method::Im2col, arithmetic, demand })
+    }
+
+    /// As primitives, which for a depthwise convolution with its channels last are a reduction.
+    fn expanded_filter_gradient(&self) -> Arithmetic {
+        if self.windows.is_channels_last && self.windows.is_depthwise() {
+            return Arithmetic { products: 0.0, rest: self.entries() * self.tap() };
+        }
+        // The windows lie along the sum, a line at a time, so they are packed and then turned.
+        let packing = self
+            .across()
+            .map_or(GATHER, |across| self.packing(number(&across.output), across.stride));
+        let rates = &self.machine.rates;
+        let turning = rates.turning_flops(self.taps * self.channels, self.count)
+            / rates.flops_per_instruction();
+        let copying = if self.windows.is_channels_last { GATHER } else { packing + turning };
+        Arithmetic {
+            products: self.count
+                * self.groups
+                * self.outputs
+                * self.machine.fmas_per_entry(self.taps * self.channels),
+            rest: self.entries() * copying * (self.outputs / BLOCK_ROWS).ceil(),
         }
     }
 
@@ -405,7 +458,12 @@ impl<'a> Pricing<'a> {
     /// `None` for a dense convolution that has a kernel, since that is its expansion, kept together.
     fn expansion(&self) -> Option<Plan> {
         let is_channels_last = self.windows.is_channels_last;
-        let arithmetic = if self.windows.kind == Kind::Transposed {
+        let arithmetic = if self.windows.kind == Kind::FilterGradient {
+            if self.filter_gradient().is_some() {
+                return None;
+            }
+            self.expanded_filter_gradient()
+        } else if self.windows.kind == Kind::Transposed {
             // The windows are stored, and then read back to be added up.
             let terms = self.count * self.groups * self.outputs * self.taps;
             let rates = &self.machine.rates;

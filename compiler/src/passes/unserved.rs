@@ -4,7 +4,7 @@
 //! of a small image is a matmul whose windows are added up afterwards (col2im).
 
 use itertools::{Itertools, chain};
-use opweld_ir::{Binary, Graph, GraphError, Node, Op, PadMode, Size, Value, expand};
+use opweld_ir::{Binary, Graph, GraphError, Node, Op, PadMode, Reduction, Size, Value, expand};
 
 use super::fold::fold;
 use crate::analysis::values::{constant, further_results};
@@ -43,6 +43,9 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
         }
         let result = match Windows::of(source, node).filter(|windows| windows.is_channels_last) {
             Some(windows) if windows.kind == Kind::Transposed => col2im(graph, &windows, args)?,
+            Some(windows) if windows.is_depthwise() && windows.kind == Kind::FilterGradient => {
+                depthwise_filter_gradient(graph, &windows, args)?
+            }
             Some(windows) if windows.is_depthwise() => reduction(graph, node, &windows, args)?,
             _ => expand(graph, &node.op, args)?,
         };
@@ -52,20 +55,41 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
     expand_unserved(&fold(&expanded)?, machine)
 }
 
-/// A pool or a depthwise convolution with its channels last, which stay the innermost axis of its terms.
-fn reduction(graph: &mut Graph, node: &Node, windows: &Windows, args: &[Value]) -> Result {
-    let rank = node.ty.rank();
-    let count = windows.slides.len();
-    let mut shape = graph.ty(args[0]).shape.clone();
+/// The windows of an image with its channels last, as `[.., places, taps, channels]`.
+fn entries(graph: &mut Graph, windows: &Windows, image: Value) -> Result {
+    let rank = graph.ty(image).rank();
+    let mut shape = graph.ty(image).shape.clone();
     shape[rank - 1] = windows.groups.clone();
-    let mut entries = graph.add(Op::Reshape { shape }, &args[..1])?;
+    let mut entries = graph.add(Op::Reshape { shape }, &[image])?;
     for (axis, Slide { taps, stride, dilation, .. }) in
         (windows.first_axis(rank)..).zip(windows.slides.clone())
     {
         entries = graph.add(Op::Window { axis, len: taps, stride, dilation }, &[entries])?;
     }
-    let perm = chain!(0..rank - 1, rank..rank + count, [rank - 1]).collect();
-    let mut terms = graph.add(Op::Transpose { perm }, &[entries])?;
+    let perm = chain!(0..rank - 1, rank..rank + windows.slides.len(), [rank - 1]).collect();
+    graph.add(Op::Transpose { perm }, &[entries])
+}
+
+/// With the channels last, which stay the innermost axis of its terms.
+fn depthwise_filter_gradient(graph: &mut Graph, windows: &Windows, args: &[Value]) -> Result {
+    let entries = entries(graph, windows, args[0])?;
+    let places = windows.slides.len() + 1;
+    let mut shape = graph.ty(entries).shape.clone();
+    shape[places..2 * places - 1].fill(1.into());
+    let dy = graph.add(Op::Reshape { shape }, &args[1..])?;
+    let terms = graph.add(Binary::Mul, &[entries, dy])?;
+    let sums = graph.add(
+        Op::Reduce { kind: Reduction::Sum, axes: (0..places).collect(), keep: false },
+        &[terms],
+    )?;
+    graph.add(Op::Transpose { perm: chain([places - 1], 0..places - 1).collect() }, &[sums])
+}
+
+/// A pool or a depthwise convolution, likewise.
+fn reduction(graph: &mut Graph, node: &Node, windows: &Windows, args: &[Value]) -> Result {
+    let rank = node.ty.rank();
+    let count = windows.slides.len();
+    let mut terms = entries(graph, windows, args[0])?;
     if let Some(&filters) = args.get(1) {
         let shape = chain(taps(windows), [windows.groups.clone()]).collect();
         let weights = graph.add(Op::Reshape { shape }, &[filters])?;

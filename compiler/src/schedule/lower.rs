@@ -8,7 +8,7 @@ use opweld_ir::{Binary, Graph, GraphError, Node, Op, Reduction, Size, Value, exp
 
 use super::Task;
 use super::emit::checks;
-use crate::analysis::windows::{Slide, Windows};
+use crate::analysis::windows::{Kind, Slide, Windows};
 use crate::cost::windows::{Method, Operands, Plan};
 use crate::passes::canonical::deduplicated;
 
@@ -57,7 +57,14 @@ fn im2col(graph: &mut Graph, node: &Node, windows: &Windows, args: &[Value]) -> 
     let Windows { images, groups, channels, outputs, .. } = windows;
     let depth = windows.taps() * channels;
     let entries = windows_in_order(graph, windows, args[0])?;
-    let factors = if windows.is_channels_last {
+    let factors = if windows.kind == Kind::FilterGradient {
+        let terms = images * windows.outputs_per_image();
+        let dy = reshape(graph, args[1], vec![terms.clone(), outputs.clone()])?;
+        [
+            graph.add(Op::Transpose { perm: vec![1, 0] }, &[dy])?,
+            reshape(graph, entries, vec![terms, depth])?,
+        ]
+    } else if windows.is_channels_last {
         let rows =
             reshape(graph, entries, vec![images * windows.outputs_per_image(), depth.clone()])?;
         [rows, reshape(graph, args[1], vec![depth, outputs.clone()])?]

@@ -3,14 +3,13 @@
 use std::mem;
 
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
 
 use super::product::summed_product;
 use super::reduction::through_softmax;
 use super::term::{Tape, Term};
 use super::{Result, Step};
 use crate::Binary::Ne;
-use crate::{DType, Graph, NanRows, Op, Reduction, Value, expand};
+use crate::{DType, Graph, NanRows, Op, Reduction, Value};
 
 impl<'t> Step<'t> {
     pub(super) fn attention(&self, attention: &Op) -> Term<'t> {
@@ -97,28 +96,6 @@ pub(crate) fn attention_gradients(
     let gradients = gradients.map(|gradient| gradient.value);
     *graph = tape.graph.into_inner();
     tape.error.into_inner().map_or(Ok(gradients), Err)
-}
-
-impl Graph {
-    /// With each `attention_gradient` spelled as its products, which a policy can round and a rule can
-    /// differentiate.
-    pub fn without_attention_gradients(&self) -> Result<Graph> {
-        let mut expanded = FxHashMap::default();
-        self.rebuild_those(&vec![true; self.values().len()], |graph, value, args| {
-            let node = self.node(value);
-            let Some(attention) = node.op.differentiated_attention() else {
-                return Ok(graph.copy(node, args));
-            };
-            if node.ty.dtype != node.ty.dtype.widened() {
-                return expand(graph, &node.op, args);
-            }
-            let key = (node.op.plain(), args.to_vec(), node.precision);
-            if !expanded.contains_key(&key) {
-                expanded.insert(key.clone(), attention_gradients(graph, &attention, args)?);
-            }
-            Ok(expanded[&key][node.op.position()])
-        })
-    }
 }
 
 /// A dropped row never reaches the softmax, whose NaNs would spoil the second derivatives.

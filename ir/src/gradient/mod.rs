@@ -3,6 +3,7 @@
 
 mod attention;
 mod elementwise;
+mod fused;
 mod marks;
 mod movement;
 mod norm;
@@ -26,7 +27,7 @@ type Result<T> = std::result::Result<T, GraphError>;
 /// `source`, with an input `grad_Y` for each float output and an output `grad_X` for each of `wrt`.
 pub fn differentiate(source: &Graph, wrt: &[&str]) -> Result<Graph> {
     source.verify()?;
-    let source = &source.without_attention_gradients()?;
+    let source = &source.without_fused_gradients()?;
     let variables = variables(source, wrt)?;
     let mut graph = source.clone();
     let seeds = add_seeds(&mut graph)?;

@@ -23,7 +23,8 @@ impl<'t> Step<'t> {
             Op::WithGradient
             | Op::Quantize { .. }
             | Op::Dequantize { .. }
-            | Op::AttentionGradient { .. } => {
+            | Op::AttentionGradient { .. }
+            | Op::ConvFilterGradient { .. } => {
                 unreachable!("the sweep sees to {}", op.name())
             }
             Op::Unary(op) => self.unary(op)?,

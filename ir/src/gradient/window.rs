@@ -4,7 +4,6 @@ use itertools::{Itertools, chain};
 
 use super::Step;
 use super::movement::flip;
-use super::product::summed_product;
 use super::term::Term;
 use crate::Binary::Ne;
 use crate::op::{Steps, channels_first_orders, step_at};
@@ -129,7 +128,7 @@ impl<'t> Step<'t> {
     }
 }
 
-/// The gradient of filters of this shape: a product over every window of every sample.
+/// The gradient of filters of this shape.
 fn conv_filters<'t>(
     image: Term<'t>,
     dy: Term<'t>,
@@ -137,13 +136,13 @@ fn conv_filters<'t>(
     steps: Steps,
     groups: i64,
 ) -> Term<'t> {
-    let [columns] = image.expanding(|e| Ok([e.columns(image.value, &filters, steps, groups)?]));
-    let outputs = filters[0].floor_div(groups);
-    let windows = dy.shape();
-    let rows =
-        vec![windows[0].clone(), groups.into(), outputs.clone(), Size::product(&windows[2..])];
-    let shape = [groups.into(), outputs, Size::product(&filters[1..])];
-    summed_product(dy.reshape(rows), columns.transposed(), &shape).reshape(filters)
+    let gradient = Op::ConvFilterGradient {
+        window: filters[2..].to_vec(),
+        strides: steps.0.to_vec(),
+        dilations: steps.1.to_vec(),
+        groups,
+    };
+    image.with(gradient, &[dy]).reshape(filters)
 }
 
 /// True at one entry of each window, which is PyTorch's: the last NaN, or else the first maximum.

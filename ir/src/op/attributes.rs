@@ -48,7 +48,7 @@ impl Op {
         let mut op = Self::plain_from_attributes(name, attributes, rank)?;
         match layout {
             Some(_) if !op.is_convolution() => {
-                return Err(format!("{name} takes no `channels_last`; conv and conv_transpose do"));
+                return Err(format!("{name} takes no `channels_last`; the convolutions do"));
             }
             None | Some(Json::Bool(false)) => {}
             Some(Json::Bool(true)) => op = Self::ChannelsLast(op.into()),

@@ -36,9 +36,17 @@ impl Op {
             )
     }
 
-    /// Whether it is a convolution, transposed or not, in either layout.
+    /// Whether it is a convolution or either of its gradients, in either layout.
     pub fn is_convolution(&self) -> bool {
-        matches!(self.plain(), Self::Conv { .. } | Self::ConvTranspose { .. })
+        matches!(
+            self.plain(),
+            Self::Conv { .. } | Self::ConvTranspose { .. } | Self::ConvFilterGradient { .. }
+        )
+    }
+
+    /// Whether it is a gradient that has no rule of its own, and no roundings but those of its products.
+    pub fn is_fused_gradient(&self) -> bool {
+        matches!(self.plain(), Self::AttentionGradient { .. } | Self::ConvFilterGradient { .. })
     }
 
     /// Whether it is a convolution or a pool.

@@ -281,8 +281,19 @@ pub enum Op {
         #[serde(default)]
         crops: Vec<(Size, Size)>,
     },
+    /// `(x, dy)`: the gradient of the filters of that `Conv`, whose windows have the sizes `window`.
+    ConvFilterGradient {
+        window: Vec<Size>,
+        #[serde(default)]
+        strides: Vec<i64>,
+        #[serde(default)]
+        dilations: Vec<i64>,
+        #[serde(default = "one")]
+        groups: i64,
+    },
     /// That `Conv` or `ConvTranspose`, of an image and a result that have their channels last. The
     /// filters have their taps first, then the axis that is summed, and then that of the outputs.
+    /// A `ConvFilterGradient` has the second axis last in both operands and in its result.
     #[serde(skip)]
     ChannelsLast(Box<Op>),
     /// `(x, indices, weights)`: along `axis`, each entry is a weighted sum of some of `x`'s. Both tables
@@ -424,6 +435,7 @@ impl Op {
             }
             Self::Reshape { shape }
             | Self::Broadcast { shape }
+            | Self::ConvFilterGradient { window: shape, .. }
             | Self::MaxPool { window: shape, .. }
             | Self::AvgPool { window: shape, .. } => shape.iter_mut().collect(),
             Self::Slice { start, len, .. } => vec![start, len],

@@ -10,7 +10,7 @@ use super::{Mover, Result};
 pub(super) fn carried_operands<'n>(graph: &Graph, node: &'n Node) -> &'n [Value] {
     match node.op {
         _ if node.op.is_elementwise() => &node.args,
-        Op::Concat { .. } => &node.args,
+        Op::Concat { .. } | Op::ConvFilterGradient { .. } => &node.args,
         Op::Resize { axis } if axis > 1 && graph.ty(node.args[1]).rank() == 2 => &node.args[..1],
         Op::Conv { .. }
         | Op::ConvTranspose { .. }
@@ -43,15 +43,20 @@ impl Mover<'_> {
     pub(super) fn carry(&mut self, node: &Node, args: &[Value]) -> Result {
         let is_elementwise = node.op.is_elementwise();
         let rank = if is_elementwise { node.ty.rank() } else { self.graph.ty(args[0]).rank() };
-        let carried =
-            if is_elementwise || matches!(node.op, Op::Concat { .. }) { args.len() } else { 1 };
+        let carried = if is_elementwise
+            || matches!(node.op, Op::Concat { .. } | Op::ConvFilterGradient { .. })
+        {
+            args.len()
+        } else {
+            1
+        };
         let mut args = args.to_vec();
         for arg in &mut args[..carried] {
             if self.graph.ty(*arg).rank() > 0 {
                 *arg = self.channels_last(*arg, rank)?;
             }
         }
-        if node.op.is_convolution() {
+        if node.op.is_convolution() && carried == 1 {
             let [_, order] = channels_first_orders(&node.op, rank);
             args[1] = self.transpose(args[1], (0..rank).sorted_by_key(|&axis| order[axis]))?;
         }
@@ -71,7 +76,9 @@ fn moved_setting<T: Clone>(setting: &[T], still: T, rank: usize) -> Vec<T> {
 /// A reduction keeps its axes, so that the others can be put back in order.
 fn with_moved_axes(mut op: Op, rank: usize) -> Op {
     match &mut op {
-        Op::Conv { .. } | Op::ConvTranspose { .. } => return Op::ChannelsLast(op.into()),
+        Op::Conv { .. } | Op::ConvTranspose { .. } | Op::ConvFilterGradient { .. } => {
+            return Op::ChannelsLast(op.into());
+        }
         Op::MaxPool { window, strides, dilations } | Op::AvgPool { window, strides, dilations } => {
             // The first axis may be `...`, which no window can slide along.
             let skipped = usize::from(window.len() < rank);

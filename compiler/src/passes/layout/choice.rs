@@ -13,7 +13,7 @@ use super::carry::{carried_operands, has_twin};
 use super::order::{is_either_order, is_held_last, moved};
 use crate::analysis::access::Access;
 use crate::analysis::values::are_constant;
-use crate::analysis::windows::Windows;
+use crate::analysis::windows::{Kind, Windows};
 use crate::cost::windows::{Method, Operands, Plan};
 use crate::cost::{self, Work};
 use crate::target::Machine;
@@ -120,7 +120,7 @@ impl<'g> Network<'g> {
     /// With the channels first, and with them last.
     fn window_prices(&mut self, value: Value, windows: &Windows) -> [u64; 2] {
         let node = self.graph.node(value);
-        let filters = node.args.get(1);
+        let filters = node.args.get(1).filter(|_| windows.kind != Kind::FilterGradient);
         let has_constant_filters = filters.is_some_and(|filters| self.is_constant[filters.index()]);
         let operands = Operands::of(self.graph, node, self.machine, has_constant_filters, &[]);
         let [first, last] = [false, true].map(|is_channels_last| {

@@ -48,7 +48,7 @@ impl Contraction {
 impl Contractions {
     /// `source` has no gradient marks.
     pub fn of(source: &Graph, plan: &PrecisionPlan) -> Result<Self, Error> {
-        let source = &named_apart(&source.without_attention_gradients()?);
+        let source = &named_apart(&source.without_fused_gradients()?);
         let nodes = source.values().map(|value| source.node(value));
         let copies =
             nodes.filter(|node| node.op.is_contraction()).counts_by(|node| (&node.op, &node.args));

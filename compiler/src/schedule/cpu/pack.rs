@@ -4,6 +4,7 @@ use opweld_ir::kernel::{Operand, Pointer, Scalar, Val};
 use opweld_ir::{Graph, Op, Size, Value};
 
 use super::sweep::{Step, Sweep};
+use crate::analysis::values::behind;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
 use crate::schedule::emit::scalar;
@@ -114,6 +115,15 @@ impl Source<'_> {
         let last = |axes: &[Size]| axes.iter().rfind(|size| **size != 1).cloned();
         let line = last(&shape[..split]).filter(|line| self.rows.exact_div(line).is_some())?;
         Some([line, last(&shape[split..])?])
+    }
+
+    /// Whether it is a matrix of windows whose channels are last, and so in its columns.
+    fn has_a_row_for_each_window(&self, cx: &Emitter) -> bool {
+        let turned =
+            behind(cx.body, self.value, |op| matches!(op, Op::Reshape { .. } | Op::Cast { .. }));
+        let Op::Transpose { perm } = &cx.body.node(turned).op else { return false };
+        // The last axis of taps comes just before the channels.
+        perm.len() > 3 && perm[perm.len() - 2] == perm.len() - 1
     }
 
     /// `to` is where the row's first column would go. Only the `stored` lanes are written.
@@ -299,7 +309,10 @@ impl Source<'_> {
         if !self.is_better_turned(cx, &transposed) {
             cx.b.when((end - first).lt(width), || cx.clear(panel, height * width, self.scalar(cx)));
             return match window_entries(cx.body, self.value) {
-                Some(entries) if self.rows.exact_div(&entries).is_some() => {
+                Some(entries)
+                    if self.rows.exact_div(&entries).is_some()
+                        && !self.has_a_row_for_each_window(cx) =>
+                {
                     self.pack_windows(cx, to, rows, (first, end), &entries)
                 }
                 _ => {

@@ -13,7 +13,7 @@ from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._native import Error
-from . import bypass, fallback, overlap, policies, storage
+from . import bypass, fallback, overlap, policies, saved, storage
 from .decompositions import decompositions
 from .ops import operands
 from .ops.attention import drop_unread_operands
@@ -72,7 +72,9 @@ def backend(
         policies.mark(joint.graph, by_name)
         drop_unread_operands(joint.graph)
         with config.patch(cse=config.cse and not any(map(_is_unlisted_draw, joint.graph.nodes))):
-            return min_cut_rematerialization_partition(joint, *args, **keywords)
+            forward, backward = min_cut_rematerialization_partition(joint, *args, **keywords)
+        saved.keep_channels_last(forward, backward, keywords["num_fwd_outputs"])
+        return forward, backward
 
     trace = aot_autograd(
         fw_compiler=compile_forward,

@@ -72,6 +72,9 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
         Op::ConvTranspose { ref strides, ref dilations, groups, ref crops } => {
             e.conv_transpose(&args, (strides, dilations), groups, crops)
         }
+        Op::ConvFilterGradient { ref strides, ref dilations, groups, .. } => {
+            e.conv_filter_gradient(&args, (strides, dilations), groups, shape)
+        }
         Op::ChannelsLast(ref conv) => e.channels_last(conv, &args),
         Op::MaxPool { ref window, ref strides, ref dilations } => {
             e.pool(Reduction::Max, x, window, (strides, dilations))

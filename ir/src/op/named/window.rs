@@ -14,8 +14,12 @@ pub(crate) fn step_at(steps: &[i64], axis: usize) -> i64 {
     steps.get(axis).copied().unwrap_or(1)
 }
 
-/// The transposes that give `conv` its image and its filters, from those of its channels-last form.
+/// The transposes that give `conv` its two operands, from those of its channels-last form.
 pub fn channels_first_orders(conv: &Op, rank: usize) -> [Vec<usize>; 2] {
+    let image = chain([0, rank - 1], 1..rank - 1).collect();
+    if let Op::ConvFilterGradient { .. } = conv {
+        return [Vec::clone(&image), image];
+    }
     let summed = rank - 2;
     let outputs = rank - 1;
     let leading = if matches!(conv, Op::ConvTranspose { .. }) {
@@ -23,7 +27,7 @@ pub fn channels_first_orders(conv: &Op, rank: usize) -> [Vec<usize>; 2] {
     } else {
         [outputs, summed]
     };
-    [chain([0, rank - 1], 1..rank - 1).collect(), chain(leading, 0..rank - 2).collect()]
+    [image, chain(leading, 0..rank - 2).collect()]
 }
 
 impl Expansion<'_> {
@@ -119,6 +123,28 @@ impl Expansion<'_> {
         }
         let y = self.apply(Op::Pad { pads, mode: PadMode::Constant }, [y])?;
         self.with_bias(y, args.get(2))
+    }
+
+    /// For each group, a product over every window of every sample. The filters have `shape`.
+    pub(super) fn conv_filter_gradient(
+        &mut self,
+        args: &[Value],
+        steps: Steps,
+        groups: i64,
+        shape: Vec<Size>,
+    ) -> Result {
+        let columns = self.columns(args[0], &shape, steps, groups)?;
+        let [images, _, depth, places] =
+            self.shape(columns).try_into().expect("they are matrices for each sample and group");
+        let terms = &images * &places;
+        let outputs = shape[0].floor_div(groups);
+        let windows = self.apply(Op::Transpose { perm: vec![1, 0, 3, 2] }, [columns])?;
+        let windows = self.reshape(windows, vec![groups.into(), terms.clone(), depth])?;
+        let dy = self.reshape(args[1], vec![images, groups.into(), outputs.clone(), places])?;
+        let dy = self.apply(Op::Transpose { perm: vec![1, 2, 0, 3] }, [dy])?;
+        let dy = self.reshape(dy, vec![groups.into(), outputs, terms])?;
+        let product = self.apply(Op::Matmul, [dy, windows])?;
+        self.reshape(product, shape)
     }
 
     /// `conv` itself, between transposes.

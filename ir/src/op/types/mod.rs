@@ -53,6 +53,7 @@ fn arity(op: &Op) -> RangeInclusive<usize> {
         | Op::Matmul
         | Op::RandomBits
         | Op::Gather { .. }
+        | Op::ConvFilterGradient { .. }
         | Op::RunningMean { .. }
         | Op::RunningVariance { .. } => 2..=2,
         Op::Select | Op::Scatter { .. } | Op::Resize { .. } => 3..=3,
@@ -196,6 +197,9 @@ impl Rules<'_> {
             Op::Conv { strides, dilations, groups } => self.conv(strides, dilations, *groups),
             Op::ConvTranspose { strides, dilations, groups, crops } => {
                 self.conv_transpose(strides, dilations, *groups, crops)
+            }
+            Op::ConvFilterGradient { window, strides, dilations, groups } => {
+                self.conv_filter_gradient(window, strides, dilations, *groups)
             }
             Op::ChannelsLast(conv) => self.channels_last(conv),
             Op::Resize { axis } => self.resize(*axis),

@@ -54,6 +54,31 @@ impl<'a> Rules<'a> {
         Ok(ty)
     }
 
+    pub(super) fn conv_filter_gradient(
+        &mut self,
+        window: &[Size],
+        strides: &[i64],
+        dilations: &[i64],
+        groups: i64,
+    ) -> Result<Type> {
+        let [x, dy] = self.image_and_filters("[n, channels, ..] and [n, outputs, ..]")?;
+        if window.len() != x.rank() - 2 {
+            return Err(format!(
+                "expected a window of {} sizes, but found {window:?}",
+                x.rank() - 2
+            ));
+        }
+        self.divisible(&x.shape[1], groups, "channels")?;
+        self.divisible(&dy.shape[1], groups, "outputs")?;
+        let mut y = self.slide(window, strides, dilations)?;
+        y.shape[1] = dy.shape[1].clone();
+        for (own, expected) in dy.shape.iter().zip(&y.shape) {
+            self.require_equal(own, expected, || format!("the gradient of a {y}, not {dy}"))?;
+        }
+        let shape = [&[dy.shape[1].clone(), x.shape[1].floor_div(groups)], window].concat();
+        self.shaped(x.dtype, shape)
+    }
+
     /// `shapes` says what they are to be.
     fn image_and_filters(&self, shapes: &str) -> Result<[&'a Type; 2]> {
         numbers(self.args)?;
@@ -115,11 +140,13 @@ impl<'a> Rules<'a> {
 
     /// By the rule of `conv` itself, on the operands with their channels first.
     pub(super) fn channels_last(&mut self, conv: &Op) -> Result<Type> {
-        if !matches!(conv, Op::Conv { .. } | Op::ConvTranspose { .. }) {
+        if !conv.is_convolution() || conv.plain() != conv {
             return Err("only a convolution can have its channels last".into());
         }
         let [x, _] = self.image_and_filters("[n, .., channels] and [.., channels, outputs]")?;
-        indexable(self.args[1], 0)?;
+        if !conv.is_fused_gradient() {
+            indexable(self.args[1], 0)?;
+        }
         let mut args = self.args.iter().map(|&arg| arg.clone()).collect_vec();
         for (arg, perm) in args.iter_mut().zip(channels_first_orders(conv, x.rank())) {
             arg.shape = perm.iter().map(|&axis| arg.shape[axis].clone()).collect();

@@ -11,6 +11,9 @@ from ..._native import Size
 from ..builder import Shape, Value, product
 from .table import Context, lowers
 
+# Up to 3x3, the position of a maximum is found tap by tap, which works in any layout.
+_MOST_SPELLED_TAPS = 9
+
 
 def _each(given: Sequence[Any] | int, rank: int) -> list[Any]:
     """One number stands for one for each axis."""
@@ -75,6 +78,17 @@ class _Pooling(NamedTuple):
         steps = {"strides": self.strides, "dilations": self.dilations}
         return self.padded(x, fill).op(op, window=self.window, **steps)
 
+    def taps(self, x: Value, fill: float) -> list[Value]:
+        """For each entry of a window, in order, that entry of every window."""
+        taps, first = [self.padded(x, fill)], x.rank - len(self.window)
+        for axis, (length, step, _, dilation, count) in enumerate(zip(*self, strict=True), first):
+            taps = [
+                x.op("slice", axis=axis, start=tap * dilation, len=count, step=step)
+                for x in taps
+                for tap in range(length)
+            ]
+        return taps
+
     def windows(self, x: Value, fill: float) -> Value:
         x, first = self.padded(x, fill), x.rank - len(self.window)
         for number, (length, stride, _, dilation, _) in enumerate(zip(*self, strict=True)):
@@ -87,8 +101,17 @@ def _max_pool(rank: int, g: Context, x: Value, *settings: Any) -> tuple[Value, V
     lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
     greatest = pooling.pool("max_pool", x, lowest)
 
-    # PyTorch takes the last NaN, or else the first maximum: the highest of these priorities.
     plane = x.shape[-rank:]
+    if math.prod(pooling.window) <= _MOST_SPELLED_TAPS:
+        # PyTorch takes the last NaN, or else the first maximum. -1 stands for none so far.
+        chosen = g.operand(-1, torch.int64)
+        places = pooling.taps(g.iota(product(plane)).reshape(*plane), -1)
+        for entry, place in zip(pooling.taps(x, lowest), places, strict=True):
+            is_first = entry.eq(greatest) & (chosen < 0)
+            chosen = (is_first | entry.ne(entry)).select(place, chosen)
+        return greatest, chosen
+
+    # The same, as the highest of these priorities.
     offsets = pooling.windows(g.iota(product(plane)).reshape(*plane), -1)
     entries = pooling.windows(x, lowest)
     is_greatest = entries.eq(greatest.with_axes(x.rank, 0, *[1] * rank)) & (offsets >= 0)
