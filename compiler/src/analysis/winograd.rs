@@ -19,10 +19,10 @@ const INNER_TAPS: [usize; 5] = [1, 3, 4, 5, 7];
 
 /// Squares have half of f32's range. Scaled by this, they overflow for terms above 2^40, whose patches
 /// then get direct sums, and vanish only for terms below 2^-99.
-const GAIN_SCALE: f64 = (1 << 24) as f64;
+pub(crate) const GAIN_SCALE: f64 = (1 << 24) as f64;
 
 /// Whatever its weights, an input above 2^114 is to overflow its square, since it may its transform.
-const LEAST_GAIN: f64 = 1.0 / (1_u64 << 50) as f64;
+pub(crate) const LEAST_GAIN: f64 = 1.0 / (1_u64 << 50) as f64;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Form {
@@ -64,7 +64,7 @@ impl Form {
     }
 
     /// For each point, what each entry of a filter counts for. The other divisions are made here.
-    fn filter_weights(self) -> Vec<[f64; 3]> {
+    pub fn filter_weights(self) -> Vec<[f64; 3]> {
         let at_point = |point: f64| [1.0, point, point * point].map(|x| x / self.spacing(point));
         let paired = self.finite_points().skip(1).map(at_point);
         chain!([[1.0, 0.0, 0.0]], paired, [[0.0, 0.0, 1.0]]).collect()

@@ -57,6 +57,8 @@ enum Reading {
     Through(IndexMap),
     /// In a loop of its own, as when it is packed or reduced.
     Apart(Directions),
+    /// The same, for the terms of a reduction.
+    Reduced(Directions),
 }
 
 /// Where the walk is.
@@ -71,6 +73,8 @@ pub(crate) struct Cursor {
 
 #[derive(Default)]
 pub(crate) struct Tally {
+    /// Whether the kernel stores whole rows, so that its reductions go along them too.
+    stores_rows: bool,
     arithmetic: Arithmetic,
     /// For each loop, what its loads cost in each direction.
     loops: Vec<[AccessCost; DIRECTIONS]>,
@@ -104,6 +108,11 @@ impl Directions {
         Self { prepaid: rates.access(line).of_loop, ..self }
     }
 
+    fn only_in_order(mut self) -> Self {
+        self.turning[1..].fill(f64::INFINITY);
+        self
+    }
+
     /// In order, or at no cost by `other`.
     fn either(ty: &Type, other: Access) -> Self {
         let mut directions = Self::in_order(ty);
@@ -114,6 +123,10 @@ impl Directions {
 }
 
 impl Tally {
+    pub fn new(stores_rows: bool) -> Self {
+        Self { stores_rows, ..Self::default() }
+    }
+
     /// Starts a loop that evaluates so many elements.
     pub fn start(&mut self, directions: &Directions, evaluations: f64) -> Cursor {
         self.loops.push(
@@ -142,7 +155,12 @@ impl Tally {
             Reading::Through(map) => {
                 Cursor { evaluations, accesses: at.accesses.map(|access| map.apply(access)), ..at }
             }
-            Reading::Apart(directions) => self.start(directions, evaluations),
+            Reading::Reduced(directions) if self.stores_rows => {
+                self.start(&directions.only_in_order(), evaluations)
+            }
+            Reading::Apart(directions) | Reading::Reduced(directions) => {
+                self.start(directions, evaluations)
+            }
         }
     }
 
@@ -303,7 +321,7 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
         let reading =
             || IndexMap::of(graph, node, position).map_or(Reading::InStep, Reading::Through);
         match node.op {
-            Op::Reduce { .. } => (whole, Reading::Apart(reduced(graph, node, ty))),
+            Op::Reduce { .. } => (whole, Reading::Reduced(reduced(graph, node, ty))),
             Op::Quantize { .. } | Op::Scatter { .. } | Op::Result { .. } => {
                 (whole, Reading::Apart(Directions::in_order(ty)))
             }

@@ -7,6 +7,10 @@ use crate::target::Rates;
 
 /// A gather, for each lane, with the arithmetic of that lane's address.
 pub(super) const GATHER: f64 = 3.0;
+/// The same if the lanes are [`FAR`] elements apart, or more. They then span many pages,
+/// and often share a set of the cache.
+const FAR_GATHER: f64 = 10.0;
+const FAR: i64 = 256;
 /// The same if the address takes a division, as where a vector straddles several short runs.
 const DIVIDED_GATHER: f64 = 6.0;
 /// Finding where a run starts, and masking its end.
@@ -50,6 +54,9 @@ impl Rates {
                 let swept = ((self.vectors(run) + RUN) / run).min(DIVIDED_GATHER);
                 let shuffling = (self.loading(Load::of(stride)) - 1.0).max(0.0) / self.lanes;
                 AccessCost { own: shuffling * flops, of_loop: (swept - plain) * flops }
+            }
+            Access::Even { stride, .. } if stride.saturating_abs() >= FAR => {
+                AccessCost { own: (FAR_GATHER - plain) * flops, of_loop: 0.0 }
             }
             _ => AccessCost { own: (GATHER - plain) * flops, of_loop: 0.0 },
         }

@@ -21,6 +21,9 @@ const RUN: f64 = 12.0;
 const BLOCK_ROWS: f64 = 192.0;
 /// Transforming one vector at one of Winograd's points, with the guard's measurements.
 const TRANSFORM: f64 = 8.0;
+/// Transforming a vector of filters during a call takes as long as fetching so many weights. Fitted to
+/// ResNet's deepest layers, whose transformed filters are written to memory and read back.
+const FETCHES_PER_TRANSFORMED: f64 = 3.0;
 /// Winograd's forms make the weights larger and the result less exact, so one has to be clearly faster.
 const LEAST_WINOGRAD_GAIN: f64 = 1.2;
 /// The sums that keep two FMA units with a latency of four cycles busy.
@@ -154,7 +157,7 @@ impl<'a> Pricing<'a> {
     fn kernels(&self) -> impl Iterator<Item = Plan> {
         let mut plans = Vec::new();
         if self.windows.kind == Kind::FilterGradient {
-            plans.push(self.filter_gradient());
+            plans.extend([self.filter_gradient(), self.depthwise_filter_gradient()]);
         } else {
             plans.extend([self.im2col(), self.direct(), self.stencil(), self.elementwise()]);
             plans.extend(FORMS.map(|form| self.winograd(form)));
@@ -229,7 +232,11 @@ impl<'a> Pricing<'a> {
             }
             _ => self.packing(self.count, 1),
         };
-        let fmas = self.machine.fmas_per_entry(self.count) * self.with_fetching(self.count);
+        // Filters that no core's cache holds are fetched again for each image.
+        let bytes = number(&self.windows.weights()) * size_of::<f32>() as f64;
+        let are_kept = self.machine.rates.private_cache.is_none_or(|cache| bytes <= cache.bytes);
+        let uses = if are_kept { self.count } else { self.count / self.images };
+        let fmas = self.machine.fmas_per_entry(self.count) * self.with_fetching(uses);
         let products = self.groups * self.outputs * self.channels * self.taps * fmas;
         let rest = self.entries() * packing * blocks + self.copying_filters() * self.images;
         let demand =
@@ -262,19 +269,37 @@ impl<'a> Pricing<'a> {
         let columns = self.taps * self.channels;
         let blocks = (self.outputs / BLOCK_ROWS).ceil();
         let gradients = self.count * self.outputs;
-        let run = match self.across() {
-            Some(across) if across.dilation == 1 => self.channels * number(&across.taps),
-            _ => self.channels,
-        };
         let rates = &self.machine.rates;
         let turning = rates.turning_flops(self.count, self.outputs) / rates.flops_per_instruction();
         let arithmetic = Arithmetic {
             products: gradients * self.machine.fmas_per_entry(columns),
-            rest: self.entries() * self.packing(run, 1) * blocks
+            rest: self.entries() * self.packing(self.channels, 1) * blocks
                 + gradients * turning * packings(columns),
         };
         let demand = [blocks * self.taps * self.count / self.places, packings(columns)];
         Some(Plan { method: Method::Im2col, arithmetic, demand })
+    }
+
+    fn depthwise_filter_gradient(&self) -> Option<Plan> {
+        let Windows { is_channels_last, dtype, .. } = self.windows;
+        let across = self.across()?;
+        let is_served = !self.machine.is_gpu()
+            && self.windows.is_depthwise()
+            && dtype.widened() == DType::F32
+            && is_at_most(&across.taps, i64::from(i32::MAX));
+        if !is_served {
+            return None;
+        }
+        let (len, stride) = if *is_channels_last {
+            (self.groups, 1)
+        } else {
+            (number(&across.output), across.stride)
+        };
+        let each = (self.machine.rates.loading(Load::of(stride)) + 1.0) * self.vectors(len) / len;
+        let ends = if *is_channels_last { 0.0 } else { RUN / 2.0 / len };
+        let arithmetic = Arithmetic { products: 0.0, rest: self.entries() * (each + ends) };
+        let demand = [self.taps * self.count / self.places, self.taps / number(&across.taps)];
+        Some(Plan { method: Method::Stencil, arithmetic, demand })
     }
 
     /// As primitives, which for a depthwise convolution with its channels last are a reduction.
@@ -368,7 +393,6 @@ impl<'a> Pricing<'a> {
             && is_at_most(outputs, i64::from(i32::MAX))
             && slides.len() == 2
             && slides.iter().all(is_plain)
-            && self.operands.has_constant_filters
             && !self.operands.are_rounded;
         if !is_served {
             return None;
@@ -379,7 +403,13 @@ impl<'a> Pricing<'a> {
         let fmas =
             self.channels * self.machine.fmas_per_entry(self.outputs) * self.with_fetching(patches);
         let transforms = TRANSFORM * (self.vectors(self.channels) + self.vectors(self.outputs));
-        let arithmetic = Arithmetic { products: 0.0, rest: points * (fmas + transforms) };
+        let mut rest = points * (fmas + transforms);
+        if !self.operands.has_constant_filters {
+            let stored = form.matrices() as f64 * self.channels * self.vectors(self.outputs);
+            rest += stored * FETCHES_PER_TRANSFORMED * self.machine.rates.uses_per_fetch()
+                / self.images;
+        }
+        let arithmetic = Arithmetic { products: 0.0, rest };
         Some(Plan {
             method: Method::Winograd(form),
             arithmetic,
@@ -459,7 +489,7 @@ impl<'a> Pricing<'a> {
     fn expansion(&self) -> Option<Plan> {
         let is_channels_last = self.windows.is_channels_last;
         let arithmetic = if self.windows.kind == Kind::FilterGradient {
-            if self.filter_gradient().is_some() {
+            if self.kernels().next().is_some() {
                 return None;
             }
             self.expanded_filter_gradient()

@@ -125,7 +125,7 @@ impl<'e> Estimator<'e> {
             unreachable!("only a kernel is walked")
         };
         let mut kernel = Kernel { tiles: self.tiles(site), ..Kernel::default() };
-        let mut tally = Tally::default();
+        let mut tally = Tally::new(matches!(site, Site::Row(_) | Site::Within(_)));
         let facts = &self.facts[root.index()];
         let directions = if *site == Site::Aligned { &facts.as_map } else { &facts.in_order };
         let mut pending = vec![(class, 0, tally.start(directions, facts.cost.count), 1.0)];

@@ -64,9 +64,14 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
         else {
             return Ok(splitter.0.copy(node, args));
         };
-        let Some(cut) = cut(&rows, &statistics, machine) else {
+        let Some(mut cut) = cut(&rows, &statistics, machine) else {
             return Ok(splitter.0.copy(node, args));
         };
+        if let Cut::Blocks(blocks) = &mut cut
+            && !machine.is_gpu()
+        {
+            blocks.make_even();
+        }
 
         // A covariance waits for the mean in any case, and the squares can go with it.
         let is_alone =
@@ -215,6 +220,23 @@ impl Cut {
 }
 
 impl Blocks {
+    /// Takes a height that divides the lines, if one is within a factor of two. Otherwise the last block
+    /// is padded, and every load of every block is masked for that.
+    fn make_even(&mut self) {
+        let (Some(lines), Some(height)) = (self.lines.as_constant(), self.height.as_constant())
+        else {
+            return;
+        };
+        let count = lines / height;
+        let counts =
+            ((count / 2).max(2)..=(2 * count).min(lines / 2)).take(2 * MOST_BLOCKS as usize);
+        if let Some(count) =
+            counts.filter(|own| lines % own == 0).min_by_key(|own| own.abs_diff(count))
+        {
+            self.height = (lines / count).into();
+        }
+    }
+
     fn count(&self) -> Size {
         self.lines.ceil_div(&self.height)
     }

@@ -8,6 +8,7 @@ use opweld_ir::{Graph, Node, Op, Size, Type, Value};
 use petgraph::algo::dinics;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, EdgeRef};
+use rustc_hash::FxHashSet;
 
 use super::carry::{carried_operands, has_twin};
 use super::order::{is_either_order, is_held_last, moved};
@@ -66,12 +67,16 @@ impl<'g> Network<'g> {
             reads_either: vec![false; count],
         };
         let is_live = graph.liveness();
+        let windowed =
+            graph.values().map(|value| graph.node(value)).filter(|node| node.op.has_windows());
+        let images: FxHashSet<_> =
+            windowed.flat_map(|node| carried_operands(graph, node)).collect();
         for value in graph.values().filter(|value| is_live[value.index()]) {
             let node = graph.node(value);
             let leads = |&arg: &Value| {
                 let rank = graph.ty(arg).rank();
                 // With three axes, any transposed matrix would pass for an image.
-                let is_image = rank > 3 || node.op.is_compound();
+                let is_image = rank > 3 || node.op.is_compound() || images.contains(&arg);
                 // An operand that is broadcast to a higher rank no longer has its channels on axis 1.
                 rank > 2
                     && rank >= node.ty.rank()

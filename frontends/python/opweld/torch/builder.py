@@ -75,8 +75,8 @@ class Value:
         self.is_input = False
         # Whether it stands for a Python number, which counts for less in promotion.
         self.is_number = False
-        # The input that it is a transpose of, if that has two axes.
-        self.stored: Value | None = None
+        # The input that it is a transpose of, and that transpose's order.
+        self.stored: tuple[Value, list[int]] | None = None
         # What it is a broadcast of, at its own rank.
         self.repeated: Value | None = None
 
@@ -143,9 +143,10 @@ class Value:
         if list(perm) == sorted(perm):
             return self
         if self.stored is not None:
-            return self.stored
+            stored, first = self.stored
+            return stored.permute([first[axis] for axis in perm])
         result = self.op("transpose", perm=list(perm))
-        result.stored = self if self.is_input and self.rank == 2 else None
+        result.stored = (self, list(perm)) if self.is_input else None
         return result
 
     def slice(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:

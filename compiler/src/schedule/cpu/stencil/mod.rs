@@ -4,6 +4,7 @@
 //! neighbouring windows are reduced together in registers, and share their loads. The lanes lie across
 //! the channels if those are last ([`pixels`]), and otherwise along a line ([`planes`]).
 
+mod filters;
 mod pixels;
 mod planes;
 
@@ -11,6 +12,7 @@ use itertools::Itertools;
 use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{Size, Value};
 
+use crate::analysis::windows::Kind;
 use crate::analysis::windows::Windows;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::reduction::Reducer;
@@ -51,6 +53,9 @@ struct Stencil<'a> {
 }
 
 pub(super) fn schedule(task: Task, result: Value, windows: &Windows) -> Stage {
+    if windows.kind == Kind::FilterGradient {
+        return filters::schedule(task, result, windows);
+    }
     let slides = windows.slides.iter().map(|slide| Slide {
         taps: slide.taps.as_constant().expect("the method needs them to be known"),
         stride: slide.stride,

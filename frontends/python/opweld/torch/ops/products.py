@@ -13,7 +13,7 @@ def _product(a: Value, b: Value, dtype: torch.dtype) -> Value:
     # One row uses each weight once, so the weights are best read as they lie, and not packed.
     if a.shape[:-1] == (1,) and b.stored is not None:
         column = a.to(dtype).reshape(b.shape[0], 1)
-        return b.stored.to(dtype).op("matmul", column).reshape(1, b.shape[1])
+        return b.permute([1, 0]).to(dtype).op("matmul", column).reshape(1, b.shape[1])
     b = b.reshape(*a.shape[:-2], a.shape[-1], b.shape[-1])
     return a.to(dtype).op("matmul", b.to(dtype))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._native import Size
-from ..builder import Shape, Value, product
+from ..builder import Shape, Value, inverse, product
 from .table import Context, lowers
 
 # Up to 3x3, the position of a maximum is found tap by tap, which works in any layout.
@@ -120,11 +120,20 @@ def _max_pool(rank: int, g: Context, x: Value, *settings: Any) -> tuple[Value, V
 
 
 def _max_pool_backward(rank: int, g: Context, dy: Value, x: Value, *settings: Any) -> Value:
-    planes, area = product(x.shape[:-rank]), product(x.shape[-rank:])
-    starts = (g.iota(planes) * area).reshape(*x.shape[:-rank], *[1] * rank)
-    zeros = g.operand(0, dy.wide().dtype).broadcast([x.count])
-    offsets = (settings[-1] + starts).reshape(*dy.shape)
-    return zeros.op("scatter", offsets, dy.wide(), update="add").reshape(*x.shape)
+    indices, dy = settings[-1], dy.wide()
+    area = product(x.shape[-rank:])
+    zeros = g.operand(0, dy.dtype).broadcast([x.count])
+    moved = [0, *range(2, x.rank), 1]
+    if x.rank == rank + 2 and indices.stored and indices.stored[1] == inverse(moved):
+        # The indices lie with their channels last, and so do the images around them.
+        images, channels = x.shape[:2]
+        starts = (g.iota(images) * area).along(0, x.rank)
+        offsets = (indices.permute(moved) + starts) * channels + g.iota(channels)
+        sums = zeros.op("scatter", offsets, dy.permute(moved), update="add")
+        return sums.reshape(*(x.shape[axis] for axis in moved)).permute(inverse(moved))
+    starts = (g.iota(product(x.shape[:-rank])) * area).reshape(*x.shape[:-rank], *[1] * rank)
+    offsets = (indices + starts).reshape(*dy.shape)
+    return zeros.op("scatter", offsets, dy, update="add").reshape(*x.shape)
 
 
 def _avg_pool(counts: Shape, settings: Sequence[Any], x: Value) -> Value:

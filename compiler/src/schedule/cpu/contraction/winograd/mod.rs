@@ -10,6 +10,7 @@
 //! ```
 
 mod fallback;
+mod filters;
 mod guard;
 
 use itertools::{Itertools, chain};
@@ -53,7 +54,7 @@ struct Extent {
     outputs: Size,
 }
 
-/// `result` has 3x3 filters that are constants, and neither strides nor dilations.
+/// `result` has 3x3 filters, and neither strides nor dilations.
 pub(in crate::schedule::cpu) fn schedule(
     task: Task,
     result: Value,
@@ -61,9 +62,6 @@ pub(in crate::schedule::cpu) fn schedule(
     form: Form,
 ) -> Schedule {
     let node = task.body.node(result);
-    let Op::Input(filters) = task.body.node(node.args[1]).op else {
-        unreachable!("constants are loaded")
-    };
     let extent = Extent {
         images: windows.images.clone(),
         height: windows.slides[0].output.clone(),
@@ -74,8 +72,27 @@ pub(in crate::schedule::cpu) fn schedule(
     let blocking = blocking(task, form, &extent);
     let layout = Panels { width: blocking.tile.columns() as usize, rows: Rows::Transformed(form) };
     let winograd = Winograd { form, extent, image: node.args[0], result, blocking };
-    let stage = task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| winograd.emit(cx));
-    Schedule { panels: Some(PanelSource::Constant(vec![filters], layout)), ..stage.into() }
+    let lanes = task.lanes(Scalar::F32);
+    let stage = task.stage(Skeleton::Contraction, lanes, |cx| winograd.emit(cx));
+    let filters = node.args[1];
+    if let Op::Input(position) = task.body.node(filters).op
+        && task.constants[position]
+    {
+        return Schedule {
+            panels: Some(PanelSource::Constant(vec![position], layout)),
+            ..stage.into()
+        };
+    }
+    let stages = vec![
+        task.stage(Skeleton::Pack, lanes, |cx| winograd.transform_filters(cx, filters)),
+        task.stage(Skeleton::Pack, lanes, |cx| winograd.find_gains(cx)),
+        stage,
+    ];
+    Schedule {
+        stages,
+        panels: Some(PanelSource::Temporary(winograd.transformed_bytes())),
+        is_paired: false,
+    }
 }
 
 /// A block fills the second-level cache. If the filters are larger, fetching them costs more than
