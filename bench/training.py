@@ -69,7 +69,9 @@ NORM_STEPS = {
     "train-layernorm-4096x1024-f32": NormStep("LayerNorm", (4096, 1024), "float32", "float32"),
     "train-layernorm-4097x1023-f16": NormStep("LayerNorm", (4097, 1023), "float16", "float16"),
     "train-rmsnorm-4096x4096-bf16": NormStep("RMSNorm", (4096, 4096), "bfloat16", "bfloat16"),
-    "train-batchnorm-32x64x56x56-f32": NormStep("BatchNorm2d", (32, 64, 56, 56), "float32", "float32"),
+    "train-batchnorm-32x64x56x56-f32": NormStep(
+        "BatchNorm2d", (32, 64, 56, 56), "float32", "float32"
+    ),
     "train-batchnorm-4x32x16x32x32-bf16": NormStep(
         "BatchNorm3d", (4, 32, 16, 32, 32), "bfloat16", "float32"
     ),

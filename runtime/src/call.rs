@@ -199,19 +199,22 @@ impl Call<'_> {
             uses.last_read[input] >= Some(written) && overlap(&input_span(input), &own)
         });
         let launch = &program.launches[written];
-        match (rivals.at_most_one(), launch.in_place) {
-            (Ok(None), _) => true,
-            (Ok(Some(input)), Some([operand, result])) => {
-                // An update may take several launches, which then have the same buffers.
-                let later = program.launches[written..].iter();
-                let stages = later.take_while(|later| later.buffers == launch.buffers).count();
-                input_span(input) == own
-                    && uses.last_read[input] < Some(written + stages)
-                    && launch.buffers.get(result) == Some(&Place::Output(index))
-                    && launch.buffers.iter().positions(|&p| p == Place::Input(input)).eq([operand])
-            }
-            _ => false,
-        }
+        let input = match rivals.at_most_one() {
+            Ok(None) => return true,
+            Ok(Some(input)) if input_span(input) == own => input,
+            _ => return false,
+        };
+        let mut positions = launch.buffers.iter().positions(|&place| place == Place::Input(input));
+        let Some([operand, result]) = launch.in_place else {
+            return uses.last_read[input] == Some(written)
+                && positions.all(|position| launch.overwritable.contains(&position));
+        };
+        // An update may take several launches, which then have the same buffers.
+        let later = program.launches[written..].iter();
+        let stages = later.take_while(|later| later.buffers == launch.buffers).count();
+        uses.last_read[input] < Some(written + stages)
+            && launch.buffers.get(result) == Some(&Place::Output(index))
+            && positions.eq([operand])
     }
 }
 

@@ -68,6 +68,10 @@ pub struct Launch {
     /// An operand and a result, by their positions in `buffers`, that may be the same memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub in_place: Option<[usize; 2]>,
+    /// The operands, by their positions, of which each element is read once, before any result is stored
+    /// in that place. A result of the same size may lie on one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub overwritable: Vec<usize>,
     /// Whether all that it does is to copy that operand to that result.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub only_copies: bool,

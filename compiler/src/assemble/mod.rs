@@ -115,6 +115,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         traffic,
         checks,
         in_place: updated_operand(body).map(|operand| [operand, body.inputs().len()]),
+        overwritable: stage.overwritable.clone(),
         only_copies: stage.skeleton == Skeleton::Copy,
         threads: stage.kernel.block.map(|block| block.threads as u32),
         is_variant: stage.is_variant,

@@ -5,7 +5,7 @@
 //! lanes. A loop can put its lanes along one of several axes, so each is priced, and the best counts.
 
 use itertools::Itertools;
-use opweld_ir::{Graph, Node, Op, Size, Type, Value};
+use opweld_ir::{Binary, Graph, Node, Op, Size, Type, Value};
 
 use super::loads::AccessCost;
 use super::windows::{Method, Operands, Plan};
@@ -308,7 +308,11 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
     // Widening counts as part of a load, so that what is stored stays narrow for a product to take so.
     let is_widening =
         matches!(node.op, Op::Cast { to } if to != args[0].dtype && to == args[0].dtype.widened());
-    let instructions = if is_widening { 0.0 } else { instructions(&node.op) };
+    let instructions = if is_widening {
+        0.0
+    } else {
+        products_of_power(graph, node).unwrap_or(instructions(&node.op))
+    };
     let mut rest = summing_flops(&node.op, &args, &node.ty).expected() + 2.0 * instructions * count;
     if let Op::Scatter { axis, .. } = node.op
         && Size::product(&node.ty.shape[axis + 1..]) == 1
@@ -339,6 +343,16 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
         }
     };
     (Arithmetic { products: 0.0, rest }, args.iter().copied().enumerate().map(operand).collect())
+}
+
+/// A square or a cube is made by multiplying.
+fn products_of_power(graph: &Graph, node: &Node) -> Option<f64> {
+    if node.op != Binary::Pow.into() {
+        return None;
+    }
+    let exponent =
+        constant(graph, node.args[1]).filter(|exponent| exponent.count() == 1)?.to_f64()[0];
+    [2.0, 3.0].contains(&exponent).then_some(exponent - 1.0)
 }
 
 /// The lanes lie along the rows of a reduction, or across them.

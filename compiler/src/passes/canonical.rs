@@ -3,7 +3,7 @@
 
 use std::convert::Infallible;
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use opweld_ir::{
     Binary, DType, Graph, GraphError, Node, Op, PadMode, Reduction, Size, Tensor, Type, Value,
     expand,
@@ -68,6 +68,13 @@ impl Canonical<'_> {
                 let pads = pads.iter().map(|(before, after)| (-before, -after)).collect();
                 self.rewrite(&Op::Pad { pads, mode: PadMode::Constant }, args, shape)
             }
+            &Op::Unwindow { axis, stride, dilation: 1, .. }
+                if ty.shape[rank - 1] == stride
+                    && ty.dtype.is_float()
+                    && ty.shape[axis].as_constant().is_some() =>
+            {
+                self.windows_end_to_end(x, axis, shape)
+            }
             Op::Broadcast { .. } | Op::Slice { step: 1, .. } | Op::Concat { .. }
                 if ty.shape == shape =>
             {
@@ -131,6 +138,22 @@ impl Canonical<'_> {
             y = self.add(Binary::Add.into(), &[y, bias])?;
         }
         self.cast(y, dtype)
+    }
+
+    /// The adjoint of windows that neither overlap nor leave gaps only moves their entries.
+    fn windows_end_to_end(&mut self, windows: Value, axis: usize, shape: &[Size]) -> Result {
+        let own = self.graph.ty(windows).shape.clone();
+        let last = own.len() - 1;
+        let entries =
+            self.transpose(windows, chain!(0..=axis, [last], axis + 1..last).collect())?;
+        let mut joined = shape.to_vec();
+        joined[axis] = &own[axis] * &own[last];
+        let mut pads = vec![Default::default(); shape.len()];
+        pads[axis] = (0.into(), &shape[axis] - &joined[axis]);
+        let entries = self.reshape(entries, joined)?;
+        let entries = self.plus_zero(entries)?;
+        let padded = self.rewrite(&Op::Pad { pads, mode: PadMode::Constant }, &[entries], shape)?;
+        self.reshape(padded, shape.to_vec())
     }
 
     /// A sum starts from zero, so it is never -0, even if its one term is.

@@ -122,6 +122,8 @@ pub(crate) struct Stage {
     pub has_checks: bool,
     /// Whether it does the work of the stage before it, for other sizes.
     pub is_variant: bool,
+    /// The operands that a result may lie on, as [`Launch`](opweld_runtime::plan::Launch) has them.
+    pub overwritable: Vec<usize>,
 }
 
 impl Stage {

@@ -42,6 +42,17 @@ fn a_scatter_updates_its_operand_where_it_lies() {
 }
 
 #[test]
+fn a_map_updates_an_operand_that_it_reads_in_step() {
+    for shift in [0, 4] {
+        check("z = abs(x) y = neg(x)", shift, true);
+        check("y = mul(x, reduce_sum(u, axes=[0])) z = neg(u)", shift, true);
+    }
+    check("y = add(x, slice(x, axis=0, len=1)) z = neg(u)", 0, false);
+    check("y = add(x, gather(x, iota(len=n))) z = neg(u)", 0, false);
+    check("y = neg(x) z = matmul(y, x)", 0, false);
+}
+
+#[test]
 fn an_input_that_is_still_needed_is_replaced_last() {
     check("y = scatter(x, i, u) z = matmul(y, x)", 0, false);
     check("y = transpose(x, perm=[1, 0]) z = neg(u)", 0, false);

@@ -5,6 +5,7 @@ mod attention_gradients;
 mod borrowed;
 mod broadcasts;
 mod calls;
+mod conv_gradients;
 mod convolution;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod costs;

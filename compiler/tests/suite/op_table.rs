@@ -157,6 +157,7 @@ pub const PRODUCTS: &[Case] = &[
 
 #[rustfmt::skip]
 pub const WINDOWS: &[Case] = &[
+    case("x: f32[a, b, 5], d: f32[a, c, 2]", "conv_filter_gradient(x, d, window=[3], strides=[2])"),
     case("x: f32[a, b, n], w: f32[c, b, k], bias: f32[c]", "conv(x, w, bias)")
         .taking(|symbol, size| match symbol { "k" => (1..=5).contains(&size), _ => n_at_least::<2>(symbol, size) }),
     case("x: f32[a, 4, n, 4], w: f32[6, 2, 2, 3]", "conv(x, w, strides=[3, 2], dilations=[2, 1], groups=2)").taking(n_at_least::<3>),

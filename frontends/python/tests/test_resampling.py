@@ -99,3 +99,24 @@ def test_indices_that_are_expanded_pick_and_update_whole_rows():
         return [x.gather(0, index), x.scatter_add(0, index, updates)]
 
     check(moved, torch.randn(6, 20), torch.tensor([5, 0, 0, 3]), torch.randn(4, 20))
+
+
+def test_enlarging_by_repetition():
+    def resized(x):
+        return [
+            functional.interpolate(x, scale_factor=2),
+            functional.interpolate(x, size=(5, 28), mode="nearest-exact"),
+            functional.interpolate(x, scale_factor=2.1),
+        ]
+
+    for layout in torch.contiguous_format, torch.channels_last:
+        check(resized, torch.randn(2, 3, 5, 7).contiguous(memory_format=layout))
+
+
+def test_windows_are_unfolded_and_folded():
+    def moved(x):
+        settings = {"kernel_size": (3, 2), "dilation": (1, 2), "padding": 1, "stride": (2, 1)}
+        columns = functional.unfold(x, **settings)
+        return [columns, functional.fold(columns.square(), x.shape[-2:], **settings)]
+
+    check(moved, torch.randn(2, 3, 8, 9))

@@ -2,12 +2,13 @@
 
 import copy
 import os
+from functools import partial
 
 import pytest
 import torch
 from torch import distributed, nn
 
-STEPS = 50
+STEPS = 200
 
 
 class Transformer(nn.Module):
@@ -63,6 +64,65 @@ def check(kind, seed=0, wrap=lambda model: model):
 @pytest.mark.parametrize("kind", [Transformer, Convolutional])
 def test_training(kind):
     check(kind)
+
+
+class Residual(nn.Module):
+    """Its images are wide enough to be saved with their channels last."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(
+            nn.Conv2d(3, 32, 5, 2, 2), nn.BatchNorm2d(32), nn.Tanh(), nn.MaxPool2d(3, 2, 1)
+        )
+        self.inner = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.GroupNorm(8, 32), nn.SiLU())
+        self.head = nn.Sequential(
+            nn.Conv2d(32, 32, 3, 2, 1, groups=32), nn.Conv2d(32, 16, 1), nn.AvgPool2d(2)
+        )
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(x + self.inner(x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradients_of_a_convolutional_network(dynamic):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    model, x = Residual(), torch.randn(4, 3, 48, 61)
+    exact = copy.deepcopy(model).double()
+    ours = torch.compile(model, backend="opweld", dynamic=dynamic, options={"fallback": False})
+    ours(x).square().sum().backward()
+    exact(x.double()).square().sum().backward()
+    found, expected = (
+        torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (model, exact)
+    )
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
+@pytest.mark.parametrize(
+    "kind", [partial(torch.optim.AdamW, amsgrad=True), partial(torch.optim.SGD, momentum=0.9)]
+)
+def test_an_optimisers_step_with_clipping(kind):
+    def trained(wrap):
+        torch._dynamo.reset()
+        torch.manual_seed(0)
+        parameters = [nn.Parameter(torch.randn(shape)) for shape in [(40, 7), (3,), ()]]
+        optimiser = kind(parameters, lr=0.1, weight_decay=0.01, foreach=True)
+
+        @wrap
+        def step():
+            nn.utils.clip_grad_norm_(parameters, 5.0, foreach=True)
+            optimiser.step()
+
+        for _ in range(4):
+            for parameter in parameters:
+                parameter.grad = torch.randn_like(parameter)
+            step()
+        return parameters
+
+    found = trained(torch.compile(backend="opweld", options={"fallback": False}))
+    torch.testing.assert_close(found, trained(lambda step: step))
 
 
 def replica(rank, store):

@@ -4,17 +4,18 @@
 //! for each run of elements in the tiles, and each vector of it: compute and store every result
 //! ```
 
-use opweld_ir::Buffer;
+use itertools::Itertools;
 use opweld_ir::kernel::Scalar;
+use opweld_ir::{Buffer, Graph, Op, Size};
 
 use super::sweep::Sweep;
 use super::writer::{Destination, Writer};
 use crate::cost;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Spread;
+use crate::schedule::emit::passes::aligned_operands;
 use crate::schedule::emit::transpose::Turned;
 use crate::schedule::{Skeleton, Stage, Task};
-use opweld_ir::{Op, Size};
 
 /// The elements in a tile: a page of f32, and little enough to share out the smallest launch that pays.
 const TILE: i64 = 1024;
@@ -30,7 +31,8 @@ pub(super) fn schedule(task: Task) -> Stage {
         task.body.outputs().iter().all(|(_, value)| task.body.ty(*value).dtype.bytes() <= 2);
     let fills_line = is_narrow && task.machine.cpu().vector_bytes == Buffer::ALIGNMENT;
     let lanes = task.lanes(if fills_line { Scalar::I16 } else { Scalar::F32 });
-    task.stage(Skeleton::Map, lanes, |cx| {
+    let mut overwritable = Vec::new();
+    let stage = task.stage(Skeleton::Map, lanes, |cx| {
         let (sweep, cost) =
             Sweep::fitted(cx, &count, |cx, offset| cx.point(None).store_all(offset));
         if let Some(turned) = Turned::cheaper_than(cx, cost) {
@@ -50,8 +52,23 @@ pub(super) fn schedule(task: Task) -> Stage {
             cx.point(step.tail).reading_ahead()
         });
         writer.finish();
+        // A writer computes all of a vector's results before it stores any.
+        overwritable = operands_in_step(task.body);
         count.ceil_div(TILE)
-    })
+    });
+    Stage { overwritable, ..stage }
+}
+
+/// The positions of the operands that are read only where the results are at.
+fn operands_in_step(body: &Graph) -> Vec<usize> {
+    let mut is_read_elsewhere = vec![false; body.values().len()];
+    for value in body.values().rev() {
+        for &arg in &body.node(value).args {
+            let is_aligned = aligned_operands(body, value).any(|own| own == arg);
+            is_read_elsewhere[arg.index()] |= !is_aligned || is_read_elsewhere[value.index()];
+        }
+    }
+    body.inputs().iter().positions(|input| !is_read_elsewhere[input.index()]).collect()
 }
 
 /// The length of `run`, if it is so short that finding the borders of its pads and its parts would

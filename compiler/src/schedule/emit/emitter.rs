@@ -59,6 +59,7 @@ impl Task<'_> {
             speedup: 1.0,
             has_checks,
             is_variant: false,
+            overwritable: Vec::new(),
         }
     }
 }

@@ -51,6 +51,11 @@ def product(sizes: Iterable[Dim]) -> Dim:
     return math.prod(sizes)
 
 
+def channels_last(rank: int) -> list[int]:
+    """The order of axes that has an image's channels last."""
+    return [0, *range(2, rank), 1]
+
+
 def inverse(perm: Sequence[int]) -> list[int]:
     return sorted(range(len(perm)), key=perm.__getitem__)
 
@@ -148,6 +153,13 @@ class Value:
         result = self.op("transpose", perm=list(perm))
         result.stored = (self, list(perm)) if self.is_input else None
         return result
+
+    @property
+    def has_channels_last(self) -> bool:
+        """Whether it is an input that lies in memory so."""
+        return self.rank > 2 and bool(
+            self.stored and self.stored[1] == inverse(channels_last(self.rank))
+        )
 
     def slice(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Value:
         return self.op("slice", axis=axis, start=start, len=length, step=step)

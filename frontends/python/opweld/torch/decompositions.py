@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from . import foreach
 from .ops import LOWERINGS
 from .ops.sampling import BILINEAR
 
@@ -23,7 +24,7 @@ _MORE = """
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _MORE.split()])
-    table = {**_core_aten_decompositions_post_autograd(), **more}
+    table = {**_core_aten_decompositions_post_autograd(), **more, **foreach.decompositions()}
     sampler = torch.ops.aten.grid_sampler_2d.default
 
     def sample(x: torch.Tensor, grid: torch.Tensor, mode: int, *settings: Any) -> Any:

@@ -111,6 +111,23 @@ def _each(given: Any, count: int) -> Any:
     return given if given is None or isinstance(given, list | tuple) else [given] * count
 
 
+def _repeated(x: torch.Tensor, like: torch.Tensor, factors: Any) -> torch.Tensor | None:
+    """Enlarging by powers of two is a broadcast, whose gradient is a sum and no scatter.
+
+    With other factors, PyTorch's rounding of a source's position may not be a division's.
+    """
+    shape, repeated = [*x.shape[:2]], [*x.shape[:2]]
+    for axis in range(2, x.dim()):
+        old, new = x.shape[axis], like.shape[axis]
+        factor = next((own for own in (1, 2, 4, 8) if statically_known_true(new == old * own)), 0)
+        if not factor or (factors and factors[axis - 2] != factor):
+            return None
+        shape += [old, 1]
+        repeated += [old, factor]
+    y = x.reshape(shape).expand(repeated).reshape(like.shape)
+    return y.clone(memory_format=suggest_memory_format(like))
+
+
 def interpolate(
     x: torch.Tensor,
     size: int | Sequence[int] | None = None,
@@ -120,7 +137,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> torch.Tensor | None:
-    """As `functional.interpolate`, in the modes that have more than one tap."""
+    """As `functional.interpolate`, where opweld has a better way than gathers."""
     factors = _each(scale_factor, x.dim() - 2)
     settings = (
         _each(size, x.dim() - 2),
@@ -133,6 +150,8 @@ def interpolate(
     if x.dtype == torch.uint8 and x.dim() == 4 and mode in ("bilinear", "bicubic"):
         rounded: torch.Tensor = torch.ops.opweld.interpolate_uint8(x, *settings)
         return rounded
+    if mode in ("nearest", "nearest-exact") and x.requires_grad:
+        return _repeated(x, functional.interpolate(x, *settings), factors)
     if mode not in ("linear", "bilinear", "trilinear", "bicubic") or not x.is_floating_point():
         return None
 

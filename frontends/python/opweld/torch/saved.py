@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .builder import inverse
+from .builder import channels_last, inverse
 from .layout import is_dense, memory_order
 from .segment import is_view
 
@@ -65,7 +65,7 @@ def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
         order = memory_order(x)
         if _key(x.shape[axis] for axis in order) not in shapes:
             continue
-        moved = [0, *range(2, x.dim()), 1]
+        moved = channels_last(x.dim())
         with forward.graph.inserting_before(output):
             values[position] = _copied_in([order[axis] for axis in moved], node)
 
@@ -73,7 +73,9 @@ def keep_channels_last(forward: fx.GraphModule, backward: fx.GraphModule, result
         given.meta["val"] = values[position].meta["val"]
         # The copy costs nothing, unless one of PyTorch's own ops is to see its strides.
         with backward.graph.inserting_before(min(users)):
-            restored = _call(aten.permute.default, _copied_in(inverse(moved), given), inverse(order))
+            restored = _call(
+                aten.permute.default, _copied_in(inverse(moved), given), inverse(order)
+            )
         for user in users:
             user.replace_input_with(given, restored)
     output.args = (type(output.args[0])(values),)

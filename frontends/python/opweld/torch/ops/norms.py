@@ -6,7 +6,7 @@ Their statistics are spelled as that op's expansion spells them, so that one ker
 from collections.abc import Iterable
 from typing import Any
 
-from ..builder import Dim, Value
+from ..builder import Dim, Value, channels_last, inverse, product
 from .table import Context, lowers
 
 
@@ -40,9 +40,41 @@ def group_norm(
     g: Context, x: Value, weight: Value | None, bias: Value | None, *sizes: Any
 ) -> tuple[Value, ...]:
     *_, groups, eps = sizes
-    y = x.op("group_norm", *_parameters(x, weight, bias), groups=groups, eps=eps)
+    parameters = _parameters(x, weight, bias)
+    if x.has_channels_last:
+        order = channels_last(x.rank)
+        x = x.permute(order)
+        y = x.op("group_norm", *parameters, groups=groups, axis=-1, eps=eps).permute(inverse(order))
+        grouped = x.with_axes(x.rank - 1, 1, groups, x.shape[-1] // groups)
+        return y, *_statistics(grouped, [*range(1, x.rank - 1), x.rank], eps)
+    y = x.op("group_norm", *parameters, groups=groups, eps=eps)
     grouped = x.with_axes(1, 1, groups, x.shape[1] // groups)
     return y, *_statistics(grouped, range(2, grouped.rank), eps)
+
+
+@lowers("native_group_norm_backward")
+def group_norm_backward(
+    g: Context, dy: Value, x: Value, mean: Value, rstd: Value, weight: Value | None, *sizes: Any
+) -> list[Value]:
+    """By way of sums for each channel, which suit either layout."""
+    *_, groups, _ = sizes
+    images, channels = x.shape[:2]
+    width, places = channels // groups, range(2, x.rank)
+
+    def by_channel(statistic: Value) -> Value:
+        each = statistic.wide().reshape(images, groups, 1).broadcast([images, groups, width])
+        return each.reshape(images, channels, *[1] * len(places))
+
+    def group_mean(sums: Value) -> Value:
+        totals = sums.reshape(images, groups, width).reduce("sum", [2])
+        return by_channel(totals / g.operand(width * product(x.shape[2:]), totals.dtype))
+
+    dy, rstd, deviations = dy.wide(), by_channel(rstd), x.wide() - by_channel(mean)
+    sums, moments = dy.reduce("sum", places), (dy * deviations).reduce("sum", places) * rstd
+    gain = 1 if weight is None else weight.wide().along(1, x.rank)
+    slope = group_mean(moments * gain) * rstd * rstd
+    dx = dy * (rstd * gain) - deviations * slope - group_mean(sums * gain) * rstd
+    return [dx, moments.reduce("sum", [0]), sums.reduce("sum", [0])]
 
 
 @lowers("_native_batch_norm_legit.no_stats")

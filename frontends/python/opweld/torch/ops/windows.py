@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._native import Size
-from ..builder import Shape, Value, inverse, product
+from ..builder import Shape, UnsupportedError, Value, channels_last, inverse, product
 from .table import Context, lowers
 
 # Up to 3x3, the position of a maximum is found tap by tap, which works in any layout.
@@ -96,6 +96,30 @@ class _Pooling(NamedTuple):
         return x
 
 
+def _columns(settings: Sequence[Any], x: Value) -> Value:
+    """`[.., channels, taps down, taps across, places down, places across]`."""
+    window, dilations, padding, strides = (_each(given, 2) for given in settings)
+    x, first = x.pad([(amount, amount) for amount in padding]), x.rank - 2
+    for axis, (length, step, dilation) in enumerate(
+        zip(window, strides, dilations, strict=True), first
+    ):
+        x = x.op("window", axis=axis, len=length, stride=step, dilation=dilation)
+    return x.permute([*range(first), first + 2, first + 3, first, first + 1])
+
+
+@lowers("im2col")
+def im2col(g: Context, x: Value, *settings: Any) -> Value:
+    return _columns(settings, x).reshape(*g.result.shape)
+
+
+@lowers("col2im")
+def col2im(g: Context, columns: Value, _: Any, *settings: Any) -> Value:
+    if not columns.dtype.is_floating_point:
+        raise UnsupportedError(f"of {columns.dtype}")
+    image = g.operand(0, columns.dtype).broadcast(g.result.shape)
+    return g.gradients(partial(_columns, settings), [image], columns)[0]
+
+
 def _max_pool(rank: int, g: Context, x: Value, *settings: Any) -> tuple[Value, Value]:
     pooling = _Pooling.of(g.result.shape[-rank:], *settings[:-1])
     lowest = -math.inf if x.dtype.is_floating_point else torch.iinfo(x.dtype).min
@@ -123,9 +147,9 @@ def _max_pool_backward(rank: int, g: Context, dy: Value, x: Value, *settings: An
     indices, dy = settings[-1], dy.wide()
     area = product(x.shape[-rank:])
     zeros = g.operand(0, dy.dtype).broadcast([x.count])
-    moved = [0, *range(2, x.rank), 1]
-    if x.rank == rank + 2 and indices.stored and indices.stored[1] == inverse(moved):
-        # The indices lie with their channels last, and so do the images around them.
+    if x.rank == rank + 2 and indices.has_channels_last:
+        # So do the images around them.
+        moved = channels_last(x.rank)
         images, channels = x.shape[:2]
         starts = (g.iota(images) * area).along(0, x.rank)
         offsets = (indices.permute(moved) + starts) * channels + g.iota(channels)
