@@ -1,6 +1,6 @@
 """The `_foreach_` ops of optimisers, as the same op on each tensor.
 
-They exist to save launches, which fusion does better: a parameter's whole update becomes one kernel.
+They exist to save launches, which fusion does better: a parameter's update becomes one kernel.
 """
 
 from collections.abc import Callable
