@@ -42,13 +42,14 @@ pub(crate) fn is_tiled(graph: &Graph, node: &Node) -> bool {
 pub(crate) fn further_results(graph: &Graph) -> Vec<Vec<Value>> {
     let mut further = vec![Vec::new(); graph.values().len()];
     let mut firsts = FxHashMap::default();
-    for value in graph.values() {
-        let Node { op, args, .. } = graph.node(value);
+    let is_live = graph.liveness();
+    for value in graph.values().filter(|value| is_live[value.index()]) {
+        let Node { op, args, precision, .. } = graph.node(value);
         match op {
             Op::Attention { .. } | Op::AttentionGradient { .. } => {
-                _ = firsts.insert((op, args), value)
+                _ = firsts.insert((op, args, precision), value)
             }
-            Op::Result { of, .. } if let Some(first) = firsts.get(&(of, args)) => {
+            Op::Result { of, .. } if let Some(first) = firsts.get(&(of, args, precision)) => {
                 further[first.index()].push(value)
             }
             _ => {}

@@ -257,13 +257,13 @@ fn attention(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Eval
     // The gradient has one more matrix, and packs each both ways.
     let (count, packings) =
         if matches!(node.op, Op::Attention { .. }) { (3, 1.0) } else { (4, 2.0) };
-    let (matrices, mask) = args.split_at(count);
+    let (matrices, masks) = args.split_at(count);
     let scores = Size::product(&node.ty.shape[..node.ty.rank() - 1]).expected()
         * from_end(matrices[count - 1], 2);
     let mut operands =
         matrices.iter().map(|ty| packed(ty, packings * ty.count().expected(), rates)).collect_vec();
     let copied: f64 = operands.iter().map(|(evaluations, _)| evaluations).sum();
-    if let [mask] = mask {
+    for mask in masks {
         operands.push((scores, Reading::Apart(Directions::in_order(mask))));
     }
     let is_causal = matches!(

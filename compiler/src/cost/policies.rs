@@ -102,7 +102,7 @@ impl<'a> Speeds<'a> {
                 // A plan is for the expected sizes, and this is for those of the call.
                 flops * price(true).min(price(false)) / (2.0 * windows.terms().expected()).max(1.0)
             }
-            Op::Attention { .. } => flops / attention,
+            _ if node.op.is_attention() => flops / attention,
             _ if is_tiled(self.graph, node) => flops / products,
             _ => flops,
         }
@@ -114,7 +114,11 @@ impl<'a> Speeds<'a> {
         let mut bytes = 4.0 * self.number(&node.ty.count());
         let mut flops = self.flops(value, precision);
         let mut before_ns = 0.0;
-        let operands = if matches!(node.op, Op::Attention { .. }) { 3 } else { 2 };
+        let operands = match node.op {
+            Op::Attention { .. } => 3,
+            Op::AttentionGradient { .. } => 4,
+            _ => 2,
+        };
         for (position, &arg) in node.args.iter().enumerate().take(operands) {
             let ty = self.graph.ty(arg);
             let is_weight = matches!(self.graph.node(arg).op, Op::Constant(_));

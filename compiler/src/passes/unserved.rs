@@ -16,16 +16,12 @@ type Result<T = Value> = std::result::Result<T, GraphError>;
 
 /// The graph must be canonical and folded, and stays so.
 pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph> {
-    // Only a CPU's attention stores a further result, and only beside its first.
-    let stored_beside =
-        if machine.is_gpu() { Vec::new() } else { further_results(source).concat() };
+    let stored_beside = further_results(source).concat();
     let is_unserved = |value: Value| {
         let node = source.node(value);
         let Some(windows) = Windows::of(source, node) else {
-            // A gradient's kernel stores what it sums, so it needs the type of those sums.
-            let is_half = node.ty.dtype != node.ty.dtype.widened();
-            return node.op.differentiated_attention().is_some() && (machine.is_gpu() || is_half)
-                || matches!(node.op, Op::Result { .. }) && !stored_beside.contains(&value);
+            // A further result is stored only beside its op's first.
+            return matches!(node.op, Op::Result { .. }) && !stored_beside.contains(&value);
         };
         let has_constant_filters =
             node.args.get(1).is_some_and(|&filters| constant(source, filters).is_some());

@@ -1,8 +1,9 @@
 //! Attention's backward pass as one kernel.
 
-use opweld::{Graph, Tensor, differentiate};
+use itertools::{Itertools, iproduct};
+use opweld::{Graph, Options, Precision, Target, Tensor, differentiate, explain};
 
-use crate::harness::{check, compare, inputs, kinds, modules, parse};
+use crate::harness::{check, compare, inputs, modules, parse};
 
 fn graph(ports: &str, dy: &str, operands: &str) -> String {
     format!(
@@ -46,6 +47,20 @@ fn masks_and_keys_that_heads_share() {
 }
 
 #[test]
+fn dropout_and_the_gradient_of_a_mask() {
+    for (dtype, settings) in [("f32", ""), ("f64", ", causal=true"), ("bf16", ", causal=true")] {
+        let text = format!(
+            "graph g(q: {dtype}[2, s, 8], k: {dtype}[2, t, 8], v: {dtype}[2, t, 4], m: {dtype}[s, t],
+                     keep: bool[2, s, t], dy: {dtype}[2, s, 4]) -> (y, dq, dk, dv, ds) {{
+                y = attention(q, k, v, m, keep{settings})
+                dq, dk, dv, ds = attention_gradient(dy, q, k, v, m, keep{settings})
+            }}"
+        );
+        check(&text, &[[1, 5], [3, 0], [210, 70]]);
+    }
+}
+
+#[test]
 fn other_dtypes_and_operands_that_lie_across() {
     for dtype in ["f64", "bf16"] {
         let ports = format!("q: {dtype}[20, s], k: {dtype}[20, t], v: {dtype}[t, 3]");
@@ -70,15 +85,35 @@ fn a_row_that_a_finite_mask_hides_has_even_weights() {
     assert_eq!(compiled[0].1.run(&Vec::from_iter(&inputs)).unwrap()[2].to_f64(), [0.5; 4]);
 }
 
+/// The kinds of launch that compute `op`, on each kind of machine and under each kind of policy.
+fn kinds_with(graph: &Graph, op: &str) -> Vec<String> {
+    let targets = [Target::X86_64V3, Target::X86_64V4, Target::Sm90];
+    let launches =
+        iproduct!(targets, [Precision::Fp32, Precision::Bf32]).flat_map(|(target, policy)| {
+            explain(graph, &Options::default().target(target).precision(policy)).unwrap().launches
+        });
+    let computing = launches.filter(|launch| launch.computes.iter().any(|own| own == op));
+    computing.map(|launch| launch.kind).unique().collect()
+}
+
 #[test]
 fn differentiating_attention_stores_no_scores() {
-    let forward: Graph = parse(
+    let forward = parse(
         "graph g(q: bf16[8, 999, 64], k: bf16[8, 999, 64], v: bf16[8, 999, 64]) -> (y) { y = attention(q, k, v, causal=true) }",
     );
     let both = differentiate(&forward, &["q", "k", "v"]).unwrap();
-    let kinds = kinds(&both);
-    assert_eq!(
-        kinds.iter().filter(|kind| *kind != "map").collect::<Vec<_>>(),
-        ["attention", "attention"]
+    assert_eq!(kinds_with(&both, "attention_gradient"), ["attention"]);
+    assert_eq!(kinds_with(&both, "matmul"), [""; 0]);
+}
+
+#[test]
+fn the_weights_to_drop_are_drawn_where_they_are_used() {
+    let graph = parse(
+        "graph g(x: f32[8, 999, 64], dy: f32[8, 999, 64], seed: u64[]) -> (dq, dk, dv) {
+            bits = random_bits(seed, cast(iota(len=7984008), to=u64))
+            keep = reshape(gt(bits, seed), shape=[8, 999, 999])
+            dq, dk, dv = attention_gradient(dy, x, x, x, constant(bool[], [true]), keep)
+        }",
     );
+    assert_eq!(kinds_with(&graph, "random_bits"), ["attention"]);
 }

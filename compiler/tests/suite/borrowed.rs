@@ -10,6 +10,11 @@ use crate::harness::{assert_close, inputs, modules, parse};
 
 /// Writes `y` over `x`, which lies `shift` bytes past a cache line, and checks `y` and `z`.
 fn check(body: &str, shift: usize, is_direct: bool) {
+    check_both(body, shift, [is_direct; 2]);
+}
+
+/// The same, where it matters whether the graph is fused, which is the first case, or not.
+fn check_both(body: &str, shift: usize, are_direct: [bool; 2]) {
     let graph = parse(&format!(
         "graph f(x: f32[n, n], u: f32[2, n]) -> (y, z) {{ i = constant(i64[2], [5, -1]) {body} }}"
     ));
@@ -23,6 +28,7 @@ fn check(body: &str, shift: usize, is_direct: bool) {
         let outputs = [x[shift..].as_mut_ptr(), z.as_mut_ptr()]
             .map(|start| Destination { start, is_fresh: false });
         let addresses = [outputs[0].start, tensors[1].bytes().as_ptr()];
+        let is_direct = are_direct[usize::from(name.ends_with("unfused"))];
         assert_eq!(call.is_direct(0, outputs[0], &addresses), is_direct, "{name}: {body}");
         // SAFETY: the buffers have the prepared sizes.
         unsafe { call.run(&addresses, &outputs) }.unwrap();
@@ -47,8 +53,9 @@ fn a_map_updates_an_operand_that_it_reads_in_step() {
         check("z = abs(x) y = neg(x)", shift, true);
         check("y = mul(x, reduce_sum(u, axes=[0])) z = neg(u)", shift, true);
     }
-    check("y = add(x, slice(x, axis=0, len=1)) z = neg(u)", 0, false);
-    check("y = add(x, gather(x, iota(len=n))) z = neg(u)", 0, false);
+    // Unfused, the other read is a launch of its own, which is over by then.
+    check_both("y = add(x, slice(x, axis=0, len=1)) z = neg(u)", 0, [false, true]);
+    check_both("y = add(x, gather(x, iota(len=n))) z = neg(u)", 0, [false, true]);
     check("y = neg(x) z = matmul(y, x)", 0, false);
 }
 

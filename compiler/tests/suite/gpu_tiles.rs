@@ -182,6 +182,40 @@ fn attention_over_many_tiles_of_queries_and_keys() {
 }
 
 #[test]
+fn attentions_gradient_over_many_tiles_of_queries_and_keys() {
+    for (dtype, depth, width, rest) in [
+        (DType::BF16, 64, 64, ", causal=true"),
+        (DType::BF16, 128, 24, ", mask, keep"),
+        (DType::F16, 40, 128, ""),
+        (DType::F32, 33, 20, ", mask, keep, causal=true"),
+        (DType::F32, 128, 8, ", keep, nan_rows=keep"),
+    ] {
+        let graph = parse(&format!(
+            "graph g(q: {dtype}[2, s, {depth}], k: {dtype}[1, t, {depth}], v: {dtype}[2, t, {width}],
+                     mask: {dtype}[s, t], keep: bool[2, s, t], dy: {dtype}[2, s, {width}]) -> (dq, dk, dv, ds) {{
+                dq, dk, dv, ds = attention_gradient(dy, q, k, v{rest}) }}"
+        ));
+        let subject = Subject::new(graph, Target::Sm90);
+        for sizes in [[139, 75], [33, 130]] {
+            let inputs = inputs(&subject.graph, &sizes);
+            let inputs = Vec::from_iter(&inputs);
+            let found = subject.module.run(&inputs).unwrap();
+            assert_eq!(subject.gpu.take_log().launches.len(), 2);
+            for (found, expected) in found.iter().zip(interpret(&subject.graph, &inputs).unwrap()) {
+                // Two half floats hold 16 bits of each weight.
+                let norm = |numbers: Vec<f64>| numbers.iter().map(|x| x * x).sum::<f64>().sqrt();
+                let gaps = std::iter::zip(found.to_f64(), expected.to_f64()).map(|(a, b)| a - b);
+                let error = norm(gaps.collect()) / norm(expected.to_f64());
+                assert!(
+                    error < 2f64.powi(-16),
+                    "{error:e} for {dtype}, {depth}{rest} at {sizes:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
 fn attention_stores_no_scores_whatever_its_head_sizes() {
     for dtype in [DType::F16, DType::F32] {
         let graph = parse(&format!(

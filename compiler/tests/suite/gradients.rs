@@ -202,13 +202,13 @@ fn a_bad_request_says_what_to_ask_instead() {
 }
 
 #[test]
-fn a_strided_convolution_goes_back_as_a_transposed_one_and_a_product() {
+fn a_strided_convolution_goes_back_as_its_two_gradients() {
     let graph = parse(
         "graph g(x: f32[n, 4, 9, 9], w: f32[6, 2, 3, 3]) -> (y) { y = conv(x, w, strides=[2, 2], groups=2) }",
     );
     let backward = with_gradients(&graph);
     assert_eq!(
-        ["conv", "conv_transpose", "matmul", "unwindow", "reduce_sum"]
+        ["conv", "conv_transpose", "conv_filter_gradient", "unwindow", "reduce_sum"]
             .map(|op| count(&backward, op)),
         [1, 1, 1, 0, 0]
     );

@@ -152,6 +152,7 @@ pub const PRODUCTS: &[Case] = &[
     case("q: f32[a, b, c], k: f32[a, n, c], v: f32[a, n, k], m: f32[b, n]",
         "add(attention(q, k, v, m), reshape(cast(exp(attention(q, k, v, m, result=1)), to=f32), shape=[a, b, 1]))"),
     case("q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3]", "exp(attention(q, k, v, causal=true, result=1))"),
+    case("q: f32[a, b, 4], k: f32[n, 4], v: f32[n, 3], m: f32[b, n], r: bool[a, b, n]", "attention(q, k, v, m, r)"),
     case("d: f32[a, b, 3], q: f32[b, 4], k: f32[n, 4], v: f32[a, n, 3]", "attention_gradient(d, q, k, v, causal=true, result=1)"),
 ];
 

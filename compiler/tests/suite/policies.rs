@@ -141,10 +141,10 @@ fn a_gradient_has_its_ops_policy_and_kind_even_once_it_is_stored() {
         .for_kind(OpKind::Convolution, Fp8);
     for graph in [parse(&graph.to_string()), Graph::from_json(&graph.to_json()).unwrap(), graph] {
         let found = policies(&graph, plan.clone());
-        for (op, policy) in [("c", "fp8"), ("att", "mxfp8"), ("own", "tf32")] {
+        for (op, policy, count) in [("c", "fp8", 3), ("att", "mxfp8", 2), ("own", "tf32", 3)] {
             let own = found.iter().filter(|line| line.starts_with(op)).collect_vec();
             assert!(
-                own.len() >= 3 && own.iter().all(|line| line.ends_with(&format!(" {policy}"))),
+                own.len() == count && own.iter().all(|line| line.ends_with(&format!(" {policy}"))),
                 "{found:?}"
             );
         }

@@ -8,22 +8,12 @@ import warnings
 import opweld
 import pytest
 import torch
+from compiling import compiled, fresh  # noqa: F401  (a fixture)
 from opweld.torch import runner, translate, version
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-
-
-def compiled(function, dynamic=None, **options):
-    options = {"fallback": False, **options}
-    return torch.compile(function, backend="opweld", dynamic=dynamic, options=options)
 
 
 def compiles():

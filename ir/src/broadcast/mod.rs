@@ -78,7 +78,7 @@ fn target(op: &Op, args: &[&Type], position: usize) -> Option<Vec<Size>> {
         ),
         Op::Binary(_) | Op::Select | Op::RandomBits => Some(common(0)),
         Op::Broadcast { shape } => Some(shape.clone()),
-        Op::Attention { .. } if position == 3 => {
+        Op::Attention { .. } if position >= 3 => {
             Some([common(2), vec![along(0, 1)?, along(1, 1)?]].concat())
         }
         Op::Matmul => {

@@ -16,13 +16,10 @@ impl<'t> Step<'t> {
         let &Op::Attention { scale, causal, nan_rows } = attention else {
             unreachable!("the rule is attention's")
         };
-        let args = self.args.iter().map(|arg| arg.wide()).collect_vec();
-        let results = Op::AttentionGradient { scale, causal, nan_rows }.results();
-        match results.into_iter().nth(self.operand) {
-            Some(gradient) => self.dy.wide().with(gradient, &args),
-            // A mask's gradient is that of the scores.
-            None => Backward::of(attention, self.dy.wide(), &args).d_scores,
-        }
+        // A float mask is added to the scores, and so has their gradient.
+        let gradient =
+            Op::AttentionGradient { scale, causal, nan_rows }.results().swap_remove(self.operand);
+        self.dy.with(gradient, &self.args)
     }
 
     /// Of attention's second result, whose slope by each score is that score's weight.
@@ -61,7 +58,8 @@ impl<'t> Backward<'t> {
         let values = args.iter().map(|arg| arg.value).collect_vec();
         let [scores, scale] = dy.expanding(|e| e.scores(&values, scale, causal));
         let weights = attention_weights(scores, nan_rows);
-        let d_weights = dy.with(Op::Matmul, &[args[2].transposed()]);
+        let kept = |term: Term<'t>| args.get(4).map_or(term, |&keep| term.only_if(keep));
+        let d_weights = kept(dy.with(Op::Matmul, &[args[2].transposed()]));
         let mut d_scores = through_softmax(weights, d_weights, d_weights.rank().saturating_sub(1));
         // A hidden score has no gradient. Its zero weight sees to that, unless the row is NaN.
         if nan_rows == NanRows::Keep {
@@ -73,25 +71,26 @@ impl<'t> Backward<'t> {
                 d_scores = d_scores.only_if(mask);
             }
         }
-        Self { weights, d_scores, scale }
+        Self { weights: kept(weights), d_scores, scale }
     }
 }
 
-/// The expansion of `attention_gradient`: all its results, from operands that are no half floats.
+/// The expansion of `attention_gradient`: all its results.
 pub(crate) fn attention_gradients(
     graph: &mut Graph,
     attention: &Op,
     args: &[Value],
-) -> Result<[Value; 3]> {
+) -> Result<[Value; 4]> {
     let tape =
         Tape { graph: mem::replace(graph, Graph::new("")).into(), error: Default::default() };
-    let terms = args.iter().map(|&arg| tape.term(arg)).collect_vec();
+    let terms = args.iter().map(|&arg| tape.term(arg).wide()).collect_vec();
     let [dy, q, k] = [terms[0], terms[1], terms[2]];
     let Backward { weights, d_scores, scale } = Backward::of(attention, dy, &terms[1..]);
     let gradients = [
         d_scores.with(Op::Matmul, &[k]) * scale,
         d_scores.transposed().with(Op::Matmul, &[q]) * scale,
         weights.transposed().with(Op::Matmul, &[dy]),
+        d_scores,
     ];
     let gradients = gradients.map(|gradient| gradient.value);
     *graph = tape.graph.into_inner();

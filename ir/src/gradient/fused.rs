@@ -6,20 +6,31 @@ use super::{Result, attention_gradients};
 use crate::{Graph, Op, expand};
 
 impl Graph {
-    /// With each [fused gradient](Op::is_fused_gradient) as products, which a policy can round and a
-    /// rule can differentiate.
-    pub fn without_fused_gradients(&self) -> Result<Graph> {
+    /// With each `conv_filter_gradient` as a product, which a policy can round along its own axis.
+    pub fn without_filter_gradients(&self) -> Result<Graph> {
+        let graph =
+            self.rebuild_those(&vec![true; self.values().len()], |graph, value, args| {
+                let node = self.node(value);
+                if node.op.is_filter_gradient() {
+                    expand(graph, &node.op, args)
+                } else {
+                    Ok(graph.copy(node, args))
+                }
+            })?;
+        // One that had its channels last has become one that has them first.
+        let is_left = |value| matches!(graph.node(value).op, Op::ConvFilterGradient { .. });
+        if graph.values().any(is_left) { graph.without_filter_gradients() } else { Ok(graph) }
+    }
+
+    /// The same for `attention_gradient` too. Neither has a gradient rule of its own.
+    pub(super) fn without_fused_gradients(&self) -> Result<Graph> {
+        // The results of one op share their weights.
         let mut expanded = FxHashMap::default();
         let graph =
             self.rebuild_those(&vec![true; self.values().len()], |graph, value, args| {
                 let node = self.node(value);
-                if !node.op.is_fused_gradient() {
+                let Some(attention) = node.op.differentiated_attention() else {
                     return Ok(graph.copy(node, args));
-                }
-                // The three results of attention's share their weights, unless each is rounded.
-                let is_wide = node.ty.dtype == node.ty.dtype.widened();
-                let Some(attention) = node.op.differentiated_attention().filter(|_| is_wide) else {
-                    return expand(graph, &node.op, args);
                 };
                 let key = (node.op.plain(), args.to_vec(), node.precision);
                 if !expanded.contains_key(&key) {
@@ -27,8 +38,6 @@ impl Graph {
                 }
                 Ok(expanded[&key][node.op.position()])
             })?;
-        // One that had its channels last has become one that has them first.
-        let is_left = |value| matches!(graph.node(value).op, Op::ConvFilterGradient { .. });
-        if graph.values().any(is_left) { graph.without_fused_gradients() } else { Ok(graph) }
+        graph.without_filter_gradients()
     }
 }

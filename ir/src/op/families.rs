@@ -29,11 +29,7 @@ impl Op {
 
     /// Whether a precision policy rounds its operands.
     pub fn is_contraction(&self) -> bool {
-        self.is_convolution()
-            || matches!(
-                self.plain(),
-                Self::Matmul | Self::Attention { .. } | Self::AttentionGradient { .. }
-            )
+        self.is_convolution() || self.is_attention() || *self == Self::Matmul
     }
 
     /// Whether it is a convolution or either of its gradients, in either layout.
@@ -44,9 +40,14 @@ impl Op {
         )
     }
 
-    /// Whether it is a gradient that has no rule of its own, and no roundings but those of its products.
-    pub fn is_fused_gradient(&self) -> bool {
-        matches!(self.plain(), Self::AttentionGradient { .. } | Self::ConvFilterGradient { .. })
+    /// Whether it is the gradient of a convolution's filters, in either layout.
+    pub fn is_filter_gradient(&self) -> bool {
+        matches!(self.plain(), Self::ConvFilterGradient { .. })
+    }
+
+    /// Whether it is a result of attention or of its gradient.
+    pub fn is_attention(&self) -> bool {
+        matches!(self.plain(), Self::Attention { .. } | Self::AttentionGradient { .. })
     }
 
     /// Whether it is a convolution or a pool.

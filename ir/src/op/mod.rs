@@ -177,7 +177,8 @@ pub enum Op {
         axis: usize,
         eps: Float,
     },
-    /// `(q, k, v)` or `(q, k, v, mask)`. The scale defaults to 1 / sqrt(depth).
+    /// `(q, k, v)`, then perhaps a `mask` of the scores, and then perhaps which weights to `keep`, for
+    /// dropout. The scale defaults to 1 / sqrt(depth).
     Attention {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         scale: Option<Float>,
@@ -186,8 +187,8 @@ pub enum Op {
         #[serde(default)]
         nan_rows: NanRows,
     },
-    /// `(dy, q, k, v)` or `(dy, q, k, v, mask)`: the gradients of that `Attention` by `q`, `k` and `v`,
-    /// for each matrix of its batch.
+    /// `dy`, then an `Attention`'s operands: its gradients by `q`, `k`, `v` and the scores, for each matrix
+    /// of its batch. Those of half floats are f32.
     AttentionGradient {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         scale: Option<Float>,
@@ -383,7 +384,7 @@ impl Op {
     pub fn results(&self) -> Vec<Op> {
         let count = match self {
             Self::Attention { .. } => 2,
-            Self::AttentionGradient { .. } => 3,
+            Self::AttentionGradient { .. } => 4,
             _ => 1,
         };
         let further = (1..count).map(|position| Self::Result { of: self.clone().into(), position });

@@ -65,7 +65,7 @@ impl<'f> Builder<'f> {
         {
             let further =
                 self.further_results(*first).map_err(|error| self.error(&call.span, error))?;
-            results.extend(further.into_iter().map(Operand::Value));
+            results.extend(further.into_iter().take(names.len() - 1).map(Operand::Value));
         }
         if results.len() != names.len() {
             let span = names[0].span.start..names[names.len() - 1].span.end;

@@ -8,7 +8,7 @@ use opweld_runtime::Target;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{OpKind, PrecisionPlan};
-use crate::analysis::values::is_tiled;
+use crate::analysis::values::{further_results, is_tiled};
 use crate::error::Error;
 use crate::error::PrecisionError;
 use crate::passes::fold::fold;
@@ -48,7 +48,7 @@ impl Contraction {
 impl Contractions {
     /// `source` has no gradient marks.
     pub fn of(source: &Graph, plan: &PrecisionPlan) -> Result<Self, Error> {
-        let source = &named_apart(&source.without_fused_gradients()?);
+        let source = &named_apart(&source.without_filter_gradients()?);
         let nodes = source.values().map(|value| source.node(value));
         let copies =
             nodes.filter(|node| node.op.is_contraction()).counts_by(|node| (&node.op, &node.args));
@@ -60,8 +60,11 @@ impl Contractions {
         let graph = put_back(source, &fold(&recognised)?, &sealed);
 
         let live = graph.liveness();
+        // They have the policy of their op's first result.
+        let further: FxHashSet<_> = further_results(&graph).into_iter().flatten().collect();
         let found = graph
             .values()
+            .filter(|value| !further.contains(value))
             .filter(|&value| live[value.index()] && is_rounded(&graph, graph.node(value)))
             .collect_vec();
         let kinds: FxHashMap<_, _> = found
@@ -132,7 +135,7 @@ fn is_rounded(graph: &Graph, node: &Node) -> bool {
 fn kind_of(op: &Op) -> OpKind {
     match op.plain() {
         Op::Conv { .. } | Op::ConvTranspose { .. } => OpKind::Convolution,
-        Op::Attention { .. } => OpKind::Attention,
+        Op::Attention { .. } | Op::AttentionGradient { .. } => OpKind::Attention,
         _ => OpKind::Matmul,
     }
 }

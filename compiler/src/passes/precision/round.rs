@@ -1,6 +1,6 @@
 //! Spells each policy as the ops that round a contraction's operands.
 
-use itertools::Itertools;
+use itertools::{Itertools, chain};
 use opweld_ir::{
     Binary, DType, Format, Graph, GraphError, Node, Op, Part, Precision, ScaleRule, Size, Type,
     Unary, Value,
@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Contraction, Contractions};
 use crate::analysis::exact::fits_bf16;
-use crate::analysis::values::behind;
+use crate::analysis::values::{behind, further_results};
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
 
@@ -57,7 +57,12 @@ fn rebuild(
     new_input: Option<&str>,
     change: impl Fn(&mut Graph, usize, Value, Along) -> Result,
 ) -> Result<Graph> {
-    let numbers: FxHashMap<_, _> = numbers.map(|number| (all[number].value, number)).collect();
+    let further = further_results(source);
+    let results = |number: usize| {
+        let first = all[number].value;
+        chain([first], further[first.index()].clone()).map(move |value| (value, number))
+    };
+    let numbers: FxHashMap<_, _> = numbers.flat_map(results).collect();
     let mut graph = Graph::new(source.name());
     let live = source.liveness();
     let mut new: FxHashMap<_, _> =
@@ -103,6 +108,9 @@ fn along(op: &Op, position: usize, operand: &Type) -> Option<Along> {
     match (op.plain(), position) {
         (Op::Matmul, 0) | (Op::Attention { .. }, 0 | 1) => from_end(1),
         (Op::Matmul, 1) | (Op::Attention { .. }, 2) => from_end(2),
+        // As the forward pass rounded them, after `dy`.
+        (Op::AttentionGradient { .. }, 0..=2) => from_end(1),
+        (Op::AttentionGradient { .. }, 3) => from_end(2),
         (&(Op::Conv { groups, .. } | Op::ConvTranspose { groups, .. }), 0) => {
             Some(Along { axis: axis(1, 1), groups })
         }

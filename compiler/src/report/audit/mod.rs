@@ -94,9 +94,11 @@ fn fetch(
 /// Whether the kernel is an attention that may take tensor cores.
 fn rounds_weights(body: &Graph, Scheduled { machine, fast_math, .. }: &Scheduled) -> bool {
     let nodes = body.values().map(|value| body.node(value));
-    let mut attention = nodes.filter(|node| matches!(node.op, Op::Attention { .. }));
+    let mut attention = nodes.filter(|node| node.op.is_attention());
     machine.is_gpu()
-        && attention.any(|node| fast_math.weight_digits.is_some() || node.ty.dtype != DType::F32)
+        && attention.any(|node| {
+            fast_math.weight_digits.is_some() || body.ty(node.args[0]).dtype != DType::F32
+        })
 }
 
 fn departure(

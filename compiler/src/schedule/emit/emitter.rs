@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use itertools::Itertools;
 use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
 use opweld_ir::{Buffer, Graph, Size, Value};
 
@@ -110,6 +111,18 @@ impl<'b> Emitter<'b> {
 
     pub fn result(&self, position: usize) -> Pointer<'b> {
         self.buffer(self.body.inputs().len() + position, self.body.outputs()[position].1)
+    }
+
+    /// The positions of the results that an epilogue computes, which is all but an op's further ones.
+    pub fn epilogue_results(&self) -> Vec<usize> {
+        let ops = self.body.outputs().iter().map(|(_, value)| &self.body.node(*value).op);
+        ops.positions(|op| op.position() == 0).collect()
+    }
+
+    /// Where the skeleton is to store that further result of its op, if it is wanted.
+    pub fn further_result(&self, number: usize) -> Option<Pointer<'b>> {
+        let mut ops = self.body.outputs().iter().map(|(_, value)| &self.body.node(*value).op);
+        ops.position(|op| op.position() == number).map(|position| self.result(position))
     }
 
     pub fn panels(&self, of: Scalar) -> Pointer<'b> {

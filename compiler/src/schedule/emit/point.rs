@@ -151,7 +151,7 @@ impl<'e, 'b> Point<'e, 'b> {
     }
 
     pub fn store_all(&mut self, offset: &Size) {
-        for position in 0..self.cx.body.outputs().len() {
+        for position in self.cx.epilogue_results() {
             self.store(position, offset);
         }
     }

@@ -31,6 +31,7 @@ pub(super) fn schedule(task: Task, frame: Option<&Frame>) -> Schedule {
     let own_nest = task.body.values().find_map(|value| match task.body.node(value).op {
         Op::Matmul => Some(product::contraction(task, value)),
         Op::Attention { .. } => Some(product::attention(task, value)),
+        Op::AttentionGradient { .. } => Some(product::attention_gradient(task, value)),
         Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse)),
         Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update)),
         _ => None,

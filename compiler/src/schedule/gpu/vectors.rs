@@ -133,7 +133,7 @@ impl<'b> Emitter<'b> {
 /// Stores all the results at each point's offset, after all the loads.
 pub(super) fn store_all(cx: &Emitter, places: &mut [(Point, Size)]) {
     for (point, offset) in &mut *places {
-        for position in 0..cx.body.outputs().len() {
+        for position in cx.epilogue_results() {
             point.encoded(position, offset);
         }
     }

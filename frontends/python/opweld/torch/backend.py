@@ -13,7 +13,7 @@ from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._native import Error
-from . import bypass, fallback, overlap, policies, saved, storage
+from . import bypass, dropped_attention, fallback, overlap, policies, saved, storage
 from .decompositions import decompositions
 from .ops import operands
 from .ops.attention import drop_unread_operands
@@ -84,7 +84,7 @@ def backend(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    with keeping_whole(module):
+    with keeping_whole(module), dropped_attention.keeping_whole():
         compiled = trace(module, overlap.held_apart(example_inputs))
     return _guarded(unwrapped or compiled, module, example_inputs, updated)
 

@@ -13,22 +13,29 @@ impl Expansion<'_> {
         causal: bool,
         nan_rows: NanRows,
     ) -> Result {
-        let v = args[2];
         let [scores, _] = self.scores(args, scale, causal)?;
+        let mut weights = self.attention_weights(scores, nan_rows)?;
+        if let Some(&keep) = args.get(4) {
+            let factors = self.cast(keep, self.dtype)?;
+            weights = self.apply(Mul, [weights, factors])?;
+        }
+        self.apply(Op::Matmul, [weights, args[2]])
+    }
+
+    fn attention_weights(&mut self, scores: Value, nan_rows: NanRows) -> Result {
         let zero = self.number(0.0);
         let hidden = self.number(f64::NEG_INFINITY);
         let axis = self.graph.ty(scores).rank() - 1;
         let weights = self.softmax(scores, axis)?;
-        let dropped = match nan_rows {
-            NanRows::Keep => return self.apply(Op::Matmul, [weights, v]),
+        let is_zeroed = match nan_rows {
+            NanRows::Keep => return Ok(weights),
             NanRows::ZeroAll => self.apply(Ne, [weights, weights])?,
             NanRows::ZeroMasked => {
                 let peak = self.reduce(Reduction::Max, scores, vec![axis])?;
                 self.apply(Eq, [peak, hidden])?
             }
         };
-        let weights = self.apply(Op::Select, [dropped, zero, weights])?;
-        self.apply(Op::Matmul, [weights, v])
+        self.apply(Op::Select, [is_zeroed, zero, weights])
     }
 
     /// Of each query's scores, which is `-inf` if all are hidden. The result has `shape`.

@@ -63,7 +63,7 @@ impl Rules<'_> {
         Ok(Type::new(dtype.widened(), shape[..shape.len() - 1].to_vec()))
     }
 
-    /// By attention's operand at `position`.
+    /// By attention's operand at `position`, or in the mask's place by the scores.
     pub(super) fn attention_gradient(&mut self, op: &Op, position: usize) -> Result<Type> {
         let (&dy, args) = self.args.split_first().expect("its arity was checked");
         let attention = op.differentiated_attention().expect("it is attention's gradient");
@@ -71,10 +71,13 @@ impl Rules<'_> {
         if *dy != y {
             return Err(format!("expected the gradient of a {y} first, but found {dy}"));
         }
-        let operand = &args[position].shape;
+        let rows = |operand: &Type| operand.shape[operand.rank() - 2].clone();
+        let matrix = match args[..3].get(position) {
+            Some(operand) => operand.shape[operand.rank() - 2..].to_vec(),
+            None => vec![rows(args[0]), rows(args[1])],
+        };
         y.shape.truncate(y.rank() - 2);
-        y.shape.extend_from_slice(&operand[operand.len() - 2..]);
-        Ok(y)
+        Ok(Type::new(y.dtype.widened(), [y.shape, matrix].concat()))
     }
 
     pub(super) fn attention(&self) -> Result<Type> {
@@ -98,6 +101,11 @@ impl Rules<'_> {
             of_kind(&[mask], &format!("a mask of bool or {dtype}"), |mask| {
                 mask == dtype || mask == DType::Bool
             })?;
+        }
+        if let Some(keep) = self.args.get(4) {
+            of_kind(&[keep], "bools for the weights to keep", |keep| keep == DType::Bool)?;
+        }
+        for mask in &self.args[3..] {
             stretches(mask, &[&batch[..], &[s.clone(), t.clone()]].concat())?;
         }
         Ok(Type::new(dtype, batch.into_iter().chain([s.clone(), e.clone()])))

@@ -144,7 +144,7 @@ impl<'a> Rules<'a> {
             return Err("only a convolution can have its channels last".into());
         }
         let [x, _] = self.image_and_filters("[n, .., channels] and [.., channels, outputs]")?;
-        if !conv.is_fused_gradient() {
+        if !conv.is_filter_gradient() {
             indexable(self.args[1], 0)?;
         }
         let mut args = self.args.iter().map(|&arg| arg.clone()).collect_vec();

@@ -40,7 +40,7 @@ const QUERIES: i64 = 528;
 
 struct Attention<'a> {
     value: Value,
-    /// q, k, v and perhaps a mask.
+    /// q, k, v, and perhaps a mask and the weights to keep.
     args: &'a [Value],
     batch_shape: &'a [Size],
     queries: &'a Size,
@@ -182,6 +182,9 @@ impl Attention<'_> {
         );
         self.scale_and_mask(cx, scratch, score_tile);
         self.weigh(cx, scratch, score_tile);
+        if let Some(&keep) = self.args.get(4) {
+            self.drop_weights(cx, scratch, score_tile, keep);
+        }
         cx.b.branch(
             is_single,
             || self.accumulate_single(cx, scratch, score_tile),
@@ -245,22 +248,15 @@ impl Attention<'_> {
         };
         let factor =
             is_dropped.select(cx.b.float(self.held(), 0.0), cx.b.float(self.held(), 1.0) / total);
-        let is_further = |&position: &usize| {
-            matches!(cx.body.node(cx.body.outputs()[position].1).op, Op::Result { .. })
-        };
-        let (further, results): (Vec<_>, Vec<_>) =
-            (0..cx.body.outputs().len()).partition(is_further);
-        for position in further {
+        if let Some(result) = cx.further_result(1) {
             let log_sum_exp = scratch.peaks.at(row).load(1) + total.log();
-            cx.result(position).at(cx.size(number)).store(log_sum_exp);
+            result.at(cx.size(number)).store(log_sum_exp);
         }
         Sweep::plain(self.width).all(cx, |step| {
             let mut point = cx.point(step.tail);
             let sums = scratch.sums.row(row).at(step.first).load(cx.lanes);
             point.give(self.value, scalar::round(sums * factor, cx.body.ty(self.value).dtype));
-            for &position in &results {
-                point.store(position, &(number * self.width + &step.index));
-            }
+            point.store_all(&(number * self.width + &step.index));
         });
     }
 }

@@ -2,9 +2,10 @@
 //! whenever that rises.
 
 use opweld_ir::kernel::{Scalar, UnaryOp, Val};
-use opweld_ir::{NanRows, Size};
+use opweld_ir::{NanRows, Size, Value};
 
 use super::{Attention, ScoreTile, Scratch};
+use crate::schedule::cpu::sweep::Sweep;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Spread;
 
@@ -64,15 +65,44 @@ impl Attention<'_> {
         scale: Val<'b>,
     ) -> Val<'b> {
         let Some(&mask) = self.args.get(3) else { return product * scale };
-        let row = cx.uniform(query, self.queries);
-        let column = cx.name(Spread::Consecutive(score_tile.key + key), self.keys);
-        let index = [score_tile.head, &[row, column]].concat();
-        match cx.point(tail).broadcast_at(mask, &index) {
+        match self.entries_of(cx, mask, score_tile, (query, key), tail) {
             shown if shown.scalar() == Scalar::Bool => {
                 shown.select(product * scale, f64::NEG_INFINITY)
             }
             bias => product * scale + bias,
         }
+    }
+
+    /// Of an operand that has one for each score. The key is counted from the tile's first.
+    fn entries_of<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        operand: Value,
+        score_tile: &ScoreTile<'_, 'b>,
+        (query, key): (Val<'b>, Val<'b>),
+        tail: Option<Val<'b>>,
+    ) -> Val<'b> {
+        let row = cx.uniform(query, self.queries);
+        let column = cx.name(Spread::Consecutive(score_tile.key + key), self.keys);
+        cx.point(tail).broadcast_at(operand, &[score_tile.head, &[row, column]].concat())
+    }
+
+    /// Dropout. The totals keep what it takes out.
+    pub(super) fn drop_weights<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        scratch: &Scratch<'b>,
+        score_tile: &ScoreTile<'_, 'b>,
+        keep: Value,
+    ) {
+        cx.b.repeat(0, score_tile.rows, 1, |row| {
+            Sweep::ragged(self.keys).over(cx, cx.b.index(0), score_tile.keys, |step| {
+                let within = (score_tile.query + row, step.first);
+                let is_kept = self.entries_of(cx, keep, score_tile, within, step.tail);
+                let place = scratch.scores.row(row).at(step.first);
+                place.store(is_kept.select(place.load(cx.lanes), 0.0));
+            });
+        });
     }
 
     /// Turns scores into weights, and finds what the earlier ones must decay by.

@@ -44,6 +44,11 @@ impl<'b> Share<'b> {
     pub fn positions(self) -> impl Iterator<Item = Position<'b>> + Clone {
         (0..self.count).map(move |entry| self.position(entry))
     }
+
+    /// The same, along an axis that the tile covers from `start` on.
+    pub fn places(self, start: Val<'b>) -> impl Iterator<Item = Val<'b>> {
+        self.positions().map(move |(own, constant)| start + own + constant)
+    }
 }
 
 pub(super) struct Engine<'e, 'b> {
@@ -103,6 +108,20 @@ impl<'e, 'b> Engine<'e, 'b> {
             vec![self.cx.b.integer(self.format.wide(), 0); self.columns.count as usize];
             self.rows.count as usize
         ]
+    }
+
+    /// Gives `change` each of a thread's sums, with its row and its column. The tile starts at `corner`.
+    pub fn map_sums<S, T>(
+        &self,
+        sums: Vec<Vec<S>>,
+        corner: [Val<'b>; 2],
+        change: impl Fn([Val<'b>; 2], S) -> T,
+    ) -> Vec<Vec<T>> {
+        let of_row = |(row, sums): (Val<'b>, Vec<S>)| {
+            let columns = self.columns.places(corner[1]);
+            columns.zip(sums).map(|(column, sum)| change([row, column], sum)).collect()
+        };
+        self.rows.places(corner[0]).zip(sums).map(of_row).collect()
     }
 
     /// Adds the product of the first two tiles, whose scales the others are. `meanwhile` is called

@@ -8,12 +8,10 @@ mod epilogue;
 mod format;
 mod fragments;
 mod gemv;
-mod key_parts;
 mod pipeline;
 mod shared;
 mod staging;
-mod weights;
 
 pub(crate) use attention::expand_unserved_attention;
-pub(super) use attention::schedule as attention;
+pub(super) use attention::{gradient as attention_gradient, schedule as attention};
 pub(super) use contraction::schedule as contraction;

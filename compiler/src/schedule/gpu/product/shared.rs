@@ -26,6 +26,8 @@ pub(super) struct SharedTile<'b> {
     pub depth: i64,
     /// Whether a line goes along that axis.
     pub is_along_depth: bool,
+    /// The same, as the tile was filled. That decides how its vectors are permuted.
+    was_along_depth: bool,
     /// Whether its elements are to be rounded to tf32 as they are read.
     pub is_unrounded: bool,
 }
@@ -47,8 +49,14 @@ impl<'b> SharedTile<'b> {
             outer,
             depth,
             is_along_depth,
+            was_along_depth: is_along_depth,
             is_unrounded: false,
         }
+    }
+
+    /// The same memory, for a product that sums over its other axis.
+    pub fn transposed(self) -> Self {
+        Self { outer: self.depth, depth: self.outer, is_along_depth: !self.is_along_depth, ..self }
     }
 
     pub fn stage(self, number: Val<'b>) -> Self {
@@ -78,7 +86,7 @@ impl<'b> SharedTile<'b> {
         let vectors = (len / self.lanes()).clamp(1, BANK_VECTORS);
         let period = BANK_VECTORS * self.lanes();
         // The permutation repeats, so whole periods stay outside it.
-        let lines = if !self.is_along_depth && self.of.bytes() == 1 {
+        let lines = if !self.was_along_depth && self.of.bytes() == 1 {
             2 * BANK_VECTORS
         } else {
             BANK_VECTORS
@@ -90,11 +98,11 @@ impl<'b> SharedTile<'b> {
         // bytes from the first or last two of every four. Along it, words are stored a few
         // vectors to each of a few lines, which the bits' reversal spreads evenly.
         let twist = match self.of.bytes() {
-            4 if !self.is_along_depth => near_line * 2,
+            4 if !self.was_along_depth => near_line * 2,
             4 if vectors == BANK_VECTORS => {
                 (near_line * 4) | (near_line & 2) | ((near_line >> 2) & 1)
             }
-            1 if !self.is_along_depth => {
+            1 if !self.was_along_depth => {
                 ((near_line >> 2) * 2 + (near_line & 1)).floor_div(BANK_VECTORS / vectors)
             }
             _ => near_line.floor_div(BANK_VECTORS / vectors),

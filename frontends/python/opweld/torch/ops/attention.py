@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from ..builder import UnsupportedError, Value
-from .table import LOWERINGS, Context, operands
+from .. import dropped_attention
+from ..builder import Shape, UnsupportedError, Value, product
+from .table import LOWERINGS, Context, lowers, operands
 
 _KERNELS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 # What PyTorch's kernels keep for their gradients. opweld's gradient computes the weights again.
@@ -18,13 +19,17 @@ _BACKWARD = set()
 def _attention(
     args: dict[str, Any], q: Value, k: Value, v: Value, mask: Value | None = None
 ) -> Value:
-    if args["dropout_p"] != 0:
+    seed, p = args.get("seed"), args["dropout_p"]
+    if p != 0 and seed is None:
         raise UnsupportedError("with dropout")
     shape, heads, shared = (*q.shape[:-1], v.shape[-1]), q.shape[-3], k.shape[-3]
     v, k = v.reshape(*k.shape[:-1], v.shape[-1]), k.reshape(*k.shape[:-1], q.shape[-1])
     masks = [] if mask is None else [mask.matching((*q.shape[:-1], k.shape[-2])).at_least(q.rank)]
     if any(mask.dtype not in (q.dtype, torch.bool) for mask in masks):
         q, k, v, masks = q.wide(), k.wide(), v.wide(), [mask.wide() for mask in masks]
+    if seed is not None:
+        masks = masks or [q.g.operand(True, torch.bool).at_least(q.rank)]
+        masks.append(_kept(seed, (*q.shape[:-1], k.shape[-2]), p))
     if shared not in (heads, 1):
         # Each head of keys serves a group of heads of queries, over which it broadcasts.
         def grouped(x: Value) -> Value:
@@ -40,7 +45,15 @@ def _attention(
         masks = [(q.g.iota(keys).reshape(1, keys) <= last_seen).at_least(q.rank)]
         causal = False
     scale = {} if args["scale"] is None else {"scale": args["scale"]}
-    return q.op("attention", k, v, *masks, causal=causal, **scale).reshape(*shape)
+    y = q.op("attention", k, v, *masks, causal=causal, **scale).reshape(*shape)
+    return y if seed is None else y.wide() * dropped_attention.gain(p)
+
+
+def _kept(seed: Value, shape: Shape, p: float) -> Value:
+    counters = seed.g.iota(product(shape)).to(torch.uint64)
+    bits = seed.to(torch.uint64).op("random_bits", counters)
+    drawn = bits / 2 ** (64 - dropped_attention.DRAWN_BITS)
+    return (drawn >= dropped_attention.threshold(p)).reshape(*shape)
 
 
 def _tensors(args: dict[str, Any]) -> list[Value]:
@@ -62,7 +75,20 @@ def _forward(op: Any, g: Context, *values: Any) -> tuple[Value]:
 
 def _backward(op: Any, g: Context, *values: Any) -> list[Value]:
     args = _arguments(op, values)
-    return g.gradients(partial(_attention, args), _tensors(args), values[0])
+    tensors = _tensors(args)
+    variables = [x for x in tensors if x.dtype.is_floating_point]
+    bools = tensors[len(variables) :]
+    return g.gradients(lambda *own: _attention(args, *own, *bools), variables, values[0])
+
+
+@lowers("opweld::attention")
+def attention(g: Context, *values: Any) -> Value:
+    return _forward(torch.ops.opweld.attention.default, g, *values)[0]
+
+
+@lowers("opweld::attention_backward")
+def attention_backward(g: Context, *values: Any) -> list[Value]:
+    return _backward(torch.ops.opweld.attention_backward.default, g, *values)
 
 
 for _kernel in _KERNELS:

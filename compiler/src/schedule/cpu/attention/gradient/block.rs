@@ -1,7 +1,7 @@
 //! The three passes of a block of queries over the keys that it sees.
 
 use opweld_ir::kernel::{Pointer, Scalar, Val};
-use opweld_ir::{NanRows, Size};
+use opweld_ir::{NanRows, Size, Value};
 
 use super::{Gradient, Head, Operand};
 use crate::schedule::cpu::attention::softmax::scale;
@@ -16,7 +16,7 @@ pub(super) struct Block<'a, 'b> {
     gradient: &'a Gradient<'a>,
     head: &'a Head<'b>,
     queries: Range<'b>,
-    /// How many keys it sees.
+    /// How many keys it goes over.
     keys: Val<'b>,
     scale: Val<'b>,
     /// A row is a panel: of S, then E, then P; and of dP, then dS.
@@ -49,12 +49,14 @@ impl<'a, 'b> Block<'a, 'b> {
         let panels =
             || cx.matrix(held, k.rows.ceil_div(tile.columns()), block_rows * tile.columns());
         let for_queries = || cx.matrix(held, block_rows, tile.lanes);
+        // The gradient of a hidden score is zero, but that has to be stored too.
+        let skips_hidden = gradient.causal && cx.further_result(3).is_none();
         Self {
             cx,
             gradient,
             head,
             queries,
-            keys: if gradient.causal { cx.size(k.rows).min(queries.1) } else { cx.size(k.rows) },
+            keys: if skips_hidden { cx.size(k.rows).min(queries.1) } else { cx.size(k.rows) },
             scale: scale(cx, gradient.scale, k.columns, held),
             weights: panels(),
             slopes: panels(),
@@ -64,8 +66,7 @@ impl<'a, 'b> Block<'a, 'b> {
         }
     }
 
-    /// `head` is the number of its head.
-    pub fn emit(&self, head: &Size) {
+    pub fn emit(&self) {
         let cx = self.cx;
         let Gradient { q, tile, block_rows, .. } = self.gradient;
         let query_sums = cx.matrix(
@@ -79,16 +80,12 @@ impl<'a, 'b> Block<'a, 'b> {
         self.find_weights();
         self.add_gradients(query_sums);
 
-        let outputs = cx.body.outputs();
-        let is_own = |&position: &usize| cx.body.node(outputs[position].1).op.position() == 0;
         self.each_query(|row| {
-            let before = (head * q.rows + cx.uniform(self.queries.0 + row, q.rows)) * q.columns;
+            let before = self.query_number(row) * q.columns;
             Sweep::plain(q.columns).all(cx, |step| {
                 let mut point = cx.point(step.tail);
                 point.give(self.gradient.value, query_sums.row(row).at(step.first).load(cx.lanes));
-                for position in (0..outputs.len()).filter(is_own) {
-                    point.store(position, &(&before + &step.index));
-                }
+                point.store_all(&(&before + &step.index));
             });
         });
     }
@@ -148,9 +145,18 @@ impl<'a, 'b> Block<'a, 'b> {
                     [self.peaks, self.totals, self.means].map(|all| all.row(place.row));
                 let weight = (place.weights.load(cx.lanes) - peak.load(cx.lanes))
                     .normal_exp_of_nonpositive();
-                place.weights.store(weight);
+                let mut slope = place.slopes.load(cx.lanes);
+                if let Some(keep) = self.gradient.keep {
+                    let is_kept = self.entries_of(keep, place, Some(self.is_seen(place)));
+                    slope = is_kept.select(slope, 0.0);
+                    place.slopes.store(slope);
+                    // The sign says which were dropped, so that no random number is drawn twice.
+                    place.weights.store(is_kept.select(weight.abs(), -weight.abs()));
+                } else {
+                    place.weights.store(weight);
+                }
                 total.store(total.load(cx.lanes) + weight);
-                mean.store(weight.mul_add(place.slopes.load(cx.lanes), mean.load(cx.lanes)));
+                mean.store(weight.mul_add(slope, mean.load(cx.lanes)));
             });
         });
         self.each_query(|row| {
@@ -169,27 +175,11 @@ impl<'a, 'b> Block<'a, 'b> {
 
     fn add_gradients(&self, query_sums: Matrix<'b>) {
         let cx = self.cx;
-        let Gradient { q, dy, tile, nan_rows, .. } = *self.gradient;
+        let Gradient { q, dy, tile, .. } = *self.gradient;
         let columns = tile.columns();
         let [queries, upstream] = [q, dy].map(|operand| self.pack_turned(operand));
         self.each_panel(|panel| {
-            self.each_place(panel, |place| {
-                let [factor, mean] =
-                    [self.totals, self.means].map(|all| all.row(place.row).load(cx.lanes));
-                let mut weight = place.weights.load(cx.lanes) * factor;
-                if nan_rows == NanRows::ZeroAll {
-                    weight = factor.eq(0.0).select(factor, weight);
-                }
-                let mut slope = weight * (place.slopes.load(cx.lanes) - mean) * self.scale;
-                if nan_rows == NanRows::Keep
-                    && let (_, Some(is_shown)) = self.mask(place, true)
-                {
-                    slope = is_shown.select(slope, 0.0);
-                }
-                place.weights.store(weight);
-                place.slopes.store(slope);
-            });
-
+            self.each_place(panel, |place| self.normalise(place));
             for (left, rows, right, sums) in [
                 (upstream, dy.columns, self.weights, self.head.value_sums),
                 (queries, q.columns, self.slopes, self.head.key_sums),
@@ -219,6 +209,41 @@ impl<'a, 'b> Block<'a, 'b> {
                 );
             });
         });
+    }
+
+    /// Turns E into the P that dv takes, and dP into dS.
+    fn normalise(&self, place: &Place<'b>) {
+        let cx = self.cx;
+        let Gradient { k, keep, nan_rows, .. } = *self.gradient;
+        let [factor, mean] = [self.totals, self.means].map(|all| all.row(place.row).load(cx.lanes));
+        let signed = place.weights.load(cx.lanes);
+        let mut weight = if keep.is_some() { signed.abs() } else { signed } * factor;
+        if nan_rows == NanRows::ZeroAll {
+            weight = factor.eq(0.0).select(factor, weight);
+        }
+        let mut slope = weight * (place.slopes.load(cx.lanes) - mean);
+        if nan_rows == NanRows::Keep
+            && let (_, Some(is_shown)) = self.mask(place, true)
+        {
+            slope = is_shown.select(slope, 0.0);
+        }
+        if let Some(result) = cx.further_result(3) {
+            let row = result.at(cx.size(&(self.query_number(place.row) * k.rows)));
+            let exists = cx.first_lanes((self.keys - place.key).max(0));
+            row.at(place.key).store_masked(slope, Some(exists));
+        }
+        if keep.is_some() {
+            let sign = signed.bits(Scalar::integer(signed.scalar().bytes()));
+            weight = sign.ge(0).select(weight, 0.0);
+        }
+        place.weights.store(weight);
+        place.slopes.store(slope * self.scale);
+    }
+
+    /// Counted through all the heads.
+    fn query_number(&self, row: Val<'b>) -> Size {
+        let queries = self.gradient.q.rows;
+        &self.head.number * queries + self.cx.uniform(self.queries.0 + row, queries)
     }
 
     fn number(&self, value: f64) -> Val<'b> {
@@ -266,23 +291,29 @@ impl<'a, 'b> Block<'a, 'b> {
         if self.gradient.causal { self.keys.min(query + 1) } else { self.keys }
     }
 
-    /// What a float mask adds at a place, and the lanes that are shown, unless all are.
-    fn mask(&self, place: &Place<'b>, is_edge: bool) -> (Option<Val<'b>>, Option<Val<'b>>) {
+    /// The lanes of a place whose keys its query sees.
+    fn is_seen(&self, place: &Place<'b>) -> Val<'b> {
+        self.cx.first_lanes((self.seen_by(self.queries.0 + place.row) - place.key).max(0))
+    }
+
+    /// Of an operand that has one for each score.
+    fn entries_of(&self, operand: Value, place: &Place<'b>, is_seen: Option<Val<'b>>) -> Val<'b> {
         let cx = self.cx;
-        let Gradient { q, k, mask, .. } = *self.gradient;
-        let query = self.queries.0 + place.row;
-        let is_seen = if is_edge {
-            Some(cx.first_lanes((self.seen_by(query) - place.key).max(0)))
-        } else {
-            None
-        };
-        let Some(mask) = mask else { return (None, is_seen) };
-        let within = [cx.uniform(query, q.rows), cx.name(Spread::Consecutive(place.key), k.rows)];
+        let Gradient { q, k, .. } = *self.gradient;
+        let query = cx.uniform(self.queries.0 + place.row, q.rows);
+        let keys = cx.name(Spread::Consecutive(place.key), k.rows);
         let mut point = cx.point(None);
         if let Some(is_seen) = is_seen {
             point = point.only_where(is_seen);
         }
-        match point.broadcast_at(mask, &[&self.head.index[..], &within].concat()) {
+        point.broadcast_at(operand, &[&self.head.index[..], &[query, keys]].concat())
+    }
+
+    /// What a float mask adds at a place, and the lanes that are shown, unless all are.
+    fn mask(&self, place: &Place<'b>, is_edge: bool) -> (Option<Val<'b>>, Option<Val<'b>>) {
+        let is_seen = if is_edge { Some(self.is_seen(place)) } else { None };
+        let Some(mask) = self.gradient.mask else { return (None, is_seen) };
+        match self.entries_of(mask, place, is_seen) {
             shown if shown.scalar() == Scalar::Bool => {
                 (None, Some(is_seen.map_or(shown, |is_seen| is_seen & shown)))
             }

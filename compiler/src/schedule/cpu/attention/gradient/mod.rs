@@ -17,8 +17,12 @@
 //!     store dk and dv
 //! if a head has several parts, a second launch adds up their dk and their dv, in order
 //! ```
+//!
+//! Dropout zeroes dP, and the P that dv takes. If the scores' gradient is wanted, dS is stored as it is made.
 
 mod block;
+
+use std::iter::zip;
 
 use opweld_ir::kernel::{Pointer, Scalar};
 use opweld_ir::{DType, NanRows, Op, Size, Value};
@@ -55,6 +59,7 @@ struct Gradient<'a> {
     k: Operand<'a>,
     v: Operand<'a>,
     mask: Option<Value>,
+    keep: Option<Value>,
     batch_shape: &'a [Size],
     scale: Option<f64>,
     causal: bool,
@@ -68,6 +73,7 @@ struct Gradient<'a> {
 
 /// What all the blocks of a head share. A row of each matrix is a panel.
 struct Head<'b> {
+    number: Size,
     index: Vec<Size>,
     /// These four have a column for each key.
     keys_turned: Matrix<'b>,
@@ -119,7 +125,6 @@ impl<'a> Gradient<'a> {
         let for_cores = Size::from(task.machine.rates.cores as i64)
             .ceil_div(Size::product(batch_shape).maximum(1));
         let parts = for_cores.minimum(blocks.floor_div(2)).maximum(1);
-        let mask = node.args.get(4).copied();
         let scale = scale.map(|scale| scale.get());
         Self {
             value,
@@ -127,7 +132,8 @@ impl<'a> Gradient<'a> {
             q,
             k,
             v,
-            mask,
+            mask: node.args.get(4).copied(),
+            keep: node.args.get(5).copied(),
             batch_shape,
             scale,
             causal,
@@ -157,13 +163,10 @@ impl<'a> Gradient<'a> {
         self.count(self.k) + self.count(self.v)
     }
 
-    /// Where the gradients of the keys and the values go, as far as they are wanted: the position of
-    /// each among the results, its operand, and its offset in a part.
-    fn further_results(&self, cx: &Emitter) -> Vec<(usize, usize, Size)> {
-        let outputs = cx.body.outputs().iter().map(|(_, value)| cx.body.node(*value).op.position());
-        let further = outputs.enumerate().filter(|&(_, operand)| operand > 0);
-        let offset = |operand| if operand == 1 { 0.into() } else { self.count(self.k) };
-        further.map(|(position, operand)| (position, operand, offset(operand))).collect()
+    /// For the keys and the values, if their gradient is wanted: where it goes, and its offset in a part.
+    fn results_by_key<'b>(&self, cx: &Emitter<'b>) -> [Option<(Pointer<'b>, Size)>; 2] {
+        [(1, 0.into()), (2, self.count(self.k))]
+            .map(|(number, offset)| Some((cx.further_result(number)?, offset)))
     }
 
     /// Gives the number of tiles.
@@ -175,22 +178,22 @@ impl<'a> Gradient<'a> {
         cx.b.repeat(first, end, 1, |work| {
             let number = cx.uniform(work.floor_div(parts), &heads);
             let part = work.floor_mod(parts);
-            let head = self.begin(cx, cx.unflatten(&number, self.batch_shape));
+            let head = self.begin(cx, &number);
             // The parts take blocks by turns, since later causal ones see more keys.
             cx.b.repeat(part * block_rows, cx.size(self.q.rows), parts * block_rows, |top| {
                 let bottom = (top + block_rows).min(cx.size(self.q.rows));
-                Block::new(cx, self, &head, (top, bottom)).emit(&number);
+                Block::new(cx, self, &head, (top, bottom)).emit();
             });
-            for (position, operand, offset) in self.further_results(cx) {
-                let mut to = cx.result(position);
+            let all_sums = [(self.k, head.key_sums), (self.v, head.value_sums)];
+            for ((operand, sums), result) in zip(all_sums, self.results_by_key(cx)) {
+                let Some((mut to, offset)) = result else { continue };
                 if self.parts != 1 {
                     let partial = cx
                         .panels(self.held())
                         .at(part * cx.size(&self.part_len()) + cx.size(&offset));
                     to = to.or_unless(parts.eq(1), partial);
                 }
-                let (sums, operand) =
-                    if operand == 1 { (head.key_sums, self.k) } else { (head.value_sums, self.v) };
+
                 self.store_turned(
                     cx,
                     sums,
@@ -202,7 +205,7 @@ impl<'a> Gradient<'a> {
         heads * &self.parts
     }
 
-    fn begin<'b>(&self, cx: &Emitter<'b>, index: Vec<Size>) -> Head<'b> {
+    fn begin<'b>(&self, cx: &Emitter<'b>, number: &Size) -> Head<'b> {
         let Tile { lanes, .. } = self.tile;
         let columns = self.tile.columns();
         // A panel has room for whole register tiles, and for whole squares to turn.
@@ -214,7 +217,8 @@ impl<'a> Gradient<'a> {
             )
         };
         let head = Head {
-            index,
+            number: number.clone(),
+            index: cx.unflatten(number, self.batch_shape),
             keys_turned: panels(self.k.columns, self.k.rows),
             values_turned: panels(self.v.columns, self.v.rows),
             key_sums: panels(self.k.columns, self.k.rows),
@@ -283,8 +287,9 @@ impl<'a> Gradient<'a> {
     /// Adds up the parts. Gives the number of tiles.
     fn merge(&self, cx: &Emitter) -> Size {
         let (first, end) = cx.tiles();
-        for (position, operand, offset) in self.further_results(cx) {
-            let count = self.count(if operand == 1 { self.k } else { self.v });
+        for (operand, result) in zip([self.k, self.v], self.results_by_key(cx)) {
+            let Some((to, offset)) = result else { continue };
+            let count = self.count(operand);
             let [start, end] = [first, end].map(|tile| (tile * MERGED).min(cx.size(&count)));
             Sweep::ragged(&count).over(cx, start, end, |step| {
                 let partials = cx.panels(self.held()).at(cx.size(&offset) + step.first);
@@ -293,7 +298,7 @@ impl<'a> Gradient<'a> {
                     let partial = partials.at(part * cx.size(&self.part_len()));
                     sum.set(sum.get() + partial.load_masked(cx.lanes, step.tail));
                 });
-                cx.result(position).at(step.first).store_masked(sum.get(), step.tail);
+                to.at(step.first).store_masked(sum.get(), step.tail);
             });
         }
         self.count(self.k).maximum(self.count(self.v)).ceil_div(MERGED)

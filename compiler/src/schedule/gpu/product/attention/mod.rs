@@ -3,7 +3,7 @@
 //!
 //! The values arrive while the scores are made, and the next keys while the values are weighed. Keys
 //! that are deeper than a tile take several turns, and wider values are shared out among blocks, each
-//! of which makes the scores. For few queries, so are the [keys](super::key_parts).
+//! of which makes the scores. For few queries, so are the [keys](key_parts).
 //!
 //! ```text
 //! for each head, tile of queries, and share of the values' width, in parallel:
@@ -14,21 +14,28 @@
 //!     divide the sums by the total of the weights; run the epilogue
 //! ```
 
-use std::f64::consts::LOG2_E;
+mod chain;
+mod gradient;
+mod key_parts;
+mod scores;
+mod weights;
 
 use itertools::{Itertools, izip};
-use opweld_ir::kernel::{Scalar, UnaryOp, Val};
-use opweld_ir::{DType, Graph, GraphError, NanRows, Op, Size, Value, expand};
+use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::{DType, Graph, GraphError, Node, Op, Size, Value, expand};
 
 use super::engine::{Engine, Sums, Tiling};
 use super::epilogue::{self, Finished, Waiting};
-use super::key_parts::KeyParts;
 use super::staging::{Operand, Source};
-use super::weights::{Rounding, Softmax, Weights};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::gpu::variants::{Aligned, Variants};
 use crate::schedule::gpu::vectors::{MOST_LANES, full_lanes, lanes_dividing};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
+use chain::{Chain, Rounding};
+pub(in crate::schedule::gpu) use gradient::schedule as gradient;
+use key_parts::KeyParts;
+use scores::{Place, Scores};
+use weights::Weights;
 
 /// Four warps, as FlashAttention-2 has.
 const THREADS: i64 = 128;
@@ -39,84 +46,42 @@ const WIDEST: i64 = 128;
 /// With a larger head, storing the scores costs less than making them for each tile of values.
 const LARGEST_HEAD: i64 = 4 * WIDEST;
 
-/// The depth of the keys and the width of the values.
-fn head_sizes<'g>(graph: &'g Graph, args: &[Value]) -> [&'g Size; 2] {
-    [1, 2].map(|position| graph.ty(args[position]).shape.last().expect("they are matrices"))
-}
-
-/// An attention that the skeleton does not serve becomes two products and a softmax.
+/// An attention that no skeleton serves becomes its products and a softmax, and so does a gradient.
 pub(crate) fn expand_unserved_attention(source: &Graph) -> Result<Graph, GraphError> {
-    let fits = |size: &Size| size.as_constant().is_none_or(|len| (1..=LARGEST_HEAD).contains(&len));
-    let is_served = |args: &[Value]| {
-        source.ty(args[0]).dtype != DType::F64 && head_sizes(source, args).into_iter().all(fits)
-    };
     source.rebuild(|graph, value, args| match source.node(value) {
-        node if matches!(node.op, Op::Attention { .. }) && !is_served(&node.args) => {
-            expand(graph, &node.op, args)
-        }
+        node if node.op.is_attention() && !is_served(source, node) => expand(graph, &node.op, args),
         node => Ok(graph.copy(node, args)),
     })
 }
 
+fn is_served(graph: &Graph, node: &Node) -> bool {
+    let last_axis = |position: usize| graph.ty(node.args[position]).shape.last()?.as_constant();
+    let fits = match node.op {
+        Op::Attention { .. } => [1, 2].into_iter().all(|position| {
+            last_axis(position).is_none_or(|len| (1..=LARGEST_HEAD).contains(&len))
+        }),
+        _ if let Op::AttentionGradient { .. } = node.op.plain() => [2, 3]
+            .into_iter()
+            .all(|position| last_axis(position).is_some_and(|len| (1..=WIDEST).contains(&len))),
+        // The log-sum-exp.
+        _ => false,
+    };
+    fits && node.ty.dtype != DType::F64
+}
+
 struct Attention<'a> {
     value: Value,
-    mask: Option<Value>,
-    batch_shape: &'a [Size],
-    queries: &'a Size,
-    keys: &'a Size,
-    depth: &'a Size,
-    width: &'a Size,
+    scores: Scores<'a>,
     /// Whether the keys may be deeper than a tile, and the values wider.
     is_deep: bool,
     is_wide: bool,
-    scaling: Scaling,
-    causal: bool,
     rounding: Rounding,
     parts: KeyParts,
 }
 
-/// How products become scores, and scores weights.
-struct Scaling {
-    /// Absent if it is the usual one, of a depth that is symbolic.
-    scale: Option<f64>,
-    depth: Size,
-    /// Whether it multiplies the scores' differences, and not the products before the mask.
-    can_wait: bool,
-    nan_rows: NanRows,
-}
-
-impl Scaling {
-    fn of(body: &Graph, value: Value) -> Self {
-        let node = body.node(value);
-        let Op::Attention { scale, nan_rows, .. } = node.op else {
-            unreachable!("the skeleton was chosen by this op")
-        };
-        let [depth, _] = head_sizes(body, &node.args);
-        let usual = depth.as_constant().map(|depth| 1.0 / (depth as f64).sqrt());
-        let scale = scale.map(|scale| scale.get()).or(usual);
-        // A scale that can neither reorder the scores nor overflow them can wait for the exponential.
-        let is_mild =
-            scale.is_none_or(|scale| (f64::from(f32::MIN_POSITIVE)..=1.0).contains(&scale));
-        let has_bias = node.args.get(3).is_some_and(|&mask| body.ty(mask).dtype != DType::Bool);
-        Self { scale, depth: depth.clone(), can_wait: is_mild && !has_bias, nan_rows }
-    }
-
-    /// The scale of the scores, times `factor`.
-    fn times<'b>(&self, cx: &Emitter<'b>, factor: f64) -> Val<'b> {
-        let number = |number| cx.b.float(Scalar::F32, number);
-        let root = || cx.size(&self.depth).max(1).to(Scalar::F32).unary(UnaryOp::Sqrt);
-        self.scale.map_or_else(|| number(factor) / root(), |scale| number(scale * factor))
-    }
-
-    fn softmax<'b>(&self, cx: &Emitter<'b>) -> Softmax<'b> {
-        let scale =
-            if self.can_wait { self.times(cx, LOG2_E) } else { cx.b.float(Scalar::F32, LOG2_E) };
-        Softmax { scale, nan_rows: self.nan_rows }
-    }
-}
-
 pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
-    let [depth, width] = head_sizes(task.body, &task.body.node(value).args);
+    let scores = Scores::of(task.body, value);
+    let Scores { depth, width, .. } = scores;
     let aligned = Aligned::of(task.body, &[(depth, MOST_LANES), (width, MOST_LANES)]);
     let mut variants = Variants::new();
     for bound in [WIDEST / 2, WIDEST] {
@@ -128,8 +93,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     let mut schedule = Schedule::from(variants);
     let parts = KeyParts::of(task.body, value);
     if parts.is_cut() != 0 {
-        let scaling = Scaling::of(task.body, value);
-        schedule.stages.push(parts.merge(task, |cx| scaling.softmax(cx)));
+        schedule.stages.push(parts.merge(task, |cx| scores.softmax(cx)));
         schedule.panels = Some(PanelSource::Temporary(parts.bytes()));
     }
     schedule
@@ -139,12 +103,9 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
 fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
     let body = task.body;
     let node = task.body.node(value);
-    let matrices =
-        |value| body.ty(value).shape.split_last_chunk().expect("attention is of matrices");
-    let (batch_shape, [queries, width]) = matrices(value);
-    let (_, [keys, depth]) = matrices(node.args[1]);
-    let rounding = Rounding::of(task, value);
-    let mask = node.args.get(3).copied();
+    let scores = Scores::of(body, value);
+    let Scores { batch_shape, queries, keys, depth, width, mask, .. } = scores;
+    let rounding = Rounding::of(task, &node.args[..3]);
 
     let format = rounding.format;
     let operand = |position: usize, outer: &Size, depth: &Size| Operand {
@@ -178,16 +139,9 @@ fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
     let step = if is_crowded { 32 } else { 64 };
     let attention = Attention {
         value,
-        mask,
-        batch_shape,
-        queries,
-        keys,
-        depth,
-        width,
+        scores,
         is_deep,
         is_wide: bound.is_none(),
-        scaling: Scaling::of(body, value),
-        causal: matches!(node.op, Op::Attention { causal: true, .. }),
         rounding,
         parts: KeyParts::of(body, value),
     };
@@ -209,9 +163,10 @@ impl Attention<'_> {
         [depth, step]: [i64; 2],
     ) -> Size {
         let b = cx.b;
-        let heads = Size::product(self.batch_shape);
-        let blocks = self.queries.ceil_div(tiling.rows);
-        let strips = if self.is_wide { self.width.ceil_div(tiling.columns) } else { 1.into() };
+        let heads = Size::product(self.scores.batch_shape);
+        let blocks = self.scores.queries.ceil_div(tiling.rows);
+        let strips =
+            if self.is_wide { self.scores.width.ceil_div(tiling.columns) } else { 1.into() };
         let tiles = &heads * &blocks * &strips;
         let (part, tile) = cx.split(cx.tile(), &self.parts.count, &tiles);
         let (block, strip) = cx.split(tile, &(&heads * &blocks), &strips);
@@ -222,10 +177,10 @@ impl Attention<'_> {
         let zero = b.index(0);
         let left = if strips == 1 { zero } else { strip * tiling.columns };
         let (first, end) = self.parts.range(cx, part, step);
-        let end = if self.causal { end.min(top + tiling.rows) } else { end };
-        let whole_depth = if self.is_deep { cx.size(self.depth) } else { b.index(depth) };
+        let end = if self.scores.causal { end.min(top + tiling.rows) } else { end };
+        let whole_depth = if self.is_deep { cx.size(self.scores.depth) } else { b.index(depth) };
         let always = zero.eq(0);
-        let has_depth = cx.size(self.depth).gt(0);
+        let has_depth = cx.size(self.scores.depth).gt(0);
 
         let [queries, keys, values] = [
             q.tile(cx, [tiling.rows, depth], 1),
@@ -235,8 +190,9 @@ impl Attention<'_> {
         let format = self.rounding.format;
         let scorer = Engine::new(cx, format, Tiling { columns: step, ..tiling }, [queries, keys]);
         let adder = Engine::new(cx, format, tiling, [queries, values]);
-        let softmax = self.scaling.softmax(cx);
-        let weights = Weights::new(&scorer, self.rounding, softmax);
+        let softmax = self.scores.softmax(cx);
+        let weights = Weights::new(&scorer, softmax);
+        let chain = Chain::new(&scorer, self.rounding);
         let fetch = |source: &Source, tile, corner, is_wanted| {
             let pending = source.fetch(cx, THREADS, tile, head, corner, is_wanted);
             b.commit_copies();
@@ -267,9 +223,15 @@ impl Attention<'_> {
             let has_more = (key + step).lt(end) & has_depth;
             b.when(whole_depth.gt(depth), || fetch(q, queries, [top, zero], has_more).store());
             let pending = fetch(k, keys, [key + step, zero], has_more);
-            let scores = self.scores(cx, &scorer, products, head, [top, key]);
-            let own = weights.of(scores, &mut sums);
-            let sums = weights.add_values(&adder, sums, own, values);
+            let head = &cx.unflatten(head, self.scores.batch_shape);
+            let mut own =
+                weights.of(self.masked(cx, &scorer, products, head, [top, key]), &mut sums);
+            if let Some(keep) = self.scores.keep {
+                own = scorer.map_sums(own, [top, key], |[query, key], weight| {
+                    self.scores.entry_of(cx, keep, Place { head, query, key }).select(weight, 0)
+                });
+            }
+            let sums = chain.add_product(&adder, sums, own, values);
             pending.store();
             sums
         });
@@ -279,21 +241,27 @@ impl Attention<'_> {
             izip!(weights.states(), scorer.rows.positions(), &mut sums)
         {
             let [_, total] = state;
-            let factor = is_whole.select(softmax.normaliser(total, cx.size(self.keys)), 1);
+            let factor = is_whole.select(softmax.normaliser(total, cx.size(self.scores.keys)), 1);
             for sum in sums.iter_mut() {
                 *sum = factor * *sum;
             }
             b.when(!is_whole, || {
                 let query = top + own + constant;
                 let is_first = scorer.row_mates().member(cx).eq(0) & left.eq(0);
-                let place = self.parts.state(cx, part, cx.size(&(head * self.queries)) + query);
+                let place =
+                    self.parts.state(cx, part, cx.size(&(head * self.scores.queries)) + query);
                 place.store_masked(
                     Val::vector(&state),
-                    Some(is_first & query.lt(cx.size(self.queries))),
+                    Some(is_first & query.lt(cx.size(self.scores.queries))),
                 );
             });
         }
-        let tile = Finished { matrix: head, m: self.queries, n: self.width, corner: [top, left] };
+        let tile = Finished {
+            matrix: head,
+            m: self.scores.queries,
+            n: self.scores.width,
+            corner: [top, left],
+        };
         Waiting::new(cx, &adder, sums).each(cx, &tile, |vectors| {
             b.branch(
                 is_whole,
@@ -305,45 +273,23 @@ impl Attention<'_> {
     }
 
     /// Masks the products of the queries from `top` on with the keys from `key` on.
-    fn scores<'b>(
+    fn masked<'b>(
         &self,
         cx: &Emitter<'b>,
         scorer: &Engine<'_, 'b>,
         products: Sums<'b>,
-        head: &Size,
+        head: &[Size],
         [top, key]: [Val<'b>; 2],
     ) -> Sums<'b> {
-        let cx = &cx.with_lanes(1);
         let hidden = f64::NEG_INFINITY;
-        let head = cx.unflatten(head, self.batch_shape);
-        let keys = cx.size(self.keys);
+        let keys = cx.size(self.scores.keys);
         let step = scorer.tiling.columns;
-        let masked = |query: Val<'b>, key: Val<'b>, product: Val<'b>| {
-            let scaling = &self.scaling;
-            let score = if scaling.can_wait { product } else { product * scaling.times(cx, 1.0) };
-            let Some(mask) = self.mask else { return score };
-            let index = [&head[..], &[cx.uniform(query, self.queries), cx.uniform(key, self.keys)]]
-                .concat();
-            match cx
-                .point_if(query.lt(cx.size(self.queries)) & key.lt(keys))
-                .broadcast_at(mask, &index)
-            {
-                shown if shown.scalar() == Scalar::Bool => shown.select(score, hidden),
-                bias => score + bias,
-            }
-        };
-        let rows =
-            scorer.rows.positions().map(|(own, constant)| top + own + constant).collect_vec();
-        let of_query = |(&query, products): (&Val<'b>, Vec<_>)| {
-            let columns = scorer.columns.positions().map(|(own, constant)| key + own + constant);
-            columns
-                .zip(products)
-                .map(|(key, product)| cx.b.variable(masked(query, key, product)))
-                .collect_vec()
-        };
-        let scores = rows.iter().zip(products).map(of_query).collect_vec();
+        let scores = scorer.map_sums(products, [top, key], |[query, key], product| {
+            cx.b.variable(self.scores.masked(cx, Place { head, query, key }, product).0)
+        });
+        let rows = scorer.rows.places(top).collect_vec();
 
-        let visible = |query: Val<'b>| if self.causal { keys.min(query + 1) } else { keys };
+        let visible = |query: Val<'b>| if self.scores.causal { keys.min(query + 1) } else { keys };
         cx.b.when(visible(top).lt(key + step), || {
             for (&query, scores) in rows.iter().zip(&scores) {
                 for ((own, constant), score) in scorer.columns.positions().zip(scores) {
