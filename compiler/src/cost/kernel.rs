@@ -288,7 +288,9 @@ fn sliding(
     let operand = |(position, ty): (usize, &Type)| {
         let directions = match (plan.method, position) {
             // It copies its band along the channels or along the lines, whichever the image lies along.
-            (Method::Direct, 0) => Directions::either(ty, Access::along(&ty.shape, ty.rank() - 2)),
+            (Method::Direct, 0) if windows.kind != Kind::FilterGradient => {
+                Directions::either(ty, Access::along(&ty.shape, ty.rank() - 2))
+            }
             (Method::Im2col, 1) if windows.kind != Kind::FilterGradient => {
                 Directions::turnable(ty, 1, &machine.rates)
             }

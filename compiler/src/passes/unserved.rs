@@ -17,27 +17,31 @@ type Result<T = Value> = std::result::Result<T, GraphError>;
 /// The graph must be canonical and folded, and stays so.
 pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph> {
     let stored_beside = further_results(source).concat();
-    let is_unserved = |value: Value| {
+    let method = |value: Value| {
         let node = source.node(value);
         let Some(windows) = Windows::of(source, node) else {
             // A further result is stored only beside its op's first.
-            return matches!(node.op, Op::Result { .. }) && !stored_beside.contains(&value);
+            let is_alone = matches!(node.op, Op::Result { .. }) && !stored_beside.contains(&value);
+            return is_alone.then_some(Method::Expansion);
         };
         let has_constant_filters =
             node.args.get(1).is_some_and(|&filters| constant(source, filters).is_some());
         let operands = Operands::of(source, node, machine, has_constant_filters, &[]);
-        matches!(Plan::best(&windows, operands, machine).method, Method::Expansion)
+        let method = Plan::best(&windows, operands, machine).method;
+        matches!(method, Method::Expansion | Method::BatchedIm2col).then_some(method)
     };
-    let is_unserved = source.values().map(is_unserved).collect_vec();
-    if !is_unserved.contains(&true) {
+    let methods = source.values().map(method).collect_vec();
+    if methods.iter().all(Option::is_none) {
         return Ok(source.clone());
     }
     let expanded = source.rebuild(|graph, value, args| {
         let node = source.node(value);
-        if !is_unserved[value.index()] {
-            return Ok(graph.copy(node, args));
-        }
-        let result = match Windows::of(source, node).filter(|windows| windows.is_channels_last) {
+        let Some(method) = methods[value.index()] else { return Ok(graph.copy(node, args)) };
+        let result = match Windows::of(source, node) {
+            Some(windows) if matches!(method, Method::BatchedIm2col) => {
+                batched_im2col(graph, &windows, args)?
+            }
+            Some(windows) if !windows.is_channels_last => expand(graph, &node.op, args)?,
             Some(windows) if windows.kind == Kind::Transposed => col2im(graph, &windows, args)?,
             Some(windows) if windows.is_depthwise() && windows.kind == Kind::FilterGradient => {
                 depthwise_filter_gradient(graph, &windows, args)?
@@ -49,6 +53,30 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
     })?;
     // A channels-last convolution has become one with its channels first, which is judged in turn.
     expand_unserved(&fold(&expanded)?, machine)
+}
+
+/// A convolution with its channels first, as the filters times a column for each window of each image.
+fn batched_im2col(graph: &mut Graph, windows: &Windows, args: &[Value]) -> Result {
+    let Windows { images, channels, outputs, slides, .. } = windows;
+    let rank = slides.len() + 2;
+    let mut entries = args[0];
+    for (axis, Slide { taps, stride, dilation, .. }) in (2..).zip(slides.clone()) {
+        entries = graph.add(Op::Window { axis, len: taps, stride, dilation }, &[entries])?;
+    }
+    let perm = chain!([1], rank..rank + slides.len(), [0], 2..rank).collect();
+    let entries = graph.add(Op::Transpose { perm }, &[entries])?;
+
+    let depth = channels * windows.taps();
+    let places = windows.outputs_per_image();
+    let mut reshape = |x, shape: Vec<Size>| graph.add(Op::Reshape { shape }, &[x]);
+    let factors = [
+        reshape(args[1], vec![outputs.clone(), depth.clone()])?,
+        reshape(entries, vec![depth, images * &places])?,
+    ];
+    let product = graph.add(Op::Matmul, &factors)?;
+    let shape = vec![outputs.clone(), images.clone(), places];
+    let product = graph.add(Op::Reshape { shape }, &[product])?;
+    graph.add(Op::Transpose { perm: vec![1, 0, 2] }, &[product])
 }
 
 /// The windows of an image with its channels last, as `[.., places, taps, channels]`.

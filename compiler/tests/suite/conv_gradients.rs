@@ -3,7 +3,7 @@
 use itertools::iproduct;
 use opweld::{Graph, Stage, differentiate, emit};
 
-use crate::harness::{check, compare, every_cpu, inputs, modules, parse};
+use crate::harness::{check, compare, every_cpu, inputs, kinds, modules, parse};
 
 fn fused(graph: &Graph) -> Vec<String> {
     every_cpu().map(|(_, options)| emit(graph, &options, Stage::Fused).unwrap()).collect()
@@ -52,6 +52,42 @@ fn filter_gradients_of_any_size_in_either_layout() {
         );
         check(&text, &[[0, 3], [1, 1], [3, 21], [1, 700]]);
     }
+}
+
+#[test]
+fn the_gradient_of_few_filters_is_summed_in_parts_with_no_windows_copied() {
+    for (image, filters, settings) in [
+        ("3, 50, 61, 3", "40, 3, 5, 7", ", strides=[2, 2]"),
+        ("5, 23, 24, 10", "16, 10, 3, 3", ", dilations=[2, 3]"),
+        ("1, 3, 2100, 12", "14, 6, 3, 2", ", groups=2"),
+    ] {
+        let graph = backward(image, filters, settings);
+        for (target, options) in every_cpu() {
+            let launches = opweld::explain(&graph, &options).unwrap().launches;
+            assert!(launches.iter().any(|launch| launch.kind == "merge"), "{image} on {target}");
+        }
+        compare(&graph, &modules(&graph), &inputs(&graph, &[]));
+    }
+}
+
+#[test]
+fn small_images_share_one_product() {
+    let graph = parse(
+        "graph g(x: f32[12, 200, 4, 5], w: f32[300, 200, 3, 3]) -> (y) { y = relu(conv(x, w)) }",
+    );
+    for text in fused(&graph) {
+        assert!(text.contains("f32[300, 72]"), "{text}");
+    }
+    compare(&graph, &modules(&graph), &inputs(&graph, &[]));
+}
+
+#[test]
+fn a_strided_depthwise_convolution_goes_back_in_one_stencil() {
+    let text = "graph g(x: f32[n, h, 5, 21], w: f32[3, 4, 21, 1]) -> (y) {
+        y = relu(conv_transpose(x, w, strides=[2, 3], dilations=[1, 2], groups=21, crops=[[1, 0], [2, -1]], channels_last=true))
+    }";
+    assert_eq!(kinds(&parse(text)), ["stencil"]);
+    check(text, &[[0, 2], [1, 1], [3, 7]]);
 }
 
 #[test]

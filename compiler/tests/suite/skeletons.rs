@@ -321,3 +321,18 @@ fn casts_and_integer_ops_at_their_extremes() {
         }
     }
 }
+
+#[test]
+fn entries_that_repeat_along_the_lanes() {
+    for (times, skipped) in [(2, 0), (2, 1), (4, 3), (8, 0), (3, 0)] {
+        let text = format!(
+            "graph g(x: f32[m, n], h: bf16[m, n]) -> (y) {{
+                both = reshape(add(x, cast(h, to=f32)), shape=[m, n, 1])
+                wide = reshape(broadcast(both, shape=[m, n, {times}]), shape=[m, {times} * n])
+                y = pad(wide, pads=[[0, 0], [{skipped}, 0]])
+            }}"
+        );
+        check(&text, &[[1, 1], [3, 7], [2, 40]]);
+        check_static(&text, [3, 28]);
+    }
+}

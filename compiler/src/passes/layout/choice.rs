@@ -131,7 +131,8 @@ impl<'g> Network<'g> {
         let [first, last] = [false, true].map(|is_channels_last| {
             Plan::best(&Windows { is_channels_last, ..windows.clone() }, operands, self.machine)
         });
-        self.reads_either[value.index()] = matches!(last.method, Method::Direct);
+        self.reads_either[value.index()] =
+            matches!(last.method, Method::Direct) && windows.kind != Kind::FilterGradient;
         let price =
             |plan: Plan| self.capacity(Work::new(0.0, plan.arithmetic.total(operands.speedup)));
         let turning_filters = match filters {

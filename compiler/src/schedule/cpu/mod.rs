@@ -1,6 +1,7 @@
 //! The skeletons for CPUs. A kernel computes a range of tiles, which the runtime shares among threads.
 
 mod attention;
+mod axis;
 mod column;
 mod contraction;
 mod direct;
@@ -49,7 +50,7 @@ pub(super) fn schedule(
             Op::Scatter { axis, update } => scatter::schedule(task, value, axis, update).into(),
             _ if let Some(windows) = Windows::of(body, node) => match method {
                 Some(Method::Winograd(form)) => contraction::winograd(task, value, &windows, form),
-                Some(Method::Direct) => direct::schedule(task, value, &windows).into(),
+                Some(Method::Direct) => direct::schedule(task, value, &windows),
                 _ => stencil::schedule(task, value, &windows).into(),
             },
             _ => continue,

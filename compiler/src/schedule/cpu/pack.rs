@@ -191,10 +191,16 @@ impl Source<'_> {
         self.clear_below(cx, to, (rows, columns), height);
     }
 
-    /// Whether it lies along its columns. Turning costs about one more load for each vector.
+    /// Whether it lies along its columns. Turning costs about one more load for each vector of a whole
+    /// square, however little of that is filled.
     fn is_better_turned(&self, cx: &Emitter, transposed: &Source) -> bool {
         let (_, plain) = self.sweep(cx);
-        plain > 2.0 && plain > transposed.sweep(cx).1 + 1.0
+        if plain <= 2.0 {
+            return false;
+        }
+        let (down, turned) = transposed.sweep(cx);
+        let emptiness = |len: &Size| (cx.lanes as f64 / len.expected().max(1.0)).max(1.0);
+        plain > (turned + emptiness(down.run())) * emptiness(self.columns)
     }
 
     fn clear_below<'b>(

@@ -7,6 +7,7 @@
 //!     for each index whose line is in the band: apply that line of updates
 //! ```
 
+use itertools::Itertools;
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{DType, Size, Update, Value};
 use opweld_runtime::plan::THREADS;
@@ -23,7 +24,7 @@ use crate::schedule::emit::scatter::{Scatter, updated_operand};
 /// The indices of single elements that are computed at a time: 3 KB, with their updates.
 const BATCH: i64 = 256;
 /// The updates in a round of the loop that applies them, whose own count and jump would be a third of it.
-const UNROLL: i64 = 4;
+const UNROLL: i64 = 8;
 
 impl Scatter {
     /// Applies the updates of `matrix` that fall in a band of it, a line at a time.
@@ -57,7 +58,7 @@ impl Scatter {
         band: Range<'b>,
     ) {
         let dtype = cx.body.ty(self.value).dtype;
-        let room = Size::from(BATCH + cx.lanes as i64);
+        let room = Size::from(BATCH + UNROLL.max(cx.lanes as i64));
         let (sweep, _) = Sweep::fitted(cx, &self.count, |cx, positions| {
             self.lines(cx.point(None), positions);
             self.updates(cx.point(None), positions);
@@ -82,8 +83,10 @@ impl Scatter {
             // No band has these, so the last round can be whole.
             lines.store(end, cx.b.index(-1).splat(UNROLL as usize), None);
             cx.b.repeat(start, end, UNROLL, |first| {
-                for position in (0..UNROLL).map(|step| first + step) {
-                    let line = lines.load(position, 1, None);
+                // A load that follows a store may have to wait for that store's address.
+                let own_lines = (0..UNROLL).map(|step| lines.load(first + step, 1, None));
+                for (step, line) in (0..UNROLL).zip(own_lines.collect_vec()) {
+                    let position = first + step;
                     let is_own = cx.is_between(Spread::Uniform(line), band);
                     cx.b.when(is_own, || {
                         self.apply(cx, updates.load(position, 1, None), result.at(line), None)

@@ -45,7 +45,7 @@ pub(super) struct Run<'b> {
     /// The distance between the entries of one of its rows.
     pub step: i64,
     pub right: Pointer<'b>,
-    pub depth: i64,
+    pub depth: Val<'b>,
 }
 
 /// What to fetch while the arithmetic leaves memory idle.
@@ -172,9 +172,12 @@ impl Tile {
             each_run(&|Run { left, step, right, depth }| {
                 let factors =
                     Factors { left, step, panels: &[right], dtype: DType::F32, is_paired: false };
-                let whole = depth / UNROLL * UNROLL;
+                let whole = depth.floor_div(UNROLL) * UNROLL;
                 cx.b.repeat(0, whole, UNROLL, |k| sums.advance(factors, k, UNROLL));
-                sums.advance(factors, cx.b.index(whole), depth - whole);
+                match (depth - whole).as_integer() {
+                    Some(rest) => sums.advance(factors, whole, rest),
+                    None => cx.b.repeat(whole, depth, 1, |k| sums.advance(factors, k, 1)),
+                }
             });
             for (row, column, sum) in sums.each() {
                 finish(row, column, sum.get());

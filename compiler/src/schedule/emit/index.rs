@@ -48,6 +48,14 @@ impl<'b> Spread<'b> {
     }
 }
 
+/// An index that is `base + (first + lane) / times`, as in an image that is enlarged.
+#[derive(Clone, Copy)]
+pub(crate) struct Repeating<'b> {
+    pub base: Val<'b>,
+    pub first: Val<'b>,
+    pub times: i64,
+}
+
 impl Variable<'_> {
     pub fn with_value<'c>(&self, value: Val<'c>) -> Variable<'c> {
         Variable { bound: self.bound.clone(), value: Spread::Uniform(value) }
@@ -238,6 +246,29 @@ impl<'b> Emitter<'b> {
             (Spread::Uniform(a), Spread::Strided(b, step))
             | (Spread::Strided(a, step), Spread::Uniform(b)) => Spread::Strided(a + b, step),
             _ => self.combine(sum, term, |a, b| a + b),
+        })
+    }
+
+    /// For an index of the form `base + i / times`, with `i` consecutive and `times` a part of the lanes.
+    pub fn as_repeating(&self, index: &Size) -> Option<Repeating<'b>> {
+        index.terms().iter().find_map(|term| {
+            let ([atom @ Atom::Div(counter, times)], 1) = (&term.factors[..], term.coefficient)
+            else {
+                return None;
+            };
+            let is_part = |times: &i64| {
+                (2..self.lanes as i64).contains(times) && self.lanes as i64 % times == 0
+            };
+            let times = times.as_constant().filter(is_part)?;
+            let penalty = self.penalty.get();
+            let spreads = (self.spread(&(index - Size::from(atom.clone()))), self.spread(counter));
+            self.penalty.set(penalty);
+            match spreads {
+                (Spread::Uniform(base), Spread::Consecutive(first)) => {
+                    Some(Repeating { base, first, times })
+                }
+                _ => None,
+            }
         })
     }
 

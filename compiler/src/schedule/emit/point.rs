@@ -238,6 +238,13 @@ impl<'e, 'b> Point<'e, 'b> {
     fn load(&self, position: usize, offset: &Size, ty: &Type) -> Val<'b> {
         let cx = self.cx;
         let from = self.cx.operand(position);
+        if !cx.b.is_for_gpu()
+            && !self.prefetching
+            && let Some(index) = cx.as_repeating(offset)
+        {
+            cx.penalty.update(|penalty| penalty + 1);
+            return scalar::decode(strided::load_repeating(cx, from, index, self.mask), ty.dtype);
+        }
         let spread = self.cx.spread(offset);
         let is_large =
             || 2.0 * ty.count().expected() >= cx.body.ty(cx.body.outputs()[0].1).count().expected();

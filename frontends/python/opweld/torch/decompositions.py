@@ -12,8 +12,9 @@ from .ops import LOWERINGS
 from .ops.sampling import BILINEAR
 
 # Those that Core ATen keeps or leaves out, and whose decompositions need only what is lowered.
+# In parts, a log-softmax need not be stored: its gradient takes the logits and two numbers a row.
 _MORE = """
-    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d addmv
     dist adaptive_max_pool2d grid_sampler_2d narrow_copy permute_copy unbind_copy
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d

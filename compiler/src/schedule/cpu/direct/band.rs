@@ -3,11 +3,13 @@
 //! A register tile loads one entry of it at a time, so either order serves. It takes the one that the
 //! image lies in, and so an image with its channels first, or with very few, needs no transpose.
 
-use itertools::{Itertools, chain};
+use itertools::{Itertools, chain, izip};
 use opweld_ir::Size;
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 
-use super::{Direct, Work, each_place};
+use super::Direct;
+use crate::analysis::windows::Kind;
+use crate::schedule::cpu::axis::each_place;
 use crate::schedule::cpu::sweep::Sweep;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::{Range, Spread};
@@ -30,8 +32,10 @@ impl<'b> Band<'b> {
     pub fn new(cx: &Emitter<'b>, direct: &Direct) -> Self {
         let (across, others) = direct.axes.split_last().expect("a convolution has an axis");
         let rank = direct.axes.len() + 2;
-        let is_planar = copying(cx, direct, rank - 2, &across.input)
-            < copying(cx, direct, rank - 1, &direct.channels.into());
+        // The rows of the gradient's register tiles are neighbouring channels.
+        let is_planar = direct.windows.kind != Kind::FilterGradient
+            && copying(cx, direct, rank - 2, &across.input)
+                < copying(cx, direct, rank - 1, &direct.channels.into());
         let (pitch, channel_pitch, line_len) = if is_planar {
             let channel_pitch = ((across.span() / LINE + 1) | 1) * LINE;
             (1, channel_pitch, direct.channels * channel_pitch)
@@ -61,17 +65,18 @@ impl<'b> Band<'b> {
         &self,
         cx: &Emitter<'b>,
         direct: &Direct,
-        work: &Work<'_, 'b>,
+        image: &Size,
+        group: Val<'b>,
         sources: &[Range<'b>],
     ) {
         let (&(left, right), lines) = sources.split_last().expect("a convolution has an axis");
         let shape = &cx.body.ty(direct.image).shape;
         let [width, all_channels] = shape.last_chunk().expect("an image has channels");
-        let first = work.group * direct.channels;
+        let first = group * direct.channels;
         let end = first + direct.channels;
         each_place(cx, lines, Vec::new(), &|line| {
             let mut to = self.start;
-            for ((&place, &corner), &pitch) in line.iter().zip(&work.corner).zip(&self.pitches) {
+            for (&place, &(corner, _), &pitch) in izip!(line, lines, &self.pitches) {
                 to = to.at((place - corner) * pitch);
             }
             let line = line
@@ -80,7 +85,7 @@ impl<'b> Band<'b> {
                 .map(|(&place, len)| cx.uniform(place, len))
                 .collect_vec();
             let entries = |column: &Size, channel: &Size, tail: Option<Val<'b>>| {
-                let index = chain!([&work.image], &line, [column, channel]).cloned().collect();
+                let index = chain!([image], &line, [column, channel]).cloned().collect();
                 cx.point(tail).at(direct.image, index).splat(cx.lanes)
             };
             if self.is_planar {

@@ -14,22 +14,22 @@
 //!         run the epilogue
 //! ```
 
-mod axis;
 mod band;
+mod filter_gradient;
 
 use itertools::{Itertools, chain};
 use opweld_ir::kernel::{Pointer, Scalar, Val};
 use opweld_ir::{Size, Value};
 use opweld_runtime::plan::THREADS;
 
+use super::axis::{Axis, Taps, each_place, known};
 use super::pack::Matrix;
 use super::sweep::Sweep;
 use super::tile::{Run, Tile};
 use crate::analysis::windows::{Kind, Windows};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::{Range, Spread, flatten};
-use crate::schedule::{Skeleton, Stage, Task};
-use axis::{Axis, Taps};
+use crate::schedule::{Schedule, Skeleton, Task};
 use band::Band;
 
 /// The most places of a line in a band, so that a long signal still has tiles for many threads.
@@ -40,6 +40,7 @@ const TILES_PER_THREAD: i64 = 4;
 struct Direct<'a> {
     result: Value,
     image: Value,
+    /// For the filters' gradient, this is the gradient of the convolution's result.
     filters: Value,
     windows: &'a Windows,
     /// These two are of one group.
@@ -65,13 +66,12 @@ struct Work<'a, 'b> {
     filters: Pointer<'b>,
 }
 
-fn known(size: &Size) -> i64 {
-    size.as_constant().expect("the method needs it to be known")
-}
-
-pub(super) fn schedule(task: Task, result: Value, windows: &Windows) -> Stage {
+pub(super) fn schedule(task: Task, result: Value, windows: &Windows) -> Schedule {
     let direct = Direct::new(task, result, windows);
-    task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| direct.emit(cx))
+    if windows.kind == Kind::FilterGradient {
+        return filter_gradient::schedule(task, direct);
+    }
+    task.stage(Skeleton::Contraction, task.lanes(Scalar::F32), |cx| direct.emit(cx)).into()
 }
 
 impl<'a> Direct<'a> {
@@ -90,7 +90,8 @@ impl<'a> Direct<'a> {
             &Size::symbol(THREADS),
             &windows.outputs,
         );
-        let line_len = axes[across].output.as_constant().filter(|&len| !is_transposed && len > 0);
+        let is_plain = windows.kind == Kind::Convolution;
+        let line_len = axes[across].output.as_constant().filter(|&len| is_plain && len > 0);
         if let Some(len) = line_len {
             tile.rows = ceil_div(len, ceil_div(len, tile.rows));
         }
@@ -124,6 +125,18 @@ impl<'a> Direct<'a> {
         ceil_div(self.outputs, self.tile.columns())
     }
 
+    /// The blocks of panels, of all groups.
+    fn filter_blocks(&self) -> Size {
+        &self.windows.groups * ceil_div(self.panels(), self.panels_per_block)
+    }
+
+    /// The group of one of those, and its panels.
+    fn filter_block<'b>(&self, number: Val<'b>) -> (Val<'b>, Range<'b>) {
+        let per_group = ceil_div(self.panels(), self.panels_per_block);
+        let first = number.floor_mod(per_group) * self.panels_per_block;
+        (number.floor_div(per_group), (first, (first + self.panels_per_block).min(self.panels())))
+    }
+
     /// The entries of one panel of the filters: for each tap and channel, a row of the tile's width.
     fn panel_len(&self) -> i64 {
         known(&self.windows.taps()) * self.channels * self.tile.columns()
@@ -144,8 +157,7 @@ impl<'a> Direct<'a> {
 
     /// Gives the number of tiles.
     fn emit(&self, cx: &Emitter) -> Size {
-        let panel_blocks = ceil_div(self.panels(), self.panels_per_block);
-        let filter_blocks = &self.windows.groups * panel_blocks;
+        let filter_blocks = self.filter_blocks();
         let band_shape = self.band_shape(&filter_blocks);
         let bands =
             self.axes.iter().zip(&band_shape).map(|(axis, places)| axis.output.ceil_div(places));
@@ -158,7 +170,7 @@ impl<'a> Direct<'a> {
         cx.b.repeat(first, end, 1, |number| {
             let index = cx.unflatten(&cx.uniform(number, &Size::product(&grid)), &grid);
             let block = cx.size(&index[0]);
-            let first_panel = block.floor_mod(panel_blocks) * self.panels_per_block;
+            let (group, panels) = self.filter_block(block);
             let range = |number: usize| {
                 let start = cx.size(&index[2 + number]) * cx.size(&band_shape[number]);
                 (
@@ -174,9 +186,9 @@ impl<'a> Direct<'a> {
                 .map(|(axis, &places)| axis.sources(cx, places))
                 .collect_vec();
             let work = Work {
-                group: block.floor_div(panel_blocks),
+                group,
                 image: cx.uniform(cx.size(&index[1]), &self.windows.images),
-                panels: (first_panel, (first_panel + self.panels_per_block).min(self.panels())),
+                panels,
                 places,
                 band: &band,
                 corner: sources.iter().map(|range| range.0).collect(),
@@ -186,7 +198,7 @@ impl<'a> Direct<'a> {
                 self.copy_filters(cx, &work);
                 copied_block.set(block);
             });
-            band.copy(cx, self, &work, &sources);
+            band.copy(cx, self, &work.image, work.group, &sources);
             each_place(cx, &work.places[..self.axes.len() - 1], Vec::new(), &|line| {
                 cx.b.repeat(work.panels.0, work.panels.1, 1, |panel| {
                     self.line(cx, &work, line, panel)
@@ -283,7 +295,7 @@ impl<'a> Direct<'a> {
                 left: Matrix { start, stride },
                 step: work.band.channel_pitch,
                 right,
-                depth: self.channels,
+                depth: cx.b.index(self.channels),
             }
         };
         let each_run = |visit: &dyn Fn(Run<'b>)| {
@@ -341,17 +353,4 @@ fn grow(axes: &mut [Axis], number: usize, unit: i64, most: i64, budget: i64) {
         .min(most)
         .min(axis.places_within(budget / others));
     axis.most_places = ceil_div(wanted.max(1), unit) * unit;
-}
-
-/// Nested loops over `ranges`. `outer` has the counters of those that are open.
-fn each_place<'b>(
-    cx: &Emitter<'b>,
-    ranges: &[Range<'b>],
-    outer: Vec<Val<'b>>,
-    visit: &dyn Fn(&[Val<'b>]),
-) {
-    let Some((&(start, end), inner)) = ranges.split_first() else { return visit(&outer) };
-    cx.b.repeat(start, end, 1, |counter| {
-        each_place(cx, inner, [outer, vec![counter]].concat(), visit)
-    });
 }

@@ -7,13 +7,13 @@
 mod filters;
 mod pixels;
 mod planes;
+mod transposed;
 
 use itertools::Itertools;
 use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{Size, Value};
 
-use crate::analysis::windows::Kind;
-use crate::analysis::windows::Windows;
+use crate::analysis::windows::{Kind, Windows};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::reduction::Reducer;
 use crate::schedule::{Skeleton, Stage, Task};
@@ -53,8 +53,10 @@ struct Stencil<'a> {
 }
 
 pub(super) fn schedule(task: Task, result: Value, windows: &Windows) -> Stage {
-    if windows.kind == Kind::FilterGradient {
-        return filters::schedule(task, result, windows);
+    match windows.kind {
+        Kind::FilterGradient => return filters::schedule(task, result, windows),
+        Kind::Transposed => return transposed::schedule(task, result, windows),
+        Kind::Convolution | Kind::Pool(_) => {}
     }
     let slides = windows.slides.iter().map(|slide| Slide {
         taps: slide.taps.as_constant().expect("the method needs them to be known"),

@@ -147,6 +147,11 @@ def scatter(
         values = values.slice(other, 0, length)
     if update in ("add", "mul"):
         x, values = _summable(x), _summable(values)
+    is_one_hot = index.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if update == "set" and is_one_hot and x.repeated is not None:
+        # As a cross-entropy's gradient has it. In this form it is never stored.
+        chosen = _checked(_from_front(index), x.shape[axis])
+        return g.iota(x.shape[axis]).along(axis, x.rank).eq(chosen).select(values, x)
     lines, offsets = _as_lines(x, axis, index)
     return lines.op("scatter", offsets, values, update=update).reshape(*x.shape)
 

@@ -88,10 +88,3 @@ def cumsum(g: Context, x: Value, dim: int, dtype: Any) -> Value:
 def softmax(g: Context, x: Value, dim: int, half_to_float: bool) -> Value:
     x, axis = with_axis(x.to(g.result.dtype), dim)
     return x.op("softmax", axis=axis)
-
-
-@lowers("_log_softmax")
-def log_softmax(g: Context, x: Value, dim: int, half_to_float: bool) -> Value:
-    x, axis = with_axis(x.wide(), dim)
-    shifted = x - x.reduce("max", [axis])
-    return shifted - shifted.op("exp").reduce("sum", [axis]).op("log")

@@ -7,7 +7,6 @@ use num_integer::Integer;
 use opweld_ir::Size;
 use opweld_ir::kernel::Val;
 
-use super::known;
 use crate::analysis::windows::Slide;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
@@ -32,6 +31,10 @@ pub(super) struct Taps<'b> {
     pub step: i64,
     pub source: Val<'b>,
     pub source_step: i64,
+}
+
+pub(super) fn known(size: &Size) -> i64 {
+    size.as_constant().expect("the method needs it to be known")
 }
 
 impl Axis {
@@ -153,4 +156,17 @@ impl Axis {
             cx.b.repeat(start, end, step, |number| visit(number, (end - number).min(step)));
         });
     }
+}
+
+/// Nested loops over `ranges`. `outer` has the counters of those that are open.
+pub(super) fn each_place<'b>(
+    cx: &Emitter<'b>,
+    ranges: &[Range<'b>],
+    outer: Vec<Val<'b>>,
+    visit: &dyn Fn(&[Val<'b>]),
+) {
+    let Some((&(start, end), inner)) = ranges.split_first() else { return visit(&outer) };
+    cx.b.repeat(start, end, 1, |counter| {
+        each_place(cx, inner, [outer, vec![counter]].concat(), visit)
+    });
 }
