@@ -9,7 +9,7 @@ from pathlib import Path
 
 from entries import PUBLISHED
 from peers import PEERS, PYTORCH_PEERS, Start
-from training import STEPS, WHOLE_STEPS
+from training import AUTOCAST_STEPS, STEPS, WHOLE_STEPS
 
 
 @dataclass
@@ -37,6 +37,8 @@ class Result:
 
     @property
     def group(self) -> str:
+        if self.workload in AUTOCAST_STEPS:
+            return "Whole steps under autocast"
         if self.workload in STEPS:
             return "Whole steps" if self.workload in WHOLE_STEPS else "Norms, forward and backward"
         return "The published MiniLM" if self.workload in PUBLISHED else "Inference"

@@ -45,13 +45,14 @@ class WholeStep:
     model: str
     # A ReLU or a maximum that rounding tips the other way changes a whole term of a gradient.
     tolerance: float = 1e-4
+    autocast: bool = False
 
     def build(self, backend: str | None, *, exact: bool = False) -> Callable[[], Any]:
         import whole_steps
 
         if self.model == "generate":
             return whole_steps.generation(backend)
-        return whole_steps.training(self.model, backend, exact=exact)
+        return whole_steps.training(self.model, backend, exact=exact, autocast=self.autocast)
 
 
 WHOLE_STEPS = {
@@ -63,6 +64,14 @@ WHOLE_STEPS = {
     "step-mobilenetv2-8x112": WholeStep("mobilenet", 5e-2),
     "step-vit-tiny-8x128": WholeStep("vit"),
     "step-generate-distilgpt2": WholeStep("generate"),
+}
+AUTOCAST_STEPS = {
+    "autocast-attention-8x1024x64": WholeStep("attention", 2e-2, autocast=True),
+    "autocast-conv1d-4x1024x256": WholeStep("subsampler", 1e-1, autocast=True),
+    "autocast-llama-2x512": WholeStep("llama", 5e-2, autocast=True),
+    "autocast-minilm-8x64": WholeStep("minilm", 5e-2, autocast=True),
+    # Batch norms of random weights magnify each rounding, eager's as much as any.
+    "autocast-resnet18-8x112": WholeStep("resnet", 5e-1, autocast=True),
 }
 NORM_STEPS = {
     "train-layernorm-262144x64-f32": NormStep("LayerNorm", (262144, 64), "float32", "float32"),
@@ -76,4 +85,4 @@ NORM_STEPS = {
         "BatchNorm3d", (4, 32, 16, 32, 32), "bfloat16", "float32"
     ),
 }
-STEPS: dict[str, NormStep | WholeStep] = {**NORM_STEPS, **WHOLE_STEPS}
+STEPS: dict[str, NormStep | WholeStep] = {**NORM_STEPS, **WHOLE_STEPS, **AUTOCAST_STEPS}

@@ -90,7 +90,7 @@ MODELS: dict[str, Callable[[], Case]] = {
 }
 
 
-def training(model: str, backend: str | None, *, exact: bool) -> Callable[[], Any]:
+def training(model: str, backend: str | None, *, exact: bool, autocast: bool) -> Callable[[], Any]:
     """A call gives the loss, and then a list of the gradients."""
     torch.manual_seed(0)
     case = MODELS[model]()
@@ -100,7 +100,8 @@ def training(model: str, backend: str | None, *, exact: bool) -> Callable[[], An
     forward = torch.compile(module, backend=backend, dynamic=False) if backend else module
 
     def call() -> Any:
-        loss = forward(*inputs)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast and not exact):
+            loss = forward(*inputs)
         return loss, list(torch.autograd.grad(loss, parameters))
 
     return call

@@ -246,7 +246,7 @@ fn matmul(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Eva
     (
         arithmetic,
         vec![
-            packed(left, rows * depth * product::packings(columns), rates),
+            packed(left, rows * depth * product::packings_of(rows, columns, rates), rates),
             packed(right, entries, rates),
         ],
     )

@@ -9,6 +9,8 @@ pub(super) const COPY: f64 = 4.0;
 const NARROW_SLOWDOWN: f64 = 1.25;
 /// Another tile is taken only if it leaves this share of the work, since the first is the fastest.
 const CLEARLY_LESS: f64 = 0.95;
+/// The rows in a block of a product. Where windows are its right operand, each block packs them again.
+pub(super) const BLOCK_ROWS: f64 = 192.0;
 /// A left operand is packed, and its prologue run, once for about this many columns.
 const COLUMNS_PER_PACKING: f64 = 512.0;
 
@@ -65,6 +67,15 @@ impl Machine {
 /// How often each entry of a left operand is evaluated. A few rows are packed by each of several threads.
 pub(super) fn packings(columns: f64) -> f64 {
     (columns / COLUMNS_PER_PACKING).max(2.0)
+}
+
+/// The same, if it has so many rows. With a block of them for each core, none shares another's.
+pub(super) fn packings_of(rows: f64, columns: f64, rates: &Rates) -> f64 {
+    if rows >= BLOCK_ROWS * rates.cores {
+        (columns / COLUMNS_PER_PACKING).max(1.0)
+    } else {
+        packings(columns)
+    }
 }
 
 /// Of `rows` by `depth` times `depth` by `columns`. `packed` entries of the right operand are not constants.

@@ -28,7 +28,7 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
             node.args.get(1).is_some_and(|&filters| constant(source, filters).is_some());
         let operands = Operands::of(source, node, machine, has_constant_filters, &[]);
         let method = Plan::best(&windows, operands, machine).method;
-        matches!(method, Method::Expansion | Method::BatchedIm2col).then_some(method)
+        (!method.is_one_kernel()).then_some(method)
     };
     let methods = source.values().map(method).collect_vec();
     if methods.iter().all(Option::is_none) {
@@ -40,6 +40,9 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
         let result = match Windows::of(source, node) {
             Some(windows) if matches!(method, Method::BatchedIm2col) => {
                 batched_im2col(graph, &windows, args)?
+            }
+            Some(windows) if matches!(method, Method::BatchedCol2im) => {
+                batched_col2im(graph, &windows, args)?
             }
             Some(windows) if !windows.is_channels_last => expand(graph, &node.op, args)?,
             Some(windows) if windows.kind == Kind::Transposed => col2im(graph, &windows, args)?,
@@ -157,14 +160,43 @@ fn col2im(graph: &mut Graph, windows: &Windows, args: &[Value]) -> Result {
         &[terms],
     )?;
     let perm = chain!(0..=count, [2 * count + 1], count + 1..=2 * count).collect_vec();
-    let mut sums = add(transpose(&perm), &[terms])?;
+    let terms = add(transpose(&perm), &[terms])?;
+    add_up_windows(graph, windows, terms)
+}
 
-    let mut pads = vec![Default::default(); count + 2];
-    for (number, slide) in slides.iter().enumerate().rev() {
+/// The same with the channels first: the filters, turned, times a column for each place of each image.
+fn batched_col2im(graph: &mut Graph, windows: &Windows, args: &[Value]) -> Result {
+    let Windows { images, channels, outputs, slides, .. } = windows;
+    let count = slides.len();
+    let places = chain([images], slides.iter().map(|slide| &slide.input)).cloned().collect_vec();
+    let mut add = |op: Op, args: &[Value]| graph.add(op, args);
+
+    let filters =
+        add(Op::Reshape { shape: vec![channels.clone(), outputs * windows.taps()] }, &args[1..])?;
+    let filters = add(Op::Transpose { perm: vec![1, 0] }, &[filters])?;
+    let image = add(Op::Transpose { perm: chain([1, 0], 2..count + 2).collect() }, &args[..1])?;
+    let image =
+        add(Op::Reshape { shape: vec![channels.clone(), Size::product(&places)] }, &[image])?;
+    let product = add(Op::Matmul, &[filters, image])?;
+
+    let shape = chain!([outputs.clone()], taps(windows), places).collect();
+    let terms = add(Op::Reshape { shape }, &[product])?;
+    let perm = chain!([count + 1, 0], count + 2..2 * count + 2, 1..=count).collect();
+    let terms = add(Op::Transpose { perm }, &[terms])?;
+    add_up_windows(graph, windows, terms)
+}
+
+/// `terms` are laid out as a transposed convolution's image is, with a window's axes after all others.
+fn add_up_windows(graph: &mut Graph, windows: &Windows, terms: Value) -> Result {
+    let rank = windows.slides.len() + 2;
+    let mut sums = terms;
+    let mut pads = vec![Default::default(); rank];
+    for (number, slide) in windows.slides.iter().enumerate().rev() {
         let Slide { stride, dilation, ref input, crop: (ref before, ref after), .. } = *slide;
+        let axis = windows.first_axis(rank) + number;
         let size = (input - 1) * stride + slide.reach();
-        sums = add(Op::Unwindow { axis: number + 1, size, stride, dilation }, &[sums])?;
-        pads[number + 1] = (-before, -after);
+        sums = graph.add(Op::Unwindow { axis, size, stride, dilation }, &[sums])?;
+        pads[axis] = (-before, -after);
     }
-    add(Op::Pad { pads, mode: PadMode::Constant }, &[sums])
+    graph.add(Op::Pad { pads, mode: PadMode::Constant }, &[sums])
 }

@@ -19,12 +19,15 @@ impl<'t> Step<'t> {
     }
 
     fn conv_input(&self, (strides, dilations): Steps, groups: i64) -> Term<'t> {
-        if strides.iter().all(|&stride| stride == 1) {
-            return self.mirrored_conv(dilations, groups);
-        }
         let image = self.args[0].shape();
         let filters = self.args[1].shape();
         let windows = self.dy.shape();
+        // Mirroring copies the filters, and a transposed convolution at worst stores its windows.
+        let count = Size::product(chain(&windows[..1], &windows[2..]));
+        let has_few_windows = (filters[0].floor_div(groups) - count).is_never_negative();
+        if strides.iter().all(|&stride| stride == 1) && !has_few_windows {
+            return self.mirrored_conv(dilations, groups);
+        }
         // The last entries of an axis may be in no window.
         let crop = |axis: usize| {
             let reach = (&filters[axis] - 1) * step_at(dilations, axis - 2) + 1;

@@ -4,13 +4,13 @@ use itertools::Itertools;
 use opweld_ir::{DType, Size};
 
 use super::{
-    BAND_OVERLAP, BLOCK_ROWS, MOST_STENCIL_TAPS, Method, Plan, Pricing, SUMS_IN_FLIGHT, is_at_most,
-    number,
+    BAND_OVERLAP, MOST_STENCIL_TAPS, Method, Plan, Pricing, SUMS_IN_FLIGHT, is_at_most, number,
 };
 use crate::analysis::windows::{Kind, Slide, Windows};
 use crate::analysis::winograd::{Form, TAPS};
 use crate::cost::Arithmetic;
-use crate::cost::product::{COPY, best_tile, packings};
+use crate::cost::loads::GATHER;
+use crate::cost::product::{BLOCK_ROWS, COPY, best_tile, packings};
 
 /// Transforming one vector at one of Winograd's points, with the guard's measurements.
 const TRANSFORM: f64 = 8.0;
@@ -60,25 +60,33 @@ impl Pricing<'_> {
         Plan { method: Method::Im2col, arithmetic: Arithmetic { products, rest }, demand }
     }
 
-    /// The same for all images at once, which has enough columns where each image has few. The windows are
-    /// stored, and the result is put in order afterwards.
-    pub(super) fn batched_im2col(&self) -> Option<Plan> {
-        let Windows { is_channels_last, groups, .. } = self.windows;
-        if !self.is_dense() || *is_channels_last || *groups != 1 || self.images == 1.0 {
-            return None;
-        }
+    /// The same for all images at once, which has enough columns where each image has few. It takes
+    /// launches of its own to make the windows or to add them up, and to put the images in order.
+    pub(super) fn batched(&self) -> Option<Plan> {
+        let Windows { kind, is_channels_last, groups, .. } = self.windows;
+        let method = match kind {
+            _ if *is_channels_last || *groups != 1 || self.images == 1.0 => return None,
+            Kind::Convolution => Method::BatchedIm2col,
+            Kind::Transposed => Method::BatchedCol2im,
+            Kind::FilterGradient | Kind::Pool(_) => return None,
+        };
         let across = self.across()?;
         let rates = &self.machine.rates;
         let fmas = self.machine.fmas_per_entry(self.count * self.images) / self.images;
         let products =
             self.outputs * self.channels * self.taps * fmas * self.with_fetching(self.count);
         let storing = rates.uses_per_fetch() / rates.lanes + COPY / rates.lanes;
-        let windows = self.packing(number(&across.output), across.stride) + storing;
-        let results = self.packing(self.count, 1) + storing;
-        let rest =
-            self.entries() * windows + self.count * self.outputs * results + self.copying_filters();
-        let arithmetic = Arithmetic { products, rest };
-        Some(Plan { method: Method::BatchedIm2col, arithmetic, demand: [1.0, 1.0] })
+        let (windowed, plain, each_entry) = if *kind == Kind::Convolution {
+            (self.channels, self.outputs, self.packing(number(&across.output), across.stride))
+        } else if across.stride == 1 {
+            (self.outputs, self.channels, 2.0 * self.packing(number(&across.input), 1))
+        } else {
+            (self.outputs, self.channels, 2.0 * GATHER)
+        };
+        let rest = self.count * windowed * self.taps * (each_entry + storing)
+            + self.count * plain * (self.packing(self.count, 1) + storing)
+            + self.copying_filters();
+        Some(Plan { method, arithmetic: Arithmetic { products, rest }, demand: [1.0, 1.0] })
     }
 
     /// A row for each window times the filters, which are packed at compile time if they are constants.

@@ -2,14 +2,12 @@
 
 use opweld_ir::DType;
 
-use super::{
-    BAND_OVERLAP, BLOCK_ROWS, Method, Plan, Pricing, RUN, SUMS_IN_FLIGHT, is_at_most, number,
-};
+use super::{BAND_OVERLAP, Method, Plan, Pricing, RUN, SUMS_IN_FLIGHT, is_at_most, number};
 use crate::analysis::access::Load;
 use crate::analysis::windows::Windows;
 use crate::cost::Arithmetic;
 use crate::cost::loads::GATHER;
-use crate::cost::product::{COPY, packings};
+use crate::cost::product::{BLOCK_ROWS, COPY, packings};
 
 /// Starting a register tile on another line takes about as long as so many places do.
 const LINE_START: f64 = 0.5;
@@ -92,13 +90,16 @@ impl Pricing<'_> {
         let rates = &self.machine.rates;
         let turning = rates.turning_flops(self.taps * self.channels, self.count)
             / rates.flops_per_instruction();
+        // They are packed once for all blocks of rows if they are no larger than the result.
+        let are_few = self.groups == 1.0 && self.count * self.images <= self.outputs;
+        let packings = if are_few { 1.0 } else { (self.outputs / BLOCK_ROWS).ceil() };
         let copying = if self.windows.is_channels_last { GATHER } else { packing + turning };
         Arithmetic {
             products: self.count
                 * self.groups
                 * self.outputs
                 * self.machine.fmas_per_entry(self.taps * self.channels),
-            rest: self.entries() * copying * (self.outputs / BLOCK_ROWS).ceil(),
+            rest: self.entries() * copying * packings,
         }
     }
 }

@@ -20,8 +20,6 @@ use crate::target::Machine;
 
 /// Finding where a run of a window starts, and whether it lies in a pad. Fitted to im2col's packing.
 const RUN: f64 = 12.0;
-/// The rows in a block of a product. Where windows are its right operand, each block packs them again.
-const BLOCK_ROWS: f64 = 192.0;
 /// Winograd's forms make the weights larger and the result less exact, so one has to be clearly faster.
 const LEAST_WINOGRAD_GAIN: f64 = 1.2;
 /// The sums that keep two FMA units with a latency of four cycles busy.
@@ -45,10 +43,18 @@ pub(crate) enum Method {
     Stencil,
     /// The same, as a map with a term for each tap.
     Elementwise,
-    /// No one kernel: a matrix product with the windows of all images.
+    /// One matrix product for the windows of all images, which are stored before it.
     BatchedIm2col,
-    /// No one kernel: its primitives are fused like any others.
+    /// The same for a transposed convolution, whose windows are added up after it.
+    BatchedCol2im,
+    /// Its primitives, which are fused like any others.
     Expansion,
+}
+
+impl Method {
+    pub fn is_one_kernel(self) -> bool {
+        !matches!(self, Self::BatchedIm2col | Self::BatchedCol2im | Self::Expansion)
+    }
 }
 
 /// What the choice depends on besides the geometry.
@@ -93,7 +99,7 @@ impl Plan {
     pub fn best(windows: &Windows, operands: Operands, machine: &Machine) -> Self {
         let pricing = Pricing::new(windows, operands, machine);
         pricing
-            .cheapest(pricing.kernels().chain(pricing.expansion()).chain(pricing.batched_im2col()))
+            .cheapest(pricing.kernels().chain(pricing.expansion()).chain(pricing.batched()))
             .expect("every op has its expansion")
     }
 

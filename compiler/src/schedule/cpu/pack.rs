@@ -86,6 +86,14 @@ pub(super) fn window_entries(body: &Graph, value: Value) -> Option<Size> {
     entries.swap_remove(value.index())
 }
 
+/// Only what bf16 holds exactly is packed more narrowly than it is held.
+fn as_packed<'b>(values: Val<'b>, to: Pointer<'b>) -> Val<'b> {
+    if to.scalar() == values.scalar() {
+        return values;
+    }
+    (values.bits(Scalar::I32) >> 16).to(Scalar::I16)
+}
+
 impl Source<'_> {
     fn scalar(&self, cx: &Emitter) -> Scalar {
         scalar::held_as(cx.body.ty(self.value).dtype)
@@ -137,11 +145,7 @@ impl Source<'_> {
     ) {
         let values =
             cx.point(step.tail).broadcast_at(self.value, &(self.index)(cx, row, &step.index));
-        // Only what bf16 holds exactly is packed that narrowly.
-        let is_narrowed = to.scalar() != values.scalar();
-        let values =
-            if is_narrowed { (values.bits(Scalar::I32) >> 16).to(Scalar::I16) } else { values };
-        to.at(step.first).store_masked(values.splat(cx.lanes), stored);
+        to.at(step.first).store_masked(as_packed(values, to).splat(cx.lanes), stored);
     }
 
     /// Copies a block to `to`, and zeroes its rows from there up to `height`. Masked stores are slow,
@@ -157,7 +161,7 @@ impl Source<'_> {
         let index = |cx: &Emitter, row: &Size, column: &Size| (self.index)(cx, column, row);
         let transposed =
             Source { value: self.value, rows: self.columns, columns: self.rows, index: &index };
-        if to.start.scalar() != self.scalar(cx) || !self.is_better_turned(cx, &transposed) {
+        if !self.is_better_turned(cx, &transposed) {
             return self.copy_block(cx, &self.sweep(cx).0, to, (rows, columns), height, true);
         }
 
@@ -183,7 +187,7 @@ impl Source<'_> {
                         // Lines past the last go to the first, which is stored after them.
                         let row = first - rows.0 + (lanes - 1 - line);
                         let row = row.lt(bottom - rows.0).select(row, first - rows.0);
-                        to.row(row).at(left - columns.0).store(vector);
+                        to.row(row).at(left - columns.0).store(as_packed(vector, to.start));
                     }
                 });
             });

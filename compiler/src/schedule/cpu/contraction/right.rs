@@ -2,7 +2,7 @@
 
 use itertools::iproduct;
 use opweld_ir::kernel::{Pointer, Scalar, Val};
-use opweld_ir::{DType, Op, Size};
+use opweld_ir::{DType, Graph, Op, Size};
 
 use super::coded::Coded;
 use super::panels::{Panels, Rows};
@@ -54,6 +54,19 @@ pub(super) struct Ready<'b> {
     pub packed: Option<Packed<'b>>,
 }
 
+/// Whether the whole right operand may be packed. All the windows of a tensor, or a
+/// batch of experts decoded, would be many times its size.
+fn is_worth_storing(body: &Graph, product: &Product) -> bool {
+    let Product { right, right_batch, m, k, n, .. } = product;
+    let has_windows = window_entries(body, *right).is_some();
+    if Size::product(*right_batch) != 1 {
+        return !has_windows && !is_decoded(body, *right);
+    }
+    // Windows are no burden if the other operand, or the result, is as large.
+    let are_few = (m - n).is_never_negative() || (m - k).is_never_negative();
+    !has_windows || are_few
+}
+
 impl<'a> Right<'a> {
     pub fn of(task: Task, product: &'a Product, blocking: &'a Blocking) -> Self {
         let mut node = task.body.node(base(task.body, product.right));
@@ -79,11 +92,7 @@ impl<'a> Right<'a> {
                 (Packing::Constant(position), product.wide, len(&product.k))
             }
             _ => {
-                // All the windows of a tensor, or a batch of experts decoded, would be many times its size.
-                let are_experts =
-                    Size::product(product.right_batch) != 1 && is_decoded(task.body, product.right);
-                let is_small = window_entries(task.body, product.right).is_none() && !are_experts;
-                let ahead = &blocking.is_tall * i64::from(is_small);
+                let ahead = &blocking.is_tall * i64::from(is_worth_storing(task.body, product));
                 (
                     Packing::Runtime { ahead },
                     product.wide,
