@@ -36,8 +36,9 @@ PHASES = [
         Stage("torch", "check_torch.py", 110),
         Stage("sanitizer", "check_graphs.py", 110),
     ],
-    [Stage("race", "race_gpu.py", 170)],
-    [Stage("cpu", "race_cpu.py", 180)],
+    [Stage("race", "race_gpu.py", 130)],
+    [Stage("steps", "race_steps.py", 100)],
+    [Stage("cpu", "race_cpu.py", 130)],
 ]
 
 # The emulator is far slower than a GPU.

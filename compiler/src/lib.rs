@@ -28,6 +28,7 @@ mod tune;
 pub use assemble::cache::{Cache, CacheUsage};
 pub use compile::{compile, compile_owned};
 pub use cost::estimated_ms;
+pub use cost::saving::is_worth_saving;
 pub use error::{Error, PrecisionError};
 pub use options::{Options, Tuning};
 pub use opweld_codegen::Backend;

@@ -142,6 +142,12 @@ impl Call<'_> {
         Ok(())
     }
 
+    /// Exchanges the memory of the intermediates for `arena`, which is grown as need be. Modules that
+    /// run one after another can so share one, by swapping it in before each call and out after it.
+    pub fn swap_arena(&mut self, arena: &mut Buffer) -> Result<(), RunError> {
+        self.workspace.swap_arena(arena)
+    }
+
     /// Moves each blob, temporary and thread's scratch for this call, so that a test can fence them.
     /// `place` is given a length, and the contents if they matter.
     ///

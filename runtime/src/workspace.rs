@@ -205,6 +205,17 @@ impl Workspace {
         Ok(())
     }
 
+    /// Takes `arena`, grown as need be, and leaves its own there.
+    pub fn swap_arena(&mut self, arena: &mut Buffer) -> Result<(), RunError> {
+        reserve(arena, self.arena_len)?;
+        std::mem::swap(arena, &mut self.arena);
+        let start = self.arena.as_mut_ptr();
+        for (region, &offset) in self.temporaries.iter_mut().zip(&self.offsets) {
+            region.start = Address(start.wrapping_add(offset));
+        }
+        Ok(())
+    }
+
     /// Finds room after the temporaries for the tensors that a GPU's kernels cannot use where they
     /// are. It gives the bytes of all that.
     pub fn stage_on_device(&mut self) -> usize {

@@ -348,7 +348,7 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
 }
 
 /// A square or a cube is made by multiplying.
-fn products_of_power(graph: &Graph, node: &Node) -> Option<f64> {
+pub(super) fn products_of_power(graph: &Graph, node: &Node) -> Option<f64> {
     if node.op != Binary::Pow.into() {
         return None;
     }

@@ -11,12 +11,14 @@
 //! | [`product`] | a matmul's padding and packing |
 //! | [`windows`] | each method for a convolution or a pool |
 //! | [`policies`] | what a precision policy saves |
+//! | [`saving`] | a value that is saved for a backward pass, or computed again |
 
 pub(crate) mod kernel;
 pub(crate) mod loads;
 mod ops;
 pub(crate) mod policies;
 pub(crate) mod product;
+pub(crate) mod saving;
 pub(crate) mod windows;
 
 use std::ops::{Add, Mul};
@@ -53,6 +55,11 @@ impl Work {
             work.footprint = work.footprint.max(2.0 * bytes);
         }
         work
+    }
+
+    /// For data that comes from memory, however little of it one launch has.
+    pub fn streamed(bytes: f64, flops: f64) -> Self {
+        Self { footprint: f64::INFINITY, ..Self::new(bytes, flops) }
     }
 
     pub fn in_tiles(self, tiles: f64) -> Self {

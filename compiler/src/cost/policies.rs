@@ -139,16 +139,11 @@ impl<'a> Speeds<'a> {
                 _ => {
                     let passes = if precision == Precision::Fp8 { 2.0 } else { 1.0 };
                     before_ns +=
-                        passes * rates.shared_ns(streamed(5.0 * count, QUANTIZING * count));
+                        passes * rates.shared_ns(Work::streamed(5.0 * count, QUANTIZING * count));
                     (bytes, flops) = (bytes + read, flops + QUANTIZING * count);
                 }
             }
         }
-        before_ns + rates.shared_ns(streamed(bytes, flops))
+        before_ns + rates.shared_ns(Work::streamed(bytes, flops))
     }
-}
-
-/// What is counted here comes from memory, however little one contraction has of it.
-fn streamed(bytes: f64, flops: f64) -> Work {
-    Work { footprint: f64::INFINITY, ..Work::new(bytes, flops) }
 }

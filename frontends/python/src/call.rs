@@ -1,8 +1,10 @@
 //! One call: its inputs borrowed, memory found for its outputs, and the GIL let go meanwhile.
 
+use std::cell::Cell;
+
 use itertools::{Itertools, izip};
 use opweld::{DType, Device, DeviceMemory, DeviceTensor, Graph, Module, Port, Signature, Tensor};
-use opweld_ir::byte_length;
+use opweld_ir::{Buffer, byte_length};
 use opweld_runtime::{Destination, ThreadProvider};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -13,6 +15,12 @@ use crate::{error, in_flight, threads};
 
 type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
+thread_local! {
+    /// A model under `torch.compile` is many modules, whose arenas together could be larger than all
+    /// that eager holds. They share this one.
+    static TORCH_ARENA: Cell<Buffer> = Cell::default();
+}
+
 pub(crate) struct Call<'a, 'py> {
     py: Python<'py>,
     outputs: &'a [Port],
@@ -20,6 +28,7 @@ pub(crate) struct Call<'a, 'py> {
     into: &'a [Option<Bound<'py, PyAny>>],
     framework: Framework,
     provider: Option<ThreadProvider>,
+    shares_arena: bool,
     /// Where the tensors are.
     pub device: Device,
 }
@@ -55,7 +64,16 @@ impl<'a, 'py> Call<'a, 'py> {
         let device = found.or(gpu.map(Device::Cuda)).unwrap_or(Device::Cpu);
         let outputs = signature.outputs();
         let provider = if as_torch { threads::of_pytorch() } else { None };
-        Ok(Self { py: objects.py(), outputs, inputs, into, framework, provider, device })
+        Ok(Self {
+            py: objects.py(),
+            outputs,
+            inputs,
+            into,
+            framework,
+            provider,
+            shares_arena: as_torch,
+            device,
+        })
     }
 
     pub fn run(self, module: &Module) -> PyResult<Objects<'py>> {
@@ -71,9 +89,17 @@ impl<'a, 'py> Call<'a, 'py> {
         let to = &Addresses(outputs.iter().map(to).collect());
         let signals = Signals::default();
         let is_interrupted = &|| signals.have_raised();
+        let mut arena = if self.shares_arena { Some(TORCH_ARENA.take()) } else { None };
+        if let Some(arena) = &mut arena {
+            call.swap_arena(arena).map_err(error)?;
+        }
         // SAFETY: every array is dense, on the CPU, and of the type that the call was prepared for.
-        let run = move || unsafe { call.run_until(Some(is_interrupted), &from.0, &to.0) };
-        let result = self.py.detach(run);
+        let result =
+            self.py.detach(|| unsafe { call.run_until(Some(is_interrupted), &from.0, &to.0) });
+        if let Some(mut arena) = arena {
+            call.swap_arena(&mut arena).map_err(error)?;
+            TORCH_ARENA.set(arena);
+        }
         signals.into_result()?;
         result.map_err(error)?;
         Ok(outputs.into_iter().map(|output| output.object).collect())

@@ -47,6 +47,11 @@ fn is_faster(target: &str, kind: &str, policy: &str) -> PyResult<bool> {
     Ok(opweld::is_faster(target, kind, policy.parse().map_err(error)?))
 }
 
+#[pyfunction]
+fn is_worth_saving(graph: &graph::Graph, target: &str) -> PyResult<bool> {
+    Ok(opweld::is_worth_saving(&graph.0, target.parse().map_err(error)?))
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
@@ -58,7 +63,10 @@ mod _native {
     #[pymodule_export]
     use super::threads::borrow_threads;
     #[pymodule_export]
-    use super::{Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, size::Size};
+    use super::{
+        Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, is_worth_saving,
+        size::Size,
+    };
     #[pymodule_export]
     use super::{in_flight::synchronize, primal::Primal};
 

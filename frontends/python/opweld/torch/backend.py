@@ -3,6 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +14,12 @@ from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._native import Error
-from . import bypass, dropped_attention, fallback, overlap, policies, saved, storage
+from . import bypass, dropped_attention, fallback, overlap, policies, recompute, saved, storage
 from .decompositions import decompositions
 from .ops import operands
 from .ops.attention import drop_unread_operands
 from .runner import Settings
-from .translate import is_updated, translate
+from .translate import is_updated, translate, translate_backward
 from .whole import keeping_whole
 
 # AOTAutograd passes such a function its arguments in a list.
@@ -49,13 +50,13 @@ def backend(
     updated: set[int] = set()
     unwrapped: Callable[..., Any] | None = None
 
-    def compile_pass(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+    def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        updated.update(overlap.updated_inputs(input_count))
         run = translate(graph, settings, {})
         return _boxed(lambda args: run(*args))
 
-    def compile_forward(graph: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
-        updated.update(overlap.updated_inputs(input_count))
-        return compile_pass(graph, examples)
+    def compile_backward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
+        return _boxed(translate_backward(graph, settings))
 
     def compile_inference(graph: fx.GraphModule, examples: Sequence[Any]) -> Boxed:
         nonlocal unwrapped
@@ -71,6 +72,8 @@ def backend(
     def partition(joint: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
         policies.mark(joint.graph, by_name)
         drop_unread_operands(joint.graph)
+        recompute.skip_detaching(joint.graph)
+        recompute.forbid_dear_ops(joint.graph)
         with config.patch(cse=config.cse and not any(map(_is_unlisted_draw, joint.graph.nodes))):
             forward, backward = min_cut_rematerialization_partition(joint, *args, **keywords)
         saved.keep_channels_last(forward, backward, keywords["num_fwd_outputs"])
@@ -78,7 +81,7 @@ def backend(
 
     trace = aot_autograd(
         fw_compiler=compile_forward,
-        bw_compiler=compile_pass,
+        bw_compiler=compile_backward,
         inference_compiler=compile_inference,
         partition_fn=partition,
         decompositions=decompositions(),
@@ -111,8 +114,10 @@ def _guarded(
 
 
 def _boxed(function: Boxed) -> Boxed:
-    function._boxed_call = True  # type: ignore[attr-defined]
-    return function
+    # A method could not be given an attribute.
+    marked = partial(function)
+    marked._boxed_call = True  # type: ignore[attr-defined]
+    return marked
 
 
 def _is_unlisted_draw(node: fx.Node) -> bool:

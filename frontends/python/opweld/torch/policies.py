@@ -42,11 +42,15 @@ def split(precision: str | Sequence[str] | None) -> tuple[list[str], dict[str, s
     return general, by_name
 
 
+def is_product(node: fx.Node) -> bool:
+    return bool(_PRODUCT.fullmatch(node.name))
+
+
 def mark(graph: fx.Graph, by_name: Mapping[str, str]) -> None:
     """Marks the named products, and those of their gradients. `graph` has all of its passes."""
     if not by_name:
         return
-    products = {node.name: node for node in graph.nodes if _PRODUCT.fullmatch(node.name)}
+    products = {node.name: node for node in graph.nodes if is_product(node)}
     # The nodes of an op's gradient have its sequence number. So do later ops that have no gradient.
     by_sequence: dict[int, str | None] = {}
     for name, node in products.items():

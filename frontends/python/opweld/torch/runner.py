@@ -31,7 +31,7 @@ class Settings:
 
 
 @cache
-def _target(device: torch.device) -> str | None:
+def target_of(device: torch.device) -> str | None:
     if device.type == "cuda" and torch.version.cuda:
         major, minor = torch.cuda.get_device_capability(device)
         return _native.cuda_target(10 * major + minor)
@@ -40,7 +40,7 @@ def _target(device: torch.device) -> str | None:
 
 def serves(tensor: torch.Tensor) -> bool:
     is_plain = tensor.dtype in DTYPES and tensor.layout == torch.strided
-    return is_plain and _target(tensor.device) is not None
+    return is_plain and target_of(tensor.device) is not None
 
 
 def permitted_precision(device: torch.device) -> list[str]:
@@ -57,7 +57,7 @@ def permitted_precision(device: torch.device) -> list[str]:
         ("convolution", convolutions),
     ):
         policy = {"tf32": "tf32", "bf16": "bf32"}.get(setting.fp32_precision)
-        if policy and _native.is_faster(_target(device) or "", kind, policy):
+        if policy and _native.is_faster(target_of(device) or "", kind, policy):
             policies.append(f"{kind}={policy}")
     return policies
 
@@ -73,7 +73,7 @@ class Runner:
         precision = settings.precision or permitted_precision(device)
         is_interpreted = settings.backend == "interp"
         self._settings = _settings.Settings(
-            target=listed(None if is_interpreted else _target(device)),
+            target=listed(None if is_interpreted else target_of(device)),
             backend=listed(settings.backend),
             precision=listed(precision),
             tolerance=settings.tolerance,

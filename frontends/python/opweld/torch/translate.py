@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Error
-from . import fallback, layout
+from . import fallback, layout, release
 from .builder import UnsupportedError, inverse
 from .layout import memory_order
 from .ops import LOWERINGS
@@ -50,7 +50,17 @@ def translate(
 ) -> Callable[..., Any]:
     """`frozen` has the values of the placeholders that are to be constants."""
     with _disable_current_modes():
-        forward: Callable[..., Any] = _Translator(module, settings, frozen).run().forward
+        graph = _Translator(module, settings, frozen).run(cuts=set())
+        forward: Callable[..., Any] = fx.GraphModule(module, graph).forward
+    return forward
+
+
+def translate_backward(module: fx.GraphModule, settings: Settings) -> Callable[[list[Any]], Any]:
+    """It takes its inputs in a list, and lets go of each once it is done with it."""
+    with _disable_current_modes():
+        graph = _Translator(module, settings, {}).run(release.cuts(module.graph))
+        release.take_a_list(graph)
+        forward: Callable[..., Any] = fx.GraphModule(module, graph).forward
     return forward
 
 
@@ -99,8 +109,11 @@ class _Translator:
     def made_row_major(self) -> set[fx.Node]:
         return layout.made_row_major(self.module.graph)
 
-    def run(self) -> fx.GraphModule:
+    def run(self, cuts: set[fx.Node]) -> fx.Graph:
+        """Each of `cuts` starts a segment."""
         for node in self.module.graph.nodes:
+            if node in cuts:
+                self.flush()
             if node.op == "output":
                 self.flush()
                 self.copy(node)
@@ -112,7 +125,7 @@ class _Translator:
                 if self.segment.updates or _writes(node) or self.needs_segment(node):
                     self.flush()
                 self.copy(node)
-        return fx.GraphModule(self.module, self.graph)
+        return self.graph
 
     def constant(self, node: fx.Node) -> torch.Tensor | None:
         if node.op == "get_attr" and all(
