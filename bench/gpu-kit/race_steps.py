@@ -73,7 +73,7 @@ class Residual(nn.Module):
 class Classifier(nn.Sequential):
     """The cross-entropy of its layers' last axis."""
 
-    def forward(self, x: Tensor, labels: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(super().forward(x).flatten(0, -2), labels.flatten())
 
 
@@ -95,7 +95,9 @@ def steps(shrink: int) -> dict[str, Callable[[], Step]]:
         return model, [*torch.randint(words, (2, batch, length // 2))]
 
     def encoder_layer() -> nn.Module:
-        return nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0, "gelu", batch_first=True)
+        return nn.TransformerEncoderLayer(
+            width, width // 64, 4 * width, 0, "gelu", batch_first=True
+        )
 
     def speech() -> Step:
         labels = torch.randint(width, (batch, length // 4))
@@ -128,14 +130,16 @@ def run(make: Callable[[], Step], settings: Settings, *, autocast: bool) -> str:
     def step(function: nn.Module, inputs: list[Tensor]) -> tuple[Tensor, ...]:
         with torch.autocast(settings.device, torch.bfloat16, enabled=autocast):
             loss = function(*inputs)
-        return torch.autograd.grad(loss, [*function.parameters()])
+        return tuple(torch.autograd.grad(loss, [*function.parameters()]))
 
     def joined(gradients: tuple[Tensor, ...]) -> list[Tensor]:
         """Alone, a gradient that cancels to nearly nothing would be all rounding."""
         return [torch.cat([gradient.flatten() for gradient in gradients])]
 
     backends = {"opweld": "opweld"} | ({} if settings.is_quick else {"Inductor": "inductor"})
-    models = {name: torch.compile(model, backend=own, dynamic=False) for name, own in backends.items()}
+    models = {
+        name: torch.compile(model, backend=own, dynamic=False) for name, own in backends.items()
+    }
     calls = {name: partial(step, own, inputs) for name, own in (models | {"eager": model}).items()}
     wide_inputs = [x.double() if x.is_floating_point() else x for x in inputs]
     exact = step(copy.deepcopy(model).double(), wide_inputs)

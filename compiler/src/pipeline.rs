@@ -1,7 +1,7 @@
 //! The whole compiler, stage by stage.
 
 use itertools::Itertools;
-use opweld_ir::{Graph, GraphError};
+use opweld_ir::{DType, Graph, GraphError};
 use opweld_runtime::plan::{Fallback, Manifest, Program};
 use opweld_runtime::{Artifact, Target};
 
@@ -49,6 +49,8 @@ pub(crate) fn lower_for(
     if is_gpu && options.backend != Backend::Llvm {
         return Err(Error::NeedsLlvm(target));
     }
+    let has_bf16 =
+        policies.round() || graph.values().any(|value| graph.ty(value).dtype == DType::BF16);
     let passes: &[(bool, Pass)] = &[
         (fuses, &crop_early),
         (fuses, &|graph| fold(&choose_layouts(graph, &machine)?)),
@@ -58,7 +60,7 @@ pub(crate) fn lower_for(
         (true, &|graph| expand_unserved(graph, &machine)),
         (fuses && !is_gpu, &sum_along_rows),
         (fuses, &|graph| split_sums(graph, &machine)),
-        (fuses && policies.round(), &narrow_operands),
+        (fuses && has_bf16, &narrow_operands),
         (fuses && !is_gpu, &narrow_weights),
         (true, &split_long_concats),
         (true, &separate_outputs),

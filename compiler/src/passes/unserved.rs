@@ -1,7 +1,8 @@
 //! Expands the ops that are cheaper as primitives, or that no one kernel of the machine serves.
 //!
 //! Those are the odd cases: a pool over a whole image is a reduction, and a deep transposed convolution
-//! of a small image is a matmul whose windows are added up afterwards (col2im).
+//! of a small image is a matmul whose windows are added up afterwards (col2im). Small images
+//! with their channels first share one matmul.
 
 use itertools::{Itertools, chain};
 use opweld_ir::{Binary, Graph, GraphError, Node, Op, PadMode, Reduction, Size, Value, expand};

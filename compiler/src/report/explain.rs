@@ -145,7 +145,8 @@ impl Explanation {
                 gpu_kernels: variants.iter().filter_map(gpu_kernel).collect(),
             };
             if !skeleton.is_auxiliary() {
-                let ops = computed(&group.body).map(|node| &node.op).filter(|op| !op.is_view());
+                let ops = computed(&group.body).map(|node| &node.op);
+                let ops = ops.filter(|op| !op.is_view() && op.position() == 0);
                 let boundary = |(value, reason): &(Value, String)| Boundary {
                     value: name(value),
                     reason: reason.clone(),

@@ -59,7 +59,7 @@ fn the_gradient_of_few_filters_is_summed_in_parts_with_no_windows_copied() {
     for (image, filters, settings) in [
         ("3, 50, 61, 3", "40, 3, 5, 7", ", strides=[2, 2]"),
         ("5, 23, 24, 10", "16, 10, 3, 3", ", dilations=[2, 3]"),
-        ("1, 3, 2100, 12", "14, 6, 3, 2", ", groups=2"),
+        ("1, 3, 2100, 12", "32, 6, 3, 2", ", groups=2"),
     ] {
         let graph = backward(image, filters, settings);
         for (target, options) in every_cpu() {
@@ -72,11 +72,14 @@ fn the_gradient_of_few_filters_is_summed_in_parts_with_no_windows_copied() {
 
 #[test]
 fn small_images_share_one_product() {
-    let graph = parse(
-        "graph g(x: f32[12, 200, 4, 5], w: f32[300, 200, 3, 3]) -> (y) { y = relu(conv(x, w)) }",
+    let forward = parse(
+        "graph g(x: f32[4, 64, 2, 4], w: f32[2000, 64, 3, 3]) -> (y) {
+            y = relu(conv(pad(x, pads=[[0, 0], [0, 0], [1, 1], [1, 1]]), w))
+        }",
     );
+    let graph = differentiate(&forward, &["x", "w"]).unwrap();
     for text in fused(&graph) {
-        assert!(text.contains("f32[300, 72]"), "{text}");
+        assert!(text.contains("f32[2000, 32]") && text.contains("f32[576, 32]"), "{text}");
     }
     compare(&graph, &modules(&graph), &inputs(&graph, &[]));
 }

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from compiling import compiled, fresh  # noqa: F401  (a fixture)
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.testing import assert_close
+
+from compiling import compiled, fresh  # noqa: F401  (a fixture)
 
 
 def largest_saved(function, *inputs):

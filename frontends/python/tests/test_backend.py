@@ -8,12 +8,13 @@ import warnings
 import opweld
 import pytest
 import torch
-from compiling import compiled, fresh  # noqa: F401  (a fixture)
 from opweld.torch import runner, translate, version
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+
+from compiling import compiled, fresh  # noqa: F401  (a fixture)
 
 
 def compiles():

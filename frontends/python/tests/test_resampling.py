@@ -7,17 +7,12 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+from compiling import compiled, fresh  # noqa: F401  (a fixture)
 
 
 def check(function, *inputs, dynamic=False, backward=True):
     """`function` gives a list. Values, strides and the first input's gradient must be eager's."""
-    options = {"fallback": False}
-    ours = torch.compile(function, backend="opweld", dynamic=dynamic, options=options)
+    ours = compiled(function, dynamic)
     inputs[0].requires_grad_(backward)
     found, expected = ours(*inputs), function(*inputs)
     assert_close(found, expected, rtol=1e-4, atol=1e-4, check_stride=True, equal_nan=True)
@@ -106,7 +101,7 @@ def test_enlarging_by_repetition():
         return [
             functional.interpolate(x, scale_factor=2),
             functional.interpolate(x, size=(5, 28), mode="nearest-exact"),
-            functional.interpolate(x, scale_factor=2.1),
+            functional.interpolate(x, scale_factor=2.5),
         ]
 
     for layout in torch.contiguous_format, torch.channels_last:

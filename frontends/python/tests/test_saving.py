@@ -3,10 +3,11 @@
 import weakref
 
 import torch
-from compiling import compiled, fresh  # noqa: F401  (a fixture)
 from opweld.torch import runner
 from torch.nn import functional
 from torch.testing import assert_close
+
+from compiling import compiled, fresh  # noqa: F401  (a fixture)
 
 
 def saved_by(function, *inputs):
@@ -62,11 +63,11 @@ def test_a_long_backward_pass_frees_what_it_is_done_with(monkeypatch):
         return call
 
     monkeypatch.setattr(runner.Runner, "as_function", watched)
-    x = torch.randn(1 << 19, 8)
+    x = torch.randn(1 << 19, 8, requires_grad=True)
     weights = [(torch.randn(8, 8) / 3).requires_grad_() for _ in range(6)]
-    found = torch.autograd.grad(compiled(f)(x, weights), weights)
+    found = torch.autograd.grad(compiled(f)(x, weights), [x, *weights])
     assert live[1] >= 6
     assert live[-1] <= 2
-    expected = torch.autograd.grad(f(x.double(), [w.double() for w in weights]), weights)
+    expected = torch.autograd.grad(f(x.double(), [w.double() for w in weights]), [x, *weights])
     for own, exact in zip(found, expected, strict=True):
         assert (own - exact).norm() < 1e-4 * exact.norm()

@@ -90,8 +90,8 @@ impl Pricing<'_> {
         let rates = &self.machine.rates;
         let turning = rates.turning_flops(self.taps * self.channels, self.count)
             / rates.flops_per_instruction();
-        // They are packed once for all blocks of rows if they are no larger than the result.
-        let are_few = self.groups == 1.0 && self.count * self.images <= self.outputs;
+        // They are packed once for all blocks of rows if the result is twice their size.
+        let are_few = self.groups == 1.0 && 2.0 * self.count * self.images <= self.outputs;
         let packings = if are_few { 1.0 } else { (self.outputs / BLOCK_ROWS).ceil() };
         let copying = if self.windows.is_channels_last { GATHER } else { packing + turning };
         Arithmetic {

@@ -1,7 +1,7 @@
 """Attention with dropout, or with a mask that needs a gradient, as ops that PyTorch traces whole.
 
-PyTorch would spell those calls as products and a softmax, and save the weights. These ops save only a
-seed, from which each pass draws the same weights to drop.
+PyTorch would spell those calls as products and a softmax, and save the weights. These ops save
+only a seed, from which each pass draws the same weights to drop.
 """
 
 import math
@@ -31,7 +31,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def threshold(p: float) -> int:
-    return round(p * 2**DRAWN_BITS)
+    return round(math.ldexp(p, DRAWN_BITS))
 
 
 def gain(p: float) -> float:
@@ -139,7 +139,7 @@ def _substitute(
 def keeping_whole() -> Iterator[None]:
     """To be entered while Dynamo's graph is traced.
 
-    It takes the op's place in the dispatcher, and so also gets the calls of `nn.MultiheadAttention`.
+    It takes the op's place in the dispatcher, and so gets `nn.MultiheadAttention`'s calls too.
     """
     before = dict(_SDPA.py_kernels)
     _SDPA.py_kernels[_COMPOSITE] = _substitute

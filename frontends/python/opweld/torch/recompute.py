@@ -1,7 +1,7 @@
 """Tells PyTorch's partitioner what a backward pass may compute again.
 
-It saves the fewest bytes that it can, and takes every elementwise op to be free. The cost model rules
-out those that take longer than reading their results back.
+It saves the fewest bytes that it can, and takes every elementwise op to be free. The cost
+model rules out those that take longer than reading their results back.
 """
 
 from contextlib import suppress
@@ -55,7 +55,7 @@ def forbid_dear_ops(joint: fx.Graph) -> None:
 
 
 def skip_detaching(joint: fx.Graph) -> None:
-    """Autograd detaches each result that it saves, and the partitioner recomputes nothing past that."""
+    """Autograd detaches each result that it saves, and nothing is recomputed past that."""
     for node in joint.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         if all(user.op != "output" for user in node.users):
             node.replace_all_uses_with(node.args[0])

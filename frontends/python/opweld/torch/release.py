@@ -1,10 +1,11 @@
 """Lets a backward pass free what was saved as it goes, as eager's does.
 
-A segment holds all its inputs, and all its outputs, until it ends. So a long backward pass is cut into
-a few, and its caller's list of inputs is emptied.
+A segment holds all its inputs, and all its outputs, until it ends. So a long backward pass is
+cut into a few, and its caller's list of inputs is emptied.
 """
 
 import operator
+from collections import Counter
 
 import torch
 from torch import fx
@@ -19,34 +20,38 @@ _LEAST_FREED_BYTES = 16 << 20
 def _bytes(node: fx.Node) -> int:
     """In the call that was traced."""
     x = node.meta.get("val")
-    # The caller holds its own inputs and the parameters.
-    if not isinstance(x, torch.Tensor) or node.name.startswith("primals"):
+    if not isinstance(x, torch.Tensor):
         return 0
     count = x.numel()
-    return x.element_size() * (count if isinstance(count, int) else count.node.hint or 0)
+    return int(x.element_size() * (count if isinstance(count, int) else count.node.hint or 0))
 
 
 def cuts(backward: fx.Graph) -> set[fx.Node]:
-    """The nodes that are to start a segment. They are products, whose operands are stored anyway."""
-    saved = backward.find_nodes(op="placeholder")
-    freed_by: dict[fx.Node, int] = {}
-    for node in filter(lambda node: node.users, saved):
-        last = max(node.users)
-        freed_by[last] = freed_by.get(last, 0) + _bytes(node)
-    enough = max(_LEAST_FREED_BYTES, sum(freed_by.values()) // _MOST_SEGMENTS)
+    """The nodes that are to start a segment: products, whose operands are stored anyway."""
+    freed_by: Counter[fx.Node] = Counter()
+    for node in backward.find_nodes(op="placeholder"):
+        # The caller holds its own inputs and the parameters.
+        if node.users and not node.name.startswith("primals"):
+            freed_by[max(node.users)] += _bytes(node)
+    enough = max(_LEAST_FREED_BYTES, freed_by.total() // _MOST_SEGMENTS)
+    gradients = set(backward.find_nodes(op="output")[0].all_input_nodes)
 
     found = set()
     freed = 0
+    to_allocate = sum(map(_bytes, gradients))
     for node in backward.nodes:
-        if freed >= enough and is_product(node):
+        # Freeing lowers the peak only if later gradients can take that memory.
+        if is_product(node) and freed >= enough and to_allocate >= _LEAST_FREED_BYTES:
             found.add(node)
             freed = 0
-        freed += freed_by.get(node, 0)
+        freed += freed_by[node]
+        if node in gradients:
+            to_allocate -= _bytes(node)
     return found
 
 
 def take_a_list(graph: fx.Graph) -> None:
-    """Makes the graph take its inputs in a list, which it empties. FX drops each after its last use."""
+    """The graph then empties its list of inputs, and FX drops each after its last use."""
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_before(next(iter(graph.nodes))):
         args = graph.placeholder("args")

@@ -62,8 +62,8 @@ fn is_worth_storing(body: &Graph, product: &Product) -> bool {
     if Size::product(*right_batch) != 1 {
         return !has_windows && !is_decoded(body, *right);
     }
-    // Windows are no burden if the other operand, or the result, is as large.
-    let are_few = (m - n).is_never_negative() || (m - k).is_never_negative();
+    // Windows are no burden if the other operand, or the result, is twice as large.
+    let are_few = (m - n * 2).is_never_negative() || (m - k * 2).is_never_negative();
     !has_windows || are_few
 }
 

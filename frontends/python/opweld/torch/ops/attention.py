@@ -52,7 +52,7 @@ def _attention(
 def _kept(seed: Value, shape: Shape, p: float) -> Value:
     counters = seed.g.iota(product(shape)).to(torch.uint64)
     bits = seed.to(torch.uint64).op("random_bits", counters)
-    drawn = bits / 2 ** (64 - dropped_attention.DRAWN_BITS)
+    drawn = bits / (1 << 64 - dropped_attention.DRAWN_BITS)
     return (drawn >= dropped_attention.threshold(p)).reshape(*shape)
 
 
