@@ -18,6 +18,8 @@ pub(crate) enum Access {
         run: i64,
     },
     Scattered,
+    /// Scattered, and then taken apart into an index for each axis, with divisions in every lane.
+    Unravelled,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -131,7 +133,11 @@ impl IndexMap {
 
     /// The access to the operand, for this one to the result.
     pub fn apply(&self, access: Access) -> Access {
-        let Access::Even { stride: mut step, run } = access else { return access };
+        let Access::Even { stride: mut step, run } = access else {
+            let is_repeated = |axis: &Axis| axis.stride == Some(0);
+            let divides = self.axes.len() > 1 && self.axes.iter().any(is_repeated);
+            return if divides { Access::Unravelled } else { access };
+        };
         if step == 0 {
             return access;
         }

@@ -13,6 +13,8 @@ const FAR_GATHER: f64 = 10.0;
 const FAR: i64 = 256;
 /// The same if the address takes a division, as where a vector straddles several short runs.
 const DIVIDED_GATHER: f64 = 6.0;
+/// The same if that address is data, and is divided in 64 bits for each axis of a broadcast.
+const UNRAVELLED_GATHER: f64 = 30.0;
 /// Finding where a run starts, and masking its end.
 const RUN: f64 = 4.0;
 /// Turning a square of elements in registers, for each element.
@@ -58,6 +60,7 @@ impl Rates {
             Access::Even { stride, .. } if stride.saturating_abs() >= FAR => {
                 AccessCost { own: (FAR_GATHER - plain) * flops, of_loop: 0.0 }
             }
+            Access::Unravelled => AccessCost { own: UNRAVELLED_GATHER * flops, of_loop: 0.0 },
             _ => AccessCost { own: (GATHER - plain) * flops, of_loop: 0.0 },
         }
     }

@@ -5,6 +5,7 @@ use opweld_ir::{Bindings, Graph, GraphError, Node, Op, RunError, Size, Tensor, V
 use rustc_hash::FxHashMap;
 
 use super::canonical::canonicalise;
+use crate::analysis::values::base;
 use crate::analysis::windows::Windows;
 use crate::cost::summing_flops;
 
@@ -43,7 +44,7 @@ pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
     let known = constants(&source)?;
     canonicalise(&source.rebuild(|graph, value, args| {
         let node = source.node(value);
-        Ok::<_, GraphError>(match known.get(&value).filter(|tensor| !is_free(node, tensor)) {
+        Ok::<_, GraphError>(match known.get(&value).filter(|_| !is_free(&source, value)) {
             Some(tensor) => graph.constant(tensor.clone()),
             None => graph.copy(node, args),
         })
@@ -51,8 +52,14 @@ pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
 }
 
 /// These cost a kernel less than reading them would.
-fn is_free(node: &Node, value: &Tensor) -> bool {
-    matches!(node.op, Op::Broadcast { .. } | Op::Iota { .. }) && value.count() > 1
+fn is_free(graph: &Graph, value: Value) -> bool {
+    let source = graph.node(base(graph, value));
+    match source.op {
+        _ if graph.ty(value).count().expected() <= 1.0 => false,
+        Op::Broadcast { .. } if graph.ty(source.args[0]).count() == 1 => true,
+        // A reshape of these would take divisions.
+        _ => matches!(graph.node(value).op, Op::Broadcast { .. } | Op::Iota { .. }),
+    }
 }
 
 /// The values that are known, less those that only led to others.
@@ -81,7 +88,7 @@ fn constants(graph: &Graph) -> Result<FxHashMap<Value, Tensor>, GraphError> {
             Err(_) => continue,
         };
         budget.elements = budget.elements.saturating_sub(tensor.count());
-        for arg in node.args.iter().filter(|_| !is_free(node, &tensor)) {
+        for arg in node.args.iter().filter(|_| !is_free(graph, value)) {
             if *unfolded_uses.entry(arg).and_modify(|uses| *uses -= 1).or_default() == 0 {
                 budget.elements += known.remove(arg).map_or(0, |spent| spent.count());
             }

@@ -556,3 +556,15 @@ def test_the_sizes_of_the_first_call_are_hints(monkeypatch):
     for x in torch.randn(300, 7), torch.randn(2, 500):
         assert_close(ours(x), x.softmax(1))
     assert sorted(hints) == [7, 300]
+
+
+def test_an_assertion_cuts_no_segment_and_still_comes_before_an_update():
+    def f(labels, counts):
+        counts += functional.one_hot(labels, 4).sum(0)
+        return functional.one_hot(labels, 4) * 2
+
+    function, counts = compiled(f), torch.zeros(4, dtype=torch.int64)
+    assert function(torch.tensor([1, 3]), counts).tolist() == [[0, 2, 0, 0], [0, 0, 0, 2]]
+    with pytest.raises(RuntimeError, match="class values must be smaller"):
+        function(torch.tensor([1, 4]), counts)
+    assert counts.tolist() == [0, 1, 0, 1]

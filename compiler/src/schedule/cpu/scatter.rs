@@ -24,7 +24,7 @@ use crate::schedule::emit::scatter::{Scatter, updated_operand};
 /// The indices of single elements that are computed at a time: 3 KB, with their updates.
 const BATCH: i64 = 256;
 /// The updates in a round of the loop that applies them, whose own count and jump would be a third of it.
-const UNROLL: i64 = 8;
+const UNROLL: i64 = 4;
 
 impl Scatter {
     /// Applies the updates of `matrix` that fall in a band of it, a line at a time.
@@ -58,7 +58,7 @@ impl Scatter {
         band: Range<'b>,
     ) {
         let dtype = cx.body.ty(self.value).dtype;
-        let room = Size::from(BATCH + UNROLL.max(cx.lanes as i64));
+        let room = Size::from(BATCH + cx.lanes as i64);
         let (sweep, _) = Sweep::fitted(cx, &self.count, |cx, positions| {
             self.lines(cx.point(None), positions);
             self.updates(cx.point(None), positions);

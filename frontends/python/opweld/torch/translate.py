@@ -31,16 +31,16 @@ _SIZE_QUERIES = {
     aten.sym_numel.default,
     aten.sym_storage_offset.default,
 }
+_ASSERTIONS = {aten._assert_async.default, aten._assert_async.msg}
 # They compute no tensor, so it is no fallback that PyTorch runs them.
 _CHORES = {
     operator.getitem,
-    aten._assert_async.default,
-    aten._assert_async.msg,
     aten._assert_scalar.default,
     aten._local_scalar_dense.default,
     aten.copy_.default,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
+    *_ASSERTIONS,
     *_SIZE_QUERIES,
 }
 
@@ -104,6 +104,8 @@ class _Translator:
         # What each old node is in the new graph.
         self.new: dict[fx.Node, Any] = {}
         self.segment = Segment("torch", self.symbols, self.constant)
+        # They wait for the end of the segment, so that they do not cut it.
+        self.assertions: list[fx.Node] = []
 
     @cached_property
     def made_row_major(self) -> set[fx.Node]:
@@ -112,7 +114,7 @@ class _Translator:
     def run(self, cuts: set[fx.Node]) -> fx.Graph:
         """Each of `cuts` starts a segment."""
         for node in self.module.graph.nodes:
-            if node in cuts:
+            if node in cuts or (self.assertions and _writes(node)):
                 self.flush()
             if node.op == "output":
                 self.flush()
@@ -121,8 +123,11 @@ class _Translator:
                 self.copy(node)
             elif node.target is aten._assert_tensor_metadata.default or self.is_lazy(node):
                 pass
+            elif node.target in _ASSERTIONS:
+                self.assertions.append(node)
             elif not self.lower(node):
-                if self.segment.updates or _writes(node) or self.needs_segment(node):
+                must_wait = self.segment.updates or self.assertions or _writes(node)
+                if must_wait or self.needs_segment(node):
                     self.flush()
                 self.copy(node)
         return self.graph
@@ -210,6 +215,12 @@ class _Translator:
         return new
 
     def flush(self) -> None:
+        self.end_segment()
+        for node in self.assertions:
+            self.copy(node)
+        self.assertions.clear()
+
+    def end_segment(self) -> None:
         """Compiles the segment, adds its call to the graph, and starts the next."""
         segment = self.segment
         results = [node for node in segment.computed if self.escapes(node)]
