@@ -565,6 +565,6 @@ def test_an_assertion_cuts_no_segment_and_still_comes_before_an_update():
 
     function, counts = compiled(f), torch.zeros(4, dtype=torch.int64)
     assert function(torch.tensor([1, 3]), counts).tolist() == [[0, 2, 0, 0], [0, 0, 0, 2]]
-    with pytest.raises(RuntimeError, match="class values must be smaller"):
+    with pytest.raises(RuntimeError, match="must be smaller than num_classes"):
         function(torch.tensor([1, 4]), counts)
     assert counts.tolist() == [0, 1, 0, 1]

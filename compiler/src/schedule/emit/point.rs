@@ -271,6 +271,14 @@ impl<'e, 'b> Point<'e, 'b> {
             Spread::Uniform(offset) => from
                 .at(self.is_wanted().map_or(offset, |is_wanted| is_wanted.select(offset, 0)))
                 .load(1),
+            // A load that is masked off still takes hundreds of cycles if its page is absent, as
+            // those before a padded image may be.
+            Spread::Consecutive(first)
+                if let Some(is_wanted) = self.mask.filter(|mask| mask.lanes() == 1)
+                    && !cx.b.is_for_gpu() =>
+            {
+                from.at(is_wanted.select(first, 0)).load_masked(cx.lanes, self.mask)
+            }
             Spread::Consecutive(first) => from.at(first).load_masked(cx.lanes, self.mask),
             Spread::Strided(first, step) => {
                 cx.penalty.update(|penalty| penalty + 1);
