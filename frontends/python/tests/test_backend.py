@@ -559,12 +559,15 @@ def test_the_sizes_of_the_first_call_are_hints(monkeypatch):
 
 
 def test_an_assertion_cuts_no_segment_and_still_comes_before_an_update():
-    def f(labels, counts):
-        counts += functional.one_hot(labels, 4).sum(0)
-        return functional.one_hot(labels, 4) * 2
+    def f(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return x * 2
 
-    function, counts = compiled(f), torch.zeros(4, dtype=torch.int64)
-    assert function(torch.tensor([1, 3]), counts).tolist() == [[0, 2, 0, 0], [0, 0, 0, 2]]
-    with pytest.raises(RuntimeError, match="must be smaller than num_classes"):
-        function(torch.tensor([1, 4]), counts)
-    assert counts.tolist() == [0, 1, 0, 1]
+    before = compiles()
+    assert compiled(f)(torch.ones(2)).tolist() == [2, 2]
+    assert compiles() == before + 1
+
+    totals = torch.ones(2)
+    with pytest.raises(RuntimeError, match="not positive"):
+        compiled(lambda x, totals: totals.add_(f(x)))(-torch.ones(2), totals)
+    assert totals.tolist() == [1, 1]

@@ -16,7 +16,7 @@ from .ops.sampling import BILINEAR
 _MORE = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update_functional _log_softmax
     _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d addmv
-    dist adaptive_max_pool2d grid_sampler_2d narrow_copy permute_copy unbind_copy
+    dist adaptive_max_pool2d grid_sampler_2d linalg_vector_norm narrow_copy permute_copy unbind_copy
     upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
     upsample_trilinear3d view_copy
 """
