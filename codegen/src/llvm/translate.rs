@@ -115,7 +115,18 @@ impl Function<'_> {
                 format!("store {}, align 1", self.list(&[value, address]))
             }
             &Statement::Store { address, value, mask: Some(mask) } => {
-                format!("call void @llvm.masked.store({})", self.list(&[value, address, mask]))
+                let Ty { scalar, lanes } = self.ty(value);
+                // LLVM 22 folds a truncation into the store, and then stores the wide element if it
+                // finds that the mask has a single lane.
+                let may_truncate = self.processor == Processor::X86_64V4
+                    && lanes > 1
+                    && matches!(scalar, Scalar::I8 | Scalar::I16 | Scalar::I32);
+                let mask = if may_truncate {
+                    self.opaque_mask(mask, Ty { scalar: Scalar::I32, lanes })
+                } else {
+                    self.typed(mask)
+                };
+                format!("call void @llvm.masked.store({}, {mask})", self.list(&[value, address]))
             }
             &Statement::Stream { address, value } => {
                 let Ty { scalar, lanes } = self.ty(value);

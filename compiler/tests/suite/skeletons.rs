@@ -336,3 +336,13 @@ fn entries_that_repeat_along_the_lanes() {
         check_static(&text, [3, 28]);
     }
 }
+
+#[test]
+fn a_last_vector_of_one_narrow_element_stores_no_more() {
+    for body in ["softmax(cast(x, to=bf16))", "cast(x, to=u8)", "cast(argmax(x, axis=0), to=i32)"] {
+        let text = format!("graph g(x: f32[m, n]) -> (y) {{ y = {body} }}");
+        for sizes in [[1, 1], [3, 17], [1, 33]] {
+            check_static(&text, sizes);
+        }
+    }
+}

@@ -134,6 +134,8 @@ def test_uint8_images_are_resized_to_the_bit(layout):
     for side in (13, 20):
         x = torch.randint(256, (2, 3, side, 11), dtype=torch.uint8).contiguous(memory_format=layout)
         assert_close(ours(x), f(x), rtol=0, atol=0)
+    opaque = torch.compiler.allow_in_graph(f)
+    assert_close(compiled(lambda x: opaque(x), fallback=True)(x), f(x), rtol=0, atol=0)
 
 
 @torch.no_grad()

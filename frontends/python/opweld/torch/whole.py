@@ -6,6 +6,7 @@ copies. While Dynamo's graph is traced, those calls are made to ops of opweld's 
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -45,9 +46,16 @@ class _Substituting(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _is_pytorchs(function: FunctionType) -> bool:
+    return str(function.__module__).partition(".")[0] == "torch"
+
+
 def _may_substitute(node: fx.Node) -> bool:
-    if node.op != "call_function" or node.target not in _SUBSTITUTES:
-        return False
+    if node.op != "call_function":
+        return node.op == "call_module"
+    if node.target not in _SUBSTITUTES:
+        # Dynamo has not looked inside a function of the user's that is allowed in its graph.
+        return isinstance(node.target, FunctionType) and not _is_pytorchs(node.target)
     return node.target is functional.interpolate or "circular" in (
         *node.args,
         *node.kwargs.values(),
@@ -56,4 +64,6 @@ def _may_substitute(node: fx.Node) -> bool:
 
 def keeping_whole(module: fx.GraphModule) -> AbstractContextManager[Any]:
     """To be entered while Dynamo's graph is traced. It slows that, so only where it has a use."""
-    return _Substituting() if any(map(_may_substitute, module.graph.nodes)) else nullcontext()
+    graphs = [own.graph for own in module.modules() if isinstance(own, fx.GraphModule)]
+    has_use = any(_may_substitute(node) for graph in graphs for node in graph.nodes)
+    return _Substituting() if has_use else nullcontext()
