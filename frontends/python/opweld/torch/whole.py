@@ -52,7 +52,7 @@ def _is_pytorchs(function: FunctionType) -> bool:
 
 def _may_substitute(node: fx.Node) -> bool:
     if node.op != "call_function":
-        return node.op == "call_module"
+        return bool(node.op == "call_module")
     if node.target not in _SUBSTITUTES:
         # Dynamo has not looked inside a function of the user's that is allowed in its graph.
         return isinstance(node.target, FunctionType) and not _is_pytorchs(node.target)
