@@ -133,9 +133,14 @@ def cases(settings: Settings) -> dict[str, Case]:
     convolution = nn.Sequential(nn.Conv2d(8, 24, 3, padding=1), nn.GroupNorm(4, 24), nn.SiLU())
     heads = [randn(2, 4, 130, 64) for _ in range(3)]
     cache = [randn(1, 2, length, 64) for length in (1, 5000, 5000)]
-    lower_right = partial(attend, attn_mask=causal_lower_right(30, 130))
+    bias = causal_lower_right(30, 130)
     tokens = (torch.rand(4, 700) ** 4 * 1000).long()
     rms_norm, layer_norm = opweld.torch.RMSNorm(1024, 1e-6), opweld.torch.LayerNorm(1023)
+
+    # A partial would be copied with its module, and the bias cannot be.
+    def lower_right(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, attn_mask=bias)
+
     return {
         "RMSNorm": partial(run, nn.RMSNorm(1024, 1e-6), bf16, randn(3, 70, 1024), ours=rms_norm),
         "mlp": partial(run, mlp, f32, randn(3, 50, 96)),
