@@ -1,7 +1,7 @@
 //! The geometry of a convolution or a pool, whichever its layout.
 
 use itertools::Itertools;
-use opweld_ir::{DType, Graph, Node, Op, Reduction, Size};
+use opweld_ir::{DType, Graph, GraphError, Node, Op, Reduction, Size, Value};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
@@ -201,6 +201,16 @@ impl Windows {
     /// The first axis that the windows slide along, in an image of this rank.
     pub fn first_axis(&self, rank: usize) -> usize {
         rank - self.slides.len() - usize::from(self.is_channels_last)
+    }
+
+    /// A view of the windows of `image`, with an axis of taps for each slide after all others.
+    pub fn view(&self, graph: &mut Graph, image: Value) -> Result<Value, GraphError> {
+        let first = self.first_axis(graph.ty(image).rank());
+        let mut entries = image;
+        for (axis, Slide { taps, stride, dilation, .. }) in (first..).zip(self.slides.clone()) {
+            entries = graph.add(Op::Window { axis, len: taps, stride, dilation }, &[entries])?;
+        }
+        Ok(entries)
     }
 
     /// The entries of a window in one channel.

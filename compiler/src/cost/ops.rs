@@ -55,9 +55,7 @@ pub(crate) fn summing_flops(op: &Op, args: &[&Type], result: &Type) -> Size {
         }
         Op::Conv { .. } => result.count() * filter(0) * 2,
         Op::ConvTranspose { .. } => args[0].count() * filter(0) * 2,
-        _ if let Op::ConvFilterGradient { .. } = op.plain() => {
-            args[1].count() * Size::product(&result.shape[1..]) * 2
-        }
+        _ if op.is_filter_gradient() => args[1].count() * Size::product(&result.shape[1..]) * 2,
         Op::ChannelsLast(conv) => match **conv {
             Op::Conv { .. } => result.count() * filter(args[1].rank() - 1) * 2,
             _ => args[0].count() * filter(args[1].rank() - 2) * 2,

@@ -63,10 +63,7 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
 fn batched_im2col(graph: &mut Graph, windows: &Windows, args: &[Value]) -> Result {
     let Windows { images, channels, outputs, slides, .. } = windows;
     let rank = slides.len() + 2;
-    let mut entries = args[0];
-    for (axis, Slide { taps, stride, dilation, .. }) in (2..).zip(slides.clone()) {
-        entries = graph.add(Op::Window { axis, len: taps, stride, dilation }, &[entries])?;
-    }
+    let entries = windows.view(graph, args[0])?;
     let perm = chain!([1], rank..rank + slides.len(), [0], 2..rank).collect();
     let entries = graph.add(Op::Transpose { perm }, &[entries])?;
 
@@ -88,12 +85,8 @@ fn entries(graph: &mut Graph, windows: &Windows, image: Value) -> Result {
     let rank = graph.ty(image).rank();
     let mut shape = graph.ty(image).shape.clone();
     shape[rank - 1] = windows.groups.clone();
-    let mut entries = graph.add(Op::Reshape { shape }, &[image])?;
-    for (axis, Slide { taps, stride, dilation, .. }) in
-        (windows.first_axis(rank)..).zip(windows.slides.clone())
-    {
-        entries = graph.add(Op::Window { axis, len: taps, stride, dilation }, &[entries])?;
-    }
+    let image = graph.add(Op::Reshape { shape }, &[image])?;
+    let entries = windows.view(graph, image)?;
     let perm = chain!(0..rank - 1, rank..rank + windows.slides.len(), [rank - 1]).collect();
     graph.add(Op::Transpose { perm }, &[entries])
 }

@@ -84,12 +84,7 @@ fn windows_in_order(graph: &mut Graph, windows: &Windows, image: Value) -> Resul
         return Ok(image);
     }
     let rank = graph.ty(image).rank();
-    let mut entries = image;
-    for (axis, Slide { taps, stride, dilation, .. }) in
-        (windows.first_axis(rank)..).zip(windows.slides.clone())
-    {
-        entries = graph.add(Op::Window { axis, len: taps, stride, dilation }, &[entries])?;
-    }
+    let entries = windows.view(graph, image)?;
     let taps = rank..rank + windows.slides.len();
     let perm = if windows.is_channels_last {
         chain!(0..rank - 1, taps, [rank - 1]).collect()

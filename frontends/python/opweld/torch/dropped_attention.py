@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .builder import inverse, wide
 from .layout import memory_order
+from .whole import is_plain
 
 # A weight is dropped if so many bits of its random number are below this share of their range.
 DRAWN_BITS = 32
@@ -116,9 +116,7 @@ def _substitute(
     learns_mask = attn_mask is not None and attn_mask.requires_grad
     is_served = (
         (dropout_p != 0 or learns_mask)
-        and not any(map(is_traceable_wrapper_subclass, (q, k, v, attn_mask)))
-        and not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
+        and all(is_plain(x) for x in (q, k, v, attn_mask) if x is not None)
         and q.dim() == k.dim() >= 3
         and q.shape[:-3] == k.shape[:-3]
         and k.shape[:-2] == v.shape[:-2]

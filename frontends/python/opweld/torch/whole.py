@@ -24,7 +24,7 @@ _SUBSTITUTES: dict[Any, Callable[..., torch.Tensor | None]] = {
 }
 
 
-def _is_plain(x: Any) -> bool:
+def is_plain(x: Any) -> bool:
     """Whether opweld's ops can take it. They have no rules for `torch.func` or for forward mode."""
     return (
         isinstance(x, torch.Tensor)
@@ -39,7 +39,7 @@ class _Substituting(torch.overrides.TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in _SUBSTITUTES and args and _is_plain(args[0]):
+        if function in _SUBSTITUTES and args and is_plain(args[0]):
             result = _SUBSTITUTES[function](*args, **kwargs)
             if result is not None:
                 return result

@@ -8,6 +8,7 @@ import torch
 
 from ..._native import Size
 from ..builder import Operand, Value, product, wide
+from ..dropped_attention import gain
 from .table import Context, Scalar, lowers
 
 
@@ -123,4 +124,4 @@ def dropout(g: Context, x: Value, p: float, train: bool | None) -> tuple[Value, 
     if train is False:
         return x, g.operand(True, torch.bool)
     kept = _uniform(g, torch.float32) >= p
-    return x.wide() * kept.to(wide(x.dtype)) * (0.0 if p >= 1 else 1 / (1 - p)), kept
+    return x.wide() * kept.to(wide(x.dtype)) * gain(p), kept
