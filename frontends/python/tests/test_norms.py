@@ -7,7 +7,7 @@ import pickle
 import opweld
 import pytest
 import torch
-from opweld.torch import LayerNorm, RMSNorm
+from opweld.torch import LayerNorm, RMSNorm, norms
 from torch.testing import assert_close
 
 CASES = [
@@ -18,6 +18,23 @@ CASES = [
 ]
 
 
+@pytest.fixture
+def at_every_size(monkeypatch):
+    monkeypatch.setattr(norms, "_SMALL_LAYER_NORM", -1)
+    monkeypatch.setattr(norms, "_SMALL_RMS_NORM", -1)
+
+
+@pytest.mark.parametrize("kind", [RMSNorm, LayerNorm])
+def test_small_tensors_are_left_to_pytorch(kind):
+    before = opweld.stats()["compiles"]
+    for rows, compiles in ((3, 0), (9000, 1)):
+        x = torch.randn(rows, 37)
+        with torch.no_grad():
+            assert_close(kind(37)(x), getattr(torch.nn, kind.__name__)(37)(x))
+        assert opweld.stats()["compiles"] == before + compiles
+
+
+@pytest.mark.usefixtures("at_every_size")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("kind", "shape", "options"), CASES)
 def test_values_and_gradients(kind, shape, options, dtype):
@@ -38,6 +55,7 @@ def test_values_and_gradients(kind, shape, options, dtype):
         assert_close(*results)
 
 
+@pytest.mark.usefixtures("at_every_size")
 @pytest.mark.parametrize("kind", [RMSNorm, LayerNorm])
 def test_it_compiles_once_each_way(kind):
     before, modes = (
@@ -54,6 +72,7 @@ def test_it_compiles_once_each_way(kind):
     assert opweld.stats()["compiles"] == before + 2
 
 
+@pytest.mark.usefixtures("at_every_size")
 @pytest.mark.parametrize("kind", [RMSNorm, LayerNorm])
 def test_it_goes_where_pytorchs_does(kind):
     norm, x = kind(6, dtype=torch.float64), torch.randn(3, 6, dtype=torch.float64)

@@ -10,6 +10,11 @@ from .._native import Size
 from .builder import Builder, Shape, Type, Value, wide
 from .runner import Runner, Settings, serves
 
+# Up to so many elements on a CPU, PyTorch's own op is done before ours has been reached from Python.
+# Its LayerNorm is one kernel each way, and its RMSNorm several.
+_SMALL_LAYER_NORM = 1 << 18
+_SMALL_RMS_NORM = 1 << 14
+
 
 class _Form(NamedTuple):
     """All that a norm's code depends on."""
@@ -103,13 +108,27 @@ def _normalise(
     return _compiled(form, backward=False)(*args)[0]
 
 
+def _is_small(x: torch.Tensor, weight: torch.Tensor | None, most: int) -> bool:
+    """Not while tracing, where the answer would become a guard on the size."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is torch.Tensor
+        and x.is_cpu
+        and x.numel() <= most
+        and (weight is None or weight.dtype is x.dtype)
+    )
+
+
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, as one kernel each way."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        if not torch.is_grad_enabled() and _is_small(x, weight, _SMALL_RMS_NORM):
+            return torch.rms_norm(x, self.normalized_shape, weight, self.eps)
         is_float = x.is_floating_point()
         eps = torch.finfo(wide(x.dtype)).eps if self.eps is None and is_float else self.eps
-        y = _normalise("rms_norm", self.normalized_shape, eps, x, self.weight)
+        y = _normalise("rms_norm", self.normalized_shape, eps, x, weight)
         return super().forward(x) if y is None else y
 
 
@@ -117,5 +136,8 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, as one kernel each way."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        y = _normalise("layer_norm", self.normalized_shape, self.eps, input, self.weight, self.bias)
+        weight = self.weight
+        if _is_small(input, weight, _SMALL_LAYER_NORM):
+            return torch.layer_norm(input, self.normalized_shape, weight, self.bias, self.eps)
+        y = _normalise("layer_norm", self.normalized_shape, self.eps, input, weight, self.bias)
         return super().forward(input) if y is None else y
