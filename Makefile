@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 .PHONY: fuzz random-graphs scaling peers cuda-tools
-.PHONY: test-oldest-torch test-gpu-kit estimates
+.PHONY: test-oldest-torch test-gpu-kit estimates onnx-models
 
 # The command, as target/release/opweld.
 build: llvm
@@ -163,6 +163,10 @@ estimates: install-python
 # Compares every norm and pad, forward and backward, with the machine's memory bandwidth.
 bandwidth: llvm
 	cargo bench --package opweld-bandwidth -- $(ARGS)
+
+# Fetches or makes published ONNX files, checks them against ONNX Runtime, and times both.
+onnx-models: install-python
+	$(PYTHON) bench/onnx_models.py $(ARGS)
 
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)

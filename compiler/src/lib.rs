@@ -33,9 +33,9 @@ pub use error::{Error, PrecisionError};
 pub use options::{Options, Tuning};
 pub use opweld_codegen::Backend;
 pub use opweld_ir::{
-    Binary, DType, Element, Float, Format, Graph, GraphError, NanRows, Node, Op, PadMode, Part,
-    Port, Precision, Reduction, RunError, ScaleRule, Signature, Size, Tensor, Type, Unary,
-    UnknownPrecision, Update, Value,
+    Binary, DType, Element, Elementary, Float, Format, Graph, GraphError, Loop, NanRows, Node, Op,
+    PadMode, Part, Port, Precision, Reduction, Region, RunError, ScaleRule, Signature, Size,
+    Tensor, Type, Unary, UnknownPrecision, Update, Value,
 };
 pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceMemory, DeviceTensor, GpuError, LaunchProfile, Mark,

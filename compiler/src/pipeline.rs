@@ -1,23 +1,27 @@
 //! The whole compiler, stage by stage.
 
-use itertools::Itertools;
-use opweld_ir::{DType, Graph, GraphError};
-use opweld_runtime::plan::{Fallback, Manifest, Program};
-use opweld_runtime::{Artifact, Target};
+use itertools::{Itertools, izip};
+use opweld_ir::{DType, Graph, GraphError, Tensor};
+use opweld_runtime::plan::{Fallback, Flow, Manifest, Program, Routine};
+use opweld_runtime::{Artifact, Module, Target};
 
 use crate::analysis::sizes::sizes_or_hints;
 use crate::assemble::Blobs;
+use crate::assemble::flow::routine;
 use crate::error::Error;
 use crate::fuse::fuse;
 use crate::options::Options;
 use crate::options::Tuning;
 use crate::passes::canonical::separate_outputs;
 use crate::passes::concat::split_long_concats;
+use crate::passes::control::{Part, outlined, parts, settled};
 use crate::passes::crop::crop_early;
 use crate::passes::fold::fold;
 use crate::passes::gemv::sum_along_rows;
 use crate::passes::layout::choose_layouts;
-use crate::passes::precision::{Policies, narrow_operands, narrow_weights, resolve};
+use crate::passes::precision::{
+    Policies, narrow_operands, narrow_weights, plans_of_parts, resolve,
+};
 use crate::passes::rewrite::rewrite;
 use crate::passes::split::split_sums;
 use crate::passes::unserved::expand_unserved;
@@ -80,16 +84,101 @@ pub(crate) type Tuner = fn(Scheduled, &Options) -> Result<Scheduled, Error>;
 /// All the stages, for every target.
 pub(crate) fn artifact(graph: Graph, options: &Options, tune: Tuner) -> Result<Artifact, Error> {
     options.check(&graph)?;
-    let name = graph.name().into();
-    let signature = graph.signature();
     let mut blobs = Blobs::default();
+    let manifest = if graph.has_control() {
+        manifest_of_parts(graph, options, tune, &mut blobs)?
+    } else {
+        manifest(graph, options, tune, &mut blobs)?
+    };
+    Ok(Artifact::new(manifest, blobs))
+}
+
+/// A graph without control ops.
+fn manifest(
+    graph: Graph,
+    options: &Options,
+    tune: Tuner,
+    blobs: &mut Blobs,
+) -> Result<Manifest, Error> {
+    let name = graph.name().to_owned();
+    let signature = graph.signature();
     let programs = match Usual::of(&graph) {
-        None => programs(graph, options, tune, &mut blobs)?,
-        Some(usual) => programs_with_fallbacks(graph, usual, options, tune, &mut blobs)?,
+        None => programs(graph, options, tune, blobs)?,
+        Some(usual) => programs_with_fallbacks(graph, usual, options, tune, blobs)?,
     };
     // Code that has no use for an extension is that of the plain target.
     let programs = programs.into_iter().unique_by(|program| program.target).collect();
-    Ok(Artifact::new(Manifest { name, signature, programs }, blobs))
+    Ok(Manifest::new(&name, signature, programs))
+}
+
+fn manifest_of_parts(
+    graph: Graph,
+    options: &Options,
+    tune: Tuner,
+    blobs: &mut Blobs,
+) -> Result<Manifest, Error> {
+    let (flow, pieces) = pieces(&graph, options, None)?;
+    drop(graph);
+    let mut whole = Manifest::new(flow.name(), flow.signature(), Vec::new());
+    let main = routine(&flow);
+    drop(flow);
+    let compiled =
+        pieces.into_iter().map(|piece| manifest(piece.graph, &piece.options, tune, blobs));
+    let mut parts: Vec<_> = compiled.try_collect()?;
+    if let Routine::Part(_) = main {
+        return Ok(parts.remove(0));
+    }
+    whole.flow = Some(Flow { parts, main });
+    Ok(whole)
+}
+
+/// A graph without control ops, and what it is compiled with.
+pub(crate) struct Piece {
+    pub graph: Graph,
+    pub options: Options,
+    /// The branches and loops that it is in.
+    pub within: Vec<String>,
+    /// What it gets in the call that was asked about, if that reaches it.
+    pub inputs: Option<Vec<Tensor>>,
+}
+
+/// Cuts a graph at its control ops, and gives the flow and its parts. One that has none is its only part.
+pub(crate) fn pieces(
+    graph: &Graph,
+    options: &Options,
+    inputs: Option<&[Tensor]>,
+) -> Result<(Graph, Vec<Piece>), Error> {
+    let flow = if graph.has_control() { outlined(&settled(graph)?)? } else { graph.clone() };
+    if !flow.has_control() {
+        let inputs = inputs.map(<[_]>::to_vec);
+        let whole =
+            Piece { graph: flow.clone(), options: options.clone(), within: Vec::new(), inputs };
+        return Ok((flow, vec![whole]));
+    }
+    let parts = parts(&flow);
+    let plans = plans_of_parts(&parts, &options.precision)?;
+    let given = inputs_of_parts(graph, options, inputs, parts.len())?;
+    let tuned = options.tuning.as_ref().and_then(Tuning::inputs);
+    let tuned = inputs_of_parts(graph, options, tuned, parts.len())?;
+    let count = parts.len();
+    let piece = |(Part { graph, within }, plan, inputs, tuned)| {
+        let options = options.for_part(&graph, count, tuned).precision(plan);
+        Piece { graph, options, within, inputs }
+    };
+    Ok((flow, izip!(parts, plans, given, tuned).map(piece).collect()))
+}
+
+/// Only running a graph tells what its parts get.
+fn inputs_of_parts(
+    graph: &Graph,
+    options: &Options,
+    inputs: Option<&[Tensor]>,
+    count: usize,
+) -> Result<Vec<Option<Vec<Tensor>>>, Error> {
+    let Some(inputs) = inputs else { return Ok(vec![None; count]) };
+    let host = Options::default().backend(options.backend).cache(options.cache.clone());
+    let module = Module::new(artifact(graph.clone(), &host, |scheduled, _| Ok(scheduled))?)?;
+    module.inputs_of_parts(&inputs.iter().collect_vec()).map_err(Error::Calibration)
 }
 
 /// One for each target.

@@ -59,6 +59,17 @@ pub enum RunError {
     /// An earlier call has failed on a GPU since it was queued, so this one was not.
     #[error("an earlier call failed on the GPU: {0}")]
     Earlier(Box<RunError>),
+    /// The caller wanted an output's shape, or gave memory for it, before the call had found that shape.
+    #[error("the shape of output `{name}` depends on data; use a call that allocates its outputs")]
+    #[non_exhaustive]
+    LateShape { name: String },
+    /// The loops of a call have made [`MOST_TRIPS`](crate::MOST_TRIPS) trips.
+    #[error(
+        "`{node}`: the call's loops have made {} trips, which is the limit; check what should end this one",
+        crate::MOST_TRIPS
+    )]
+    #[non_exhaustive]
+    Trips { node: String },
     /// The caller asked for the call to stop.
     #[error("the call was interrupted")]
     Interrupted,
@@ -76,6 +87,27 @@ pub enum RunError {
 impl RunError {
     pub fn output(name: &str, expected: impl ToString, found: impl ToString) -> Self {
         Self::Output { name: name.into(), expected: expected.to_string(), found: found.to_string() }
+    }
+
+    pub fn sizes(node: &str, needs: impl ToString, found: impl ToString) -> Self {
+        Self::Sizes { node: node.into(), needs: needs.to_string(), found: found.to_string() }
+    }
+
+    pub fn late_shape(name: &str) -> Self {
+        Self::LateShape { name: name.into() }
+    }
+
+    pub fn trips(node: &str) -> Self {
+        Self::Trips { node: node.into() }
+    }
+
+    /// The error of a loop whose trips give a stacked result different shapes.
+    pub fn ragged(node: &str, first: &[usize], later: &[usize]) -> Self {
+        Self::sizes(
+            node,
+            "one shape for a stacked result at every trip",
+            format!("{first:?} and {later:?}"),
+        )
     }
 
     pub fn index(node: &str, index: Option<i64>, valid: Range<i64>) -> Self {

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::control::SizeScope;
 use crate::error::{conversion, suggestion};
 use crate::{Binary, DType, GraphError, Op, Precision, Size, Tensor, checkpoint, op};
 
@@ -103,6 +104,7 @@ pub struct Graph {
     inputs: Vec<Value>,
     /// Each is the whole size of some input's axis.
     symbols: Vec<Size>,
+    pub(crate) scope: SizeScope,
     outputs: Vec<(String, Value)>,
     label: Option<Arc<str>>,
     precision: Option<Precision>,
@@ -115,6 +117,7 @@ impl Graph {
             nodes: Vec::new(),
             inputs: Vec::new(),
             symbols: Vec::new(),
+            scope: SizeScope::default(),
             outputs: Vec::new(),
             label: None,
             precision: None,
@@ -126,6 +129,7 @@ impl Graph {
         for size in ty.shape.iter().filter(|size| size.as_symbol().is_some()) {
             if !self.symbols.contains(size) {
                 self.symbols.push(size.clone());
+                self.scope.late.retain(|(late, _)| late != size);
             }
         }
         let op = Op::Input(self.inputs.len());
@@ -138,6 +142,11 @@ impl Graph {
     /// Gives this name to the nodes added from now on.
     pub fn label(&mut self, name: &str) {
         self.label = Some(name.into());
+    }
+
+    /// The name that nodes are being given.
+    pub fn current_label(&self) -> Arc<str> {
+        self.label.clone().unwrap_or_else(|| self.name.as_str().into())
     }
 
     /// Gives this policy to the contractions added from now on. With `None`, the options decide.
@@ -265,7 +274,8 @@ impl Graph {
             }
             sizes.extend(ty.shape.iter().cloned());
         }
-        match sizes.iter().flat_map(Size::symbols).find(|symbol| !self.symbols().contains(symbol)) {
+        self.verify_control(value)?;
+        match sizes.iter().flat_map(Size::symbols).find(|symbol| !self.is_bound_at(value, symbol)) {
             Some(symbol) => Err(format!(
                 "`{name}` uses the size `{symbol}`, but no input has an axis of just that size"
             )),
@@ -342,12 +352,14 @@ impl Graph {
         self.rebuild_those(&self.liveness(), visit)
     }
 
-    pub(crate) fn rebuild_those<E>(
+    /// The same, for each input and each value that is marked in `live`.
+    pub fn rebuild_those<E>(
         &self,
         live: &[bool],
         mut visit: impl FnMut(&mut Graph, Value, &[Value]) -> Result<Value, E>,
     ) -> Result<Graph, E> {
         let mut graph = Graph::new(&self.name);
+        graph.scope.outer.clone_from(&self.scope.outer);
         let mut new = vec![Value(0); self.nodes.len()];
         for (value, node) in self.values().zip(&self.nodes) {
             if live[value.index()] || matches!(node.op, Op::Input(_)) {
@@ -376,7 +388,7 @@ impl Graph {
     }
 
     /// For each value, whether it is one of `roots` or one of them depends on it.
-    pub(crate) fn needed_for(&self, roots: impl Iterator<Item = Value>) -> Vec<bool> {
+    pub fn needed_for(&self, roots: impl Iterator<Item = Value>) -> Vec<bool> {
         let mut live = vec![false; self.nodes.len()];
         for root in roots {
             live[root.index()] = true;
@@ -385,6 +397,9 @@ impl Graph {
             if live[index] {
                 for arg in node.args.iter() {
                     live[arg.index()] = true;
+                }
+                for binder in self.binders_of(&node.op) {
+                    live[binder.index()] = true;
                 }
             }
         }
@@ -410,7 +425,9 @@ impl Graph {
 
     fn push(&mut self, node: Node) -> Value {
         checkpoint();
+        let value = Value(self.nodes.len() as u32);
+        self.bind_new_symbols(&node.op, value);
         self.nodes.push(node);
-        Value(self.nodes.len() as u32 - 1)
+        value
     }
 }

@@ -7,6 +7,7 @@
 mod broadcast;
 mod cancel;
 mod conditions;
+mod control;
 mod dtype;
 mod error;
 mod gradient;
@@ -27,15 +28,16 @@ mod text;
 
 pub use broadcast::broadcast_shape;
 pub use cancel::{Cancellation, checkpoint};
+pub use control::{Loop, MOST_TRIPS, Region};
 pub use dtype::{DType, Element};
 pub use error::{GraphError, RunError, suggestion};
-pub use gradient::differentiate;
+pub use gradient::{Term as Formula, differentiate};
 pub use graph::{Graph, Node, Type, Value};
 pub use interpret::{evaluate, interpret, interpret_with};
 pub use lfs::refuse_lfs_pointer;
 pub use op::{
-    Binary, Blocks, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction, ScaleRule,
-    Unary, Update, channels_first_orders, expand,
+    Binary, Blocks, Elementary, Float, Format, Minifloat, NanRows, Op, PadMode, Part, Reduction,
+    ScaleRule, Unary, Update, channels_first_orders, expand,
 };
 pub use precision::{Precision, UnknownPrecision};
 pub use read::read_bytes;

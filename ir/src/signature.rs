@@ -141,13 +141,31 @@ impl Signature {
                 return Err(unlike(port, expected, format!("{dtype}{shape:?}")));
             }
         }
+        self.check_sizes(&bindings)?;
+        Ok(bindings)
+    }
+
+    /// Checks what the ops need of the sizes that are bound so far.
+    pub fn check_sizes(&self, bindings: &Bindings) -> Result<(), RunError> {
         for (node, Condition { slack, needs }) in &self.conditions {
-            if bindings.value(slack)? < 0 {
+            let value = bindings.value(slack);
+            if value.is_err() && !bindings.knows(slack) {
+                continue;
+            }
+            if value? < 0 {
                 let found = bindings.describe(std::slice::from_ref(slack));
                 return Err(RunError::Sizes { node: node.clone(), needs: needs.clone(), found });
             }
         }
-        Ok(bindings)
+        Ok(())
+    }
+
+    /// The first output whose shape depends on data, so that it is known only once a call has run.
+    pub fn late_output(&self) -> Option<&Port> {
+        let axes = self.inputs.iter().flat_map(|port| &port.ty.shape);
+        let given: FxHashSet<_> = axes.filter_map(Size::as_symbol).collect();
+        let is_late = |size: &Size| size.symbols().iter().any(|symbol| !given.contains(symbol));
+        self.outputs.iter().find(|port| port.ty.shape.iter().any(is_late))
     }
 }
 
@@ -161,6 +179,52 @@ impl Bindings {
         if self.get(symbol).is_none() {
             self.symbols.push((symbol.into(), value));
         }
+    }
+
+    /// Binds those of `declared` that are new symbols to what the op `node` has found, and checks the others.
+    fn declare(&mut self, node: &str, declared: &[Size], found: &[usize]) -> Result<(), RunError> {
+        for (size, &found) in declared.iter().zip(found) {
+            if let Some(symbol) = size.as_symbol() {
+                self.insert(symbol, found as i64);
+            }
+        }
+        if declared.iter().zip(found).all(|(size, &found)| self.len(size) == Ok(found)) {
+            return Ok(());
+        }
+        let needs = format!("a result of the sizes {declared:?}");
+        Err(RunError::sizes(node, needs, format!("{found:?}, with {}", self.describe(declared))))
+    }
+
+    /// The same for a region's result. A loop that makes no trip has seen nothing of what it would stack, so
+    /// if `found` is all zeros, its later axes take the sizes that are declared.
+    pub fn declare_result(
+        &mut self,
+        node: &str,
+        declared: &[Size],
+        found: &mut [usize],
+    ) -> Result<(), RunError> {
+        if found.iter().all(|&size| size == 0) {
+            for (size, found) in declared.iter().zip(&mut *found).skip(1) {
+                *found = self.len(size).unwrap_or(0);
+            }
+        }
+        self.declare(node, declared, found)
+    }
+
+    /// The same for the operand of a `bind_size`.
+    pub fn declare_size(
+        &mut self,
+        node: &str,
+        declared: &Size,
+        value: i64,
+    ) -> Result<(), RunError> {
+        let found = usize::try_from(value)
+            .map_err(|_| RunError::sizes(node, "a size of at least 0", value))?;
+        self.declare(node, std::slice::from_ref(declared), &[found])
+    }
+
+    fn knows(&self, size: &Size) -> bool {
+        size.symbols().iter().all(|symbol| self.get(symbol).is_some())
     }
 
     pub fn value(&self, size: &Size) -> Result<i64, RunError> {

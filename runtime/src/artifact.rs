@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use itertools::Itertools;
@@ -10,7 +11,7 @@ use memmap2::Mmap;
 use opweld_ir::{Signature, Tensor, read_bytes, refuse_lfs_pointer};
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{Manifest, Place, Program};
+use crate::plan::{Flow, Manifest, Place, Program};
 use crate::{ArtifactError, Target, replace_file};
 
 const MAGIC: &[u8; 8] = b"OPWELD\r\n";
@@ -23,7 +24,7 @@ const ALIGNMENT: usize = 64;
 #[derive(Debug, Clone)]
 pub struct Artifact {
     manifest: Manifest,
-    blobs: Vec<Bytes>,
+    blobs: Arc<[Bytes]>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,10 +92,20 @@ impl Artifact {
             Ok(file.slice(start..end))
         });
         let artifact = Self { manifest, blobs: blobs.try_collect()? };
-        if artifact.manifest.programs.iter().all(|program| artifact.has_all_parts_of(program)) {
+        if artifact.is_whole() {
             Ok(artifact)
         } else {
             Err(damaged("the launch plan names a part that is not there"))
+        }
+    }
+
+    fn is_whole(&self) -> bool {
+        match self.flow() {
+            Some(flow) => {
+                !flow.parts.is_empty()
+                    && self.parts().all(|part| part.flow().is_none() && part.is_whole())
+            }
+            None => self.programs().iter().all(|program| self.has_all_parts_of(program)),
         }
     }
 
@@ -127,7 +138,7 @@ impl Artifact {
         let contents = serde_json::to_vec(&Contents { manifest: self.manifest.clone(), blobs })?;
         let mut parts = vec![&contents[..]];
         let mut end = HEADER + contents.len();
-        for blob in &self.blobs {
+        for blob in self.blobs.iter() {
             let start = end.next_multiple_of(ALIGNMENT);
             parts.extend([&[0; ALIGNMENT][..start - end], blob]);
             end = start + blob.len();
@@ -156,11 +167,24 @@ impl Artifact {
 
     /// Each target that it has code for.
     pub fn targets(&self) -> impl Iterator<Item = Target> {
-        self.manifest.programs.iter().map(|program| program.target)
+        let parts = self.flow().into_iter().flat_map(|flow| &flow.parts);
+        let programs = parts.chain([&self.manifest]).flat_map(|manifest| &manifest.programs);
+        programs.map(|program| program.target).unique()
     }
 
+    /// There are none if it has [parts](Self::parts).
     pub fn programs(&self) -> &[Program] {
         &self.manifest.programs
+    }
+
+    /// What control flow, and sizes that depend on data, have cut the graph into.
+    pub fn parts(&self) -> impl Iterator<Item = Artifact> {
+        let parts = self.flow().into_iter().flat_map(|flow| &flow.parts);
+        parts.map(|part| Self { manifest: part.clone(), blobs: self.blobs.clone() })
+    }
+
+    pub(crate) fn flow(&self) -> Option<&Flow> {
+        self.manifest.flow.as_ref()
     }
 
     pub fn blob(&self, index: usize) -> &[u8] {

@@ -11,8 +11,8 @@ use opweld_ir::{Buffer, RunError, Signature};
 
 use crate::Module;
 use crate::executable::{Executable, Interrupt, Watch};
-use crate::plan::{Place, Program, UNALIGNED};
-use crate::pool::Pool;
+use crate::plan::{Place, Program};
+use crate::pool::{Pool, ThreadProvider};
 use crate::workspace::{Region, Workspace};
 
 /// A module, ready for inputs of certain dtypes and shapes.
@@ -22,6 +22,7 @@ pub struct Call<'m> {
     /// The last that the workspace used. Unless this call is parallel, it may be one that no longer
     /// serves, as after a fork.
     pub(crate) pool: Option<Arc<Pool>>,
+    pub(crate) provider: Option<ThreadProvider>,
 }
 
 /// Where an output goes.
@@ -36,8 +37,6 @@ pub struct Destination {
 pub(crate) struct Uses {
     last_read: Vec<Option<usize>>,
     first_write: Vec<Option<usize>>,
-    /// The position of [`UNALIGNED`] among the sizes.
-    pub unaligned: Option<usize>,
 }
 
 impl Uses {
@@ -53,11 +52,7 @@ impl Uses {
                 }
             }
         }
-        Self {
-            last_read,
-            first_write,
-            unaligned: program.symbols.iter().position(|symbol| symbol == UNALIGNED),
-        }
+        Self { last_read, first_write }
     }
 }
 
@@ -70,6 +65,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 }
 
 impl Call<'_> {
+    /// If any [depends on data](Signature::late_output), there are none before [`Call::find_shapes`].
     pub fn output_shapes(&self) -> &[Vec<usize>] {
         &self.workspace.output_shapes
     }
@@ -77,6 +73,38 @@ impl Call<'_> {
     /// The size of each output, in bytes.
     pub fn output_bytes(&self) -> &[usize] {
         &self.workspace.output_bytes
+    }
+
+    /// If an output's shape depends on data, this does the call's work, and [`Call::run`] then only
+    /// copies the results. Otherwise it does nothing.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Call::run`].
+    pub unsafe fn find_shapes(
+        &mut self,
+        is_interrupted: Option<Interrupt>,
+        inputs: &[*const u8],
+    ) -> Result<(), RunError> {
+        if !self.lacks_shapes() {
+            return Ok(());
+        }
+        // SAFETY: the caller's.
+        unsafe { self.walk_from_host(Watch { is_interrupted, ..Watch::default() }, inputs) }
+    }
+
+    /// Whether [`Call::find_shapes`] has anything to do.
+    pub fn lacks_shapes(&self) -> bool {
+        self.workspace.output_shapes.is_empty()
+    }
+
+    /// An error if it has.
+    pub fn check_shapes(&self) -> Result<(), RunError> {
+        if !self.lacks_shapes() {
+            return Ok(());
+        }
+        let late = self.module.signature().late_output();
+        late.map_or(Ok(()), |port| Err(RunError::late_shape(&port.name)))
     }
 
     /// After an error, the outputs' memory may hold anything.
@@ -105,11 +133,37 @@ impl Call<'_> {
         inputs: &[*const u8],
         outputs: &[Destination],
     ) -> Result<(), RunError> {
+        self.check_shapes()?;
+        for index in (0..outputs.len()).filter(|&index| !outputs[index].is_fresh) {
+            self.check_apart(index, |other| outputs[other].start.addr())?;
+        }
+        let watch = Watch { is_interrupted, ..Watch::default() };
+        if let Some(executable) = self.module.executable(&self.workspace) {
+            self.workspace.call_number = self.module.count_call();
+            // SAFETY: the caller's.
+            return unsafe { self.launch(executable, watch, inputs, outputs) };
+        }
+        // SAFETY: the caller's.
+        unsafe {
+            if self.workspace.flow.results.is_none() {
+                self.walk_from_host(watch, inputs)?;
+            }
+            self.deliver_to_host(|index| outputs[index].start)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Call::run`], and the outputs lie apart.
+    pub(crate) unsafe fn launch(
+        &mut self,
+        executable: &Executable,
+        watch: Watch,
+        inputs: &[*const u8],
+        outputs: &[Destination],
+    ) -> Result<(), RunError> {
         let mut staged = Vec::new();
         for index in 0..outputs.len() {
-            if !outputs[index].is_fresh {
-                self.check_apart(index, |other| outputs[other].start.addr())?;
-            }
             if !self.is_direct(index, outputs[index], inputs) {
                 staged.resize_with(outputs.len(), || None);
                 staged[index] = Some(Buffer::zeroed(self.output_bytes()[index])?);
@@ -119,12 +173,12 @@ impl Call<'_> {
             Some(Some(buffer)) => buffer.as_mut_ptr(),
             _ => outputs[index].start,
         };
-        let Self { module, workspace, pool } = self;
+        let Self { workspace, pool, .. } = self;
         let pool = pool.as_deref().filter(|_| workspace.is_parallel());
         let mut result = Ok(());
-        let executable = module.executable(workspace);
+        let mut watch = Some(watch);
         let mut launch = || {
-            let watch = Watch { profile: None, is_interrupted };
+            let watch = watch.take().unwrap_or_default();
             // SAFETY: the caller vouches for the sizes, and `is_direct` for alignment and overlap.
             result = unsafe { executable.run(workspace, pool, |i| inputs[i], &mut output, watch) };
         };
@@ -197,7 +251,10 @@ impl Call<'_> {
         start: usize,
         input_start: impl Fn(usize) -> usize,
     ) -> bool {
-        let Executable { program, uses, .. } = self.module.executable(&self.workspace);
+        // A flow's results are copied out when all its parts have run.
+        let Some(Executable { program, uses, .. }) = self.module.executable(&self.workspace) else {
+            return true;
+        };
         let Some(written) = uses.first_write[index] else { return true };
         let own = span(start, self.output_bytes()[index]);
         let input_span = |input: usize| span(input_start(input), self.workspace.input_bytes[input]);

@@ -62,6 +62,7 @@ impl Module {
     /// The shapes of the outputs for inputs like these, whose addresses play no part.
     pub fn output_shapes(&self, inputs: &[DeviceTensor]) -> Result<Vec<Vec<usize>>, RunError> {
         let call = self.prepare(inputs.iter().map(|tensor| (tensor.dtype, tensor.shape)))?;
+        call.check_shapes()?;
         Ok(call.output_shapes().to_vec())
     }
 
@@ -69,7 +70,8 @@ impl Module {
     /// waits for the GPU only if the module's arena has to grow, and may be captured in a CUDA graph.
     ///
     /// A bad index or divisor is reported later, by a call or by [`Module::synchronize`]. An output
-    /// may overlap inputs, with the results of the pure graph.
+    /// may overlap inputs, with the results of the pure graph. A graph with control flow, or with
+    /// sizes that depend on data, does wait, and cannot be captured.
     ///
     /// # Safety
     /// The stream belongs to the GPU's primary context. Each tensor's memory is as large as its
@@ -81,9 +83,48 @@ impl Module {
         outputs: &[DeviceTensor],
         stream: usize,
     ) -> Result<(), RunError> {
-        let (call, len) = self.stage(inputs, outputs)?;
+        let (mut call, len) = self.stage(inputs, outputs)?;
         // SAFETY: the caller's, and the types have been checked.
-        unsafe { call.gpu()?.enqueue(&call.workspace, None, len, stream) }
+        unsafe { call.enqueue(inputs, outputs, None, len, stream) }
+    }
+
+    /// Like [`Module::enqueue`], for outputs whose shapes may depend on data. `allocate` gives the
+    /// address of each output in turn, for its position and its shape.
+    ///
+    /// # Safety
+    /// That of [`Module::enqueue`], and `allocate` gives new memory of that size.
+    pub unsafe fn enqueue_allocating(
+        &self,
+        inputs: &[DeviceTensor],
+        stream: usize,
+        mut allocate: impl FnMut(usize, &[usize]) -> Result<u64, RunError>,
+    ) -> Result<(), RunError> {
+        self.check_devices(inputs, &[])?;
+        let mut call = self.prepare(inputs.iter().map(|tensor| (tensor.dtype, tensor.shape)))?;
+        let is_late = call.lacks_shapes();
+        if is_late {
+            // SAFETY: the caller's.
+            unsafe { call.walk_on_gpu(inputs, stream) }?;
+        }
+        let shapes = call.output_shapes().to_vec();
+        let mut outputs = Vec::new();
+        for (index, (port, shape)) in self.signature().outputs().iter().zip(&shapes).enumerate() {
+            let address = allocate(index, shape)?;
+            outputs.push(DeviceTensor {
+                device: self.device(),
+                address,
+                dtype: port.ty.dtype,
+                shape,
+            });
+        }
+        // SAFETY: the caller's.
+        unsafe {
+            if is_late {
+                call.deliver_on_gpu(&outputs, stream)
+            } else {
+                self.enqueue(inputs, &outputs, stream)
+            }
+        }
     }
 
     /// The memory that [`Module::enqueue_in`] needs for a call on these very tensors.
@@ -107,7 +148,7 @@ impl Module {
         outputs: &[DeviceTensor],
         stream: usize,
     ) -> Result<(), RunError> {
-        let (call, needed) = self.stage(inputs, outputs)?;
+        let (mut call, needed) = self.stage(inputs, outputs)?;
         let DeviceMemory { address, len } = workspace;
         if len < needed || !address.is_multiple_of(VECTOR_BYTES) {
             return Err(RunError::Device(format!(
@@ -116,12 +157,12 @@ impl Module {
             )));
         }
         // SAFETY: the caller's, and the types have been checked.
-        unsafe { call.gpu()?.enqueue(&call.workspace, Some(address), needed, stream) }
+        unsafe { call.enqueue(inputs, outputs, Some(address), needed, stream) }
     }
 
     /// Waits for the module's GPU, if it has one, and gives the error of any call that failed there.
     pub fn synchronize(&self) -> Result<(), RunError> {
-        self.gpus().try_for_each(Gpu::synchronize)
+        self.gpus().into_iter().try_for_each(Gpu::synchronize)
     }
 
     /// Marks the end of what has been queued on a stream, to learn when its tensors may be freed.
@@ -130,7 +171,7 @@ impl Module {
     /// # Safety
     /// The stream belongs to the GPU's primary context.
     pub unsafe fn mark(&self, stream: usize) -> Result<Option<Mark>, RunError> {
-        let Some(gpu) = self.gpus().next() else { return Ok(None) };
+        let Some(gpu) = self.first_gpu() else { return Ok(None) };
         // SAFETY: the caller's.
         Ok(unsafe { gpu.mark(stream) }?.map(Mark))
     }
@@ -143,21 +184,9 @@ impl Module {
     ) -> Result<(Call<'_>, usize), RunError> {
         self.check_devices(inputs, outputs)?;
         let mut call = self.prepare(inputs.iter().map(|tensor| (tensor.dtype, tensor.shape)))?;
+        call.check_shapes()?;
         check_outputs(self.signature().outputs(), call.output_shapes(), outputs)?;
-
-        let on_device = |&DeviceTensor { address, .. }: &DeviceTensor, is_safe: bool| {
-            let is_direct = is_safe && address.is_multiple_of(VECTOR_BYTES);
-            OnDevice { address, is_direct, copy: None }
-        };
-        call.workspace.device_tensors.clear();
-        call.workspace.device_tensors.extend(inputs.iter().map(|input| on_device(input, true)));
-        for (index, output) in outputs.iter().enumerate() {
-            call.check_apart(index, |other| outputs[other].address as usize)?;
-            let input_start = |input: usize| inputs[input].address as usize;
-            let is_safe = call.spares_inputs(index, output.address as usize, input_start);
-            call.workspace.device_tensors.push(on_device(output, is_safe));
-        }
-        let len = call.workspace.stage_on_device();
+        let len = call.place_on_gpu(inputs, outputs)?;
         Ok((call, len))
     }
 
@@ -186,8 +215,47 @@ impl Module {
 }
 
 impl Call<'_> {
-    fn gpu(&self) -> Result<&Gpu, RunError> {
-        self.module.executable(&self.workspace).gpu.as_ref().ok_or_else(on_cpu)
+    /// Finds which tensors need copies, and gives the bytes of the workspace.
+    pub(crate) fn place_on_gpu(
+        &mut self,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+    ) -> Result<usize, RunError> {
+        let on_device = |&DeviceTensor { address, .. }: &DeviceTensor, is_safe: bool| {
+            let is_direct = is_safe && address.is_multiple_of(VECTOR_BYTES);
+            OnDevice { address, is_direct, copy: None }
+        };
+        self.workspace.device_tensors.clear();
+        self.workspace.device_tensors.extend(inputs.iter().map(|input| on_device(input, true)));
+        for (index, output) in outputs.iter().enumerate() {
+            self.check_apart(index, |other| outputs[other].address as usize)?;
+            let input_start = |input: usize| inputs[input].address as usize;
+            let is_safe = self.spares_inputs(index, output.address as usize, input_start);
+            self.workspace.device_tensors.push(on_device(output, is_safe));
+        }
+        Ok(self.workspace.stage_on_device())
+    }
+
+    /// # Safety
+    /// That of [`Module::enqueue_in`], and the tensors have been placed.
+    unsafe fn enqueue(
+        &mut self,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+        memory: Option<u64>,
+        len: usize,
+        stream: usize,
+    ) -> Result<(), RunError> {
+        let Some(executable) = self.module.executable(&self.workspace) else {
+            // SAFETY: the caller's.
+            return unsafe {
+                self.walk_on_gpu(inputs, stream).and_then(|()| self.deliver_on_gpu(outputs, stream))
+            };
+        };
+        self.workspace.call_number = self.module.count_call();
+        let gpu = executable.gpu.as_ref().ok_or_else(on_cpu)?;
+        // SAFETY: the caller's.
+        unsafe { gpu.enqueue(&mut self.workspace, memory, len, stream, None) }
     }
 }
 

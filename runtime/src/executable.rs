@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use memmap2::Mmap;
-use opweld_ir::{Buffer, RunError};
+use opweld_ir::{Buffer, RunError, Tensor};
 
 use crate::call::Uses;
 use crate::cuda::Gpu;
@@ -29,7 +29,10 @@ pub(crate) struct Executable {
 }
 
 /// What the caller wants to know of a call, or to say to it, while it runs.
+#[derive(Default)]
 pub(crate) struct Watch<'a> {
+    /// For each part of a flow, the first inputs that it gets.
+    pub part_inputs: Option<&'a mut Vec<Option<Vec<Tensor>>>>,
     pub profile: Option<&'a mut Vec<LaunchProfile>>,
     pub is_interrupted: Option<Interrupt<'a>>,
 }
@@ -62,13 +65,14 @@ impl Executable {
         pool: Option<&Pool>,
         input: impl Fn(usize) -> *const u8,
         mut output: impl FnMut(usize) -> *mut u8,
-        Watch { mut profile, is_interrupted }: Watch,
+        Watch { mut profile, is_interrupted, .. }: Watch,
     ) -> Result<(), RunError> {
+        workspace.number_call();
         if let Some(gpu) = &self.gpu {
             // SAFETY: the caller's.
             return unsafe { gpu.run(workspace, input, output, profile) };
         }
-        if let Some(position) = self.uses.unaligned {
+        if let Some(position) = workspace.unaligned_at {
             let mut starts = (0..workspace.output_bytes.len()).map(&mut output);
             let is_unaligned = starts.any(|start| !start.addr().is_multiple_of(Buffer::ALIGNMENT));
             workspace.sizes[position] = is_unaligned.into();

@@ -20,6 +20,7 @@ mod cuda;
 mod device;
 mod error;
 mod executable;
+mod flow;
 mod module;
 pub mod plan;
 mod pool;

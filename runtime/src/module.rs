@@ -1,6 +1,7 @@
 //! An artifact made ready to run on this machine.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -17,14 +18,23 @@ use crate::{Artifact, ArtifactError, Device, GpuError, Target, cores, cuda};
 /// A compiled graph that can be called, from any number of threads at once.
 pub struct Module {
     artifact: Artifact,
-    usual: Executable,
-    /// It is loaded by the first call that needs it.
-    fallback: OnceLock<Executable>,
+    pub(crate) code: Code,
+    calls: AtomicI64,
     threads: usize,
     /// The threads that work is cut for, if those are not the ones that run it.
     split: Option<usize>,
     /// One for each call that has ever run at the same time as another.
     idle: Mutex<Vec<(Workspace, Option<Arc<Pool>>)>>,
+}
+
+pub(crate) enum Code {
+    Launches {
+        usual: Box<Executable>,
+        /// It is loaded by the first call that needs it.
+        fallback: OnceLock<Box<Executable>>,
+    },
+    /// A module for each part of the artifact's flow.
+    Parts(Vec<Module>),
 }
 
 /// What one launch of a call did.
@@ -67,30 +77,38 @@ impl Module {
             Device::Cpu => (cpu_program(&artifact)?, cores::count()),
             Device::Cuda(ordinal) => (gpu_program(&artifact, ordinal)?, 1),
         };
-        let usual = Executable::load(&artifact, &artifact.programs()[program], device)?;
-        Ok(Self {
-            artifact,
-            usual,
-            fallback: OnceLock::new(),
-            threads,
-            split: None,
-            idle: Mutex::default(),
-        })
+        let code = if artifact.flow().is_some() {
+            Code::Parts(artifact.parts().map(|part| Self::on(part, device)).try_collect()?)
+        } else {
+            let usual = Executable::load(&artifact, &artifact.programs()[program], device)?;
+            Code::Launches { usual: usual.into(), fallback: OnceLock::new() }
+        };
+        Ok(Self { artifact, code, calls: 0.into(), threads, split: None, idle: Mutex::default() })
     }
 
     pub fn device(&self) -> Device {
-        self.usual.gpu.as_ref().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))
+        self.first_gpu().map_or(Device::Cpu, |gpu| Device::Cuda(gpu.ordinal()))
     }
 
     /// Uses this many threads, the caller's included. The results are the same for any number.
-    pub fn with_threads(self, threads: usize) -> Self {
-        Self { threads: threads.clamp(1, Self::MOST_THREADS), idle: Mutex::default(), ..self }
+    pub fn with_threads(mut self, threads: usize) -> Self {
+        self.configure(&|module| module.threads = threads.clamp(1, Self::MOST_THREADS));
+        self
     }
 
     /// Cuts the work as for so many threads, and runs it on its own. That shows on a small machine
     /// what the cuts for a large one cost.
-    pub fn split_for(self, threads: usize) -> Self {
-        Self { split: Some(threads.clamp(1, Self::MOST_THREADS)), idle: Mutex::default(), ..self }
+    pub fn split_for(mut self, threads: usize) -> Self {
+        self.configure(&|module| module.split = Some(threads.clamp(1, Self::MOST_THREADS)));
+        self
+    }
+
+    fn configure(&mut self, change: &dyn Fn(&mut Self)) {
+        change(self);
+        self.idle = Mutex::default();
+        if let Code::Parts(parts) = &mut self.code {
+            parts.iter_mut().for_each(|part| part.configure(change));
+        }
     }
 
     pub fn threads(&self) -> usize {
@@ -99,7 +117,14 @@ impl Module {
 
     /// Which of the artifact's targets was taken.
     pub fn target(&self) -> Target {
-        self.usual.program.target
+        match &self.code {
+            Code::Launches { usual, .. } => usual.program.target,
+            Code::Parts(parts) => {
+                // A part that has no use for an extension has the plain target.
+                let mut targets = parts.iter().map(Self::target);
+                targets.find(|&target| target == Target::X86_64V4Bf16).unwrap_or(parts[0].target())
+            }
+        }
     }
 
     pub fn artifact(&self) -> &Artifact {
@@ -122,24 +147,62 @@ impl Module {
         self.call(inputs, outputs, None)
     }
 
-    /// Like [`Module::run_into`], and times each launch.
+    /// Like [`Module::run_into`], and times each launch. One that a loop repeats is given once, with its totals.
     pub fn profile(
         &self,
         inputs: &[&Tensor],
         outputs: &mut Vec<Tensor>,
     ) -> Result<Vec<LaunchProfile>, RunError> {
-        let mut profile = Vec::with_capacity(self.usual.program.launches.len());
+        let mut profile = Vec::new();
         self.call(inputs, outputs, Some(&mut profile)).map(|()| profile)
     }
 
-    /// The program that `workspace` has been prepared for.
-    pub(crate) fn executable(&self, workspace: &Workspace) -> &Executable {
-        self.fallback.get().filter(|_| workspace.falls_back).unwrap_or(&self.usual)
+    /// For each of the artifact's [parts](Artifact::parts), the inputs that a call first gives it, if any.
+    pub fn inputs_of_parts(
+        &self,
+        inputs: &[&Tensor],
+    ) -> Result<Vec<Option<Vec<Tensor>>>, RunError> {
+        let mut call =
+            self.prepare(inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape())))?;
+        let mut record = vec![None; self.parts().len()];
+        if !record.is_empty() {
+            let watch = Watch { part_inputs: Some(&mut record), ..Watch::default() };
+            // SAFETY: the tensors have the prepared types.
+            unsafe { call.walk_from_host(watch, &addresses(inputs)) }?;
+        }
+        Ok(record)
+    }
+
+    pub(crate) fn parts(&self) -> &[Module] {
+        if let Code::Parts(parts) = &self.code { parts } else { &[] }
+    }
+
+    /// The number of the call that is about to run.
+    pub(crate) fn count_call(&self) -> i64 {
+        self.calls.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// The program that `workspace` has been prepared for. A module of parts has none.
+    pub(crate) fn executable(&self, workspace: &Workspace) -> Option<&Executable> {
+        let Code::Launches { usual, fallback } = &self.code else { return None };
+        Some(fallback.get().filter(|_| workspace.falls_back).unwrap_or(usual))
+    }
+
+    pub(crate) fn first_gpu(&self) -> Option<&cuda::Gpu> {
+        match &self.code {
+            Code::Launches { usual, .. } => usual.gpu.as_ref(),
+            Code::Parts(parts) => parts[0].first_gpu(),
+        }
     }
 
     /// Its programs that have been loaded on a GPU.
-    pub(crate) fn gpus(&self) -> impl Iterator<Item = &cuda::Gpu> {
-        self.usual.gpu.iter().chain(self.fallback.get().and_then(|own| own.gpu.as_ref()))
+    pub(crate) fn gpus(&self) -> Vec<&cuda::Gpu> {
+        match &self.code {
+            Code::Launches { usual, fallback } => {
+                std::iter::once(usual).chain(fallback.get()).flat_map(|own| &own.gpu).collect()
+            }
+            Code::Parts(parts) => parts.iter().flat_map(Self::gpus).collect(),
+        }
     }
 
     fn call(
@@ -150,14 +213,19 @@ impl Module {
     ) -> Result<(), RunError> {
         let types = inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
         let result = self.prepare(types).and_then(|mut call| {
-            self.provide_outputs(&call.workspace, outputs)?;
-            let output = |index: usize| {
-                outputs[index].bytes_mut().expect("outputs were made unique").as_mut_ptr()
+            let watch = Watch { profile, ..Watch::default() };
+            let Some(executable) = self.executable(&call.workspace) else {
+                // SAFETY: the tensors have the prepared types.
+                unsafe { call.walk_from_host(watch, &addresses(inputs)) }?;
+                self.provide_outputs(&call.workspace, outputs)?;
+                // SAFETY: the outputs have the shapes that the walk has found.
+                return unsafe { call.deliver_to_host(|index| start_of(&mut outputs[index])) };
             };
+            self.provide_outputs(&call.workspace, outputs)?;
+            let output = |index: usize| start_of(&mut outputs[index]);
             let input = |index: usize| inputs[index].bytes().as_ptr();
             let pool = call.pool.as_deref();
-            let executable = self.executable(&call.workspace);
-            let watch = Watch { profile, is_interrupted: None };
+            call.workspace.call_number = self.count_call();
             // SAFETY: the tensors have the prepared types, and each output is a buffer of its own.
             unsafe { executable.run(&mut call.workspace, pool, input, output, watch) }
         });
@@ -179,7 +247,8 @@ impl Module {
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<Call<'_>, RunError> {
         let (workspace, pool) = self.idle().pop().unwrap_or_default();
-        let mut call = Call { module: self, workspace, pool };
+        let mut call = Call { module: self, workspace, pool, provider };
+        call.workspace.flow.results = None;
         if !call.workspace.is_prepared_for(inputs.clone()) {
             self.lay_out(&mut call.workspace, inputs)?;
         }
@@ -199,17 +268,20 @@ impl Module {
     ) -> Result<(), RunError> {
         workspace.expire();
         workspace.bindings = self.signature().bind_types(inputs.clone())?;
-        let fallback = self.usual.program.fallback.as_deref();
+        let Code::Launches { usual, fallback: loaded } = &self.code else {
+            return workspace.prepare_ports(self.signature(), inputs);
+        };
+        let fallback = usual.program.fallback.as_deref();
         let fallback = fallback.filter(|own| !workspace.bindings.are_zero(&own.unless_zero));
         if let Some(fallback) = fallback
-            && self.fallback.get().is_none()
+            && loaded.get().is_none()
         {
-            let loaded = Executable::load(&self.artifact, &fallback.program, self.device());
-            let loaded = loaded.map_err(|error| RunError::Device(error.to_string()))?;
-            self.fallback.get_or_init(|| loaded);
+            let executable = Executable::load(&self.artifact, &fallback.program, self.device());
+            let executable = executable.map_err(|error| RunError::Device(error.to_string()))?;
+            loaded.get_or_init(|| executable.into());
         }
         workspace.falls_back = fallback.is_some();
-        let program = &self.executable(workspace).program;
+        let program = fallback.map_or(&usual.program, |fallback| &fallback.program);
         workspace.bindings.insert(THREADS, self.split.unwrap_or(self.threads) as i64);
         workspace.prepare(&self.artifact, program, self.threads, inputs)
     }
@@ -239,6 +311,14 @@ impl Module {
         }
         Ok(())
     }
+}
+
+fn addresses(tensors: &[&Tensor]) -> Vec<*const u8> {
+    tensors.iter().map(|tensor| tensor.bytes().as_ptr()).collect()
+}
+
+fn start_of(output: &mut Tensor) -> *mut u8 {
+    output.bytes_mut().expect("outputs were made unique").as_mut_ptr()
 }
 
 fn cpu_program(artifact: &Artifact) -> Result<usize, ArtifactError> {

@@ -1,7 +1,7 @@
 //! The launch plan: what the compiler tells the runtime. An artifact stores it as JSON, so a change
 //! here is a change of the artifact format.
 
-use opweld_ir::{Bindings, RunError, Signature, Size};
+use opweld_ir::{Bindings, DType, RunError, Signature, Size};
 use serde::{Deserialize, Serialize};
 
 use crate::Target;
@@ -13,11 +13,80 @@ pub const THREADS: &str = "opweld.threads";
 /// kernels stream large results in whole vectors only if they are.
 pub const UNALIGNED: &str = "opweld.unaligned";
 
+/// The symbol for how many calls the module has had before this one.
+pub const CALL_NUMBER: &str = "opweld.call";
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Manifest {
     pub name: String,
     pub signature: Signature,
     pub programs: Vec<Program>,
+    /// In place of programs, if the graph has control flow or sizes that depend on data.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow: Option<Flow>,
+}
+
+impl Manifest {
+    pub fn new(name: &str, signature: Signature, programs: Vec<Program>) -> Self {
+        Self { name: name.into(), signature, programs, flow: None }
+    }
+}
+
+/// A graph that is cut into parts, each compiled by itself, and the steps that join them. It is the
+/// same for every target.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Flow {
+    pub parts: Vec<Manifest>,
+    pub main: Routine,
+}
+
+/// What stands for a graph or a region.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Routine {
+    Part(usize),
+    /// Its values are numbered in order: the inputs, and then one for each step.
+    Steps {
+        signature: Signature,
+        steps: Vec<Step>,
+        outputs: Vec<usize>,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Step {
+    pub name: String,
+    pub action: Action,
+    pub operands: Vec<usize>,
+    /// The sizes that it binds or checks: those of its value, or the one that a number is bound to.
+    pub sizes: Vec<Size>,
+}
+
+/// Those that run routines mean what the graph's ops of the same names do.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    /// A value without elements, which passes its sizes to a routine.
+    Empty(DType),
+    /// Binds the number that its operand holds.
+    BindSize,
+    /// Binds a number that follows from other sizes.
+    DefineSize(Size),
+    Call(Routine),
+    If(Routine, Routine),
+    Loop(Loop),
+    /// A further result of the last step that ran a routine.
+    ResultOf(usize),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Loop {
+    /// Its place among the flow's loops.
+    pub number: usize,
+    pub body: Routine,
+    pub trips: Option<Size>,
+    pub carried: usize,
+    pub conditional: bool,
 }
 
 /// The plan for one target.

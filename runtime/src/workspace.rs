@@ -5,9 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, Buffer, DType, RunError, byte_length};
+use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, byte_length};
 
-use crate::plan::{Launch, Place, Program};
+use crate::flow::FlowMemory;
+use crate::plan::{CALL_NUMBER, Launch, Place, Program, UNALIGNED};
 use crate::{Artifact, LaunchProfile};
 
 /// Launches with less work than either of these are over before another thread could join in.
@@ -29,6 +30,10 @@ pub(crate) struct Workspace {
     /// Whether they break what the usual program assumes.
     pub falls_back: bool,
     pub sizes: Vec<i64>,
+    pub call_number: i64,
+    /// The positions among `sizes` of those that may change at every call.
+    pub numbered_at: Option<usize>,
+    pub unaligned_at: Option<usize>,
     pub output_shapes: Vec<Vec<usize>>,
     /// The size of each input and each output.
     pub input_bytes: Vec<usize>,
@@ -37,7 +42,8 @@ pub(crate) struct Workspace {
     /// Where each temporary starts in the arena.
     pub offsets: Vec<usize>,
     pub arena_len: usize,
-    arena: Buffer,
+    pub arena: Buffer,
+    pub flow: FlowMemory,
     scratch: Buffer,
     /// On a CPU, the memory of each blob, of each temporary, and of each thread's scratch.
     pub blobs: Vec<Region>,
@@ -157,18 +163,13 @@ impl Workspace {
                 self.bindings.insert(name, value);
             }
         }
+        self.size_inputs(inputs.clone())?;
+        self.size_outputs(artifact.signature())?;
         let bindings = &self.bindings;
-        let outputs = artifact.signature().outputs().iter();
-
         self.sizes =
             program.symbols.iter().map(|symbol| bindings.get(symbol).unwrap_or(0)).collect();
-        self.input_bytes =
-            inputs.clone().map(|(dtype, shape)| byte_length(dtype, shape)).try_collect()?;
-        self.output_shapes =
-            outputs.clone().map(|port| bindings.outer_shape(&port.ty)).try_collect()?;
-        let outputs = outputs.zip(&self.output_shapes);
-        self.output_bytes =
-            outputs.map(|(port, shape)| byte_length(port.ty.dtype, shape)).try_collect()?;
+        self.numbered_at = program.symbols.iter().position(|symbol| symbol == CALL_NUMBER);
+        self.unaligned_at = program.symbols.iter().position(|symbol| symbol == UNALIGNED);
 
         let is_gpu = program.target.capability().is_some();
         let unit = if is_gpu { GPU_ALIGNMENT } else { 1 };
@@ -183,6 +184,49 @@ impl Workspace {
         }
         self.prepared_for = Some(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect());
         Ok(())
+    }
+
+    /// The same for a flow, whose parts have workspaces of their own.
+    pub fn prepare_ports<'s>(
+        &mut self,
+        signature: &Signature,
+        inputs: impl Iterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<(), RunError> {
+        self.size_inputs(inputs.clone())?;
+        if signature.late_output().is_none() {
+            self.size_outputs(signature)?;
+            self.prepared_for =
+                Some(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect());
+        } else {
+            self.output_shapes.clear();
+            self.output_bytes.clear();
+        }
+        Ok(())
+    }
+
+    fn size_inputs<'s>(
+        &mut self,
+        inputs: impl Iterator<Item = (DType, &'s [usize])>,
+    ) -> Result<(), RunError> {
+        self.input_bytes = inputs.map(|(dtype, shape)| byte_length(dtype, shape)).try_collect()?;
+        Ok(())
+    }
+
+    pub fn size_outputs(&mut self, signature: &Signature) -> Result<(), RunError> {
+        let ports = signature.outputs().iter();
+        self.output_shapes =
+            ports.clone().map(|port| self.bindings.outer_shape(&port.ty)).try_collect()?;
+        let outputs = ports.zip(&self.output_shapes);
+        self.output_bytes =
+            outputs.map(|(port, shape)| byte_length(port.ty.dtype, shape)).try_collect()?;
+        Ok(())
+    }
+
+    /// Passes the call's number to the kernels, if they want it.
+    pub fn number_call(&mut self) {
+        if let Some(position) = self.numbered_at {
+            self.sizes[position] = self.call_number;
+        }
     }
 
     fn allocate(

@@ -1,8 +1,8 @@
 """Runs the node tests of the `onnx` package through the `opweld` command.
 
 Every case whose tensors have NumPy's dtypes must give its expected values, at its own tolerances,
-or be refused at import. Of those that use only the ops in `ops.txt`, 97% must pass. A case in
-`disputes.py` does not count as passed, and must give the values that are derived there.
+or be refused at import, and 95% must pass. A case in `disputes.py` does not count as passed, and
+must give the values that are derived there. Those that expect NumPy's random draws are left out.
 """
 
 import argparse
@@ -26,8 +26,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 from disputes import DISPUTES
 
-REQUIRED_OPS = frozenset(Path(__file__).with_name("ops.txt").read_text().split())
-REQUIRED_SHARE = 0.97
+REQUIRED_SHARE = 0.95
+RANDOM_DRAWS = ("test_bernoulli*", "test_training_dropout", "test_training_dropout_[dm]*")
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -47,10 +47,6 @@ class Case:
     expected: Arrays
     rtol: float
     atol: float
-
-    @property
-    def is_required(self) -> bool:
-        return all(node.op_type in REQUIRED_OPS for node in self.model.graph.node)
 
 
 def arrays(ports: Any, values: Any) -> Arrays | None:
@@ -75,6 +71,8 @@ def cases() -> list[Case]:
         tests = collect_testcases(None)
     found = []
     for test in tests:
+        if any(fnmatch(test.name, pattern) for pattern in RANDOM_DRAWS):
+            continue
         for given, wanted in test.data_sets:
             graph = test.model.graph
             inputs, expected = arrays(graph.input, given), arrays(graph.output, wanted)
@@ -142,18 +140,15 @@ def main() -> int:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(pool.map(lambda case: run(case, command), chosen))
 
-    required: Counter[Outcome] = Counter()
-    others: Counter[Outcome] = Counter()
     for case, (outcome, detail) in zip(chosen, results, strict=True):
-        (required if case.is_required else others)[outcome] += 1
-        if outcome != Outcome.PASSED and (case.is_required or outcome != Outcome.REFUSED):
+        if outcome != Outcome.PASSED:
             print(f"{outcome.value:8} {case.name}: {detail}")
-    for title, counts in [("the required ops", required), ("other ops", others)]:
-        tally = ", ".join(f"{counts[outcome]} {outcome.value}" for outcome in Outcome)
-        print(f"onnx {onnx.__version__}, {counts.total()} cases of {title}: {tally}")
+    counts = Counter(outcome for outcome, _ in results)
+    tally = ", ".join(f"{counts[outcome]} {outcome.value}" for outcome in Outcome)
+    print(f"onnx {onnx.__version__}, {counts.total()} cases: {tally}")
 
-    is_enough = required[Outcome.PASSED] >= max(1, REQUIRED_SHARE * required.total())
-    return 0 if is_enough and not (required + others)[Outcome.WRONG] else 1
+    is_enough = counts[Outcome.PASSED] >= max(1, REQUIRED_SHARE * counts.total())
+    return 0 if is_enough and not counts[Outcome.WRONG] else 1
 
 
 if __name__ == "__main__":

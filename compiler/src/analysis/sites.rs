@@ -18,7 +18,7 @@ pub(crate) enum Site {
     PerRow(Rows),
     /// Of a value with an equal share for each row: any element of the share of the row at hand.
     Within(Rows),
-    /// One for one with the result of this product, convolution, pool, attention, scan or scatter.
+    /// One for one with the result of this product, convolution, pool, attention, scan, sort or scatter.
     Epilogue(Value),
     /// The codes or scales of these rows, which only a kernel's result can be.
     Blocks(Rows),
@@ -49,7 +49,7 @@ pub(crate) fn keeps_order(op: &Op) -> bool {
 pub(crate) fn own_site(graph: &Graph, value: Value) -> Site {
     let node = graph.node(value);
     match (&node.op, Rows::of(graph, node)) {
-        (Op::Cumsum { .. } | Op::Scatter { .. }, _) => Site::Epilogue(value),
+        (Op::Cumsum { .. } | Op::Scatter { .. } | Op::Argsort { .. }, _) => Site::Epilogue(value),
         (op, _) if op.is_contraction() || op.has_windows() => Site::Epilogue(value),
         (Op::Quantize { axis, .. }, _) => {
             Site::Blocks(Rows::to_quantize(&graph.ty(node.args[0]).shape, *axis))
@@ -84,7 +84,9 @@ pub(crate) fn operand_sites(
                 "it is read through a view or a broadcast, or as an operand of a product, so its sums would be repeated",
             );
         }
-        (Site::Epilogue(_), _) if matches!(node.op, Op::Cumsum { .. } | Op::Scatter { .. }) => {
+        (Site::Epilogue(_), _)
+            if matches!(node.op, Op::Cumsum { .. } | Op::Scatter { .. } | Op::Argsort { .. }) =>
+        {
             return Err("it is made in an order of its own");
         }
         (Site::Epilogue(_), _) if site.rows().is_some() => {
@@ -177,7 +179,7 @@ pub(crate) fn hosts(graph: &Graph) -> Vec<[Option<Site>; 2]> {
             Site::Aligned => [inherited(0), inherited(1)],
             _ if matches!(
                 node.op,
-                Op::Scatter { .. } | Op::Quantize { .. } | Op::Result { .. }
+                Op::Scatter { .. } | Op::Argsort { .. } | Op::Quantize { .. } | Op::Result { .. }
             ) =>
             {
                 [None, None]

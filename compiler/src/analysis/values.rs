@@ -27,7 +27,7 @@ pub(crate) fn are_constant(graph: &Graph) -> Vec<bool> {
     let mut is_constant: Vec<bool> = Vec::new();
     for Node { op, args, .. } in graph.values().map(|value| graph.node(value)) {
         let is_fixed = args.iter().all(|arg| is_constant[arg.index()]);
-        is_constant.push(is_fixed && !matches!(op, Op::Input(_)));
+        is_constant.push(is_fixed && !matches!(op, Op::Input(_) | Op::CallNumber));
     }
     is_constant
 }

@@ -1,6 +1,7 @@
 //! Makes a program of scheduled groups: their code, their packed weights and their launches.
 
 pub(crate) mod cache;
+pub(crate) mod flow;
 mod memory;
 mod names;
 mod weights;

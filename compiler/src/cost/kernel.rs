@@ -328,7 +328,7 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
             || IndexMap::of(graph, node, position).map_or(Reading::InStep, Reading::Through);
         match node.op {
             Op::Reduce { .. } => (whole, Reading::Reduced(reduced(graph, node, ty))),
-            Op::Quantize { .. } | Op::Scatter { .. } | Op::Result { .. } => {
+            Op::Quantize { .. } | Op::Scatter { .. } | Op::Argsort { .. } | Op::Result { .. } => {
                 (whole, Reading::Apart(Directions::in_order(ty)))
             }
             // Along the lanes every entry is tried, and otherwise only those that can be in a window.

@@ -10,6 +10,7 @@ pub(crate) fn bytes(ty: &Type) -> Size {
 pub(crate) fn instructions(op: &Op) -> f64 {
     match op {
         Op::Binary(Binary::Pow) => 120.0,
+        Op::Elementary(_) => 80.0,
         Op::Unary(Unary::Sin | Unary::Cos) => 40.0,
         Op::Unary(Unary::Erf | Unary::Erfc | Unary::Log | Unary::Log1p)
         | Op::Gelu
@@ -65,6 +66,8 @@ pub(crate) fn summing_flops(op: &Op, args: &[&Type], result: &Type) -> Size {
         }
         Op::Resize { .. } => result.count() * &args[1].shape[0] * 2,
         Op::Reduce { .. } | Op::Unwindow { .. } => args[0].count(),
+        // Each entry passes through a dozen merges, at several scalar instructions each.
+        Op::Argsort { .. } => args[0].count() * 1000,
         Op::Scatter { .. } => args[2].count(),
         _ => 0.into(),
     }

@@ -3,7 +3,7 @@
 mod tuning;
 
 use opweld_codegen::Backend;
-use opweld_ir::{Graph, GraphError};
+use opweld_ir::{Graph, GraphError, Tensor};
 use opweld_runtime::Target;
 
 use crate::assemble::cache::Cache;
@@ -98,6 +98,17 @@ impl Options {
             return graph;
         }
         graph.with_hints(&Vec::from_iter(self.hints.iter().map(|(name, size)| (&**name, *size))))
+    }
+
+    /// Those for one of a graph's `count` parts, with what the tuner's inputs give that part.
+    pub(crate) fn for_part(&self, part: &Graph, count: usize, inputs: Option<Vec<Tensor>>) -> Self {
+        let mut options = self.clone();
+        options.hints.retain(|(symbol, _)| part.check_symbol(symbol).is_ok());
+        if let Some(tuning) = &mut options.tuning {
+            tuning.budget /= count as u32;
+            tuning.inputs = inputs;
+        }
+        options
     }
 
     /// Never empty.

@@ -103,7 +103,7 @@ impl Budget {
     fn spend_on(&mut self, graph: &Graph, node: &Node, operands: &[&Tensor]) -> bool {
         match node.op {
             // Quantised weights stay so.
-            Op::Input(_) | Op::Dequantize { .. } => return false,
+            Op::Input(_) | Op::CallNumber | Op::Dequantize { .. } => return false,
             Op::Constant(_) => return true,
             _ => {}
         }

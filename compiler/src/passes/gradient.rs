@@ -32,6 +32,9 @@ pub fn differentiate(graph: &Graph, wrt: &[&str]) -> Result {
 
 /// `None` if there is nothing to recognise, so that the graph stays as its author wrote it.
 fn recognised(source: &Graph) -> Result<Option<Graph>> {
+    if source.has_control() {
+        return Ok(None);
+    }
     let (open, sealed) = cut_out(source, is_sealed);
     // One target's costs, so that every machine writes the same graph.
     let rewritten = rewrite(&fold(&open)?, &Machine::of(Target::X86_64V4).rates)?;

@@ -2,6 +2,7 @@
 
 pub(crate) mod canonical;
 pub(crate) mod concat;
+pub(crate) mod control;
 pub(crate) mod crop;
 pub(crate) mod fold;
 pub(crate) mod gemv;

@@ -17,13 +17,14 @@ pub(crate) struct Usual {
 }
 
 impl Usual {
-    /// `None` if nothing in the verified `source` may stretch, or if something always does.
+    /// `None` if nothing in the verified `source` may stretch, or if something always does. A graph
+    /// with control ops is cut into parts first.
     pub fn of(source: &Graph) -> Option<Self> {
         let is_live = source.liveness();
         let stretches = |value: Value| {
             is_live[value.index()] && matches!(source.node(value).op, Op::Stretch { .. })
         };
-        if !source.values().any(stretches) {
+        if source.has_control() || !source.values().any(stretches) {
             return None;
         }
         let mut assumed = Assumptions::default();

@@ -5,13 +5,12 @@ use itertools::Itertools;
 use opweld_ir::{Bindings, Graph, Tensor};
 use rustc_hash::FxHashMap;
 
+use super::Lowered;
 use super::estimate::Estimate;
-use super::lower;
-use crate::analysis::sizes::sizes_or_hints;
 use crate::analysis::values::base;
 use crate::error::Error;
 use crate::options::Options;
-use crate::passes::usual::as_called;
+use crate::pipeline::{Piece, pieces};
 use crate::report::explain::Explanation;
 use crate::schedule::Scheduled;
 
@@ -54,23 +53,47 @@ pub fn anatomy(
     inputs: Option<&[Tensor]>,
 ) -> Result<Anatomy, Error> {
     options.check(graph)?;
-    let sizes = sizes_or_hints(&options.hinted(graph.clone()), inputs)?;
-    let graph = &as_called(graph, inputs.and(Some(&sizes)));
-    let (scheduled, policies) = lower(graph, options)?;
-    let machine = &scheduled.machine;
-    let kernels = scheduled.kernels().into_iter().map(|kernel| {
-        let assembly = opweld_codegen::assembly(kernel, machine.backend, machine.processor)?;
-        Ok(KernelText { name: kernel.name.clone(), kernel_ir: kernel.to_string(), assembly })
-    });
-    let size = |symbol: &str| Some((symbol.into(), sizes.get(symbol)?));
-    Ok(Anatomy {
-        explanation: Explanation::of(graph, &scheduled, policies, &options.precision, &sizes)?,
-        kernels: kernels.try_collect().map_err(Error::codegen)?,
-        sizes: graph.symbols().filter_map(size).collect(),
-        launches: launches(&scheduled, &sizes),
-        flops_per_ns: machine.rates.flops_per_ns * machine.rates.cores,
-        bytes_per_ns: machine.rates.memory_bytes_per_ns * machine.rates.cores,
-    })
+    let mut whole: Option<Anatomy> = None;
+    for piece in pieces(graph, options, inputs)?.1 {
+        whole = Some(Anatomy::of(&piece)?.after(whole));
+    }
+    Ok(whole.expect("a graph has a part"))
+}
+
+impl Anatomy {
+    fn of(piece: &Piece) -> Result<Self, Error> {
+        let lowered = Lowered::of(piece)?;
+        let Lowered { graph, sizes, scheduled, .. } = &lowered;
+        let machine = &scheduled.machine;
+        let kernels = scheduled.kernels().into_iter().map(|kernel| {
+            let assembly = opweld_codegen::assembly(kernel, machine.backend, machine.processor)?;
+            Ok(KernelText { name: kernel.name.clone(), kernel_ir: kernel.to_string(), assembly })
+        });
+        let size = |symbol: &str| Some((symbol.into(), sizes.get(symbol)?));
+        Ok(Self {
+            explanation: lowered.explain(piece)?,
+            kernels: kernels.try_collect().map_err(Error::codegen)?,
+            sizes: graph.symbols().filter_map(size).collect(),
+            launches: launches(scheduled, sizes),
+            flops_per_ns: machine.rates.flops_per_ns * machine.rates.cores,
+            bytes_per_ns: machine.rates.memory_bytes_per_ns * machine.rates.cores,
+        })
+    }
+
+    /// That of a graph's parts up to this one.
+    fn after(self, earlier: Option<Self>) -> Self {
+        let Some(mut whole) = earlier else { return self };
+        let first = whole.launches.len();
+        for mut launch in self.launches {
+            launch.kernels.iter_mut().for_each(|kernel| *kernel += whole.kernels.len());
+            launch.follows.iter_mut().for_each(|earlier| *earlier += first);
+            whole.launches.push(launch);
+        }
+        whole.kernels.extend(self.kernels);
+        whole.sizes =
+            whole.sizes.into_iter().chain(self.sizes).unique_by(|size| size.0.clone()).collect();
+        Self { explanation: self.explanation.after(Some(whole.explanation)), ..whole }
+    }
 }
 
 fn launches(scheduled: &Scheduled, sizes: &Bindings) -> Vec<LaunchWork> {

@@ -52,9 +52,12 @@ pub struct ContractionReport {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct LaunchReport {
-    /// `map`, `row`, `column`, `stencil`, `scan`, `scatter`, `contraction`, or `attention`; or
+    /// `map`, `row`, `column`, `stencil`, `scan`, `scatter`, `argsort`, `contraction`, or `attention`; or
     /// for a launch that serves one of those, `pack`, `merge`, `partial`, `sort` or `copy`.
     pub kind: String,
+    /// The branches and loops that it is in, outermost first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub within: Vec<String>,
     /// The values that it stores.
     pub results: Vec<String>,
     /// The names of the source graph's nodes that it stands for.
@@ -135,6 +138,7 @@ impl Explanation {
             let estimate = Estimate::of(group, variants, sizes, &scheduled.machine.rates);
             let mut report = LaunchReport {
                 kind: skeleton.name().into(),
+                within: Vec::new(),
                 results: group.results.iter().map(name).collect(),
                 ops: Vec::new(),
                 computes: Vec::new(),
@@ -168,6 +172,16 @@ impl Explanation {
             contractions,
             measured_error: plan.measured_error(),
         })
+    }
+
+    /// That of a graph's parts up to this one.
+    pub(super) fn after(self, earlier: Option<Self>) -> Self {
+        let Some(mut whole) = earlier else { return self };
+        whole.ops += self.ops;
+        whole.kernels += self.kernels;
+        whole.launches.extend(self.launches);
+        whole.contractions.extend(self.contractions);
+        whole
     }
 }
 
@@ -277,10 +291,11 @@ impl fmt::Display for Explanation {
 
 impl LaunchReport {
     fn write(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, results, ops, computes, precision, unfused, gpu_kernels, .. } = self;
+        let Self { kind, within, results, ops, computes, precision, unfused, gpu_kernels, .. } =
+            self;
         let policy = if precision == "fp32" { String::new() } else { format!(" ({precision})") };
         writeln!(f, "{kind}{policy} -> {}", results.join(", "))?;
-        for (label, items) in [("computes", computes), ("fuses", ops)] {
+        for (label, items) in [("within", within), ("computes", computes), ("fuses", ops)] {
             if !items.is_empty() {
                 writeln!(f, "     {label}: {}", items.join(", "))?;
             }

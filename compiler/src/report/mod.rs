@@ -6,24 +6,18 @@ mod estimate;
 pub(crate) mod explain;
 pub(crate) mod ptxas;
 
-use opweld_ir::{Graph, Tensor};
+use opweld_ir::{Bindings, Graph, Tensor};
 
 use crate::analysis::sizes::sizes_or_hints;
 use crate::error::Error;
 use crate::options::Options;
 use crate::passes::precision::Policies;
 use crate::passes::usual::as_called;
-use crate::pipeline;
+use crate::pipeline::{self, Piece, pieces};
 use crate::schedule::Scheduled;
 use crate::tune::tune;
 use explain::Explanation;
 use opweld_codegen::Backend;
-
-/// The kernels that [`compile`](crate::compile()) gives for the first target.
-fn lower(graph: &Graph, options: &Options) -> Result<(Scheduled, Policies), Error> {
-    let (scheduled, policies) = pipeline::lower(graph, options)?;
-    Ok((tune(scheduled, options)?, policies))
-}
 
 /// Says what [`compile`](crate::compile()) would fuse for the first target, what it would not, and why.
 pub fn explain(graph: &Graph, options: &Options) -> Result<Explanation, Error> {
@@ -37,10 +31,45 @@ pub fn explain_call(
     inputs: Option<&[Tensor]>,
 ) -> Result<Explanation, Error> {
     options.check(graph)?;
-    let sizes = sizes_or_hints(&options.hinted(graph.clone()), inputs)?;
-    let graph = &as_called(graph, inputs.and(Some(&sizes)));
-    let (scheduled, policies) = lower(graph, options)?;
-    Explanation::of(graph, &scheduled, policies, &options.precision, &sizes)
+    let mut whole: Option<Explanation> = None;
+    for piece in pieces(graph, options, inputs)?.1 {
+        let part = Lowered::of(&piece)?.explain(&piece)?;
+        whole = Some(part.after(whole));
+    }
+    Ok(whole.expect("a graph has a part"))
+}
+
+/// The kernels of a part, for the call that was asked about.
+struct Lowered {
+    graph: Graph,
+    sizes: Bindings,
+    scheduled: Scheduled,
+    policies: Policies,
+}
+
+impl Lowered {
+    fn of(Piece { graph, options, inputs, .. }: &Piece) -> Result<Self, Error> {
+        let sizes = sizes_or_hints(&options.hinted(graph.clone()), inputs.as_deref())?;
+        let graph = as_called(graph, inputs.as_ref().and(Some(&sizes))).into_owned();
+        let (scheduled, policies) = pipeline::lower(&graph, options)?;
+        Ok(Self { graph, sizes, scheduled: tune(scheduled, options)?, policies })
+    }
+
+    fn explain(&self, piece: &Piece) -> Result<Explanation, Error> {
+        let Self { graph, sizes, scheduled, policies } = self;
+        let mut explanation =
+            Explanation::of(graph, scheduled, policies.clone(), &piece.options.precision, sizes)?;
+        for launch in &mut explanation.launches {
+            launch.within.clone_from(&piece.within);
+        }
+        Ok(explanation)
+    }
+}
+
+/// The kernels of each part, for the first target.
+fn schedules(graph: &Graph, options: &Options) -> Result<Vec<Scheduled>, Error> {
+    options.check(graph)?;
+    pieces(graph, options, None)?.1.iter().map(|piece| Ok(Lowered::of(piece)?.scheduled)).collect()
 }
 
 /// A point in the pipeline whose result can be printed.
@@ -68,8 +97,13 @@ pub fn emit(graph: &Graph, options: &Options, stage: Stage) -> Result<String, Er
         Stage::Clif => Backend::Cranelift,
         _ => options.backend,
     };
-    options.check(graph)?;
-    let (scheduled, _) = lower(&as_called(graph, None), &options.clone().backend(backend))?;
+    let parts = schedules(graph, &options.clone().backend(backend))?;
+    let texts: Result<Vec<_>, _> = parts.iter().map(|part| text_of(part, stage)).collect();
+    Ok(texts?.join("\n"))
+}
+
+fn text_of(scheduled: &Scheduled, stage: Stage) -> Result<String, Error> {
+    let backend = scheduled.machine.backend;
     let kernels = scheduled.kernels().into_iter();
     let processor = scheduled.machine.processor;
     let parts: Result<Vec<_>, _> = match stage {
@@ -91,6 +125,6 @@ pub fn code_generator(
     graph: &Graph,
     options: &Options,
 ) -> Result<impl Fn() -> Result<usize, Error> + use<>, Error> {
-    let (scheduled, _) = lower(&as_called(graph, None), options)?;
-    Ok(move || Ok(scheduled.generate(None)?.bytes.len()))
+    let parts = schedules(graph, options)?;
+    Ok(move || parts.iter().map(|part| Ok(part.generate(None)?.bytes.len())).sum())
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Node, Op, Type, Value};
 use opweld_runtime::Target;
-use opweld_runtime::plan::{THREADS, UNALIGNED};
+use opweld_runtime::plan::{CALL_NUMBER, THREADS, UNALIGNED};
 use rustc_hash::FxBuildHasher;
 
 use super::cpu::is_packable;
@@ -72,6 +72,7 @@ impl Scheduled {
         choices: &[Choice],
     ) -> Result<Self, GraphError> {
         let own = [THREADS].into_iter().chain((!machine.is_gpu()).then_some(UNALIGNED));
+        let own = own.chain(fused.graph.has_op(&|op| *op == Op::CallNumber).then_some(CALL_NUMBER));
         let symbols = fused.graph.symbols().chain(own).map(String::from).collect_vec();
         let mut likenesses = IndexSet::<_, FxBuildHasher>::default();
         let mut schedules = Vec::new();

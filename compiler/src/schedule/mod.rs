@@ -32,6 +32,7 @@ pub(crate) enum Skeleton {
     Stencil,
     Scan,
     Scatter,
+    Argsort,
     Contraction,
     Attention,
     /// Lays out the right operand of the contraction that follows it.
@@ -55,6 +56,7 @@ impl Skeleton {
             Self::Stencil => "stencil",
             Self::Scan => "scan",
             Self::Scatter => "scatter",
+            Self::Argsort => "argsort",
             Self::Contraction => "contraction",
             Self::Attention => "attention",
             Self::Pack => "pack",

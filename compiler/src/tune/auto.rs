@@ -16,7 +16,9 @@ use crate::error::Error;
 use crate::error::PrecisionError;
 use crate::options::Options;
 use crate::passes::precision::plan::Measured;
-use crate::passes::precision::{Contraction, Contractions, PrecisionPlan, round};
+use crate::passes::precision::{
+    Contraction, Contractions, OpKind, PrecisionPlan, is_faster, round,
+};
 use crate::passes::usual::as_called;
 use crate::pipeline;
 use crate::target::Machine;
@@ -41,6 +43,9 @@ pub fn choose_precision(
     }
     graph.verify()?;
     let sizes = graph.signature().bind(inputs).map_err(Error::Calibration)?;
+    if graph.has_control() {
+        return one_policy_for_all(graph, options, inputs, tolerance);
+    }
     let graph = &*as_called(graph, Some(&sizes));
     let target = options.targets()[0];
     let machine = Machine::of(target).through(options.backend);
@@ -90,6 +95,43 @@ pub fn choose_precision(
             -1.0
         };
     }
+}
+
+/// A rounding may change which way a graph with control flow goes, so that its errors do not add up.
+/// It gets the coarsest faster policy that keeps the whole of it within the tolerance.
+fn one_policy_for_all(
+    graph: &Graph,
+    options: &Options,
+    inputs: &[&Tensor],
+    tolerance: f64,
+) -> Result<PrecisionPlan, Error> {
+    let target = options.targets()[0];
+    let host = Options::default().backend(options.backend).cache(options.cache.clone());
+    let run = |plan: &PrecisionPlan| {
+        let module = module(graph.clone(), &host.clone().precision(plan.clone()))?;
+        module.run(inputs).map_err(Error::Calibration)
+    };
+    let numbers = |outputs: &[Tensor]| outputs.iter().map(Tensor::to_f64).collect();
+    let reference = run(&PrecisionPlan::default())?;
+    let faster = CANDIDATES.into_iter().filter(|&own| is_faster(target, OpKind::Matmul, own));
+    let mut least = f64::INFINITY;
+    for precision in faster.sorted().rev().chain([Precision::Fp32]) {
+        let mut plan = options.precision.clone().for_all(precision);
+        let outputs = run(&plan)?;
+        if !outputs.iter().map(Tensor::shape).eq(reference.iter().map(Tensor::shape)) {
+            continue;
+        }
+        let error = worst_error(&numbers(&outputs), &numbers(&reference));
+        if error <= tolerance {
+            let choices = plan.digest();
+            let effects = Default::default();
+            plan.measured =
+                Some(Measured { target: target.to_string(), tolerance, error, choices, effects });
+            return Ok(plan);
+        }
+        least = least.min(error);
+    }
+    Err(PrecisionError::Unreachable { error: least, tolerance }.into())
 }
 
 struct Search<'a> {

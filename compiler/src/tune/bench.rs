@@ -86,7 +86,7 @@ impl<'a> Bench<'a> {
     ) -> Result<Runner, Error> {
         let mut blobs = Blobs::default();
         let programs = vec![scheduled.assemble(&mut blobs, cache)?];
-        let manifest = Manifest { name: String::new(), signature: ports.signature(), programs };
+        let manifest = Manifest::new("", ports.signature(), programs);
         let module = Module::new(Artifact::new(manifest, blobs))?.with_threads(self.threads);
         let outputs = module.run(&inputs.iter().collect_vec()).map_err(Error::Calibration)?;
         Ok(Runner { module, inputs, outputs })

@@ -161,36 +161,27 @@ pub fn load_model(path: &Path) -> Result<Model> {
     })
 }
 
-/// Offers the importer each value as it asks for it, and so learns which ones it takes.
+/// Offers the importer all the values. Those that it has made constants are taken from `offers`, and returned.
 fn import(
     model: &Model,
     sizes: &[(&str, usize)],
-    mut offers: [&mut Named; 2],
+    offers: [&mut Named; 2],
 ) -> Result<(Graph, Named)> {
-    use opweld_onnx::{Error, Options};
-
-    let mut options = sizes.iter().fold(Options::default(), |all, &(name, n)| all.size(name, n));
-    let offered: HashSet<_> =
-        offers.iter().flat_map(|tensors| tensors.iter()).map(|(name, _)| name.as_str()).collect();
-    for name in model.optional_inputs().into_iter().filter(|name| offered.contains(name)) {
-        options = options.input(name);
+    let mut options = opweld_onnx::Options::default();
+    for &(name, size) in sizes {
+        options = options.size(name, size);
     }
-    let mut taken = Named::new();
-    loop {
-        let error = match model.import(&options) {
-            Ok(graph) => return Ok((graph, taken)),
-            Err(error) => error,
-        };
-        let is_wanted =
-            |name: &str| matches!(&error, Error::NeedsValue { input, .. } if input == name);
-        let offer = offers.iter_mut().find_map(|tensors| {
-            let position = tensors.iter().position(|(name, _)| is_wanted(name))?;
-            Some(tensors.remove(position))
-        });
-        let Some((name, tensor)) = offer else {
-            bail!(error);
-        };
-        options = options.value(&name, tensor.clone());
-        taken.push((name, tensor));
+    // Of two for one name, the first stands.
+    for (name, tensor) in offers.iter().rev().flat_map(|tensors| tensors.iter()) {
+        options = options.value(name, tensor.clone());
     }
+    let graph = model.import(&options)?;
+    let mut bound: HashSet<_> = model.inputs().into_iter().chain(model.optional_inputs()).collect();
+    for &input in graph.inputs() {
+        bound.remove(&*graph.node(input).name);
+    }
+    let taken = offers.into_iter().flat_map(|tensors| {
+        tensors.extract_if(.., |(name, _)| bound.remove(name.as_str())).collect_vec()
+    });
+    Ok((graph, taken.collect()))
 }

@@ -1,20 +1,40 @@
 //! The graph under construction, and the steps that translations are written in.
 
-use std::collections::HashSet;
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 use itertools::Itertools;
-use opweld_ir::{Binary, DType, Graph, Op, Reduction, Size, Tensor, Type, Value};
+use opweld_ir::{Binary, DType, Formula, Graph, Op, PadMode, Reduction, Size, Tensor, Type, Value};
 
 use crate::error::{Fault, Result, refuse};
 use crate::known::{Knowledge, Known};
+use crate::late::Late;
+use crate::narrow::Narrow;
+use crate::{proto, tensors};
 
 /// Longer results of shape arithmetic are data, such as positions, and stay as their ops.
-const LONGEST_SHAPE: i64 = 64;
+pub(crate) const LONGEST_SHAPE: i64 = 64;
+
+/// What holds for a whole model.
+pub(crate) struct Setting {
+    pub opset: i64,
+    pub is_random: bool,
+    /// How many nodes have been translated.
+    pub translated: Cell<usize>,
+}
 
 pub(crate) struct Builder {
     pub graph: Graph,
+    pub setting: Rc<Setting>,
+    /// The inputs that may be made constants, if they decide a shape.
+    pub offered: Vec<String>,
+    pub late: Late,
+    /// A u64 that differs from call to call, and in a loop from trip to trip.
+    pub draw: Option<Value>,
     knowledge: Knowledge,
     from_shapes: HashSet<Value>,
+    narrow: HashMap<Value, Narrow>,
     /// Values that a call must be able to compute, even if no output needs them.
     checked: Vec<Value>,
 }
@@ -39,9 +59,14 @@ impl From<f64> for Operand {
 }
 
 impl Builder {
-    pub fn new(name: &str) -> Self {
+    pub fn new(graph: Graph, setting: Rc<Setting>) -> Self {
         Self {
-            graph: Graph::new(name),
+            graph,
+            setting,
+            offered: Vec::new(),
+            late: Late::default(),
+            draw: None,
+            narrow: HashMap::new(),
             knowledge: Knowledge::default(),
             from_shapes: HashSet::new(),
             checked: Vec::new(),
@@ -51,6 +76,28 @@ impl Builder {
     /// The graph without what no output needs, which is most of its shape arithmetic.
     pub fn finish(self) -> Graph {
         self.graph.pruned(self.checked.into_iter())
+    }
+
+    pub fn stored(&mut self, stored: &proto::Tensor) -> Result<Value, String> {
+        let value = self.graph.constant(tensors::read(stored)?);
+        self.graph.check_limits(value)?;
+        self.narrow.extend(Narrow::of(stored.data_type.into()).map(|narrow| (value, narrow)));
+        Ok(value)
+    }
+
+    /// The type that `x` has in the model, if the IR lacks that. Ops that move elements keep it.
+    pub fn narrow(&self, mut x: Value) -> Option<Narrow> {
+        while !self.narrow.contains_key(&x) && self.graph.node(x).op.is_view() {
+            x = self.graph.node(x).args[0];
+        }
+        self.narrow.get(&x).copied()
+    }
+
+    /// The same elements, as a value that is known to be of that type.
+    pub fn mark_narrow(&mut self, x: Value, narrow: Narrow) -> Result<Value> {
+        let marked = self.add(Op::Reshape { shape: self.shape(x) }, &[x])?;
+        self.narrow.insert(marked, narrow);
+        Ok(marked)
     }
 
     pub fn ty(&self, x: Value) -> &Type {
@@ -88,6 +135,17 @@ impl Builder {
 impl Builder {
     pub fn add(&mut self, op: impl Into<Op>, args: &[Value]) -> Result<Value> {
         Ok(self.graph.add(op, args)?)
+    }
+
+    /// Several steps of arithmetic, written as they are read.
+    pub fn formula<const N: usize>(
+        &mut self,
+        args: [Value; N],
+        build: impl for<'t> FnOnce([Formula<'t>; N]) -> Formula<'t>,
+    ) -> Result<Value> {
+        Ok(Formula::build(&mut self.graph, &args, |terms| {
+            build(std::array::from_fn(|position| terms[position]))
+        })?)
     }
 
     pub fn binary(
@@ -215,6 +273,94 @@ impl Builder {
         self.reshape(x, [self.shape(x), vec![1.into(); count]].concat())
     }
 
+    /// `x` with its axis `from` moved to the position `to`.
+    pub fn move_axis(&mut self, x: Value, from: usize, to: usize) -> Result<Value> {
+        let mut perm = (0..self.rank(x)).filter(|&axis| axis != from).collect_vec();
+        perm.insert(to, from);
+        self.transpose(x, perm)
+    }
+
+    pub fn insert_axis(&mut self, x: Value, axis: usize) -> Result<Value> {
+        let mut shape = self.shape(x);
+        shape.insert(axis, 1.into());
+        self.reshape(x, shape)
+    }
+
+    pub fn flatten(&mut self, x: Value) -> Result<Value> {
+        self.reshape(x, [self.ty(x).count()])
+    }
+
+    /// The entry at `position`, without `axis`.
+    pub fn entry(&mut self, x: Value, axis: usize, position: i64) -> Result<Value> {
+        let one = self.slice(x, axis, position.into(), 1.into(), 1)?;
+        let mut shape = self.shape(one);
+        shape.remove(axis);
+        self.reshape(one, shape)
+    }
+
+    /// Equal parts along `axis`.
+    pub fn chunks(&mut self, x: Value, axis: usize, count: i64) -> Result<Vec<Value>> {
+        let len = self.shape_of_rank(x, axis + 1)?[axis].floor_div(count);
+        let x = self.resize(x, axis, &(&len * count))?;
+        (0..count).map(|number| self.slice(x, axis, &len * number, len.clone(), 1)).collect()
+    }
+
+    /// `parts` along a new `axis`.
+    pub fn stack(&mut self, parts: &[Value], axis: usize) -> Result<Value> {
+        let parts = parts.iter().map(|&part| self.insert_axis(part, axis)).try_collect()?;
+        self.concat(parts, axis)
+    }
+
+    pub fn reverse(&mut self, x: Value, axis: usize) -> Result<Value> {
+        let len = self.ty(x).shape[axis].clone();
+        self.slice(x, axis, &len - 1, len, -1)
+    }
+
+    /// With zeros along one axis. A negative amount crops.
+    pub fn pad(&mut self, x: Value, axis: usize, before: Size, after: Size) -> Result<Value> {
+        if before == 0 && after == 0 {
+            return Ok(x);
+        }
+        let mut pads = vec![Default::default(); self.rank(x)];
+        pads[axis] = (before, after);
+        self.add(Op::Pad { pads, mode: PadMode::Constant }, &[x])
+    }
+
+    pub fn gather(&mut self, x: Value, axis: usize, indices: Value) -> Result<Value> {
+        self.add(Op::Gather { axis }, &[x, indices])
+    }
+
+    pub fn full(
+        &mut self,
+        dtype: DType,
+        number: f64,
+        shape: impl Into<Vec<Size>>,
+    ) -> Result<Value> {
+        let scalar = self.graph.scalar(dtype, number);
+        self.broadcast(scalar, shape)
+    }
+
+    /// The positions along `axis` of a value of this shape, made to broadcast against it.
+    pub fn positions(&mut self, shape: &[Size], axis: usize) -> Result<Value> {
+        let positions = self.iota(&shape[axis])?;
+        self.append_axes(positions, shape.len() - axis - 1)
+    }
+
+    /// The coordinates of row-major offsets into `shape`.
+    pub fn unravel(&mut self, offsets: Value, shape: &[Size]) -> Result<Vec<Value>> {
+        let coordinate = |axis: usize| {
+            self.formula([offsets], |[offset]| {
+                let lines = offset / offset.size(Size::product(&shape[axis + 1..]).maximum(1));
+                if axis == 0 {
+                    lines
+                } else {
+                    lines.binary(Binary::Rem, offset.size(shape[axis].maximum(1)))
+                }
+            })
+        };
+        (0..shape.len()).map(coordinate).collect()
+    }
+
     pub fn iota(&mut self, len: &Size) -> Result<Value> {
         self.add(Op::Iota { len: len.clone() }, &[])
     }
@@ -268,18 +414,42 @@ impl Builder {
         self.knowledge.of(&self.graph, x)
     }
 
-    /// The elements of an integer operand.
-    pub fn sizes(&mut self, x: Value) -> Result<Vec<Size>> {
+    /// The elements of an operand that decides an axis or a rank, and so has to be known now.
+    pub fn integers(&mut self, x: Value) -> Result<Vec<i64>> {
+        self.check_integers(x)?;
+        let constant = |size: &Size| size.as_constant().ok_or_else(|| Fault::needs_sizes([size]));
+        self.known(x)?.sizes().iter().map(constant).collect()
+    }
+
+    pub fn check_integers(&self, x: Value) -> Result<()> {
         if !self.dtype(x).is_integer() {
             refuse!("expected integers for sizes or axes, but found {}", self.ty(x));
         }
-        Ok(self.known(x)?.sizes())
+        Ok(())
     }
 
-    /// The only element of an operand, which cannot be symbolic.
+    /// The only element of such an operand.
     pub fn number(&mut self, x: Value) -> Result<f64> {
         let scalar = self.reshape(x, [])?;
         Ok(self.known(scalar)?.constant()?.to_f64()[0])
+    }
+
+    /// The elements of `x`, if they are constants.
+    pub fn constant(&mut self, x: Value) -> Option<Tensor> {
+        if let Op::Constant(tensor) = &self.graph.node(x).op {
+            return Some(tensor.clone());
+        }
+        self.known(x).ok()?.constant().ok().cloned()
+    }
+
+    /// The u8 constant that `x` is, in whatever shape.
+    pub fn stored_bytes(&self, x: Value) -> Option<Tensor> {
+        let node = self.graph.node(x);
+        match &node.op {
+            Op::Constant(tensor) if tensor.dtype() == DType::U8 => Some(tensor.clone()),
+            Op::Reshape { .. } => self.stored_bytes(node.args[0]),
+            _ => None,
+        }
     }
 
     /// A size as an i64 scalar.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use itertools::Itertools;
 use opweld_ir::{GraphError, RunError, Size};
@@ -25,8 +26,9 @@ pub enum Error {
     Opset { found: i64 },
     /// Every op that has no translation, each with the name of one node that uses it.
     #[error(
-        "the model uses ops that opweld cannot import: {}; export it without them",
-        ops.iter().map(|(op, node)| format!("{op} (node `{node}`)")).join(", ")
+        "the model uses ops that opweld cannot import: {}; {}",
+        ops.iter().map(|(op, node)| format!("{op} (node `{node}`)")).join(", "),
+        advice(ops)
     )]
     #[non_exhaustive]
     UnsupportedOps { ops: Vec<(String, String)> },
@@ -48,7 +50,7 @@ pub enum Error {
     Node { op: String, node: String, message: String },
     /// Give the value with [`Options::value`](crate::Options::value).
     #[error(
-        "{op} node `{node}`: the value of input `{input}` decides a shape; pass `{input}` with --inputs"
+        "{op} node `{node}`: the value of input `{input}` decides an axis or a rank; pass `{input}` with --inputs"
     )]
     #[non_exhaustive]
     NeedsValue { op: String, node: String, input: String },
@@ -64,6 +66,17 @@ pub enum Error {
     UnknownSize { name: String, known: Vec<String> },
 }
 
+fn advice(ops: &[(String, String)]) -> &'static str {
+    let has = |words: &[&str]| ops.iter().any(|(op, _)| words.iter().any(|word| op.contains(word)));
+    if has(&["Tree", "SVM", "String", "Regex", "TfIdf", "CategoryMapper", "DictVectorizer"]) {
+        "opweld compiles networks, and not trees, support vector machines or ops on strings, so run those in ONNX Runtime"
+    } else if has(&["ZipMap"]) {
+        "opweld has no maps, so convert it with `zipmap=False`, or take ZipMap's input as the output"
+    } else {
+        "export it without them"
+    }
+}
+
 pub(crate) type Result<T, E = Fault> = std::result::Result<T, E>;
 
 /// An error that does not know its node yet.
@@ -72,6 +85,8 @@ pub(crate) enum Fault {
     Invalid(String),
     NeedsValue(String),
     NeedsSizes(Vec<String>),
+    /// One in a subgraph, which knows its own node. It is never cloned.
+    Within(Rc<Error>),
 }
 
 /// Returns a [`Fault::Invalid`] with a formatted message.
@@ -95,7 +110,14 @@ impl Fault {
             Self::Invalid(message) => Error::Node { op, node, message },
             Self::NeedsValue(input) => Error::NeedsValue { op, node, input },
             Self::NeedsSizes(sizes) => Error::NeedsSizes { op, node, sizes },
+            Self::Within(error) => Rc::into_inner(error).expect("it was never cloned"),
         }
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Within(error.into())
     }
 }
 

@@ -1,17 +1,15 @@
 //! Translates a whole model: its inputs, initializers, nodes and outputs.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
-use itertools::Itertools;
-use opweld_ir::{Graph, Size, Tensor, Type, Value};
+use opweld_ir::{Graph, Size, Tensor, Type};
 
-use crate::builder::Builder;
-use crate::error::{Fault, Result};
+use crate::builder::{Builder, Setting};
 use crate::inputs::Inputs;
-use crate::known::is_unwieldy;
-use crate::node::Node;
-use crate::ops::{self, NEWEST_OPSET, Translation, legacy};
-use crate::{Error, Options, order, proto, tensors};
+use crate::ops::{self, NEWEST_OPSET, is_standard};
+use crate::scope::{Item, Scope, label};
+use crate::{Error, Options, proto};
 
 pub(crate) fn import(model: &proto::Model, options: &Options) -> Result<Graph, Error> {
     let importer = Importer::new(model, options)?;
@@ -28,35 +26,27 @@ pub(crate) fn import(model: &proto::Model, options: &Options) -> Result<Graph, E
 }
 
 struct Importer<'m> {
-    name: &'m str,
+    graph: &'m proto::Graph,
     opset: i64,
     inputs: Inputs<'m>,
-    initializers: Vec<(&'m str, Tensor)>,
-    nodes: Vec<&'m proto::Node>,
-    outputs: &'m [proto::ValueInfo],
+    offered: Vec<String>,
 }
 
 impl<'m> Importer<'m> {
     fn new(model: &'m proto::Model, options: &Options) -> Result<Self, Error> {
         let graph = model.graph.as_ref().ok_or_else(no_graph)?;
         let opset = opset(model)?;
-        if let Some(sparse) = graph.sparse_initializer.first() {
-            return Err(unusable(&sparse.values.name, "it is sparse; store it densely"));
-        }
-        let inputs = Inputs::of(graph, options)?;
-        Ok(Self {
-            name: if graph.name.is_empty() { "main" } else { &graph.name },
-            opset,
-            initializers: initializers(graph, &inputs)?,
-            inputs,
-            nodes: order::sorted(graph)?,
-            outputs: &graph.output,
-        })
+        let offered = options.values.keys().cloned().collect();
+        Ok(Self { graph, opset, inputs: Inputs::of(graph, options)?, offered })
     }
 
     /// The graph with the `bound` inputs turned into constants.
     fn translate(&self, bound: &BTreeMap<&str, &Tensor>) -> Result<Graph, Error> {
-        let mut g = Builder::new(self.name);
+        let name = if self.graph.name.is_empty() { "main" } else { &self.graph.name };
+        let is_random = self.graph.all_nodes().into_iter().any(ops::is_random);
+        let setting = Setting { opset: self.opset, is_random, translated: 0.into() };
+        let mut g = Builder::new(Graph::new(name), Rc::new(setting));
+        g.offered.clone_from(&self.offered);
         let mut scope = Scope::default();
         for (name, ty) in self.fixed_inputs(bound) {
             g.graph.label(name);
@@ -67,28 +57,18 @@ impl<'m> Importer<'m> {
                     return Err(unusable(name, format!("expected {ty}, but was given {tensor:?}")));
                 }
             };
-            scope.define(name, Ok(value))?;
-        }
-        for (name, tensor) in &self.initializers {
-            g.graph.label(name);
-            scope.define(name, Ok(g.graph.constant(tensor.clone())))?;
-        }
-        for value in g.graph.values() {
-            let name = &g.graph.node(value).name;
             g.graph.check_limits(value).map_err(|message| unusable(name, message))?;
+            scope.define(name, Item::Tensor(value))?;
         }
-        for &node in &self.nodes {
-            let label = label(node);
-            g.graph.label(&label);
-            let results = self
-                .translate_node(&mut g, &scope, node)
-                .map_err(|fault| fault.at(&node.op_type, &label))?;
-            for (position, name) in node.output.iter().enumerate() {
-                scope.define(name, results.get(position).copied().ok_or(node))?;
+        for (port, result) in self.graph.output.iter().zip(scope.translate(&mut g, self.graph)?) {
+            let value = result.tensor().map_err(|message| unusable(&port.name, message))?;
+            if g.narrow(value).is_some() {
+                return Err(unusable(
+                    &port.name,
+                    "opweld has no dtype for it; add a Cast or a DequantizeLinear",
+                ));
             }
-        }
-        for proto::ValueInfo { name, .. } in self.outputs {
-            g.graph.output(name, scope.get(name).map_err(|message| unusable(name, message))?);
+            g.graph.output(&port.name, value);
         }
         let graph = g.finish();
         graph.verify().map_err(|error| Error::Malformed(error.to_string()))?;
@@ -108,72 +88,6 @@ impl<'m> Importer<'m> {
         let inputs = types.iter();
         inputs.map(|(name, ty)| (*name, Type::new(ty.dtype, ty.shape.iter().map(fix)))).collect()
     }
-
-    fn translate_node(
-        &self,
-        g: &mut Builder,
-        scope: &Scope,
-        proto: &proto::Node,
-    ) -> Result<Vec<Value>, Fault> {
-        let operand =
-            |name: &String| if name.is_empty() { Ok(None) } else { scope.get(name).map(Some) };
-        let inputs: Vec<_> = proto.input.iter().map(operand).try_collect()?;
-        let uses_a_shape = inputs.iter().flatten().any(|&input| g.is_from_a_shape(input));
-        let mut node = Node::new(proto, self.opset, inputs);
-        legacy::upgrade(g, &proto.op_type, &mut node)?;
-        let translation = translation(proto).expect("a model with other ops is refused");
-        let results = translation.apply(g, &node)?;
-        node.check_all_read()?;
-        let mut sizes = results.iter().flat_map(|&result| &g.ty(result).shape);
-        if let Some(size) = sizes.find(|size| is_unwieldy(size)) {
-            return Err(Fault::needs_sizes([size]));
-        }
-        results.iter().try_for_each(|&result| g.graph.check_limits(result))?;
-        if uses_a_shape {
-            results.into_iter().map(|result| g.simplified(result)).collect()
-        } else {
-            Ok(results)
-        }
-    }
-}
-
-/// What each name stands for: a value, or the node that declares an output we do not compute.
-#[derive(Default)]
-struct Scope<'m>(HashMap<&'m str, Result<Value, &'m proto::Node>>);
-
-impl<'m> Scope<'m> {
-    fn define(&mut self, name: &'m str, is: Result<Value, &'m proto::Node>) -> Result<(), Error> {
-        match self.0.insert(name, is) {
-            Some(_) if !name.is_empty() => {
-                Err(Error::Malformed(format!("`{name}` is defined twice")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn get(&self, name: &str) -> Result<Value, String> {
-        match self.0.get(name) {
-            Some(Ok(value)) => Ok(*value),
-            Some(Err(node)) => Err(format!(
-                "`{name}` is an output of {} node `{}` that opweld does not compute",
-                node.op_type,
-                label(node)
-            )),
-            None => Err(format!("no input, initializer or node defines `{name}`")),
-        }
-    }
-}
-
-fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
-pub(crate) fn label(node: &proto::Node) -> String {
-    match node.output.first() {
-        _ if !node.name.is_empty() => node.name.clone(),
-        Some(output) => format!("{}_{output}", node.op_type),
-        None => node.op_type.clone(),
-    }
 }
 
 pub(crate) fn unusable(name: &str, message: impl Into<String>) -> Error {
@@ -190,35 +104,15 @@ fn opset(model: &proto::Model) -> Result<i64, Error> {
         Some(opset) => Ok(opset.version),
         // Opsets came with version 3 of the format.
         None if matches!(model.ir_version, 1 | 2) => Ok(1),
+        None if !model.opset_import.is_empty() => Ok(NEWEST_OPSET),
         None => Err(Error::Malformed("it names no opset".into())),
     }
 }
 
-/// Those that no input overrides. Of several with one name the last counts, as in ONNX Runtime.
-fn initializers<'m>(
-    graph: &'m proto::Graph,
-    inputs: &Inputs,
-) -> Result<Vec<(&'m str, Tensor)>, Error> {
-    let mut defined: HashSet<_> = inputs.types.iter().map(|(name, _)| *name).collect();
-    let mut initializers = Vec::new();
-    for stored in graph.initializer.iter().rev() {
-        if defined.insert(&stored.name) {
-            let tensor = tensors::read(stored).map_err(|why| unusable(&stored.name, why))?;
-            initializers.push((stored.name.as_str(), tensor));
-        }
-    }
-    initializers.reverse();
-    Ok(initializers)
-}
-
-fn translation(node: &proto::Node) -> Option<Translation> {
-    ops::find(&node.op_type).filter(|_| is_standard(&node.domain))
-}
-
 /// One error lists all the ops that have no translation.
-pub(crate) fn check_ops(nodes: &[proto::Node]) -> Result<(), Error> {
+pub(crate) fn check_ops(graph: &proto::Graph) -> Result<(), Error> {
     let mut missing = BTreeMap::new();
-    for node in nodes.iter().filter(|node| translation(node).is_none()) {
+    for node in graph.all_nodes().into_iter().filter(|node| ops::find(node).is_none()) {
         let op = if is_standard(&node.domain) {
             node.op_type.clone()
         } else {

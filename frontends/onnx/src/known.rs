@@ -13,7 +13,7 @@ use opweld_ir::{
 use crate::error::{Fault, Result, refuse};
 
 /// The largest tensor that is computed at import.
-const MOST_ELEMENTS: usize = 1 << 16;
+pub(crate) const MOST_ELEMENTS: usize = 1 << 16;
 /// Nested expressions can double with every op, so one that mentions more symbols is given up.
 const MOST_MENTIONS: usize = 256;
 
@@ -76,6 +76,9 @@ impl Knowledge {
         if let Op::Input(_) = node.op {
             return Err(Fault::NeedsValue(node.name.to_string()));
         }
+        if node.op.is_control() || node.op == Op::CallNumber {
+            refuse!("an axis or a rank depends on `{}`, which only a call can compute", node.name);
+        }
         let (args, faults): (Vec<_>, Vec<_>) =
             node.args.iter().map(|arg| self.0[arg].as_ref()).partition_result();
         // An input's value may also fix the sizes that another operand waits for.
@@ -115,7 +118,11 @@ fn small_shape(ty: &Type) -> Result<Vec<usize>> {
 }
 
 /// The result of a node with a symbolic operand, if sizes can express it.
-fn symbolic(node: &Node, shape: &[usize], args: &[(&Type, &Known)]) -> Result<Option<Vec<Size>>> {
+pub(crate) fn symbolic(
+    node: &Node,
+    shape: &[usize],
+    args: &[(&Type, &Known)],
+) -> Result<Option<Vec<Size>>> {
     // A size may wrap around in a narrower or unsigned type, and round in a float.
     if !matches!(node.ty.dtype, DType::I64 | DType::I32 | DType::Bool) {
         return Ok(None);

@@ -8,20 +8,26 @@
 //!
 //! Each node is translated plainly into the IR: folding and fusing are left to the compiler. Where
 //! ONNX passes a shape as a tensor, the importer works out that tensor's elements as expressions
-//! over the inputs' sizes, so that one graph serves every size.
+//! over the inputs' sizes, so that one graph serves every size. An element that depends on data
+//! becomes a size that the call binds.
 
 mod builder;
 mod error;
 mod external;
 mod file;
+mod functions;
 mod importer;
 mod inputs;
 mod known;
+mod late;
 mod model;
+mod narrow;
 mod node;
 mod ops;
 mod order;
 mod proto;
+mod regions;
+mod scope;
 mod tensors;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -9,8 +9,9 @@ use prost::{DecodeError, Message};
 
 use crate::external::ExternalData;
 use crate::file::{self, FileBuf};
-use crate::importer::{self, label, unusable};
-use crate::{Error, Options, inputs, proto, tensors};
+use crate::importer::{self, unusable};
+use crate::scope::label;
+use crate::{Error, Options, functions, inputs, proto, tensors};
 
 /// A model that has been read, and can be imported any number of times. It depends on no file, and
 /// its graphs share its weights.
@@ -35,23 +36,11 @@ impl Model {
 
     /// Moves every tensor's elements to its `raw_data`, from wherever the model keeps them.
     fn with_weights(mut model: proto::Model, path: Option<&Path>) -> Result<Self, Error> {
+        functions::inline_all(&mut model)?;
         let Some(graph) = &mut model.graph else { return Err(importer::no_graph()) };
         // A model with an unsupported op is refused before gigabytes are read for it.
-        importer::check_ops(&graph.node)?;
-        let mut external = ExternalData::of(path);
-        for tensor in &mut graph.initializer {
-            tensors::make_raw(tensor, &mut external)
-                .map_err(|message| unusable(&tensor.name, message))?;
-        }
-        for node in &mut graph.node {
-            let mut stored = node.attribute.iter_mut().filter_map(|attribute| attribute.t.as_mut());
-            let made = stored.try_for_each(|tensor| tensors::make_raw(tensor, &mut external));
-            made.map_err(|message| Error::Node {
-                op: node.op_type.clone(),
-                node: label(node),
-                message,
-            })?;
-        }
+        importer::check_ops(graph)?;
+        read_weights(graph, &mut ExternalData::of(path))?;
         Ok(Self(model))
     }
 
@@ -60,7 +49,7 @@ impl Model {
         importer::import(&self.0, options)
     }
 
-    /// The inputs that need a value, in order. Those whose values decide shapes are among them.
+    /// The inputs that need a value, in order.
     pub fn inputs(&self) -> Vec<&str> {
         inputs::required(self.graph()).map(|input| input.name.as_str()).collect()
     }
@@ -72,7 +61,7 @@ impl Model {
 
     /// How many nodes it has, constants and shape arithmetic included.
     pub fn node_count(&self) -> usize {
-        self.graph().node.len()
+        self.graph().all_nodes().len()
     }
 
     /// All that opweld reads of the model, external data included, for [`Model::from_bytes`].
@@ -89,6 +78,25 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("inputs", &self.inputs()).finish_non_exhaustive()
     }
+}
+
+fn read_weights(graph: &mut proto::Graph, external: &mut ExternalData) -> Result<(), Error> {
+    for tensor in &mut graph.initializer {
+        tensors::make_raw(tensor, external).map_err(|message| unusable(&tensor.name, message))?;
+    }
+    for node in &mut graph.node {
+        let mut stored = node.attribute.iter_mut().filter_map(|attribute| attribute.t.as_mut());
+        let made = stored.try_for_each(|tensor| tensors::make_raw(tensor, external));
+        made.map_err(|message| Error::Node {
+            op: node.op_type.clone(),
+            node: label(node),
+            message,
+        })?;
+        for subgraph in node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_mut()) {
+            read_weights(subgraph, external)?;
+        }
+    }
+    Ok(())
 }
 
 fn undecodable(error: DecodeError) -> Error {

@@ -3,11 +3,14 @@
 use std::cell::{Cell, RefCell};
 
 use itertools::Itertools;
-use opweld_ir::{DType, Size, Tensor, Value};
+use opweld_ir::{DType, Size, Value};
 
 use crate::builder::Builder;
 use crate::error::{Fault, Result, refuse};
+use crate::narrow::Narrow;
 use crate::proto::{self, Attribute, Kind};
+use crate::regions::Subgraph;
+use crate::scope::{Item, Scope, label};
 use crate::tensors;
 
 /// It notes what is read from it. An attribute or input that a translation never asks for might
@@ -15,15 +18,21 @@ use crate::tensors;
 pub(crate) struct Node<'m> {
     pub opset: i64,
     proto: &'m proto::Node,
-    inputs: Vec<Option<Value>>,
+    scope: &'m Scope<'m>,
+    inputs: Vec<Option<Item>>,
     inputs_read: Cell<usize>,
     unread: RefCell<Vec<&'m str>>,
 }
 
 impl<'m> Node<'m> {
-    pub fn new(proto: &'m proto::Node, opset: i64, inputs: Vec<Option<Value>>) -> Self {
+    pub fn new(
+        proto: &'m proto::Node,
+        scope: &'m Scope<'m>,
+        opset: i64,
+        inputs: Vec<Option<Item>>,
+    ) -> Self {
         let unread = RefCell::new(proto.attribute.iter().map(|a| a.name.as_str()).collect());
-        Self { opset, proto, inputs, inputs_read: Cell::new(0), unread }
+        Self { opset, proto, scope, inputs, inputs_read: Cell::new(0), unread }
     }
 
     pub fn check_all_read(&self) -> Result<()> {
@@ -45,9 +54,30 @@ impl<'m> Node<'m> {
         self.proto.output.get(position).is_some_and(|name| !name.is_empty())
     }
 
-    pub fn optional(&self, position: usize) -> Option<Value> {
+    pub fn label(&self) -> String {
+        label(self.proto)
+    }
+
+    /// Refuses the inputs that only ops on sequences and optionals take.
+    pub fn check_tensors(&self) -> Result<()> {
+        Ok(self.inputs.iter().flatten().try_for_each(|input| input.tensor().map(drop))?)
+    }
+
+    pub fn item(&self, position: usize) -> Option<Item> {
         self.inputs_read.update(|read| read.max(position + 1));
-        *self.inputs.get(position)?
+        self.inputs.get(position)?.clone()
+    }
+
+    /// The inputs from `first` on, none of which may be left out.
+    pub fn items_from(&self, first: usize) -> Result<Vec<Item>> {
+        let item = |position| {
+            self.item(position).ok_or_else(|| format!("input {position} is missing").into())
+        };
+        (first..self.inputs.len()).map(item).collect()
+    }
+
+    pub fn optional(&self, position: usize) -> Option<Value> {
+        self.item(position)?.tensor().ok()
     }
 
     pub fn input(&self, position: usize) -> Result<Value> {
@@ -55,7 +85,7 @@ impl<'m> Node<'m> {
     }
 
     pub fn replace_input(&mut self, position: usize, value: Value) {
-        self.inputs[position] = Some(value);
+        self.inputs[position] = Some(Item::Tensor(value));
     }
 
     /// The first `N` inputs.
@@ -133,9 +163,28 @@ impl<'m> Node<'m> {
         Ok(self.int(name)?.filter(|&code| code != 0).map(tensors::dtype).transpose()?)
     }
 
-    pub fn tensor(&self, name: &str) -> Result<Option<Tensor>> {
+    /// The same, if it is one of those that the IR lacks.
+    pub fn narrow(&self, name: &str) -> Option<Narrow> {
+        Narrow::of(self.int(name).ok()??)
+    }
+
+    pub fn tensor(&self, g: &mut Builder, name: &str) -> Result<Option<Value>> {
         let stored = self.attribute(name, Kind::Tensor)?.and_then(|attribute| attribute.t.as_ref());
-        Ok(stored.map(tensors::read).transpose()?)
+        Ok(stored.map(|stored| g.stored(stored)).transpose()?)
+    }
+
+    pub fn subgraph(&self, name: &str) -> Result<Option<Subgraph<'m>>> {
+        let graph = self.attribute(name, Kind::Graph)?.and_then(|attribute| attribute.g.as_ref());
+        graph.map(|graph| Subgraph::new(graph, self.scope)).transpose()
+    }
+
+    pub fn required_subgraph(&self, name: &str) -> Result<Subgraph<'m>> {
+        self.subgraph(name)?.ok_or_else(|| missing(name))
+    }
+
+    pub fn texts(&self, name: &str) -> Result<Vec<String>> {
+        let strings = self.attribute(name, Kind::Strings)?.into_iter().flat_map(|own| &own.strings);
+        Ok(strings.map(|text| String::from_utf8_lossy(text).into()).collect())
     }
 
     pub fn text(&self, name: &str) -> Result<Option<String>> {
@@ -187,8 +236,10 @@ impl<'m> Node<'m> {
         name: &str,
         position: usize,
     ) -> Result<Option<Vec<i64>>> {
-        let constant = |size: &Size| size.as_constant().ok_or_else(|| Fault::needs_sizes([size]));
-        self.sizes(g, name, position)?.map(|sizes| sizes.iter().map(constant).collect()).transpose()
+        match (self.optional(position), self.ints(name)?) {
+            (Some(input), _) => g.integers(input).map(Some),
+            (None, list) => Ok(list.map(<[_]>::to_vec)),
+        }
     }
 }
 

@@ -3,11 +3,12 @@
 
 use std::collections::{HashMap, HashSet};
 
+use itertools::{Itertools, chain};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::DfsPostOrder;
 
-use crate::importer::label;
+use crate::scope::label;
 use crate::{Error, proto};
 
 /// The nodes in the model's own order, except that each is preceded by all that it depends on.
@@ -42,11 +43,29 @@ fn dependencies(model: &proto::Graph) -> DiGraph<&proto::Node, ()> {
         }
     }
     for (user, node) in graph.node_indices().zip(&model.node) {
-        for &producer in node.input.iter().filter_map(|name| producers.get(name)) {
+        for &producer in operands(node).into_iter().filter_map(|name| producers.get(name)) {
             graph.add_edge(user, producer, ());
         }
     }
     graph
+}
+
+/// A node's inputs, and the outer values that its subgraphs read.
+fn operands(node: &proto::Node) -> Vec<&String> {
+    node.input.iter().chain(node.subgraphs().flat_map(free_names)).collect()
+}
+
+/// The names that a subgraph reads and does not define.
+pub(crate) fn free_names(graph: &proto::Graph) -> Vec<&String> {
+    let defined: HashSet<_> = chain!(
+        graph.input.iter().map(|input| &input.name),
+        graph.initializer.iter().map(|tensor| &tensor.name),
+        graph.node.iter().flat_map(|node| &node.output),
+    )
+    .collect();
+    let read =
+        chain(graph.node.iter().flat_map(operands), graph.output.iter().map(|output| &output.name));
+    read.filter(|name| !name.is_empty() && !defined.contains(name)).unique().collect()
 }
 
 fn first_cycle(graph: &DiGraph<&proto::Node, ()>) -> Option<Vec<NodeIndex>> {

@@ -11,6 +11,29 @@ pub struct Model {
     pub graph: Option<Graph>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<Opset>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<Function>,
+}
+
+#[derive(Clone, Message)]
+pub struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<Node>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<Opset>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    /// The attributes that have defaults.
+    #[prost(message, repeated, tag = "11")]
+    pub attribute_proto: Vec<Attribute>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, Message)]
@@ -51,6 +74,22 @@ pub struct Node {
     pub attribute: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
+}
+
+impl Node {
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
+        self.attribute.iter().filter_map(|attribute| attribute.g.as_ref())
+    }
+}
+
+impl Graph {
+    /// Those of its subgraphs too.
+    pub fn all_nodes(&self) -> Vec<&Node> {
+        let nested = self.node.iter().flat_map(Node::subgraphs).flat_map(Self::all_nodes);
+        self.node.iter().chain(nested).collect()
+    }
 }
 
 #[derive(Clone, Message)]
@@ -65,12 +104,19 @@ pub struct Attribute {
     pub s: Bytes,
     #[prost(message, optional, tag = "5")]
     pub t: Option<Tensor>,
+    #[prost(message, optional, tag = "6")]
+    pub g: Option<Graph>,
     #[prost(float, repeated, tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub strings: Vec<Bytes>,
     #[prost(enumeration = "Kind", tag = "20")]
     pub kind: i32,
+    /// In a function, the attribute of the call whose value this one takes.
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
 }
 
 /// Which field of an attribute holds its value.
@@ -81,8 +127,10 @@ pub enum Kind {
     Int = 2,
     String = 3,
     Tensor = 4,
+    Graph = 5,
     Floats = 6,
     Ints = 7,
+    Strings = 8,
 }
 
 #[derive(Clone, Message)]

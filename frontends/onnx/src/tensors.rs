@@ -5,6 +5,7 @@ use std::mem::take;
 use opweld_ir::{DType, Tensor};
 
 use crate::external::ExternalData;
+use crate::narrow::Narrow;
 use crate::proto;
 
 type Result<T> = std::result::Result<T, String>;
@@ -24,14 +25,16 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
         12 => return Ok(DType::U32),
         13 => return Ok(DType::U64),
         16 => return Ok(DType::BF16),
+        17 => return Ok(DType::F8E4M3),
+        19 => return Ok(DType::F8E5M2),
         8 => "strings",
         14 | 15 => "complex numbers",
-        17..=20 | 23 | 24 | 27 | 28 => "floats of 8 bits or fewer",
+        18 | 20 | 23 | 24 | 27 | 28 => "floats of 8 bits or fewer, other than E4M3FN and E5M2",
         21 | 22 | 25 | 26 => "integers of 4 bits or fewer",
         _ => "unknown elements",
     };
     Err(format!(
-        "expected bools, integers of 8 to 64 bits or floats of 16 to 64 bits, but found {unsupported} (ONNX type {code})"
+        "expected bools, integers of 8 to 64 bits or floats of 8 to 64 bits, but found {unsupported} (ONNX type {code})"
     ))
 }
 
@@ -47,6 +50,9 @@ pub(crate) fn dtype_named(name: &str) -> Result<DType> {
 
 /// A tensor that shares the `raw_data` which [`make_raw`] has left.
 pub(crate) fn read(tensor: &proto::Tensor) -> Result<Tensor> {
+    if let Some(narrow) = Narrow::of(tensor.data_type.into()) {
+        return narrow.unpacked(&tensor.raw_data, &shape(tensor)?);
+    }
     let dtype = dtype(tensor.data_type.into())?;
     let data = tensor.raw_data.clone();
     Tensor::from_bytes(dtype, &shape(tensor)?, data).map_err(|error| error.to_string())
@@ -54,9 +60,11 @@ pub(crate) fn read(tensor: &proto::Tensor) -> Result<Tensor> {
 
 /// Moves the elements to `raw_data`, from a file or from the field for their type.
 pub(crate) fn make_raw(tensor: &mut proto::Tensor, external: &mut ExternalData) -> Result<()> {
-    let dtype = dtype(tensor.data_type.into())?;
+    let narrow = Narrow::of(tensor.data_type.into());
+    let dtype = if narrow.is_some() { DType::U8 } else { dtype(tensor.data_type.into())? };
     if tensor.is_external {
-        let length = shape(tensor)?.into_iter().fold(dtype.bytes(), usize::saturating_mul);
+        let bits = narrow.map_or(8 * dtype.bytes(), Narrow::bits);
+        let length = shape(tensor)?.into_iter().fold(bits, usize::saturating_mul).div_ceil(8);
         tensor.raw_data = external.read(&take(&mut tensor.external_data), length)?;
         tensor.is_external = false;
     } else if tensor.raw_data.is_empty() {

@@ -3,9 +3,11 @@
 use std::cell::Cell;
 
 use itertools::{Itertools, izip};
-use opweld::{DType, Device, DeviceMemory, DeviceTensor, Graph, Module, Port, Signature, Tensor};
+use opweld::{
+    DType, Device, DeviceMemory, DeviceTensor, Graph, Module, Port, RunError, Signature, Tensor,
+};
 use opweld_ir::{Buffer, byte_length};
-use opweld_runtime::{Destination, ThreadProvider};
+use opweld_runtime::{Destination, Interrupt, ThreadProvider};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -82,27 +84,42 @@ impl<'a, 'py> Call<'a, 'py> {
         }
         let types = self.inputs.iter().map(|array| (array.dtype, &array.shape[..]));
         let mut call = module.prepare_with(self.provider, types).map_err(error)?;
+        let from = &Addresses(self.inputs.iter().map(|array| array.start.cast_const()).collect());
+        if call.lacks_shapes() {
+            // SAFETY: every array is dense, on the CPU, and of the type that the call was prepared for.
+            self.watched(&mut call, |call, stops| unsafe {
+                call.find_shapes(Some(stops), &from.0)
+            })?;
+        }
         let outputs = self.provide(call.output_shapes().iter().map(Vec::as_slice))?;
         let to =
             |output: &Output| Destination { start: output.start, is_fresh: output.given.is_none() };
-        let from = &Addresses(self.inputs.iter().map(|array| array.start.cast_const()).collect());
         let to = &Addresses(outputs.iter().map(to).collect());
+        // SAFETY: as above.
+        self.watched(&mut call, |call, stops| unsafe {
+            call.run_until(Some(stops), &from.0, &to.0)
+        })?;
+        Ok(outputs.into_iter().map(|output| output.object).collect())
+    }
+
+    /// Runs `work` without the GIL, and tells it when a signal is to stop it.
+    fn watched(
+        &self,
+        call: &mut opweld_runtime::Call,
+        work: impl FnOnce(&mut opweld_runtime::Call, Interrupt) -> Result<(), RunError> + Send,
+    ) -> PyResult<()> {
         let signals = Signals::default();
-        let is_interrupted = &|| signals.have_raised();
         let mut arena = if self.shares_arena { Some(TORCH_ARENA.take()) } else { None };
         if let Some(arena) = &mut arena {
             call.swap_arena(arena).map_err(error)?;
         }
-        // SAFETY: every array is dense, on the CPU, and of the type that the call was prepared for.
-        let result =
-            self.py.detach(|| unsafe { call.run_until(Some(is_interrupted), &from.0, &to.0) });
+        let result = self.py.detach(|| work(call, &|| signals.have_raised()));
         if let Some(mut arena) = arena {
             call.swap_arena(&mut arena).map_err(error)?;
             TORCH_ARENA.set(arena);
         }
         signals.into_result()?;
-        result.map_err(error)?;
-        Ok(outputs.into_iter().map(|output| output.object).collect())
+        result.map_err(error)
     }
 
     pub fn interpret(&self, graph: &Graph) -> PyResult<Objects<'py>> {
@@ -131,7 +148,10 @@ impl<'a, 'py> Call<'a, 'py> {
         });
         let inputs = inputs.collect_vec();
         // New sizes may have the driver compile another program.
-        let shapes = self.py.detach(|| module.output_shapes(&inputs)).map_err(error)?;
+        let shapes = match self.py.detach(|| module.output_shapes(&inputs)) {
+            Err(RunError::LateShape { .. }) => return self.enqueue_allocating(module, &inputs),
+            shapes => shapes.map_err(error)?,
+        };
         let outputs = self.provide(shapes.iter().map(Vec::as_slice))?;
         let results = izip!(&outputs, self.outputs, &shapes).map(|(output, port, shape)| {
             let address = output.start.addr() as u64;
@@ -164,6 +184,26 @@ impl<'a, 'py> Call<'a, 'py> {
         Ok(objects)
     }
 
+    /// Such a call waits for the GPU, so nothing has to be kept alive after it.
+    fn enqueue_allocating(
+        &self,
+        module: &Module,
+        inputs: &[DeviceTensor],
+    ) -> PyResult<Objects<'py>> {
+        let stream = self.inputs.first().map_or(0, |array| array.stream);
+        let mut objects = Vec::new();
+        let allocate = |index: usize, shape: &[usize]| {
+            let output = self
+                .provide_one(index, shape)
+                .map_err(|cause| RunError::Device(cause.to_string()))?;
+            objects.push(output.object);
+            Ok(output.start.addr() as u64)
+        };
+        // SAFETY: the memory is of these types, and is held until the call is over.
+        unsafe { module.enqueue_allocating(inputs, stream, allocate) }.map_err(error)?;
+        Ok(objects)
+    }
+
     /// So many bytes from PyTorch's allocator, with the tensor that owns them.
     fn workspace(&self, len: usize) -> PyResult<(Option<Bound<'py, PyAny>>, DeviceMemory)> {
         if len == 0 {
@@ -188,14 +228,14 @@ impl<'a, 'py> Call<'a, 'py> {
 
     /// Memory for each output: the caller's where there is some, and otherwise new.
     fn provide<'s>(&self, shapes: impl Iterator<Item = &'s [usize]>) -> PyResult<Vec<Output<'py>>> {
-        let output = |(index, (port, shape)): (usize, (&Port, _))| match self.into.get(index) {
-            Some(Some(object)) => {
-                let array = Array::to_write(&port.name, object, self.device, port.ty.dtype, shape)?;
-                Ok(Output { object: object.clone(), start: array.start, given: Some(array) })
-            }
-            _ => self.allocate(port, shape),
-        };
-        self.outputs.iter().zip(shapes).enumerate().map(output).collect()
+        shapes.enumerate().map(|(index, shape)| self.provide_one(index, shape)).collect()
+    }
+
+    fn provide_one(&self, index: usize, shape: &[usize]) -> PyResult<Output<'py>> {
+        let port = &self.outputs[index];
+        let Some(Some(object)) = self.into.get(index) else { return self.allocate(port, shape) };
+        let array = Array::to_write(&port.name, object, self.device, port.ty.dtype, shape)?;
+        Ok(Output { object: object.clone(), start: array.start, given: Some(array) })
     }
 
     fn allocate(&self, port: &Port, shape: &[usize]) -> PyResult<Output<'py>> {

@@ -167,7 +167,8 @@ pub(crate) struct Engine {
 
 enum Code {
     Compiled(Box<Compiled>),
-    Interpreted(opweld::Graph),
+    /// With the number of calls so far.
+    Interpreted(opweld::Graph, AtomicU64),
 }
 
 /// Each module is made at the first call that needs it, so any artifact can be saved.
@@ -183,7 +184,7 @@ impl Engine {
         match built {
             Built::Compiled(artifact) => Self::new(artifact, threads),
             Built::Interpreted(graph) => {
-                Self { signature: graph.signature(), code: Code::Interpreted(graph) }
+                Self { signature: graph.signature(), code: Code::Interpreted(graph, 0.into()) }
             }
         }
     }
@@ -198,7 +199,7 @@ impl Engine {
     fn artifact(&self) -> PyResult<&Artifact> {
         match &self.code {
             Code::Compiled(compiled) => Ok(&compiled.artifact),
-            Code::Interpreted(_) => {
+            Code::Interpreted(..) => {
                 Err(error("the interpreter has no code to save; choose another backend"))
             }
         }
@@ -246,7 +247,9 @@ impl Engine {
     ) -> PyResult<Bound<'py, PyTuple>> {
         let call = Call::new(&self.signature, inputs, &into, as_torch, gpu)?;
         let results = match &self.code {
-            Code::Interpreted(graph) => call.interpret(graph),
+            Code::Interpreted(graph, calls) => {
+                call.interpret(&graph.for_call(calls.fetch_add(1, Relaxed) as i64).map_err(error)?)
+            }
             Code::Compiled(compiled) => {
                 let module = compiled.module_on(inputs.py(), call.device)?;
                 call.run(&module)

@@ -76,7 +76,7 @@ fn target(op: &Op, args: &[&Type], position: usize) -> Option<Vec<Size>> {
             args.get(1..).filter(|args| !args.is_empty())?,
             position.checked_sub(1)?,
         ),
-        Op::Binary(_) | Op::Select | Op::RandomBits => Some(common(0)),
+        Op::Binary(_) | Op::Select | Op::RandomBits | Op::Elementary(_) => Some(common(0)),
         Op::Broadcast { shape } => Some(shape.clone()),
         Op::Attention { .. } if position >= 3 => {
             Some([common(2), vec![along(0, 1)?, along(1, 1)?]].concat())

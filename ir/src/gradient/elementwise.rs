@@ -5,9 +5,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::Step;
 use super::term::Term;
 use crate::Binary::{self, And, Ge, Gt, Le, Lt, Ne, Pow};
-use crate::Op;
-use crate::Unary::{self, Cos, Erfc, Exp, Log, Sin};
+use crate::Unary::{self, Cos, Erfc, Exp, Log, Sin, Sqrt};
 use crate::op::{GELU_CUBIC, gelu_slope};
+use crate::{Elementary, Op};
 
 impl<'t> Step<'t> {
     /// A step function has no slope, which saves computing whatever would multiply it.
@@ -56,6 +56,28 @@ impl<'t> Step<'t> {
             (Binary::Max, _) => own.binary(Lt, other).select(0.0, tie_halved()),
             (Binary::Min, _) => own.binary(Gt, other).select(0.0, tie_halved()),
             _ => unreachable!("{op:?} gives no floats"),
+        }
+    }
+
+    pub(super) fn elementary(&self, op: Elementary) -> Term<'t> {
+        let x = self.wide(0);
+        let y = self.y.wide();
+        let dy = self.dy.wide();
+        match op {
+            Elementary::Expm1 => dy * x.map(Exp),
+            Elementary::Tan => dy * (y * y + 1.0),
+            Elementary::Asin => dy / (1.0 - x * x).map(Sqrt),
+            Elementary::Acos => -dy / (1.0 - x * x).map(Sqrt),
+            Elementary::Atan => dy / (x * x + 1.0),
+            Elementary::Atan2 => {
+                let run = self.wide(1);
+                dy * if self.operand == 0 { run } else { -x } / (x * x + run * run)
+            }
+            Elementary::Sinh => dy * x.map(Elementary::Cosh),
+            Elementary::Cosh => dy * x.map(Elementary::Sinh),
+            Elementary::Asinh => dy / (x * x + 1.0).map(Sqrt),
+            Elementary::Acosh => dy / (x * x - 1.0).map(Sqrt),
+            Elementary::Atanh => dy / (1.0 - x * x),
         }
     }
 

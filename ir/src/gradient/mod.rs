@@ -20,7 +20,8 @@ use crate::error::suggestion;
 use crate::{Graph, GraphError, Node, Op, Size, Value, unique_names};
 pub(crate) use attention::attention_gradients;
 use rules::Step;
-use term::{Tape, Term};
+use term::Tape;
+pub use term::Term;
 
 type Result<T> = std::result::Result<T, GraphError>;
 
@@ -139,6 +140,8 @@ impl<'t> Sweep<'t> {
                 Op::WithGradient => args[2..].iter().step_by(2).any(depends),
                 // Integer codes too, or what is dequantised from them would silently have no gradient.
                 Op::Quantize { .. } => args.iter().any(depends),
+                // Whatever its first result is, another may be a float.
+                _ if !op.regions().is_empty() => args.iter().any(depends),
                 _ => ty.dtype.is_float() && args.iter().any(depends),
             };
         }
@@ -194,7 +197,9 @@ impl<'t> Sweep<'t> {
         tape.graph.borrow_mut().precision(*precision);
         match (op, self.total(value)) {
             (Op::WithGradient, dy) => self.own_gradient(value, dy),
-            (Op::Quantize { .. } | Op::Dequantize { .. }, Some(_)) => {
+            (_, Some(_))
+                if op.is_control() || matches!(op, Op::Quantize { .. } | Op::Dequantize { .. }) =>
+            {
                 let message = format!(
                     "`{name}` has no gradient; put it under `stop_gradient`, or in a function that gives its own"
                 );

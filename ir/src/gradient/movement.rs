@@ -4,9 +4,20 @@ use itertools::Itertools;
 
 use super::Step;
 use super::term::Term;
+use crate::op::spliced_lines;
 use crate::{DType, Op, PadMode, Size};
 
 impl<'t> Step<'t> {
+    pub(super) fn splice(&self, axis: usize) -> Term<'t> {
+        let [_, updates, starts] = self.args[..] else { unreachable!("it has three operands") };
+        if self.operand == 0 {
+            let zeros = self.dy.number(0.0).broadcast(updates.shape());
+            return self.dy.with(Op::Splice { axis }, &[zeros, starts]);
+        }
+        let [lines, places] = spliced_lines(&[self.dy, updates, starts], axis);
+        lines.with(Op::Gather { axis: 0 }, &[places]).reshape(updates.shape())
+    }
+
     pub(super) fn transpose(&self, perm: &[usize]) -> Term<'t> {
         self.dy.transpose((0..perm.len()).sorted_by_key(|&axis| perm[axis]))
     }

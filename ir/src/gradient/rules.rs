@@ -19,8 +19,13 @@ impl<'t> Step<'t> {
         Some(match *op {
             Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => return None,
             Op::Argmax { .. } | Op::Argmin { .. } | Op::StopGradient | Op::Upstream => return None,
-            Op::RandomBits => return None,
+            Op::RandomBits | Op::CallNumber | Op::Bitcast { .. } => return None,
+            Op::Argsort { .. } | Op::BindSize { .. } => return None,
             Op::WithGradient
+            | Op::Call { .. }
+            | Op::If { .. }
+            | Op::Loop { .. }
+            | Op::ResultOf { .. }
             | Op::Quantize { .. }
             | Op::Dequantize { .. }
             | Op::AttentionGradient { .. }
@@ -29,6 +34,7 @@ impl<'t> Step<'t> {
             }
             Op::Unary(op) => self.unary(op)?,
             Op::Binary(op) => self.binary(op),
+            Op::Elementary(op) => self.elementary(op),
             Op::Select => self.select(),
             Op::Cast { .. } | Op::Broadcast { .. } => dy,
             Op::Reduce { kind, ref axes, .. } => self.reduce(kind, axes),
@@ -53,6 +59,7 @@ impl<'t> Step<'t> {
             Op::Concat { axis } => self.concat(axis),
             Op::Gather { axis } => self.gather(axis),
             Op::Scatter { axis, update } => self.scatter(axis, update),
+            Op::Splice { axis } => self.splice(axis),
             Op::Cumsum { axis, reverse } => dy.map(Op::Cumsum { axis, reverse: !reverse }),
 
             Op::Relu | Op::Sigmoid | Op::Silu | Op::Softplus | Op::Gelu | Op::GeluTanh => {

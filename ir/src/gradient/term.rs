@@ -20,14 +20,15 @@ impl Tape {
     }
 }
 
+/// A value of a graph that is being built.
 #[derive(Clone, Copy)]
-pub(super) struct Term<'t> {
+pub struct Term<'t> {
     tape: &'t Tape,
     pub value: Value,
 }
 
 /// A term, or a number that takes the dtype of the term beside it.
-pub(super) trait Operand<'t> {
+pub trait Operand<'t> {
     fn beside(self, other: Term<'t>) -> Term<'t>;
 }
 
@@ -44,6 +45,19 @@ impl<'t> Operand<'t> for f64 {
 }
 
 impl<'t> Term<'t> {
+    /// Adds to `graph` what `build` makes of `args`.
+    pub fn build(
+        graph: &mut Graph,
+        args: &[Value],
+        build: impl for<'a> FnOnce(&[Term<'a>]) -> Term<'a>,
+    ) -> Result<Value, GraphError> {
+        let tape =
+            Tape { graph: std::mem::replace(graph, Graph::new("")).into(), error: OnceCell::new() };
+        let result = build(&args.iter().map(|&arg| tape.term(arg)).collect_vec()).value;
+        *graph = tape.graph.into_inner();
+        tape.error.into_inner().map_or(Ok(result), Err)
+    }
+
     fn node(self) -> Node {
         self.tape.graph.borrow().node(self.value).clone()
     }
@@ -65,7 +79,7 @@ impl<'t> Term<'t> {
     }
 
     /// Builds with the code that expands the named ops, so that the nodes equal the forward ones.
-    pub fn expanding<const N: usize>(
+    pub(crate) fn expanding<const N: usize>(
         self,
         build: impl FnOnce(&mut Expansion) -> Result<[Value; N], GraphError>,
     ) -> [Self; N] {

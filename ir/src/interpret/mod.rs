@@ -3,12 +3,15 @@
 
 mod accumulation;
 mod arithmetic;
+mod control;
 mod minifloat;
 mod movement;
 mod numbers;
 mod quantization;
+mod sorting;
 
 use arithmetic::Wide;
+use control::Walk;
 
 use crate::tensor::byte_length;
 use crate::{
@@ -18,13 +21,7 @@ use crate::{
 
 /// Runs a verified graph on inputs in the order of its signature.
 pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
-    let bindings = graph.signature().bind(inputs)?;
-    let graph = &graph.without_gradient_marks().expect("zeros can take any value's type");
-    let outputs =
-        interpret_with(graph, inputs, &bindings, &mut evaluate)?.into_iter().zip(graph.outputs());
-    outputs
-        .map(|(tensor, (_, value))| tensor.reshaped(&bindings.outer_shape(graph.ty(*value))?))
-        .collect()
+    Walk::new(&mut evaluate).call(graph, inputs)
 }
 
 /// What computes a primitive, as [`evaluate`] does.
@@ -37,32 +34,10 @@ pub fn interpret_with(
     bindings: &Bindings,
     primitive: &mut Evaluator,
 ) -> Result<Vec<Tensor>, RunError> {
-    let live = graph.liveness();
-    let needed = || graph.values().filter(|value| live[value.index()]);
-    let mut uses = vec![0usize; live.len()];
-    let outputs = graph.outputs().iter().map(|(_, value)| value);
-    for arg in needed().flat_map(|value| &graph.node(value).args).chain(outputs.clone()) {
-        uses[arg.index()] += 1;
-    }
-
-    let mut tensors: Vec<Option<Tensor>> = vec![None; live.len()];
-    for value in needed() {
-        let node = graph.node(value);
-        let args: Vec<_> = node.args.iter().flat_map(|arg| &tensors[arg.index()]).collect();
-        tensors[value.index()] = Some(match node.op {
-            Op::Input(position) => inputs[position].reshaped(&bindings.shape(&node.ty)?)?,
-            _ if node.op.is_named() => evaluate_expansion(node, &args, bindings, primitive)?,
-            _ => primitive(node, &args, bindings)?,
-        });
-        for arg in &node.args {
-            uses[arg.index()] -= 1;
-            tensors[arg.index()].take_if(|_| uses[arg.index()] == 0);
-        }
-    }
-    Ok(outputs.flat_map(|value| tensors[value.index()].clone()).collect())
+    Walk::new(primitive).through(graph, inputs, &mut bindings.clone())
 }
 
-/// The value of any node but an input, given those of its operands.
+/// The value of any node but an input or a [control op](Op::is_control), given those of its operands.
 pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Tensor, RunError> {
     checkpoint();
     let shape = &bindings.shape(&node.ty)?;
@@ -74,6 +49,11 @@ pub fn evaluate(node: &Node, args: &[&Tensor], bindings: &Bindings) -> Result<Te
         Op::Constant(tensor) => Ok(tensor.clone()),
         Op::Size { of } => Tensor::new(&[], &[bindings.value(of)?]),
         Op::Iota { .. } => Tensor::new(shape, &(0..shape[0] as i64).collect::<Vec<_>>()),
+        Op::CallNumber => Tensor::new(&[], &[0i64]),
+        Op::Bitcast { to } => Tensor::from_bytes(*to, shape, args[0].clone()),
+        Op::Argsort { axis, descending, .. } => {
+            sorting::argsort(args[0], *axis, *descending, shape)
+        }
         Op::StopGradient | Op::WithGradient => Ok(args[0].clone()),
         Op::Upstream => Tensor::zeros(node.ty.dtype, shape),
         Op::Select => movement::select(args[0], args[1], args[2], shape),

@@ -3,19 +3,26 @@
 use serde_json::{Value as Json, json};
 use strum::VariantNames;
 
-use super::{Binary, Op, Reduction, Unary};
+use super::{Binary, Elementary, Op, Reduction, Unary};
 use crate::error::suggestion;
 use crate::{Graph, Node, Value};
 
 pub(crate) type Attributes = serde_json::Map<String, Json>;
 
 /// Variants of [`Op`] that the stored forms spell in some other way.
-const UNSPELLED: [&str; 6] = ["input", "unary", "binary", "reduce", "channels_last", "result"];
+const UNSPELLED: [&str; 7] =
+    ["input", "unary", "binary", "elementary", "reduce", "channels_last", "result"];
 
 impl Op {
     /// The name of every op that the stored forms can spell.
     pub fn names<'a>() -> impl Iterator<Item = &'a str> {
-        let names = [Op::VARIANTS, Unary::VARIANTS, Binary::VARIANTS, Reduction::VARIANTS];
+        let names = [
+            Op::VARIANTS,
+            Unary::VARIANTS,
+            Binary::VARIANTS,
+            Elementary::VARIANTS,
+            Reduction::VARIANTS,
+        ];
         names.into_iter().flatten().copied().filter(|name| !UNSPELLED.contains(name))
     }
 
@@ -74,7 +81,8 @@ impl Op {
         if !Self::names().any(|known| known == name) {
             return Err(format!("unknown op `{name}`{}", suggestion(name, Self::names())));
         }
-        let plain = name.parse().map(Op::Unary).or(name.parse().map(Op::Binary)).ok();
+        let plain = name.parse().map(Op::Unary).or(name.parse().map(Op::Binary));
+        let plain = plain.or(name.parse().map(Op::Elementary)).ok();
         if let Some(op) = plain.or_else(|| serde_json::from_value(json!(name)).ok()) {
             return match attributes.keys().next() {
                 None => Ok(op),
@@ -95,9 +103,8 @@ impl Op {
             default("axes", (0..rank).collect());
         }
         match name {
-            "softmax" | "layer_norm" | "rms_norm" | "cumsum" | "argmax" | "argmin" | "resize" => {
-                default("axis", json!(-1))
-            }
+            "softmax" | "layer_norm" | "rms_norm" | "cumsum" | "argsort" | "argmax" | "argmin"
+            | "resize" => default("axis", json!(-1)),
             "quantize" => default("axis", json!(rank.saturating_sub(1))),
             "dequantize" => {
                 default("axis", json!(rank.saturating_sub(1)));

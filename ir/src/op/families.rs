@@ -7,7 +7,7 @@ impl Op {
     pub fn is_elementwise(&self) -> bool {
         self.is_activation()
             || matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast { .. })
-            || *self == Self::RandomBits
+            || matches!(self, Self::Bitcast { .. } | Self::Elementary(_) | Self::RandomBits)
     }
 
     /// Whether each element of the result is one of the operand's, found from the sizes alone.
@@ -25,6 +25,18 @@ impl Op {
     /// Whether the value is there from the start, as an input or a constant, and not computed.
     pub fn is_given(&self) -> bool {
         matches!(self, Self::Input(_) | Self::Constant(_))
+    }
+
+    /// Whether the runtime carries it out between kernels: it runs a region, or binds a size.
+    pub fn is_control(&self) -> bool {
+        matches!(
+            self,
+            Self::BindSize { .. }
+                | Self::Call { .. }
+                | Self::If { .. }
+                | Self::Loop { .. }
+                | Self::ResultOf { .. }
+        )
     }
 
     /// Whether a precision policy rounds its operands.
@@ -63,6 +75,7 @@ impl Op {
             || matches!(
                 self,
                 Self::Softmax { .. }
+                    | Self::Elementary(_)
                     | Self::RandomBits
                     | Self::LayerNorm { .. }
                     | Self::RmsNorm { .. }
@@ -79,6 +92,7 @@ impl Op {
             self,
             Self::Argmax { .. }
                 | Self::Argmin { .. }
+                | Self::Splice { .. }
                 | Self::Stretch { .. }
                 | Self::Unstretch { .. }
                 | Self::GroupNorm { .. }

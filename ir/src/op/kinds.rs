@@ -76,6 +76,35 @@ pub enum Binary {
     Rem,
 }
 
+/// A function of floats that is a formula in the primitives.
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    strum::EnumString,
+    strum::IntoStaticStr,
+    strum::VariantNames,
+)]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Elementary {
+    Expm1,
+    Tan,
+    Asin,
+    Acos,
+    Atan,
+    /// `(y, x)`
+    Atan2,
+    Sinh,
+    Cosh,
+    Asinh,
+    Acosh,
+    Atanh,
+}
+
 /// How `Op::Reduce` combines elements. A NaN among them makes `Min` and `Max` NaN.
 #[derive(
     Debug,
@@ -176,5 +205,11 @@ impl From<Unary> for Op {
 impl From<Binary> for Op {
     fn from(op: Binary) -> Self {
         Self::Binary(op)
+    }
+}
+
+impl From<Elementary> for Op {
+    fn from(op: Elementary) -> Self {
+        Self::Elementary(op)
     }
 }

@@ -11,12 +11,14 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use attributes::Attributes;
 pub use format::{Blocks, Format, Minifloat, Part, ScaleRule};
-pub use kinds::{Binary, NanRows, PadMode, Reduction, Unary, Update};
-pub(crate) use named::{Expansion, GELU_CUBIC, Norm, Steps, all_but, gelu_slope, step_at};
+pub use kinds::{Binary, Elementary, NanRows, PadMode, Reduction, Unary, Update};
+pub(crate) use named::{
+    Expansion, GELU_CUBIC, Norm, Steps, all_but, gelu_slope, spliced_lines, step_at,
+};
 pub use named::{channels_first_orders, expand};
 pub(crate) use types::{Condition, broadcast_shapes, infer};
 
-use crate::{DType, Size, Tensor, Type};
+use crate::{DType, Region, Size, Tensor, Type};
 
 /// A float attribute. Make one with `.into()`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -64,6 +66,8 @@ pub enum Op {
     Iota {
         len: Size,
     },
+    /// How many calls the module has had before this one, as an i64 scalar.
+    CallNumber,
 
     #[serde(skip)]
     Unary(Unary),
@@ -72,6 +76,10 @@ pub enum Op {
     /// `(condition, if_true, if_false)`
     Select,
     Cast {
+        to: DType,
+    },
+    /// The same bits, as a dtype of the same width.
+    Bitcast {
         to: DType,
     },
 
@@ -155,7 +163,54 @@ pub enum Op {
         #[serde(default)]
         reverse: bool,
     },
+    /// The i64 positions that sort `axis`, or the first `len` of them. Equal entries keep their order,
+    /// and NaN is greatest.
+    Argsort {
+        axis: usize,
+        #[serde(default)]
+        descending: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        len: Option<Size>,
+    },
 
+    /// Its operand, an i64 scalar that must not be negative. From here on the symbol `to` stands for it.
+    BindSize {
+        to: Size,
+    },
+    /// The first result of `body`, whose inputs are the operands. Here and in the next three ops,
+    /// `shape` is that of the result. Its new symbols are bound by it, and its other sizes checked.
+    Call {
+        body: Region,
+        shape: Vec<Size>,
+    },
+    /// A bool scalar, then the inputs of `then`, and then those of `otherwise`.
+    If {
+        then: Region,
+        #[serde(rename = "else")]
+        otherwise: Region,
+        shape: Vec<Size>,
+    },
+    /// Runs `body` on the trip's number and the operands. Its first results replace the `carried`
+    /// first operands for the next trip, and the others are stacked along a new first axis.
+    Loop {
+        body: Region,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        trips: Option<Size>,
+        carried: usize,
+        /// Whether the first carried value is a bool scalar that ends the loop once it is false.
+        #[serde(default)]
+        conditional: bool,
+        shape: Vec<Size>,
+    },
+    /// A further result of its operand, which is a `Call`, an `If` or a `Loop`.
+    ResultOf {
+        position: usize,
+        dtype: DType,
+        shape: Vec<Size>,
+    },
+
+    #[serde(skip)]
+    Elementary(Elementary),
     Relu,
     Sigmoid,
     Silu,
@@ -212,6 +267,12 @@ pub enum Op {
         keep: bool,
         #[serde(default)]
         last: bool,
+    },
+
+    /// `(x, updates, starts)`: `x`, with `updates` written along `axis` from a start for each entry of the
+    /// first axis. That is how a KV cache gets new tokens.
+    Splice {
+        axis: usize,
     },
 
     /// The operand with `size` entries along `axis`, where it must have that many or one to repeat.
@@ -373,6 +434,7 @@ impl Op {
         match self {
             Self::Unary(op) => op.into(),
             Self::Binary(op) => op.into(),
+            Self::Elementary(op) => op.into(),
             Self::Reduce { kind, .. } => kind.into(),
             Self::ChannelsLast(op) | Self::Result { of: op, .. } => op.name(),
             other => other.into(),
@@ -429,6 +491,8 @@ impl Op {
             | Self::Iota { len: size }
             | Self::Window { len: size, .. }
             | Self::Dequantize { len: Some(size), .. }
+            | Self::Argsort { len: Some(size), .. }
+            | Self::BindSize { to: size }
             | Self::Stretch { size, .. }
             | Self::Unstretch { size, .. }
             | Self::Unwindow { size, .. } => {
@@ -436,9 +500,13 @@ impl Op {
             }
             Self::Reshape { shape }
             | Self::Broadcast { shape }
+            | Self::Call { shape, .. }
+            | Self::If { shape, .. }
+            | Self::ResultOf { shape, .. }
             | Self::ConvFilterGradient { window: shape, .. }
             | Self::MaxPool { window: shape, .. }
             | Self::AvgPool { window: shape, .. } => shape.iter_mut().collect(),
+            Self::Loop { shape, trips, .. } => shape.iter_mut().chain(trips).collect(),
             Self::Slice { start, len, .. } => vec![start, len],
             Self::Pad { pads, .. }
             | Self::Unpad { pads, .. }

@@ -33,6 +33,9 @@ impl Builder<'_> {
     pub fn attribute(&self, scope: &Scope, attribute: &Attribute) -> Result<Json> {
         match &attribute.form {
             Form::Plain(value) => Ok(value.clone()),
+            Form::Region(_) => {
+                Err(self.error(&attribute.span, "only `if`, `loop` and `call` take a graph"))
+            }
             Form::List(items) => items.iter().map(|item| self.attribute(scope, item)).collect(),
             Form::Word(word) => match scope.get(word) {
                 Some(Meaning::Attribute(value)) => Ok(value.clone()),

@@ -3,8 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::function::Calls;
+use super::region::runs_regions;
 use super::scope::{Meaning, Operand, Scope};
-use super::syntax::{Call, Data, Expression, File, Function, Literal, Statement, TypeSyntax};
+use super::syntax::{
+    Call, Data, Expression, File, Function, GraphSyntax, Literal, Statement, TypeSyntax,
+};
 use super::tokens::{Span, error_at};
 use crate::json::decode_tensor;
 use crate::op::Attributes;
@@ -33,27 +36,38 @@ impl<'f> Builder<'f> {
     pub fn file(mut self, file: &'f File) -> Result<Graph> {
         file.functions.iter().try_for_each(|function| self.declare(function))?;
         let mut scope = Scope::new(self.text, file.functions.len());
-        for (name, ty) in &file.inputs {
-            let input = self.graph.input(&name.text, self.ty(&scope, ty)?);
+        self.inputs(&mut scope, &file.graph)?;
+        self.body(&mut scope, &file.graph)?;
+        self.graph.verify().map_err(|error| self.error(&file.graph.name.span, error))?;
+        Ok(self.graph)
+    }
+
+    fn inputs(&mut self, scope: &mut Scope, graph: &GraphSyntax) -> Result<()> {
+        let mut inputs = Vec::new();
+        for (name, ty) in &graph.inputs {
+            let input = self.graph.input(&name.text, self.ty(scope, ty)?);
             scope.define(name, Meaning::Operand(Operand::Value(input)))?;
+            inputs.push((input, name.span.start..ty.span.end));
         }
-        for (&input, (name, ty)) in self.graph.inputs().iter().zip(&file.inputs) {
-            let span = name.span.start..ty.span.end;
+        for (input, span) in inputs {
             self.graph.verify_sizes(input).map_err(|message| self.error(&span, message))?;
         }
-        for statement in &file.body.statements {
+        Ok(())
+    }
+
+    pub fn body(&mut self, scope: &mut Scope, graph: &GraphSyntax) -> Result<()> {
+        for statement in &graph.body.statements {
             self.graph.label(match (&statement.names[..], &statement.value) {
-                ([_, _, ..], Expression::Call(call)) => &call.callee.text,
+                ([_, _, ..], Expression::Call(call)) if !runs_regions(call) => &call.callee.text,
                 (names, _) => &names[0].text,
             });
-            self.statement(&mut scope, statement)?;
+            self.statement(scope, statement)?;
         }
-        for result in &file.body.results {
+        for result in &graph.body.results {
             let value = self.value(scope.operand(result.source())?, DType::F32)?;
             self.graph.output(&result.name.text, value);
         }
-        self.graph.verify().map_err(|error| self.error(&file.name.span, error))?;
-        Ok(self.graph)
+        Ok(())
     }
 
     pub fn statement(&mut self, scope: &mut Scope, statement: &Statement) -> Result<()> {
@@ -127,6 +141,9 @@ impl<'f> Builder<'f> {
 
     fn op(&mut self, scope: &Scope, call: &Call, operands: Vec<Operand>) -> Result<Vec<Value>> {
         self.check_callee(&call.callee, &call.span, "")?;
+        if runs_regions(call) {
+            return self.control(scope, call, operands);
+        }
         let attributes: Attributes = (call.attributes.iter())
             .map(|(key, attribute)| Ok((key.text.clone(), self.attribute(scope, attribute)?)))
             .collect::<Result<_>>()?;
@@ -159,7 +176,9 @@ impl<'f> Builder<'f> {
 
     /// Gives each literal the dtype of the first value that it has to match.
     fn typed(&mut self, op: &str, operands: Vec<Operand>) -> Result<Vec<Value>> {
-        let is_index = |position| position == 1 && ["gather", "scatter", "resize"].contains(&op);
+        let is_index = |position| {
+            position == 1 && ["gather", "scatter", "resize"].contains(&op) || op == "bind_size"
+        };
         let like = operands.iter().skip(usize::from(op == "select")).find_map(Operand::value);
         let like = like
             .filter(|_| !op.ends_with("quantize"))

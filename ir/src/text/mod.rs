@@ -6,6 +6,7 @@ mod cursor;
 mod function;
 mod parse;
 mod print;
+mod region;
 mod scope;
 mod syntax;
 mod tokens;
@@ -37,7 +38,7 @@ impl FromStr for Graph {
     type Err = GraphError;
     fn from_str(text: &str) -> Result<Self, GraphError> {
         let file = whole(text, Cursor::file)?;
-        Builder::new(text, &file.name.text).file(&file)
+        Builder::new(text, &file.graph.name.text).file(&file)
     }
 }
 

@@ -5,8 +5,8 @@ use strum::VariantNames;
 
 use super::cursor::Cursor;
 use super::syntax::{
-    Attribute, Body, Call, Data, Expression, File, Form, Function, Literal, Name, Returned,
-    Statement, TypeSyntax,
+    Attribute, Body, Call, Data, Expression, File, Form, Function, GraphSyntax, Literal, Name,
+    Returned, Statement, TypeSyntax,
 };
 use super::tokens::Token;
 use crate::{DType, GraphError, Size};
@@ -26,8 +26,24 @@ impl Cursor<'_> {
             return Err(self.expected("`graph` or `function`"));
         }
         let name = self.name()?;
+        Ok(File { functions, graph: self.graph(name)? })
+    }
+
+    fn graph(&mut self, name: Name) -> Result<GraphSyntax> {
         let inputs = self.list("(", ")", Self::input)?;
-        Ok(File { functions, name, inputs, body: self.body()? })
+        Ok(GraphSyntax { name, inputs, body: self.body()? })
+    }
+
+    /// A region, which need have no name, or else an attribute.
+    fn region_or_attribute(&mut self, key: &Name) -> Result<Attribute> {
+        let start = self.span().start;
+        let is_size = matches!(self.peek(1), Token::Mark(mark) if *mark != "(");
+        if is_size || !self.eat_keyword("graph") {
+            return self.attribute();
+        }
+        let unnamed = Name { text: key.text.clone(), span: self.since(start) };
+        let name = if self.sees("(") { unnamed } else { self.name()? };
+        Ok(Attribute { form: Form::Region(self.graph(name)?.into()), span: self.since(start) })
     }
 
     fn function(&mut self) -> Result<Function> {
@@ -100,7 +116,7 @@ impl Cursor<'_> {
                 return Err(cursor.error(key.span, format!("`{}` is given twice", key.text)));
             }
             cursor.position += 1;
-            cursor.attribute().map(|attribute| attributes.push((key, attribute)))
+            cursor.region_or_attribute(&key).map(|attribute| attributes.push((key, attribute)))
         })?;
         Ok((operands, attributes))
     }

@@ -68,10 +68,7 @@ impl fmt::Display for Graph {
                 }
                 _ => {
                     let operands = args.iter().map(|arg| names[arg.index()].clone());
-                    let attributes = node
-                        .attributes()
-                        .into_iter()
-                        .map(|(key, value)| format!("{key}={}", attribute(&value)));
+                    let attributes = attributes(node, f.alternate());
                     writeln!(
                         f,
                         "  {name} = {}({})  # {ty}",
@@ -83,6 +80,28 @@ impl fmt::Display for Graph {
         }
         writeln!(f, "}}")
     }
+}
+
+fn attributes(node: &Node, abridged: bool) -> Vec<String> {
+    let region = |key: &str, region: &Graph| {
+        let text = if abridged { format!("{region:#}") } else { region.to_string() };
+        format!("{key}={}", text.trim_end().replace('\n', "\n  "))
+    };
+    let mut spelled = match &node.op {
+        Op::Call { body, .. } => vec![region("body", body)],
+        Op::If { then, otherwise, .. } => vec![region("then", then), region("else", otherwise)],
+        Op::Loop { body, trips, carried, conditional, .. } => {
+            let trips = trips.iter().map(|trips| format!("trips={trips}"));
+            let others = [format!("carried={carried}"), format!("conditional={conditional}")];
+            trips.chain(others).chain([region("body", body)]).collect()
+        }
+        _ => {
+            let all = node.attributes().into_iter();
+            return all.map(|(key, value)| format!("{key}={}", attribute(&value))).collect();
+        }
+    };
+    spelled.push(format!("shape={:?}", node.ty.shape));
+    spelled
 }
 
 fn attribute(value: &Json) -> String {

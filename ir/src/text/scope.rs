@@ -21,6 +21,7 @@ impl Operand {
     }
 }
 
+#[derive(Clone)]
 pub(super) enum Meaning {
     Operand(Operand),
     Attribute(Json),

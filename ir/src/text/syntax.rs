@@ -9,6 +9,11 @@ pub(super) struct Name {
 
 pub(super) struct File {
     pub functions: Vec<Function>,
+    pub graph: GraphSyntax,
+}
+
+/// The file's graph, or a region.
+pub(super) struct GraphSyntax {
     pub name: Name,
     pub inputs: Vec<(Name, TypeSyntax)>,
     pub body: Body,
@@ -93,4 +98,5 @@ pub(super) enum Form {
     Negated(Box<Attribute>),
     /// `min` or `max` of sizes, or a question about a value's type.
     Query(String, Vec<Attribute>),
+    Region(Box<GraphSyntax>),
 }

@@ -88,6 +88,15 @@ impl OpweldModule {
         let types = inputs.iter().map(OpweldTensor::ty).collect::<Result<Vec<_>>>()?;
         Ok(self.module.prepare(types.into_iter())?)
     }
+
+    fn sources(&self, inputs: &[OpweldTensor]) -> Result<Vec<*const u8>> {
+        let ports = inputs.iter().zip(self.module.signature().inputs());
+        ports.map(|(tensor, port)| Ok(tensor.start(&port.name)?.cast_const())).collect()
+    }
+}
+
+fn check_shapes(call: &Call) -> Result<()> {
+    Ok(call.check_shapes().map_err(|error| format!("{error}, which is opweld_run_allocating"))?)
 }
 
 /// The library's `OPWELD_ABI_VERSION`, which should be the header's.
@@ -203,7 +212,8 @@ pub extern "C" fn opweld_set_threads(module: Option<&mut OpweldModule>, threads:
     guarded(set).is_some()
 }
 
-/// Sets each output's dtype, rank and shape to what these inputs give. No `data` is used or changed.
+/// Sets each output's dtype, rank and shape to what these inputs give. No `data` is used or changed,
+/// so it fails if a shape depends on data.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn opweld_output_shapes(
     module: Option<&OpweldModule>,
@@ -217,6 +227,7 @@ pub unsafe extern "C" fn opweld_output_shapes(
         // SAFETY: the caller gives arrays of these lengths.
         let call =
             loaded.prepare(unsafe { &*array(inputs, input_count, "inputs")? }, output_count)?;
+        check_shapes(&call)?;
         // SAFETY: as above, and the inputs, which may be in the same array, are no longer borrowed.
         let outputs = unsafe { &mut *array(outputs, output_count, "outputs")? };
         let types = loaded.module.signature().outputs().iter().zip(call.output_shapes());
@@ -246,10 +257,9 @@ pub unsafe extern "C" fn opweld_run(
         };
         let mut call = loaded.prepare(inputs, output_count)?;
         let signature = loaded.module.signature();
-        let source =
-            |(tensor, port): (&OpweldTensor, &Port)| Ok(tensor.start(&port.name)?.cast_const());
-        let sources =
-            inputs.iter().zip(signature.inputs()).map(source).collect::<Result<Vec<_>>>()?;
+        let sources = loaded.sources(inputs)?;
+        // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
+        unsafe { call.find_shapes(None, &sources) }?;
         let mut destinations = Vec::with_capacity(output_count);
         for ((tensor, port), shape) in
             outputs.iter().zip(signature.outputs()).zip(call.output_shapes())
@@ -264,6 +274,49 @@ pub unsafe extern "C" fn opweld_run(
             destinations.push(Destination { start: tensor.start(&port.name)?, is_fresh: false });
         }
         // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
+        Ok(unsafe { call.run(&sources, &destinations) }?)
+    };
+    guarded(run).is_some()
+}
+
+/// Like `opweld_run`, for outputs whose shapes may depend on data. It sets each output's type, and
+/// its `data` to what `allocate` gives for `context` and a number of bytes, which is never zero. That
+/// memory is the caller's, even if the call then fails. Where there is none, `data` is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn opweld_run_allocating(
+    module: Option<&OpweldModule>,
+    inputs: *const OpweldTensor,
+    input_count: usize,
+    outputs: *mut OpweldTensor,
+    output_count: usize,
+    allocate: Option<unsafe extern "C" fn(context: *mut c_void, bytes: usize) -> *mut c_void>,
+    context: *mut c_void,
+) -> bool {
+    let run = || {
+        // SAFETY: the caller gives separate arrays of these lengths.
+        let outputs = unsafe { &mut *array(outputs, output_count, "outputs")? };
+        outputs.iter_mut().for_each(|output| output.data = null_mut());
+        // SAFETY: as above.
+        let inputs = unsafe { &*array(inputs, input_count, "inputs")? };
+        let loaded = given(module, "a module")?;
+        let allocate = given(allocate, "a function that allocates")?;
+        let mut call = loaded.prepare(inputs, output_count)?;
+        let sources = loaded.sources(inputs)?;
+        // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
+        unsafe { call.find_shapes(None, &sources) }?;
+
+        let mut destinations = Vec::new();
+        for (index, (output, port)) in
+            outputs.iter_mut().zip(loaded.module.signature().outputs()).enumerate()
+        {
+            output.set_type(port.ty.dtype, &call.output_shapes()[index])?;
+            if let bytes @ 1.. = call.output_bytes()[index] {
+                // SAFETY: the caller gives a function that takes its context.
+                output.data = unsafe { allocate(context, bytes) };
+            }
+            destinations.push(Destination { start: output.start(&port.name)?, is_fresh: false });
+        }
+        // SAFETY: as above, and each output has memory of its size.
         Ok(unsafe { call.run(&sources, &destinations) }?)
     };
     guarded(run).is_some()

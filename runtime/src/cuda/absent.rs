@@ -29,6 +29,10 @@ impl Gpu {
         match *self {}
     }
 
+    pub unsafe fn enter(&self, _: usize) -> Result<Stream<'_>, GpuError> {
+        match *self {}
+    }
+
     pub unsafe fn run(
         &self,
         _: &mut Workspace,
@@ -41,10 +45,11 @@ impl Gpu {
 
     pub unsafe fn enqueue(
         &self,
-        _: &Workspace,
+        _: &mut Workspace,
         _: Option<u64>,
         _: usize,
         _: usize,
+        _: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
         match *self {}
     }
@@ -55,5 +60,38 @@ impl Gpu {
 
     pub unsafe fn mark(&self, _: usize) -> Result<Option<Event>, GpuError> {
         match *self {}
+    }
+}
+
+pub(crate) struct Memory {
+    pub address: u64,
+    pub len: usize,
+}
+
+pub(crate) struct Stream<'c>(&'c Gpu);
+
+impl Stream<'_> {
+    pub fn is_capturing(&self) -> Result<bool, GpuError> {
+        match *self.0 {}
+    }
+
+    pub fn allocate(&self, _: usize) -> Result<Memory, GpuError> {
+        match *self.0 {}
+    }
+
+    pub fn synchronize(&self) -> Result<(), GpuError> {
+        match *self.0 {}
+    }
+
+    pub unsafe fn upload(&self, _: u64, _: *const u8, _: usize) -> Result<(), GpuError> {
+        match *self.0 {}
+    }
+
+    pub unsafe fn download(&self, _: *mut u8, _: u64, _: usize) -> Result<(), GpuError> {
+        match *self.0 {}
+    }
+
+    pub unsafe fn copy(&self, _: u64, _: u64, _: usize) -> Result<(), GpuError> {
+        match *self.0 {}
     }
 }

@@ -144,7 +144,7 @@ impl Drop for Context {
     }
 }
 
-pub(super) struct Memory {
+pub(crate) struct Memory {
     context: Arc<Context>,
     pub address: u64,
     pub len: usize,
@@ -233,7 +233,7 @@ impl Drop for Event {
 }
 
 /// A queue of work, whose context is current on this thread while it lives.
-pub(super) struct Stream<'c> {
+pub(crate) struct Stream<'c> {
     context: &'c Arc<Context>,
     handle: sys::CUstream,
     is_own: bool,
@@ -296,7 +296,7 @@ impl Stream<'_> {
     }
 
     /// So many zeros, and at least one.
-    pub fn host_words(&self, len: usize) -> Result<HostWords> {
+    pub(super) fn host_words(&self, len: usize) -> Result<HostWords> {
         let bytes = len * size_of::<u64>();
         // SAFETY: the context is current, and the allocation has so many bytes.
         unsafe {
@@ -310,7 +310,7 @@ impl Stream<'_> {
         }
     }
 
-    pub fn compile(&self, ptx: &CStr) -> Result<Code> {
+    pub(super) fn compile(&self, ptx: &CStr) -> Result<Code> {
         use sys::CUjit_option::{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
         let mut log = vec![0_u8; LOG_BYTES];
         let mut options = [CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
@@ -330,7 +330,7 @@ impl Stream<'_> {
         }
     }
 
-    pub fn function(
+    pub(super) fn function(
         &self,
         code: &Code,
         name: &CStr,
@@ -397,7 +397,7 @@ impl Stream<'_> {
 
     /// # Safety
     /// Each of `parameters` points to a value that the kernel can run with.
-    pub unsafe fn launch(
+    pub(super) unsafe fn launch(
         &self,
         function: &Function,
         blocks: u32,

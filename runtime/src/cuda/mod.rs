@@ -11,8 +11,8 @@ use itertools::{Itertools, chain};
 use opweld_ir::{Bindings, RunError};
 
 use arena::Arena;
-use driver::{Code, Context, Function, MOST_BLOCKS, Memory, Stream};
-pub(crate) use driver::{Event, capability};
+use driver::{Code, Context, Function, MOST_BLOCKS};
+pub(crate) use driver::{Event, Memory, Stream, capability};
 use faults::Faults;
 
 use crate::plan::{Check, Launch, Place, Program};
@@ -108,6 +108,13 @@ impl Gpu {
         self.context.ordinal
     }
 
+    /// # Safety
+    /// The stream is zero, or a live one of this GPU's primary context.
+    pub unsafe fn enter(&self, stream: usize) -> Result<Stream<'_>, GpuError> {
+        // SAFETY: the caller's.
+        unsafe { self.context.enter(stream) }
+    }
+
     /// Copies the inputs there and the outputs back.
     ///
     /// # Safety
@@ -149,10 +156,11 @@ impl Gpu {
     /// That of [`crate::Module::enqueue`], and `workspace` has been staged for the call's tensors.
     pub unsafe fn enqueue(
         &self,
-        workspace: &Workspace,
+        workspace: &mut Workspace,
         memory: Option<u64>,
         len: usize,
         stream: usize,
+        profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
         // SAFETY: the caller's.
         let stream = &unsafe { self.context.enter(stream) }?;
@@ -160,10 +168,15 @@ impl Gpu {
         let is_capturing = stream.is_capturing()?;
         if !is_capturing {
             self.check_earlier_calls(queue)?;
+        } else if workspace.numbered_at.is_some() {
+            return Err(RunError::Device(
+                "a CUDA graph would repeat this module's random numbers; call it outside the capture".into(),
+            ));
         }
+        workspace.number_call();
         // SAFETY: the caller vouches for the tensors, and each branch below finds `len` bytes.
         let work = |queue: &mut Queue, start| unsafe {
-            self.copy_and_launch(Placed { stream, workspace, start }, queue)
+            self.copy_and_launch(Placed { stream, workspace, start }, queue, profile)
         };
         let result = match memory {
             Some(start) => work(queue, start),
@@ -222,14 +235,19 @@ impl Gpu {
 
     /// # Safety
     /// The call's tensors and its own memory are as large as its workspace says.
-    unsafe fn copy_and_launch(&self, call: Placed, queue: &mut Queue) -> Result<(), GpuError> {
+    unsafe fn copy_and_launch(
+        &self,
+        call: Placed,
+        queue: &mut Queue,
+        profile: Option<&mut Vec<LaunchProfile>>,
+    ) -> Result<(), GpuError> {
         let Workspace { device_tensors, input_bytes, output_bytes, .. } = call.workspace;
         // SAFETY: the caller's.
         unsafe {
             for (index, &len) in input_bytes.iter().enumerate() {
                 call.stream.copy(call.address(index), device_tensors[index].address, len)?;
             }
-            self.launch_all(call, queue, None)?;
+            self.launch_all(call, queue, profile)?;
             for (index, &len) in (input_bytes.len()..).zip(output_bytes) {
                 call.stream.copy(device_tensors[index].address, call.address(index), len)?;
             }

@@ -11,6 +11,7 @@ use super::{OpKind, PrecisionPlan};
 use crate::analysis::values::{further_results, is_tiled};
 use crate::error::Error;
 use crate::error::PrecisionError;
+use crate::passes::control::Part;
 use crate::passes::fold::fold;
 use crate::passes::rewrite::recognise;
 use crate::passes::sealed::{cut_out, put_back};
@@ -25,6 +26,7 @@ pub(crate) struct Contractions {
     pub all: Vec<Contraction>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Contraction {
     pub value: Value,
     /// The one that the text form gives it, and so its alone.
@@ -90,6 +92,29 @@ impl Contractions {
         let all = found.iter().map(contraction).collect();
         Ok(Self { graph, all })
     }
+}
+
+/// `plan` for each of a graph's parts, with only the names that it has.
+pub(crate) fn plans_of_parts(
+    parts: &[Part],
+    plan: &PrecisionPlan,
+) -> Result<Vec<PrecisionPlan>, Error> {
+    if plan.ops.is_empty() {
+        return Ok(vec![plan.clone(); parts.len()]);
+    }
+    let mut names = Vec::new();
+    for part in parts {
+        let found = Contractions::of(&part.graph.without_gradient_marks()?, &Default::default())?;
+        names.push(found.all.into_iter().map(|own| own.name).collect_vec());
+    }
+    let named = named_policies(plan, names.iter().flatten().map(String::as_str).collect())?;
+    let of_part = |names: &Vec<String>| {
+        let ops = names.iter().filter_map(|name| Some((name.clone(), *named.get(&**name)?)));
+        let mut own = plan.clone();
+        own.ops = ops.collect();
+        own
+    };
+    Ok(names.iter().map(of_part).collect())
 }
 
 /// With each contraction under the name that the text form gives it, which storing the graph keeps.

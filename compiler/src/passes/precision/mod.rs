@@ -6,18 +6,19 @@ mod narrow;
 pub(crate) mod plan;
 pub(crate) mod round;
 
-use opweld_ir::{Graph, Precision, RunError, Tensor};
+use opweld_ir::{Graph, Precision, Region, RunError, Tensor};
 use opweld_runtime::Target;
 
 pub(crate) use lossless::narrow_weights;
 pub(crate) use narrow::narrow_operands;
 pub use plan::{OpKind, PrecisionPlan};
 
+use super::control::{outlined, parts, settled};
 use super::usual::as_called;
 use crate::cost::policies::LEAST_GAIN;
 use crate::error::Error;
 use crate::target::Machine;
-pub(crate) use contractions::{Contraction, Contractions};
+pub(crate) use contractions::{Contraction, Contractions, plans_of_parts};
 
 /// The graph that `plan` makes of `graph`, in which every rounding is an op. It is what every back
 /// end compiles, so interpreting it says what they must give.
@@ -33,8 +34,32 @@ pub(crate) use contractions::{Contraction, Contractions};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn rounded(graph: &Graph, plan: &PrecisionPlan) -> Result<Graph, Error> {
-    let (rounded, policies) = resolve(graph, plan)?;
-    Ok(if policies.round() { rounded } else { graph.clone() })
+    if !graph.has_control() {
+        let (rounded, policies) = resolve(graph, plan)?;
+        return Ok(if policies.round() { rounded } else { graph.clone() });
+    }
+    graph.verify()?;
+    if *plan == PrecisionPlan::default() && !has_policies(graph) {
+        return Ok(graph.clone());
+    }
+    let flow = outlined(&settled(graph)?)?;
+    rounded_by_parts(&flow, &mut plans_of_parts(&parts(&flow), plan)?.into_iter())
+}
+
+fn rounded_by_parts(
+    flow: &Graph,
+    plans: &mut impl Iterator<Item = PrecisionPlan>,
+) -> Result<Graph, Error> {
+    if !flow.has_control() {
+        return rounded(flow, &plans.next().expect("there is one for each part"));
+    }
+    flow.rebuild(|graph, value, args| {
+        let mut node = flow.node(value).clone();
+        node.op = node
+            .op
+            .map_regions(|region| Ok::<_, Error>(Region::new(rounded_by_parts(region, plans)?)?))?;
+        Ok(graph.copy(&node, args))
+    })
 }
 
 /// Runs a verified graph on the reference interpreter, with inputs in the order of its signature. A
@@ -51,6 +76,7 @@ pub fn interpret(graph: &Graph, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunEr
 }
 
 /// The policy of each contraction in a graph. They are the same for every target.
+#[derive(Clone)]
 pub(crate) struct Policies {
     /// Absent if neither the graph nor the plan says anything but fp32, which spares finding them.
     found: Option<Vec<Contraction>>,
@@ -70,7 +96,9 @@ pub(crate) fn resolve(source: &Graph, plan: &PrecisionPlan) -> Result<(Graph, Po
 }
 
 fn has_policies(graph: &Graph) -> bool {
-    graph.values().any(|value| graph.node(value).precision.is_some())
+    graph.values().map(|value| graph.node(value)).any(|node| {
+        node.precision.is_some() || node.op.regions().into_iter().any(|region| has_policies(region))
+    })
 }
 
 impl Policies {

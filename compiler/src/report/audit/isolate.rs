@@ -81,7 +81,7 @@ impl<'a> Parts<'a> {
             fallback: None,
         }];
         let signature = ports(source, sizes, passed, body)?.signature();
-        let artifact = Artifact::new(Manifest { name: String::new(), signature, programs }, blobs);
+        let artifact = Artifact::new(Manifest::new("", signature, programs), blobs);
         Ok(Module::new(artifact)?.run(&inputs.iter().collect_vec())?)
     }
 }

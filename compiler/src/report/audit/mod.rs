@@ -12,11 +12,11 @@ use rustc_hash::FxHashMap;
 
 pub use reference::Reference;
 
-use super::lower;
+use super::Lowered;
 use crate::analysis::values::base;
 use crate::error::Error;
 use crate::options::Options;
-use crate::passes::usual::as_called;
+use crate::pipeline::{Piece, pieces};
 use crate::report::explain::Explanation;
 use crate::report::explain::LaunchReport;
 use crate::schedule::Scheduled;
@@ -40,11 +40,30 @@ pub struct Departure {
 
 /// Runs the kernels that [`compile`](crate::compile) gives for the first target, one at a time.
 pub fn audit(graph: &Graph, options: &Options, inputs: &[&Tensor]) -> Result<Audit, Error> {
-    let sizes = graph.signature().bind(inputs)?;
-    let graph = &as_called(graph, Some(&sizes));
-    let (scheduled, policies) = lower(graph, options)?;
+    graph.signature().bind(inputs)?;
+    let inputs = inputs.iter().copied().cloned().collect_vec();
+    let mut kernels = 0;
+    let mut launches = 0;
+    for piece in pieces(graph, options, Some(&inputs))?.1 {
+        let lowered = Lowered::of(&piece)?;
+        match audit_part(&piece, &lowered)? {
+            Audit::Agrees(count) => kernels += count,
+            Audit::Departs(mut departure) => {
+                departure.number += launches;
+                return Ok(Audit::Departs(departure));
+            }
+        }
+        launches += lowered.scheduled.launches().count();
+    }
+    Ok(Audit::Agrees(kernels))
+}
+
+fn audit_part(piece: &Piece, lowered: &Lowered) -> Result<Audit, Error> {
+    let Some(inputs) = &piece.inputs else { return Ok(Audit::Agrees(0)) };
+    let Lowered { sizes, scheduled, .. } = lowered;
+    let options = &piece.options;
     let fused = &scheduled.fused;
-    let parts = Parts::of(&scheduled, options.cache.as_ref())?;
+    let parts = Parts::of(scheduled, options.cache.as_ref())?;
     let reads = |number: usize| {
         fused.groups[number].operands.iter().map(|&operand| base(&fused.graph, operand))
     };
@@ -53,18 +72,17 @@ pub fn audit(graph: &Graph, options: &Options, inputs: &[&Tensor]) -> Result<Aud
         numbers.flat_map(|number| reads(number).map(move |read| (read, number))).collect();
     let mut stored = FxHashMap::default();
     for (number, group) in fused.groups.iter().enumerate() {
-        let operand = |&value: &Value| fetch(&fused.graph, value, inputs, &stored, &sizes);
+        let operand = |&value: &Value| fetch(&fused.graph, value, inputs, &stored, sizes);
         let operands: Vec<_> = group.operands.iter().map(operand).try_collect()?;
-        let found = parts.run(number, &operands, &sizes)?;
+        let found = parts.run(number, &operands, sizes)?;
         let mut reference = Reference::at_sizes(group.body.clone(), operands, sizes.clone())?;
-        if rounds_weights(&group.body, &scheduled) {
+        if rounds_weights(&group.body, scheduled) {
             reference = reference.with_rounded_weights();
         }
         if let Some(difference) = reference.difference(&found)? {
-            let explanation =
-                Explanation::of(graph, &scheduled, policies, &options.precision, &sizes)?;
+            let explanation = lowered.explain(piece)?;
             return Ok(Audit::Departs(
-                departure(&scheduled, explanation, number, difference).into(),
+                departure(scheduled, explanation, number, difference).into(),
             ));
         }
         stored.extend(izip!(group.results.iter().copied(), reference.into_outputs()));
@@ -79,12 +97,12 @@ pub fn audit(graph: &Graph, options: &Options, inputs: &[&Tensor]) -> Result<Aud
 fn fetch(
     graph: &Graph,
     value: Value,
-    inputs: &[&Tensor],
+    inputs: &[Tensor],
     stored: &FxHashMap<Value, Tensor>,
     sizes: &Bindings,
 ) -> Result<Tensor, Error> {
     let tensor = match &graph.node(base(graph, value)).op {
-        Op::Input(position) => inputs[*position],
+        Op::Input(position) => &inputs[*position],
         Op::Constant(tensor) => tensor,
         _ => &stored[&base(graph, value)],
     };

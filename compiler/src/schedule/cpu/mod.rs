@@ -11,6 +11,7 @@ mod quantize;
 mod row;
 mod scan;
 mod scatter;
+mod sort;
 mod stencil;
 mod sweep;
 mod tile;
@@ -47,6 +48,9 @@ pub(super) fn schedule(
             Op::Attention { .. } => attention::schedule(task, value).into(),
             Op::AttentionGradient { .. } => attention::gradient(task, value),
             Op::Cumsum { axis, reverse } => scan::schedule(task, value, axis, reverse).into(),
+            Op::Argsort { axis, descending, .. } => {
+                sort::schedule(task, value, axis, descending).into()
+            }
             Op::Scatter { axis, update } => scatter::schedule(task, value, axis, update).into(),
             _ if let Some(windows) = Windows::of(body, node) => match method {
                 Some(Method::Winograd(form)) => contraction::winograd(task, value, &windows, form),

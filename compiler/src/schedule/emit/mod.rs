@@ -11,5 +11,6 @@ pub(super) mod reduction;
 mod resize;
 pub(super) mod scalar;
 pub(super) mod scatter;
+pub(super) mod sort;
 mod strided;
 pub(super) mod transpose;

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val, Variable};
 use opweld_ir::{Binary, DType, Graph, Node, Op, PadMode, Reduction, Size, Type, Unary, Value};
+use opweld_runtime::plan::CALL_NUMBER;
 use rustc_hash::FxHashMap;
 
 use super::emitter::Emitter;
@@ -180,6 +181,7 @@ impl<'e, 'b> Point<'e, 'b> {
             Op::Input(position) => self.load(*position, &flatten(&index, &ty.shape), ty),
             Op::Constant(tensor) => scalar::constant(cx.b, tensor),
             Op::Size { of } => cx.size(of),
+            Op::CallNumber => cx.size(&Size::symbol(CALL_NUMBER)),
             Op::Iota { .. } => cx.lanes_of(cx.spread(&index[0])),
             Op::Reshape { .. } | Op::Transpose { .. } | Op::Slice { .. } | Op::Window { .. } => {
                 self.at(args[0], cx.through_view(node, index))
@@ -227,6 +229,9 @@ impl<'e, 'b> Point<'e, 'b> {
             Op::Binary(op) => scalar::binary(op, x, operands[1], dtype),
             Op::Select => x.select(operands[1], operands[2]),
             Op::Cast { to } => scalar::cast(x, dtype, to),
+            Op::Bitcast { to } => {
+                scalar::decode(scalar::encode(x, dtype).bits(scalar::stored_as(to)), to)
+            }
             _ => unreachable!("the skeleton gives the result of {}", node.op.name()),
         }
     }

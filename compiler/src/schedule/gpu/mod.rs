@@ -9,6 +9,7 @@ mod product;
 mod reduce;
 mod scan;
 mod scatter;
+mod sort;
 mod team;
 mod variants;
 mod vectors;
@@ -33,6 +34,7 @@ pub(super) fn schedule(task: Task, frame: Option<&Frame>) -> Schedule {
         Op::Attention { .. } => Some(product::attention(task, value)),
         Op::AttentionGradient { .. } => Some(product::attention_gradient(task, value)),
         Op::Cumsum { axis, reverse } => Some(scan::schedule(task, value, axis, reverse)),
+        Op::Argsort { axis, descending, .. } => Some(sort::schedule(task, value, axis, descending)),
         Op::Scatter { axis, update } => Some(scatter::schedule(task, value, axis, update)),
         _ => None,
     });

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use opweld::{Graph, Stage};
 
-use super::inspect::launch_count;
+use super::inspect::summary;
 use crate::args::{Compile, Emit};
 use crate::report::{self, counted, say};
 use opweld_driver::Prepared;
@@ -55,7 +55,7 @@ fn save(args: &Compile, path: &Path) -> Result<()> {
 
     say(format!(
         "{size} -> {}, compiled in {}; wrote {} ({})",
-        artifact.programs().iter().map(launch_count).join(" and "),
+        summary(&artifact),
         report::time(time),
         path.display(),
         report::bytes(path.metadata().map_or(0, |file| file.len())),

@@ -17,11 +17,19 @@ pub fn inspect(args: &Inspect) -> Result<()> {
     for (role, ports) in [("input ", signature.inputs()), ("output", signature.outputs())] {
         ports.iter().try_for_each(|port| say(format!("  {role} {}: {}", port.name, port.ty)))?;
     }
+    for (number, part) in artifact.parts().enumerate() {
+        say(format!("\npart {number}"))?;
+        list_programs(&part)?;
+    }
+    list_programs(&artifact)
+}
+
+fn list_programs(artifact: &Artifact) -> Result<()> {
     for program in artifact.programs() {
-        say(describe(&artifact, program))?;
+        say(describe(artifact, program))?;
         if let Some(fallback) = &program.fallback {
             say("\nand for calls in which a size of 1 is broadcast:")?;
-            say(describe(&artifact, &fallback.program))?;
+            say(describe(artifact, &fallback.program))?;
         }
     }
     Ok(())
@@ -59,7 +67,17 @@ fn describe(artifact: &Artifact, program: &Program) -> String {
     )
 }
 
-pub(super) fn launch_count(Program { launches, target, .. }: &Program) -> String {
+/// The launches and kernels for each target, or else the parts.
+pub(super) fn summary(artifact: &Artifact) -> String {
+    match artifact.parts().count() {
+        0 => artifact.programs().iter().map(launch_count).join(" and "),
+        parts => {
+            format!("{} for {}", counted(parts, "part", "parts"), artifact.targets().join(" and "))
+        }
+    }
+}
+
+fn launch_count(Program { launches, target, .. }: &Program) -> String {
     let kernels = launches.iter().unique_by(|launch| launch.entry).count();
     let launches =
         counted(launches.iter().filter(|launch| !launch.is_variant).count(), "launch", "launches");

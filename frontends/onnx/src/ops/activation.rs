@@ -1,8 +1,8 @@
 //! Activation functions.
 
-use opweld_ir::Binary::{Add, Div, Eq, Gt, Le, Max, Min, Mul, Sub};
+use opweld_ir::Binary::{Add, Div, Eq, Gt, Le, Lt, Max, Min, Mul, Sub};
 use opweld_ir::Unary::{Abs, Exp, Log, Log1p, Tanh};
-use opweld_ir::{Op, Reduction, Size, Value};
+use opweld_ir::{DType, Op, Reduction, Size, Value};
 
 use super::Table;
 use super::Translation::One;
@@ -14,19 +14,23 @@ use crate::node::Node;
 pub(super) const OPS: Table = &[
     ("Celu", One(|g, n| formula(g, n, celu))),
     ("Elu", One(|g, n| formula(g, n, |g, n, x| elu(g, x, n.float_or("alpha", 1.0)?)))),
-    ("Gelu", One(gelu)),
+    ("GeGLU", One(|g, n| gated(g, n, gelu))),
+    ("Gelu", One(|g, n| gelu(g, n, n.input(0)?))),
     ("HardSigmoid", One(|g, n| formula(g, n, hard_sigmoid))),
     ("HardSwish", One(|g, n| formula(g, n, hard_swish))),
+    ("Hardmax", One(|g, n| along_axis(g, n, hardmax))),
     ("LeakyRelu", One(|g, n| formula(g, n, |g, n, x| leaky(g, x, n.float_or("alpha", 0.01)?)))),
     ("LogSoftmax", One(|g, n| along_axis(g, n, log_softmax))),
     ("Mish", One(|g, n| formula(g, n, mish))),
     ("PRelu", One(prelu)),
     ("Relu", One(|g, n| unary(g, n, Op::Relu))),
     ("Selu", One(|g, n| formula(g, n, selu))),
+    ("Shrink", One(shrink)),
     ("Sigmoid", One(|g, n| unary(g, n, Op::Sigmoid))),
     ("Softmax", One(|g, n| along_axis(g, n, |g, x, axis| g.add(Op::Softmax { axis }, &[x])))),
     ("Softplus", One(|g, n| unary(g, n, Op::Softplus))),
     ("Softsign", One(|g, n| formula(g, n, softsign))),
+    ("SwiGLU", One(|g, n| gated(g, n, swish))),
     ("Swish", One(|g, n| formula(g, n, swish))),
     ("ThresholdedRelu", One(|g, n| formula(g, n, thresholded_relu))),
 ];
@@ -39,12 +43,41 @@ fn formula(
     g.widened(n.input(0)?, |g, x| steps(g, n, x))
 }
 
-fn gelu(g: &mut Builder, n: &Node) -> Result<Value> {
-    unary(g, n, n.choice("approximate", &[("none", Op::Gelu), ("tanh", Op::GeluTanh)])?)
+fn gelu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+    g.add(n.choice("approximate", &[("none", Op::Gelu), ("tanh", Op::GeluTanh)])?, &[x])
+}
+
+fn gated(
+    g: &mut Builder,
+    n: &Node,
+    activation: fn(&mut Builder, &Node, Value) -> Result<Value>,
+) -> Result<Value> {
+    g.widened(n.input(0)?, |g, gate| {
+        let gate = activation(g, n, gate)?;
+        g.formula([gate, n.input(1)?], |[gate, value]| gate * value.wide())
+    })
+}
+
+fn shrink(g: &mut Builder, n: &Node) -> Result<Value> {
+    let edge = n.float_or("lambd", 0.5)?;
+    let bias = n.float_or("bias", 0.0)?;
+    g.formula([n.input(0)?], |[given]| {
+        let x = if given.dtype().is_float() { given.wide() } else { given.cast(DType::F64) };
+        x.binary(Lt, -edge)
+            .select(x + bias, (x - bias).only_if(x.binary(Gt, edge)))
+            .cast(given.dtype())
+    })
+}
+
+fn hardmax(g: &mut Builder, x: Value, axis: usize) -> Result<Value> {
+    let peak = g.add(Op::Argmax { axis, keep: true, last: false }, &[x])?;
+    let positions = g.positions(&g.shape(x), axis)?;
+    let is_peak = g.binary(Eq, positions, peak)?;
+    g.cast(is_peak, g.dtype(x))
 }
 
 /// Zero counts as negative, here and in the ELUs, which gives it PyTorch's gradient.
-fn leaky(g: &mut Builder, x: Value, slope: impl Into<Operand>) -> Result<Value> {
+pub(super) fn leaky(g: &mut Builder, x: Value, slope: impl Into<Operand>) -> Result<Value> {
     let negative = g.binary(Le, x, 0.0)?;
     let scaled = g.binary(Mul, x, slope)?;
     g.select(negative, scaled, x)
@@ -71,7 +104,7 @@ fn saturating(g: &mut Builder, x: Value, exponent: Value, alpha: f64) -> Result<
     g.select(negative, tail, x)
 }
 
-fn elu(g: &mut Builder, x: Value, alpha: f64) -> Result<Value> {
+pub(super) fn elu(g: &mut Builder, x: Value, alpha: f64) -> Result<Value> {
     saturating(g, x, x, alpha)
 }
 
@@ -90,7 +123,7 @@ fn selu(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
 }
 
 /// `slope * x + offset`, held between 0 and 1.
-fn ramp(g: &mut Builder, x: Value, slope: f64, offset: f64) -> Result<Value> {
+pub(super) fn ramp(g: &mut Builder, x: Value, slope: f64, offset: f64) -> Result<Value> {
     let scaled = g.scale(x, slope)?;
     let line = g.binary(Add, scaled, offset)?;
     let capped = g.binary(Min, line, 1.0)?;
@@ -118,7 +151,7 @@ fn softsign(g: &mut Builder, _: &Node, x: Value) -> Result<Value> {
     g.binary(Div, x, denominator)
 }
 
-fn swish(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
+pub(super) fn swish(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
     let scaled = g.scale(x, n.float_or("alpha", 1.0)?)?;
     let gate = g.add(Op::Sigmoid, &[scaled])?;
     g.binary(Mul, x, gate)

@@ -10,12 +10,15 @@ use super::indexing::diagonals;
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
 use crate::node::Node;
+use crate::scope::Item;
 
 pub(super) const OPS: Table =
     &[("Attention", Many(attention)), ("RotaryEmbedding", One(rotary_embedding))];
 
+pub(super) const PREVIEW: Table = &[("FlexAttention", One(flex_attention))];
+
 /// `x` as `[batch, heads, length, depth]`. At rank 3, the attribute `count` gives its heads.
-fn split_heads(g: &mut Builder, n: &Node, x: Value, count: &str) -> Result<Value> {
+pub(super) fn split_heads(g: &mut Builder, n: &Node, x: Value, count: &str) -> Result<Value> {
     n.ignore(&[count]);
     let Ok([batch, length, width]) = g.dims(x) else { return g.dims::<4>(x).map(|_| x) };
     let heads = n.positive(count)?;
@@ -24,7 +27,7 @@ fn split_heads(g: &mut Builder, n: &Node, x: Value, count: &str) -> Result<Value
 }
 
 /// Undoes [`split_heads`] for a result that has the rank of `like`.
-fn join_heads(g: &mut Builder, x: Value, like: Value) -> Result<Value> {
+pub(super) fn join_heads(g: &mut Builder, x: Value, like: Value) -> Result<Value> {
     if g.rank(like) == 4 {
         return Ok(x);
     }
@@ -34,7 +37,7 @@ fn join_heads(g: &mut Builder, x: Value, like: Value) -> Result<Value> {
 }
 
 /// Repeats each head of keys or values for the group of query heads that shares it.
-fn share_heads(g: &mut Builder, x: Value, heads: &Size) -> Result<Value> {
+pub(super) fn share_heads(g: &mut Builder, x: Value, heads: &Size) -> Result<Value> {
     let [batch, own, length, depth] = g.dims(x)?;
     let group = heads.exact_div(&own).unwrap_or_else(|| heads.floor_div(&own));
     if group == 1 {
@@ -190,37 +193,75 @@ fn attend_in_stages(
     Ok((g.cast(y, dtype)?, g.cast(stage, dtype)?))
 }
 
+fn flex_attention(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [q, k, v] = n.inputs()?;
+    let [_, heads, _, depth] = g.dims(q)?;
+    let dtype = g.dtype(q);
+    let wide = n.dtype("softmax_precision")?.unwrap_or(dtype.widened());
+    let k = share_heads(g, k, &heads)?;
+    let v = share_heads(g, v, &heads)?;
+    let scale = n.float("scale")?;
+    let modified = |g: &mut Builder, name: &str, x: Value| {
+        let Some(graph) = n.subgraph(name)? else { return Ok(x) };
+        match &graph.translate(g, vec![Item::Tensor(x)], &graph.captured())?[..] {
+            [Item::Tensor(y)] => g.reshape(*y, g.shape(x)),
+            _ => refuse!("expected `{name}` to give one tensor"),
+        }
+    };
+    let scores = g.formula([q, k], |[q, k]| {
+        let products = q.cast(wide).with(Op::Matmul, &[k.cast(wide).transposed()]);
+        scale.map_or_else(|| products / products.size(depth).map(Sqrt), |scale| products * scale)
+    })?;
+    let scores = modified(g, "score_mod", scores)?;
+    let weights = g.add(Op::Softmax { axis: 3 }, &[scores])?;
+    let weights = modified(g, "prob_mod", weights)?;
+    g.formula([weights, v], |[weights, v]| weights.with(Op::Matmul, &[v.cast(wide)]).cast(dtype))
+}
+
 fn rotary_embedding(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = split_heads(g, n, n.input(0)?, "num_heads")?;
-    let y = g.widened(x, |g, x| {
-        let depth = g.ty(x).shape[3].clone();
-        let pairs = match n.int("rotary_embedding_dim")?.unwrap_or(0) {
-            0 => depth.floor_div(2),
-            rotated => Size::from(rotated).floor_div(2),
-        };
-        let rotated = rotate(g, n, x, &pairs)?;
-        let rest = g.slice(x, 3, &pairs * 2, depth - &pairs * 2, 1)?;
-        if g.ty(rest).shape[3] == 0 { Ok(rotated) } else { g.concat(vec![rotated, rest], 3) }
-    })?;
+    let pairs = match n.int("rotary_embedding_dim")?.unwrap_or(0) {
+        0 => g.ty(x).shape[3].floor_div(2),
+        rotated => Size::from(rotated).floor_div(2),
+    };
+    let mut table = |position| {
+        let table = n.input(position)?;
+        let rows = n.optional(3).map_or(Ok(table), |positions| g.gather(table, 0, positions))?;
+        g.dims::<3>(rows)?;
+        g.resize(rows, 2, &pairs)
+    };
+    let tables = [table(1)?, table(2)?];
+    let y = rotated(g, x, tables, n.flag("interleaved", false)?)?;
     join_heads(g, y, n.input(0)?)
 }
 
-/// Rotates the first `pairs` pairs of each head.
-fn rotate(g: &mut Builder, n: &Node, x: Value, pairs: &Size) -> Result<Value> {
+/// Rotates the first pairs of each head by cosines and sines, which are `[batch, length, pairs]`.
+pub(super) fn rotated(
+    g: &mut Builder,
+    x: Value,
+    tables: [Value; 2],
+    interleaved: bool,
+) -> Result<Value> {
+    let [_, _, pairs] = g.dims(tables[0])?;
+    g.widened(x, |g, x| {
+        let depth = g.ty(x).shape[3].clone();
+        let turned = rotate(g, x, tables, &pairs, interleaved)?;
+        let rest = g.slice(x, 3, &pairs * 2, depth - &pairs * 2, 1)?;
+        if g.ty(rest).shape[3] == 0 { Ok(turned) } else { g.concat(vec![turned, rest], 3) }
+    })
+}
+
+fn rotate(
+    g: &mut Builder,
+    x: Value,
+    tables: [Value; 2],
+    pairs: &Size,
+    interleaved: bool,
+) -> Result<Value> {
     let [batch, heads, length, _] = g.dims(x)?;
-    let mut table = |position| {
-        let mut table = n.input(position)?;
-        if let Some(positions) = n.optional(3) {
-            table = g.add(Op::Gather { axis: 0 }, &[table, positions])?;
-        }
-        let [batch, length, _] = g.dims(table)?;
-        let table = g.resize(table, 2, pairs)?;
-        let table = g.reshape(table, [batch, 1.into(), length, pairs.clone()])?;
-        g.cast(table, g.dtype(x))
-    };
-    let cos = table(1)?;
-    let sin = table(2)?;
-    let interleaved = n.flag("interleaved", false)?;
+    let [cos, sin] =
+        tables.map(|table| g.insert_axis(table, 1).and_then(|table| g.cast(table, g.dtype(x))));
+    let [cos, sin] = [cos?, sin?];
     let (second, step) = if interleaved { (1.into(), 2) } else { (pairs.clone(), 1) };
     let a = g.slice(x, 3, 0.into(), pairs.clone(), step)?;
     let b = g.slice(x, 3, second, pairs.clone(), step)?;

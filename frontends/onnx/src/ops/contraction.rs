@@ -14,10 +14,11 @@ use crate::node::Node;
 pub(super) const OPS: Table = &[
     ("Einsum", One(einsum)),
     ("Gemm", One(gemm)),
+    ("GroupedMatMul", One(grouped_matmul)),
     ("MatMul", One(|g, n| g.matmul(n.input(0)?, n.input(1)?))),
 ];
 
-fn gemm(g: &mut Builder, n: &Node) -> Result<Value> {
+pub(super) fn gemm(g: &mut Builder, n: &Node) -> Result<Value> {
     let [a, b] = n.inputs()?;
     let alpha = n.float_or("alpha", 1.0)?;
     let beta = n.float_or("beta", 1.0)?;
@@ -36,10 +37,26 @@ fn gemm(g: &mut Builder, n: &Node) -> Result<Value> {
     g.binary(Add, product, c)
 }
 
-fn transposed_if(g: &mut Builder, x: Value, swap: bool) -> Result<Value> {
+pub(super) fn transposed_if(g: &mut Builder, x: Value, swap: bool) -> Result<Value> {
     let mut perm = (0..g.rank(x)).collect_vec();
     if let (true, [.., rows, columns]) = (swap, &mut perm[..]) {
         std::mem::swap(rows, columns);
     }
     g.transpose(x, perm)
+}
+
+fn grouped_matmul(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, weights, groups] = n.inputs()?;
+    let [rows, depth] = g.dims(x)?;
+    g.dims::<3>(weights)?;
+    g.dims::<2>(groups)?;
+    let groups = g.resize(groups, 0, &rows)?;
+    let weights = transposed_if(g, weights, n.flag("transB", false)?)?;
+    let chosen = g.gather(weights, 0, groups)?;
+    let x = g.reshape(x, [rows, 1.into(), 1.into(), depth])?;
+    let products = g.matmul(x, chosen)?;
+    let y = g.entry(products, 2, 0)?;
+    let Some(bias) = n.optional(3) else { return Ok(y) };
+    let bias = g.gather(bias, 0, groups)?;
+    g.binary(Add, y, bias)
 }

@@ -2,42 +2,50 @@
 
 use opweld_ir::Binary::{self, *};
 use opweld_ir::Unary::*;
-use opweld_ir::{DType, Op, Value};
+use opweld_ir::{DType, Elementary, Op, Value};
 
 use super::Table;
-use super::Translation::{Many, One};
+use super::Translation::One;
 use super::activation::{inlined_log_softmax, log_softmax};
 use crate::builder::Builder;
-use crate::error::{Result, refuse};
+use crate::error::Result;
+use crate::narrow::Narrow;
 use crate::node::{Node, missing};
 use crate::tensors::dtype_named;
 
 pub(super) const OPS: Table = &[
     ("Abs", One(|g, n| unary(g, n, Abs))),
+    ("Acos", One(|g, n| unary(g, n, Elementary::Acos))),
+    ("Acosh", One(|g, n| unary(g, n, Elementary::Acosh))),
     ("Add", One(|g, n| binary(g, n, Add))),
     ("And", One(|g, n| binary(g, n, And))),
+    ("Asin", One(|g, n| unary(g, n, Elementary::Asin))),
+    ("Asinh", One(|g, n| unary(g, n, Elementary::Asinh))),
+    ("Atan", One(|g, n| unary(g, n, Elementary::Atan))),
+    ("Atanh", One(|g, n| unary(g, n, Elementary::Atanh))),
     ("BitwiseAnd", One(|g, n| binary(g, n, And))),
     ("BitwiseNot", One(|g, n| unary(g, n, Not))),
     ("BitwiseOr", One(|g, n| binary(g, n, Or))),
     ("BitwiseXor", One(|g, n| binary(g, n, Xor))),
-    ("Cast", One(|g, n| cast(g, n, cast_target(n)?))),
-    ("CastLike", One(|g, n| cast(g, n, g.dtype(n.input(1)?)))),
+    ("Cast", One(cast)),
+    ("CastLike", One(cast_like)),
     ("Ceil", One(|g, n| unary(g, n, Ceil))),
     ("Clip", One(clip)),
     ("Cos", One(|g, n| unary(g, n, Cos))),
-    ("Dropout", Many(dropout)),
+    ("Cosh", One(|g, n| unary(g, n, Elementary::Cosh))),
     ("Equal", One(|g, n| binary(g, n, Eq))),
     ("Erf", One(|g, n| unary(g, n, Erf))),
     ("Exp", One(|g, n| unary(g, n, Exp))),
+    ("Expm1", One(|g, n| unary(g, n, Elementary::Expm1))),
     ("Floor", One(|g, n| unary(g, n, Floor))),
     ("Greater", One(|g, n| binary(g, n, Gt))),
     ("GreaterOrEqual", One(|g, n| binary(g, n, Ge))),
-    ("Identity", One(|_, n| n.input(0))),
     ("IsInf", One(is_inf)),
     ("IsNaN", One(|g, n| g.binary(Ne, n.input(0)?, n.input(0)?))),
     ("Less", One(|g, n| binary(g, n, Lt))),
     ("LessOrEqual", One(|g, n| binary(g, n, Le))),
     ("Log", One(|g, n| unary(g, n, Log))),
+    ("Log1p", One(|g, n| unary(g, n, Log1p))),
     ("Max", One(|g, n| fold(g, Max, &n.variadic()?))),
     ("Mean", One(|g, n| sum(g, n, true))),
     ("Min", One(|g, n| fold(g, Min, &n.variadic()?))),
@@ -49,9 +57,11 @@ pub(super) const OPS: Table = &[
     ("Round", One(|g, n| unary(g, n, Round))),
     ("Sign", One(sign)),
     ("Sin", One(|g, n| unary(g, n, Sin))),
+    ("Sinh", One(|g, n| unary(g, n, Elementary::Sinh))),
     ("Sqrt", One(|g, n| unary(g, n, Sqrt))),
     ("Sub", One(subtract)),
     ("Sum", One(|g, n| sum(g, n, false))),
+    ("Tan", One(|g, n| unary(g, n, Elementary::Tan))),
     ("Tanh", One(|g, n| unary(g, n, Tanh))),
     ("Where", One(|g, n| g.select(n.input(0)?, n.input(1)?, n.input(2)?))),
     ("Xor", One(|g, n| binary(g, n, Xor))),
@@ -100,10 +110,57 @@ fn cast_target(n: &Node) -> Result<DType> {
     n.dtype("to")?.ok_or_else(|| missing("to"))
 }
 
-fn cast(g: &mut Builder, n: &Node, to: DType) -> Result<Value> {
-    // These concern only 8-bit floats.
-    n.ignore(&["saturate", "round_mode"]);
-    g.cast(n.input(0)?, to)
+fn cast(g: &mut Builder, n: &Node) -> Result<Value> {
+    match n.narrow("to") {
+        Some(narrow) => cast_to_narrow(g, n, narrow),
+        None => cast_to(g, n, cast_target(n)?),
+    }
+}
+
+fn cast_like(g: &mut Builder, n: &Node) -> Result<Value> {
+    let like = n.input(1)?;
+    match g.narrow(like) {
+        Some(narrow) => cast_to_narrow(g, n, narrow),
+        None => cast_to(g, n, g.dtype(like)),
+    }
+}
+
+fn cast_to_narrow(g: &mut Builder, n: &Node, narrow: Narrow) -> Result<Value> {
+    n.choice("round_mode", &[("up", ())])?;
+    narrow.cast(g, n.input(0)?, n.flag("saturate", true)?)
+}
+
+fn cast_to(g: &mut Builder, n: &Node, to: DType) -> Result<Value> {
+    n.ignore(&["round_mode"]);
+    let x = n.input(0)?;
+    let y = cast_float8(g, x, to, n.flag("saturate", true)?)?;
+    // A cast that changes nothing here still changes what the model takes the value for.
+    if y == x && g.narrow(x).is_some() { g.add(Op::Cast { to }, &[x]) } else { Ok(y) }
+}
+
+/// A cast to any dtype. Beyond the range of an 8-bit float it gives the largest value if it
+/// `saturates`, and otherwise an infinity or NaN.
+pub(super) fn cast_float8(g: &mut Builder, x: Value, to: DType, saturates: bool) -> Result<Value> {
+    // The largest value, and from where on a number would round to one beyond it.
+    let (most, overflow) = match to {
+        DType::F8E4M3 => (448.0, f64::from(464f32.next_up())),
+        DType::F8E5M2 => (57344.0, 61440.0),
+        _ => return g.cast(x, to),
+    };
+    let x = g.cast(x, DType::F32)?;
+    g.formula([x], |[x]| {
+        let bounded = x.binary(Min, most).binary(Max, -most).cast(to);
+        if saturates {
+            return bounded;
+        }
+        let code = if to == DType::F8E4M3 { 0x7f } else { 0x7c };
+        let beyond = x.binary(Lt, 0.0).cast(DType::U8) * 128.0 + f64::from(code);
+        let codes = x
+            .map(Abs)
+            .binary(Ge, overflow)
+            .select(beyond, bounded.map(Op::Bitcast { to: DType::U8 }));
+        codes.map(Op::Bitcast { to })
+    })
 }
 
 fn clip(g: &mut Builder, n: &Node) -> Result<Value> {
@@ -121,20 +178,6 @@ fn clip(g: &mut Builder, n: &Node) -> Result<Value> {
         }
     }
     Ok(x)
-}
-
-fn dropout(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
-    n.ignore(&["ratio", "seed"]);
-    let x = n.input(0)?;
-    let training = match n.optional(2) {
-        Some(mode) => g.number(mode)? != 0.0,
-        None => n.opset < 7 && !n.flag("is_test", false)?,
-    };
-    if training {
-        refuse!("training mode is not supported; export the model for inference");
-    }
-    let kept = g.graph.scalar(if n.opset < 10 { g.dtype(x) } else { DType::Bool }, 1.0);
-    Ok(vec![x, g.broadcast(kept, g.shape(x))?])
 }
 
 fn is_inf(g: &mut Builder, n: &Node) -> Result<Value> {

@@ -1,21 +1,25 @@
 //! Ops that pick elements by position: slices, pads and triangles.
 
 use itertools::{Itertools, izip};
-use opweld_ir::Binary::{Ge, Le, Sub};
-use opweld_ir::{Op, PadMode, Size, Value};
+use opweld_ir::Binary::{Ge, Le, Lt, Sub};
+use opweld_ir::{DType, Op, PadMode, Size, Value};
 
 use super::Table;
 use super::Translation::{Many, One};
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
 use crate::known::less;
+use crate::late::ENDLESS;
 use crate::node::{self, Node};
 
-pub(super) const OPS: Table =
-    &[("Pad", One(pad)), ("Slice", One(slice)), ("Split", Many(split)), ("Trilu", One(trilu))];
-
-/// Longer than any axis, yet far from overflowing a size.
-const ENDLESS: i64 = 1 << 48;
+pub(super) const OPS: Table = &[
+    ("CenterCropPad", One(center_crop_pad)),
+    ("Pad", One(pad)),
+    ("ReverseSequence", One(reverse_sequence)),
+    ("Slice", One(slice)),
+    ("Split", Many(split)),
+    ("Trilu", One(trilu)),
+];
 
 fn slice(g: &mut Builder, n: &Node) -> Result<Value> {
     let mut x = n.input(0)?;
@@ -42,7 +46,10 @@ fn slice(g: &mut Builder, n: &Node) -> Result<Value> {
             let start = start.maximum(0).minimum(size - 1);
             (start.clone(), start - end.maximum(-1))
         };
-        x = g.slice(x, axis, start, span.ceil_div(step.abs()).maximum(0), step)?;
+        let len = g.abbreviated(span.ceil_div(step.abs()).maximum(0))?;
+        let start =
+            if g.has_signed_data(&start) { g.abbreviated(start.maximum(0))? } else { start };
+        x = g.slice(x, axis, start, len, step)?;
     }
     Ok(x)
 }
@@ -123,6 +130,48 @@ fn pad(g: &mut Builder, n: &Node) -> Result<Value> {
         (None, fill) => fill.map(|fill| g.graph.scalar(g.dtype(x), fill)),
     };
     g.add(Op::Pad { pads, mode }, &[x].into_iter().chain(fill).collect_vec())
+}
+
+fn center_crop_pad(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [mut x, shape] = n.inputs()?;
+    let axes = n
+        .nonempty_ints("axes")?
+        .map_or(Ok((0..g.rank(x)).collect()), |axes| node::axes(axes, g.rank(x)))?;
+    let sizes = g.lengths(shape)?;
+    if sizes.len() != axes.len() {
+        refuse!("expected a size for each of {} axes, but found {sizes:?}", axes.len());
+    }
+    for (axis, size) in axes.into_iter().zip(sizes) {
+        let growth = size - &g.ty(x).shape[axis];
+        let before = growth.maximum(0).floor_div(2) - (-&growth).maximum(0).floor_div(2);
+        x = g.pad(x, axis, before.clone(), growth - before)?;
+    }
+    Ok(x)
+}
+
+fn reverse_sequence(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [x, lens] = n.inputs()?;
+    let axes =
+        node::axes(&[n.int("time_axis")?.unwrap_or(0), n.int("batch_axis")?.unwrap_or(1)], 2)?;
+    g.shape_of_rank(x, 2)?;
+    let by_time = g.move_axis(x, axes[0], 0)?;
+    let reversed = reversed_in_time(g, by_time, Some(lens))?;
+    g.move_axis(reversed, 0, axes[0])
+}
+
+/// `[time, batch, ..]`, with the first `lens` steps of each sequence in reverse order, or else all of them.
+pub(super) fn reversed_in_time(g: &mut Builder, x: Value, lens: Option<Value>) -> Result<Value> {
+    let Some(lens) = lens else { return g.reverse(x, 0) };
+    let shape = g.shape(x);
+    let lens = g.reshape(lens, &shape[1..2])?;
+    let time = g.positions(&shape[..2], 0)?;
+    let places = g.formula([time, lens], |[time, len]| {
+        let len = len.cast(DType::I64);
+        time.binary(Lt, len).select(len - 1.0 - time, time) * time.size(shape[1].clone())
+            + time.offsets(&shape[1..2])
+    })?;
+    let lines = g.reshape(x, [&[&shape[0] * &shape[1]], &shape[2..]].concat())?;
+    g.gather(lines, 0, places)
 }
 
 /// For each entry of a matrix, its column minus its row.

@@ -78,7 +78,7 @@ fn transpose(g: &mut Builder, n: &Node) -> Result<Value> {
 /// Broadcasts both ways: a 1 in the requested shape keeps the operand's size.
 fn expand(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
-    let requested = g.sizes(n.input(1)?)?;
+    let requested = g.lengths(n.input(1)?)?;
     let shape = broadcast_shape(&g.shape(x), &requested);
     let x = g.fit(x, &shape)?;
     g.check_broadcast(requested, &shape)?;
@@ -87,7 +87,7 @@ fn expand(g: &mut Builder, n: &Node) -> Result<Value> {
 
 fn tile(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
-    let repeats = if n.opset < 6 { repeats_on_one_axis(g, n)? } else { g.sizes(n.input(1)?)? };
+    let repeats = if n.opset < 6 { repeats_on_one_axis(g, n)? } else { g.lengths(n.input(1)?)? };
     let shape = g.shape(x);
     if repeats.len() != shape.len() {
         refuse!("expected a repeat for each axis of {}, but found {repeats:?}", g.ty(x));

@@ -18,6 +18,7 @@ pub(super) const OPS: Table = &[
     ("Scatter", One(|g, n| scatter_at(g, n, element_coordinates))),
     ("ScatterElements", One(|g, n| scatter_at(g, n, element_coordinates))),
     ("ScatterND", One(|g, n| scatter_at(g, n, tuple_coordinates))),
+    ("TensorScatter", One(tensor_scatter)),
 ];
 
 /// The leading axes of the data that a node indexes, and a coordinate for each, which broadcast to
@@ -32,6 +33,51 @@ type Addressing = fn(&mut Builder, &Node) -> Result<Coordinates>;
 fn gather(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, indices] = n.inputs()?;
     g.add(Op::Gather { axis: n.axis(0, g.rank(x))? }, &[x, indices])
+}
+
+/// Along `axis`, the entries at `indices`, which are in range and have the other sizes of `x`.
+pub(super) fn take_along(g: &mut Builder, x: Value, axis: usize, indices: Value) -> Result<Value> {
+    let shape = g.shape(x);
+    g.formula([x, indices], |[x, indices]| {
+        let mut outer = shape[..axis].to_vec();
+        outer.resize(shape.len(), 1.into());
+        let lines = x.offsets(&outer) * indices.size(shape[axis].clone()) + indices;
+        let offsets =
+            lines * indices.size(Size::product(&shape[axis + 1..])) + x.offsets(&shape[axis + 1..]);
+        x.reshape(vec![Size::product(&shape)]).with(Op::Gather { axis: 0 }, &[offsets])
+    })
+}
+
+fn tensor_scatter(g: &mut Builder, n: &Node) -> Result<Value> {
+    let [cache, mut update] = n.inputs()?;
+    let shape = g.shape_of_rank(cache, 2)?;
+    let axis = n.axis(-2, shape.len())?;
+    if g.rank(update) != shape.len() {
+        refuse!("expected an update of the rank of {}, but found {}", g.ty(cache), g.ty(update));
+    }
+    for other in (0..shape.len()).filter(|&other| other != axis) {
+        update = g.resize(update, other, &shape[other])?;
+    }
+    let starts = match n.optional(2) {
+        Some(starts) => g.reshape(starts, &shape[..1])?,
+        None => g.full(DType::I64, 0.0, &shape[..1])?,
+    };
+    if n.choice("mode", &[("linear", true), ("circular", false)])? {
+        return g.add(Op::Splice { axis }, &[cache, update, starts]);
+    }
+    // In a ring, each entry of the cache looks for the update that lands on it.
+    let len = g.ty(update).shape[axis].clone();
+    let starts = g.append_axes(starts, shape.len() - 1)?;
+    let places = g.positions(&shape, axis)?;
+    let steps = g.formula([places, starts], |[place, start]| {
+        let size = place.size(shape[axis].maximum(1));
+        (place - start.binary(Rem, size) + size).binary(Rem, size)
+    })?;
+    let padded = g.pad(update, axis, 0.into(), &shape[axis] - &len)?;
+    let landed = take_along(g, padded, axis, steps)?;
+    g.formula([steps, landed, cache], |[step, landed, cache]| {
+        step.binary(Lt, step.size(len)).select(landed, cache)
+    })
 }
 
 /// Indices into an axis of `size`, counted from the front. Looking them up makes one that is out

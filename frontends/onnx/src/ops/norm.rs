@@ -1,7 +1,7 @@
 //! Normalisations.
 
 use itertools::Itertools;
-use opweld_ir::Binary::{Add, Div, Eq, Mul, Sub};
+use opweld_ir::Binary::{Add, Div, Eq, Mul, Pow, Sub};
 use opweld_ir::Reduction::Mean;
 use opweld_ir::Unary::Sqrt;
 use opweld_ir::{DType, Op, Size, Value};
@@ -17,11 +17,15 @@ pub(super) const OPS: Table = &[
     ("BatchNormalization", Many(batch_norm)),
     ("GroupNormalization", One(group_norm)),
     ("InstanceNormalization", One(instance_norm)),
+    ("LRN", One(local_response_norm)),
     ("LayerNormalization", Many(layer_norm)),
     ("LpNormalization", One(lp_norm)),
     ("MeanVarianceNormalization", One(mean_variance_norm)),
     ("RMSNormalization", One(rms_norm)),
 ];
+
+/// LRN has an op for each channel that it looks at, on either side.
+const MOST_NEIGHBOURS: i64 = 1024;
 
 fn epsilon(n: &Node) -> Result<f64> {
     n.float_or("epsilon", 1e-5)
@@ -90,7 +94,7 @@ fn layer_norm(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     Ok(vec![y, mean, g.binary(Div, 1.0, deviation)?])
 }
 
-fn rms_norm(g: &mut Builder, n: &Node) -> Result<Value> {
+pub(super) fn rms_norm(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, scale] = n.inputs()?;
     let norm = Op::RmsNorm { axis: n.axis(-1, g.rank(x))?, eps: epsilon(n)?.into() };
     let scale = g.fit(scale, &g.shape(x))?;
@@ -180,5 +184,37 @@ fn mean_variance_norm(g: &mut Builder, n: &Node) -> Result<Value> {
         let deviation = g.add(Sqrt, &[variance])?;
         let guarded = g.binary(Add, deviation, n.float_or("epsilon", 1e-9)?)?;
         g.binary(Div, centred, guarded)
+    })
+}
+
+fn local_response_norm(g: &mut Builder, n: &Node) -> Result<Value> {
+    let size = n.positive("size")?;
+    let gain = n.float_or("alpha", 1e-4)? / size as f64;
+    let beta = n.float_or("beta", 0.75)?;
+    let bias = n.float_or("bias", 1.0)?;
+    g.widened(n.input(0)?, |g, x| {
+        let channels = g.shape_of_rank(x, 2)?.remove(1);
+        let squares = g.binary(Mul, x, x)?;
+        // Nothing lies further from a channel than there are channels.
+        let most = channels.as_constant().unwrap_or(MOST_NEIGHBOURS).min(MOST_NEIGHBOURS);
+        if size / 2 > most && channels != most {
+            refuse!("expected a `size` of at most {}, but found {size}", 2 * MOST_NEIGHBOURS);
+        }
+        let mut sums = squares;
+        for shift in
+            (-((size - 1) / 2).min(most)..=(size / 2).min(most)).filter(|&shift| shift != 0)
+        {
+            let neighbours = g.pad(squares, 1, (-shift).into(), shift.into())?;
+            sums = g.binary(Add, sums, neighbours)?;
+        }
+        g.formula([x, sums], |[x, sum]| {
+            let base = sum * gain + bias;
+            // Roots take a fraction of the time that a general power does.
+            match beta {
+                0.5 => x / base.map(Sqrt),
+                0.75 => x / (base * base.map(Sqrt)).map(Sqrt),
+                _ => x * base.binary(Pow, -beta),
+            }
+        })
     })
 }

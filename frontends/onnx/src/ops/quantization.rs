@@ -1,16 +1,22 @@
-//! Linear quantisation to and from integers.
+//! Linear quantisation to and from integers and small floats.
 
-use opweld_ir::Binary::{Add, Div, Mul, Sub};
-use opweld_ir::{DType, Op, Unary, Value};
+use opweld_ir::Binary::{Add, Div, Max, Min, Mul, Sub};
+use opweld_ir::Unary::Round;
+use opweld_ir::{DType, Op, Reduction, Value};
 
 use super::Table;
-use super::Translation::One;
+use super::Translation::{Many, One};
+use super::elementwise::cast_float8;
 use crate::builder::Builder;
-use crate::error::{Result, refuse};
+use crate::error::Result;
+use crate::narrow::Narrow;
 use crate::node::Node;
 
-pub(super) const OPS: Table =
-    &[("DequantizeLinear", One(dequantize)), ("QuantizeLinear", One(quantize))];
+pub(super) const OPS: Table = &[
+    ("DequantizeLinear", One(dequantize)),
+    ("DynamicQuantizeLinear", Many(|g, n| Ok(by_own_range(g, n.input(0)?)?.to_vec()))),
+    ("QuantizeLinear", One(quantize)),
+];
 
 /// Makes a scale or a zero point broadcast against `x`, whether it has an entry for the whole
 /// tensor, for each position along an axis, or for each block.
@@ -38,30 +44,104 @@ fn spread(g: &mut Builder, n: &Node, parameter: Value, x: Value, dtype: DType) -
     g.fit(entries, &shape)
 }
 
-fn quantize(g: &mut Builder, n: &Node) -> Result<Value> {
-    // It concerns only 8-bit floats.
-    n.ignore(&["saturate"]);
+pub(super) fn quantize(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, scale] = n.inputs()?;
     let zero = n.optional(2);
-    let target = n.dtype("output_dtype")?.or(zero.map(|zero| g.dtype(zero)));
+    let narrow = n.narrow("output_dtype").or(zero.and_then(|zero| g.narrow(zero)));
+    let target = match narrow {
+        Some(narrow) => narrow.held_as(),
+        None => n.dtype("output_dtype")?.or(zero.map(|zero| g.dtype(zero))).unwrap_or(DType::U8),
+    };
+    let saturates = n.flag("saturate", true)?;
     let precision = n.dtype("precision")?.unwrap_or(g.dtype(scale));
-    if target.is_some_and(|target| !target.is_integer()) {
-        refuse!("expected to quantise to an integer type");
-    }
     let x = g.cast(x, precision)?;
     let scale = spread(g, n, scale, x, precision)?;
     let steps = g.binary(Div, x, scale)?;
     let steps = g.cast(steps, precision.widened())?;
-    let mut level = g.add(Unary::Round, &[steps])?;
+    let mut level = if target.is_float() { steps } else { g.add(Round, &[steps])? };
     if let Some(zero) = zero {
         let zero = spread(g, n, zero, x, precision.widened())?;
         level = g.binary(Add, level, zero)?;
     }
-    // The cast saturates.
-    g.cast(level, target.unwrap_or(DType::U8))
+    match narrow {
+        Some(narrow @ Narrow::Integer { .. }) => {
+            let (least, most) = narrow.range();
+            let codes = g.formula([level], |[level]| {
+                level.binary(Max, least).binary(Min, most).cast(target)
+            })?;
+            g.mark_narrow(codes, narrow)
+        }
+        Some(narrow) => narrow.cast(g, level, saturates),
+        // A cast to an integer saturates.
+        None => cast_float8(g, level, target, saturates),
+    }
 }
 
-fn dequantize(g: &mut Builder, n: &Node) -> Result<Value> {
+/// The u8 codes of `x`, and the scale and zero point that spread its own range over them.
+pub(super) fn by_own_range(g: &mut Builder, x: Value) -> Result<[Value; 3]> {
+    let axes = Vec::from_iter(0..g.rank(x));
+    let least = g.reduce(Reduction::Min, x, &axes, false)?;
+    let least = g.binary(Min, least, 0.0)?;
+    let most = g.reduce(Reduction::Max, x, &axes, false)?;
+    let scale = g.formula([least, most], |[least, most]| {
+        let span = most.binary(Max, 0.0) - least;
+        span.equals(0.0).select(1.0, span / 255.0)
+    })?;
+    let zero =
+        g.formula([least, scale], |[least, scale]| (-least / scale).map(Round).cast(DType::U8))?;
+    Ok([quantized(g, x, scale, Some(zero), DType::U8)?, scale, zero])
+}
+
+/// With parameters that broadcast.
+pub(super) fn quantized(
+    g: &mut Builder,
+    x: Value,
+    scale: Value,
+    zero: Option<Value>,
+    dtype: DType,
+) -> Result<Value> {
+    let steps = g.formula([x, scale], |[x, scale]| x.wide() / scale.wide())?;
+    codes(g, steps, zero, dtype)
+}
+
+/// The codes of so many steps from the zero point.
+pub(super) fn codes(
+    g: &mut Builder,
+    steps: Value,
+    zero: Option<Value>,
+    dtype: DType,
+) -> Result<Value> {
+    let mut level = g.add(Round, &[steps])?;
+    if let Some(zero) = zero {
+        level = g.formula([level, zero], |[level, zero]| level + zero.cast(level.dtype()))?;
+    }
+    g.cast(level, dtype)
+}
+
+pub(super) fn dequantized(
+    g: &mut Builder,
+    x: Value,
+    scale: Value,
+    zero: Option<Value>,
+) -> Result<Value> {
+    let level = centred(g, x, zero, g.dtype(scale).widened())?;
+    g.formula([level, scale], |[level, scale]| level * scale.wide())
+}
+
+/// How far each code is from the zero point, in `dtype`.
+pub(super) fn centred(
+    g: &mut Builder,
+    x: Value,
+    zero: Option<Value>,
+    dtype: DType,
+) -> Result<Value> {
+    let level = g.cast(x, dtype)?;
+    zero.map_or(Ok(level), |zero| {
+        g.formula([level, zero], |[level, zero]| level - zero.cast(dtype))
+    })
+}
+
+pub(super) fn dequantize(g: &mut Builder, n: &Node) -> Result<Value> {
     let [x, scale] = n.inputs()?;
     let dtype = n.dtype("output_dtype")?.unwrap_or(g.dtype(scale));
     let mut level = g.cast(x, dtype.widened())?;

@@ -17,7 +17,12 @@ const MOST_MENTIONS: usize = 64;
 pub(super) fn reshape(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = n.input(0)?;
     let mut shape = n.required_sizes(g, "shape", 1)?;
-    if !n.flag("allowzero", false)? {
+    let copies_zeros = !n.flag("allowzero", false)?;
+    if shape.iter().any(|size| g.has_signed_data(size)) {
+        let shape = resolved_by_the_call(g, shape, &g.ty(x).clone(), copies_zeros)?;
+        return g.reshape(x, shape);
+    }
+    if copies_zeros {
         copy_zeros(&mut shape, g.ty(x))?;
     }
     let count = g.ty(x).count();
@@ -28,6 +33,28 @@ pub(super) fn reshape(g: &mut Builder, n: &Node) -> Result<Value> {
         _ => refuse!("the size that -1 stands for in {shape:?} is ambiguous"),
     }
     g.reshape(x, shape)
+}
+
+/// A shape that is data, with a symbol for each step so that no expression grows.
+fn resolved_by_the_call(
+    g: &mut Builder,
+    mut shape: Vec<Size>,
+    operand: &Type,
+    copies_zeros: bool,
+) -> Result<Vec<Size>> {
+    let is_open = shape.iter().map(|size| less(size, &0.into())).collect_vec();
+    for (axis, (size, is_open)) in shape.iter_mut().zip(&is_open).enumerate() {
+        let is_zero = -is_open + 1 - less(&0.into(), size);
+        let own = operand.shape.get(axis).filter(|_| copies_zeros).cloned().unwrap_or_default();
+        // A -1 becomes 1 for now. Anything less stays negative, and fails the call.
+        *size = g.abbreviated(&*size + own * is_zero + is_open * 2)?;
+    }
+    let left = operand.count().floor_div(Size::product(&shape));
+    shape
+        .iter()
+        .zip(is_open)
+        .map(|(size, is_open)| g.abbreviated(size + is_open * (&left - 1)))
+        .collect()
 }
 
 fn copy_zeros(shape: &mut [Size], operand: &Type) -> Result<()> {

@@ -1,17 +1,24 @@
 //! Convolution and pooling: a pad, and then the named op.
 
 use itertools::{Itertools, chain};
-use opweld_ir::Binary::{Div, Eq, Ne, Or};
+use opweld_ir::Binary::{Div, Eq, Ne, Or, Pow};
+use opweld_ir::Unary::Abs;
 use opweld_ir::{Op, PadMode, Reduction, Size, Value};
 
 use super::Table;
 use super::Translation::{Many, One};
 use crate::builder::Builder;
-use crate::error::{Result, refuse};
+use crate::error::{Fault, Result, refuse};
 use crate::node::{Node, missing};
 
-pub(super) const OPS: Table =
-    &[("AveragePool", One(average_pool)), ("Conv", One(conv)), ("MaxPool", Many(max_pool))];
+pub(super) const OPS: Table = &[
+    ("AveragePool", One(|g, n| average_pool(g, n, n.input(0)?))),
+    ("CausalConvWithState", Many(causal_conv)),
+    ("Conv", One(|g, n| conv(g, n, n.inputs()?, n.optional(2)))),
+    ("GlobalLpPool", One(global_lp_pool)),
+    ("LpPool", One(lp_pool)),
+    ("MaxPool", Many(max_pool)),
+];
 
 /// How a window moves along one spatial axis.
 #[derive(Clone)]
@@ -26,7 +33,7 @@ struct Slide {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum AutoPad {
+pub(super) enum AutoPad {
     No,
     Valid,
     SameUpper,
@@ -34,7 +41,7 @@ enum AutoPad {
 }
 
 /// An attribute with `count` entries, each `least` or more, which is also the default.
-fn list(n: &Node, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
+pub(super) fn list(n: &Node, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
     match n.nonempty_ints(name)? {
         None => Ok(vec![least; count]),
         Some(found)
@@ -49,7 +56,7 @@ fn list(n: &Node, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
     }
 }
 
-fn auto_pad(n: &Node) -> Result<AutoPad> {
+pub(super) fn auto_pad(n: &Node) -> Result<AutoPad> {
     use AutoPad::{No, SameLower, SameUpper, Valid};
     n.choice(
         "auto_pad",
@@ -105,8 +112,12 @@ fn attributes(slides: &[Slide]) -> (Vec<Size>, Vec<i64>, Vec<i64>) {
     slides.iter().map(|slide| (slide.len.clone(), slide.stride, slide.dilation)).multiunzip()
 }
 
-fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
-    let [x, w] = n.inputs()?;
+pub(super) fn conv(
+    g: &mut Builder,
+    n: &Node,
+    [x, w]: [Value; 2],
+    bias: Option<Value>,
+) -> Result<Value> {
     let shape = g.shape_of_rank(x, 3)?;
     let filters = g.shape(w);
     let rank = shape.len();
@@ -131,7 +142,7 @@ fn conv(g: &mut Builder, n: &Node) -> Result<Value> {
     let x = g.resize(x, 1, &(&filters[1] * groups))?;
     let slides = slides(n, &shape[2..], &filters[2..], false)?;
     let mut args = vec![padded(g, x, &slides, 0.0)?, w];
-    if let Some(bias) = n.optional(2) {
+    if let Some(bias) = bias {
         args.push(g.reshape(bias, &filters[..1])?);
     }
     let (_, strides, dilations) = attributes(&slides);
@@ -205,8 +216,7 @@ fn mean_pool(g: &mut Builder, x: Value, slides: &[Slide]) -> Result<Value> {
 }
 
 /// The mean of each window, over the share of its entries that count.
-fn average_pool(g: &mut Builder, n: &Node) -> Result<Value> {
-    let x = n.input(0)?;
+pub(super) fn average_pool(g: &mut Builder, n: &Node, x: Value) -> Result<Value> {
     let slides = pool_slides(g, n, x)?;
     let mut counted = slides.clone();
     let mut extent = g.shape(x)[2..].to_vec();
@@ -225,4 +235,61 @@ fn average_pool(g: &mut Builder, n: &Node) -> Result<Value> {
         let shares = mean_pool(g, ones, &counted)?;
         g.binary(Div, means, shares)
     })
+}
+
+/// The p-th root of what `sum` makes of the magnitudes' p-th powers.
+fn lp_norm(
+    g: &mut Builder,
+    n: &Node,
+    sum: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
+    let p = if n.opset < 2 { n.float_or("p", 2.0)? } else { n.int("p")?.unwrap_or(2) as f64 };
+    g.widened(n.input(0)?, |g, x| {
+        let powers = g.formula([x], |[x]| x.map(Abs).binary(Pow, p))?;
+        let sums = sum(g, powers)?;
+        g.binary(Pow, sums, 1.0 / p)
+    })
+}
+
+fn global_lp_pool(g: &mut Builder, n: &Node) -> Result<Value> {
+    lp_norm(g, n, |g, x| g.reduce(Reduction::Sum, x, &(2..g.rank(x)).collect_vec(), true))
+}
+
+fn lp_pool(g: &mut Builder, n: &Node) -> Result<Value> {
+    lp_norm(g, n, |g, x| {
+        let slides = pool_slides(g, n, x)?;
+        let means = mean_pool(g, x, &slides)?;
+        g.formula([means], |[mean]| mean * mean.size(Size::product(&attributes(&slides).0)))
+    })
+}
+
+fn causal_conv(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
+    let [x, w] = n.inputs()?;
+    let [channels, _, taps] = g.dims(w)?;
+    let groups = channels.as_constant().ok_or_else(|| Fault::needs_sizes([&channels]))?;
+    let [_, _, len] = g.dims(x)?;
+    let dilation = n.int("dilation")?.unwrap_or(1);
+    let history = (taps - 1) * dilation;
+    let x = g.resize(x, 1, &channels)?;
+    let whole = match n.optional(3) {
+        Some(past) => {
+            g.dims::<3>(past)?;
+            let past = g.resize(past, 2, &history)?;
+            g.concat(vec![past, x], 2)?
+        }
+        None => g.pad(x, 2, history.clone(), 0.into())?,
+    };
+    let is_gated = n.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
+    // A convolution needs one window, even for no samples.
+    let padded = g.pad(whole, 2, 0.into(), len.at_most(0))?;
+    let y = g.widened(padded, |g, padded| {
+        let args: Vec<_> = chain!([padded, w], n.optional(2))
+            .map(|arg| g.cast(arg, g.dtype(padded)))
+            .try_collect()?;
+        let y =
+            g.add(Op::Conv { strides: Vec::new(), dilations: vec![dilation], groups }, &args)?;
+        let y = g.slice(y, 2, 0.into(), len.clone(), 1)?;
+        if is_gated { g.add(Op::Silu, &[y]) } else { Ok(y) }
+    })?;
+    Ok(vec![y, g.slice(whole, 2, len, history, 1)?])
 }

@@ -25,7 +25,12 @@ pub fn model(opset: i64, text: &str) -> proto::Model {
     let named = |name: &String| proto::ValueInfo { name: name.clone(), ..Default::default() };
     graph.output = graph.node.last().unwrap().output.iter().map(named).collect();
     let opset = proto::Opset { domain: String::new(), version: opset };
-    proto::Model { ir_version: 10, graph: Some(graph), opset_import: vec![opset] }
+    proto::Model {
+        functions: Vec::new(),
+        ir_version: 10,
+        graph: Some(graph),
+        opset_import: vec![opset],
+    }
 }
 
 pub fn import(opset: i64, text: &str, options: &Options) -> Result<Graph, Error> {

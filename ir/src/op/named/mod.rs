@@ -2,16 +2,19 @@
 
 mod activation;
 mod attention;
+mod elementary;
 mod norm;
 mod quantization;
 mod random;
 mod resize;
+mod splice;
 mod stretch;
 mod window;
 
 pub(crate) use activation::{GELU_CUBIC, gelu_slope};
 pub(crate) use norm::{Norm, all_but};
 pub(crate) use quantization::Swizzle;
+pub(crate) use splice::spliced_lines;
 pub use window::channels_first_orders;
 pub(crate) use window::{Steps, step_at};
 
@@ -34,6 +37,9 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
     if let Op::Stretch { axis, .. } = *op {
         return Expansion { graph, dtype: DType::I64 }.stretch(args[0], axis, shape);
     }
+    if let Op::Splice { axis } = *op {
+        return splice::splice(graph, args, axis);
+    }
     let wide = graph.ty(args[0]).dtype.widened();
     let mut e = Expansion { graph, dtype: wide };
     if let Op::Resize { axis } = *op {
@@ -46,6 +52,7 @@ pub fn expand(graph: &mut Graph, op: &Op, args: &[Value]) -> Result {
     let x = args[0];
     let result = match *op {
         Op::Relu => e.with_number(Max, x, 0.0),
+        Op::Elementary(op) => e.elementary(op, &args),
         Op::Sigmoid => e.sigmoid(x),
         Op::Silu => e.gated(x, x),
         Op::Softplus => e.softplus(x),

@@ -1,5 +1,6 @@
 //! Type rules: what each op accepts, what it gives, and what it needs of sizes at run time.
 
+mod control;
 mod movement;
 mod named;
 mod quantization;
@@ -10,7 +11,7 @@ use std::ops::RangeInclusive;
 use itertools::{EitherOrBoth, Itertools};
 use serde::{Deserialize, Serialize};
 
-use super::{Binary, Op, PadMode, Part, Reduction, Unary};
+use super::{Binary, Elementary, Op, PadMode, Part, Reduction, Unary};
 use crate::limits::checked_count;
 use crate::{DType, Size, Type};
 
@@ -48,15 +49,19 @@ pub(crate) fn infer(op: &Op, args: &[&Type]) -> Result<(Type, Vec<Condition>)> {
 
 fn arity(op: &Op) -> RangeInclusive<usize> {
     match op.plain() {
-        Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } => 0..=0,
+        Op::Input(_) | Op::Constant(_) | Op::Size { .. } | Op::Iota { .. } | Op::CallNumber => {
+            0..=0
+        }
+        Op::Call { .. } | Op::If { .. } | Op::Loop { .. } => 0..=usize::MAX,
         Op::Binary(_)
         | Op::Matmul
         | Op::RandomBits
+        | Op::Elementary(Elementary::Atan2)
         | Op::Gather { .. }
         | Op::ConvFilterGradient { .. }
         | Op::RunningMean { .. }
         | Op::RunningVariance { .. } => 2..=2,
-        Op::Select | Op::Scatter { .. } | Op::Resize { .. } => 3..=3,
+        Op::Select | Op::Scatter { .. } | Op::Splice { .. } | Op::Resize { .. } => 3..=3,
         Op::Quantize { format, part, .. }
             if *part != Part::TensorScale && format.parts().contains(&Part::TensorScale) =>
         {
@@ -99,7 +104,7 @@ impl Rules<'_> {
         match op {
             Op::Input(_) => Err("inputs are made with `Graph::input`".into()),
             Op::Constant(tensor) => Ok(Type::of(tensor)),
-            Op::Size { .. } => Ok(Type::new(DType::I64, [])),
+            Op::Size { .. } | Op::CallNumber => Ok(Type::new(DType::I64, [])),
             Op::Iota { len } => self.shaped(DType::I64, vec![len.clone()]),
             Op::Unary(Unary::Neg | Unary::Abs) | Op::Relu => numbers(args).map(|_| args[0].clone()),
             Op::Unary(Unary::Not) => bits(args).map(|_| args[0].clone()),
@@ -138,6 +143,24 @@ impl Rules<'_> {
                 Ok(Type::new(alike(&args[1..])?, self.broadcast(0)?))
             }
             Op::Cast { to } => Ok(Type { dtype: *to, ..args[0].clone() }),
+            Op::Bitcast { to } => {
+                let is_bool = [*to, args[0].dtype].contains(&DType::Bool);
+                if is_bool || to.bytes() != args[0].dtype.bytes() {
+                    return Err(format!(
+                        "expected numbers of one width, but found {} and {to}",
+                        args[0]
+                    ));
+                }
+                Ok(Type { dtype: *to, ..args[0].clone() })
+            }
+            Op::Elementary(_) => Ok(Type::new(floats(args)?, self.broadcast(0)?)),
+            Op::Argsort { axis, len, .. } => self.argsort(*axis, len.as_ref()),
+            Op::Splice { axis } => self.splice(*axis),
+            Op::BindSize { to } => self.bind_size(to),
+            Op::Call { shape, .. } | Op::If { shape, .. } | Op::Loop { shape, .. } => {
+                self.first_result(op, shape)
+            }
+            Op::ResultOf { dtype, shape, .. } => Ok(Type::new(*dtype, shape.clone())),
             Op::Reduce { kind, axes, keep } => self.reduce(*kind, axes, *keep),
             Op::Matmul => self.matmul(),
             Op::StopGradient => Ok(args[0].clone()),

@@ -176,6 +176,35 @@ impl Rules<'_> {
         Ok(ty)
     }
 
+    pub(super) fn argsort(&mut self, axis: usize, len: Option<&Size>) -> Result<Type> {
+        let x = self.args[0];
+        let size = indexable(x, axis)?;
+        let len = len.unwrap_or(size);
+        self.require(size - len, || format!("axis {axis} of {x} to have at least {len} entries"))?;
+        let mut shape = x.shape.clone();
+        shape[axis] = len.clone();
+        self.shaped(DType::I64, shape)
+    }
+
+    pub(super) fn splice(&self, axis: usize) -> Result<Type> {
+        let [x, updates, starts] = self.args[..] else { unreachable!("they were counted") };
+        indexable(x, axis)?;
+        let mut expected = x.clone();
+        expected.shape[axis] = indexable(updates, axis)?.clone();
+        if axis == 0 || *updates != expected {
+            return Err(format!(
+                "{x} and {updates} must be alike on every axis but {axis}, which cannot be the first"
+            ));
+        }
+        if !starts.dtype.is_integer() || starts.shape != x.shape[..1] {
+            return Err(format!(
+                "expected an integer start for each of {}, but found {starts}",
+                x.shape[0]
+            ));
+        }
+        Ok(x.clone())
+    }
+
     pub(super) fn scatter(&self, axis: usize, update: Update) -> Result<Type> {
         let x = self.args[0];
         let updates = self.args[2];
