@@ -71,7 +71,8 @@ test-c: llvm
 	$(C) examples/decode.c $(TARGET)/$(C_PROFILE)/libopweld_runtime.a -lm -o $(TARGET)/decode
 	$(TARGET)/decode $(TARGET)/decode.owa
 	$(C) runtime/c/tests/api.c -L$(TARGET)/$(C_PROFILE) -lopweld_runtime -o $(TARGET)/c-api
-	LD_LIBRARY_PATH=$(TARGET)/$(C_PROFILE) $(TARGET)/c-api $(TARGET)/decode.owa
+	$(TARGET)/debug/opweld compile runtime/c/tests/positives.ow -o $(TARGET)/positives.owa
+	LD_LIBRARY_PATH=$(TARGET)/$(C_PROFILE) $(TARGET)/c-api $(TARGET)/decode.owa $(TARGET)/positives.owa
 
 # The Python package on the debug build, importable from target/python.
 stage-python: llvm $(PEERS)

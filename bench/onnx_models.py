@@ -17,7 +17,7 @@ from typing import Any
 
 import common
 import peers
-from common import THREADS
+from common import THREADS, Array, Arrays
 from onnx_zoo import MODELS, path_of
 
 
@@ -29,7 +29,7 @@ class Result:
     own_ms: float
 
 
-def session_of(path: Path, *, exact: bool = False) -> Any:
+def session_of(path: Path | bytes, *, exact: bool = False) -> Any:
     """With `exact`, int8 sums do not saturate on any CPU, and nothing is fused into them."""
     import onnxruntime
 
@@ -40,6 +40,44 @@ def session_of(path: Path, *, exact: bool = False) -> Any:
     if exact:
         options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def cut_at(tensor: str, path: Path, cut: Path) -> None:
+    """Writes the model with an input `given` in place of `tensor`."""
+    import onnx
+
+    model = onnx.load(path)
+    for node in model.graph.node:
+        node.input[:] = ["given" if name == tensor else name for name in node.input]
+    ty = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None] * 3)
+    model.graph.input.append(onnx.helper.make_value_info("given", ty))
+    onnx.save(model, cut)
+
+
+def value_of(tensor: str, path: Path, inputs: Arrays) -> Array:
+    import onnx
+
+    model = onnx.load(path)
+    model.graph.output.append(onnx.ValueInfoProto(name=tensor))
+    value: Array = session_of(model.SerializeToString()).run([tensor], inputs)[0]
+    return value
+
+
+def worst_error(name: str, module: Any, calls: list[Arrays]) -> float:
+    import opweld
+
+    path = path_of(name)
+    if tensor := MODELS[name].chaotic:
+        calls = [{**inputs, "given": value_of(tensor, path, inputs)} for inputs in calls]
+        cut = path.with_name("cut.onnx")
+        cut_at(tensor, path, cut)
+        path = cut
+        module = opweld.compile(cut, differentiable=False)
+    oracle = session_of(path, exact=True)
+    return max(
+        common.worst_error(peers.arrays(module(**inputs)), oracle.run(None, inputs))
+        for inputs in calls
+    )
 
 
 def measure(name: str, rounds: int, seconds: float) -> Result:
@@ -55,12 +93,7 @@ def measure(name: str, rounds: int, seconds: float) -> Result:
     del compiled
 
     calls = MODELS[name].calls()
-    oracle = session_of(path, exact=True)
-    error = max(
-        common.worst_error(peers.arrays(module(**inputs)), oracle.run(None, inputs))
-        for inputs in calls
-    )
-    del oracle
+    error = worst_error(name, module, calls)
 
     contenders = [partial(session_of(path).run, None, calls[0]), partial(module, **calls[0])]
     times: list[list[float]] = [[], []]

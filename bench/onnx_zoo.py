@@ -17,6 +17,9 @@ from common import TARGET, Array, Arrays
 FOLDER = TARGET / "onnx-models"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
+# Where activations are quantised at each call, a last bit flips a code, and that flips others in the
+# next layer. Two right answers end as far apart as each is from the float model's.
+FLIPPED = 0.1
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Model:
     # Of the relative L2 error against ONNX Runtime.
     tolerance: float = 1e-4
     is_quantised: bool = False
+    # A tensor that rounding errors decide. What follows is checked from ONNX Runtime's value of it.
+    chaotic: str | None = None
 
 
 def path_of(name: str) -> Path:
@@ -137,15 +142,33 @@ def sentences() -> list[Arrays]:
 
 
 def decoding() -> list[Arrays]:
+    """Each cache is what the model makes of a prompt."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path_of("smollm2-f32"))
+    names = [port.name for port in session.get_outputs()][1:]
+    pasts = [name.replace("present", "past_key_values") for name in names]
+
     def call(past: int, new: int) -> Arrays:
-        names = (f"past_key_values.{n}.{kind}" for n in range(30) for kind in ("key", "value"))
+        cache = session.run(names, call(0, past)) if past else [noise(1, 3, 0, 64)] * len(names)
         return {
-            "input_ids": tokens(10, 40000, 1, new),
+            "input_ids": tokens(10, 4000, 1, new),
             "attention_mask": np.ones((1, past + new), np.int64),
-            **{name: noise(1, 3, past, 64) for name in names},
+            **dict(zip(pasts, cache, strict=True)),
         }
 
     return [call(200, 1), call(0, 19), call(7, 1)]
+
+
+def pages() -> list[Arrays]:
+    """Lines of black marks on white. In noise a detector finds nothing to compare."""
+
+    def page(batch: int, height: int, width: int) -> Arrays:
+        marks = (noise(batch, 1, height // 4, width // 2) > 0.5).repeat(4, 2).repeat(2, 3)
+        is_in_line = np.arange(height)[:, None] % 48 >= 28
+        return {"x": np.float32(np.where(marks & is_in_line, -1, 1)).repeat(3, 1)}
+
+    return [page(1, 640, 480), page(2, 96, 160)]
 
 
 def audio() -> list[Arrays]:
@@ -169,24 +192,27 @@ def piper_phonemes() -> list[Arrays]:
 
 
 def kokoro_tokens() -> list[Arrays]:
-    voice = {"style": noise(1, 256) / 10, "speed": np.ones(1, np.float32)}
+    voice = {"style": noise(1, 256) / 50, "speed": np.ones(1, np.float32)}
     return [{"input_ids": tokens(1, 170, 1, n), **voice} for n in (20, 7)]
 
 
 MODELS = {
     "minilm": Model(partial(from_hub, MINILM, "onnx/model.onnx"), sentences),
     "minilm-int8": Model(
-        partial(from_hub, MINILM, "onnx/model_quantized.onnx"), sentences, is_quantised=True
+        partial(from_hub, MINILM, "onnx/model_quantized.onnx"),
+        sentences,
+        FLIPPED,
+        is_quantised=True,
     ),
     "minilm-optimised": Model(optimised_minilm, sentences),
     "resnet18-qdq": Model(
-        quantised_resnet, images("x", (1, 3, 224, 224), (2, 3, 224, 224)), is_quantised=True
+        quantised_resnet, images("x", (1, 3, 224, 224), (2, 3, 224, 224)), 2e-2, is_quantised=True
     ),
     "smollm2-f32": Model(partial(genai_smollm, "fp32"), decoding),
-    "smollm2-int4": Model(partial(genai_smollm, "int4"), decoding, is_quantised=True),
+    "smollm2-int4": Model(partial(genai_smollm, "int4"), decoding, FLIPPED, is_quantised=True),
     "ppocr-detector": Model(
         partial(from_wheel, RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx"),
-        images("x", (1, 3, 640, 480), (2, 3, 96, 160)),
+        pages,
     ),
     "ppocr-recogniser": Model(
         partial(from_wheel, RAPIDOCR, "rapidocr_onnxruntime/models/ch_PP-OCRv4_rec_infer.onnx"),
@@ -205,7 +231,11 @@ MODELS = {
         piper_phonemes,
     ),
     "kokoro": Model(
-        partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), kokoro_tokens
+        partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+        kokoro_tokens,
+        1e-3,
+        # A spectrum with its phases. Most of its bins are zero but for rounding.
+        chaotic="/decoder/decoder/generator/Concat_3_output_0",
     ),
     "inception-v1": Model(
         partial(with_random_weights, "inception_v1"), images("data_0", (1, 3, 224, 224))

@@ -14,7 +14,7 @@ use opweld_ir::kernel::Kernel;
 
 pub use cranelift::clif;
 pub use llvm::llvm_ir;
-pub use parallel::in_parallel;
+pub use parallel::{each_in_parallel, in_parallel};
 
 /// Kernels, and the sections in them, start on cache lines.
 const ALIGNMENT: usize = 64;

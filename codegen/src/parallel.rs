@@ -2,6 +2,7 @@
 
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use opweld_ir::{Cancellation, checkpoint};
 
@@ -31,4 +32,13 @@ pub fn in_parallel<I: Sync, T: Send>(items: &[I], map: impl Fn(&I) -> T + Sync) 
     checkpoint();
     results.sort_by_key(|(index, _)| *index);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// The same for items that are used up, so that each is freed as soon as it is done.
+pub fn each_in_parallel<I: Send, T: Send>(items: Vec<I>, map: impl Fn(I) -> T + Sync) -> Vec<T> {
+    let items: Vec<_> = items.into_iter().map(|item| Mutex::new(Some(item))).collect();
+    in_parallel(&items, |item| {
+        let item = item.lock().unwrap_or_else(PoisonError::into_inner).take();
+        map(item.expect("each is taken once"))
+    })
 }

@@ -1,13 +1,14 @@
 //! The whole compiler, stage by stage.
 
 use itertools::{Itertools, izip};
+use opweld_codegen::{Backend, each_in_parallel};
 use opweld_ir::{DType, Graph, GraphError, Tensor};
 use opweld_runtime::plan::{Fallback, Flow, Manifest, Program, Routine};
 use opweld_runtime::{Artifact, Module, Target};
 
 use crate::analysis::sizes::sizes_or_hints;
-use crate::assemble::Blobs;
 use crate::assemble::flow::routine;
+use crate::assemble::{Blobs, renumber_blobs};
 use crate::error::Error;
 use crate::fuse::fuse;
 use crate::options::Options;
@@ -28,7 +29,6 @@ use crate::passes::unserved::expand_unserved;
 use crate::passes::usual::Usual;
 use crate::schedule::{FastMath, Scheduled, expand_unserved_attention};
 use crate::target::Machine;
-use opweld_codegen::Backend;
 
 /// From a graph to kernels in the kernel IR, for the first target.
 pub(crate) fn lower(graph: &Graph, options: &Options) -> Result<(Scheduled, Policies), Error> {
@@ -122,9 +122,23 @@ fn manifest_of_parts(
     let mut whole = Manifest::new(flow.name(), flow.signature(), Vec::new());
     let main = routine(&flow);
     drop(flow);
-    let compiled =
-        pieces.into_iter().map(|piece| manifest(piece.graph, &piece.options, tune, blobs));
-    let mut parts: Vec<_> = compiled.try_collect()?;
+    let compile = |piece: Piece| {
+        let mut own = Blobs::default();
+        manifest(piece.graph, &piece.options, tune, &mut own).map(|part| (part, own))
+    };
+    // The tuner needs the cores to itself.
+    let compiled = if options.tuning.is_some() {
+        pieces.into_iter().map(compile).collect()
+    } else {
+        each_in_parallel(pieces, compile)
+    };
+    let mut parts = Vec::new();
+    for result in compiled {
+        let (mut part, own) = result?;
+        let numbers = own.into_iter().map(|blob| blobs.insert_full(blob).0).collect_vec();
+        part.programs.iter_mut().for_each(|program| renumber_blobs(program, &numbers));
+        parts.push(part);
+    }
     if let Routine::Part(_) = main {
         return Ok(parts.remove(0));
     }

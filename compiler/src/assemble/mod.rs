@@ -14,6 +14,7 @@ use opweld_ir::{DType, Graph, Size, Tensor};
 use opweld_runtime::plan::{Launch, Place, Program};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+pub(crate) use weights::renumber_blobs;
 pub(crate) use work::{stage_cost, stage_work};
 
 use crate::analysis::values::constant;

@@ -1,10 +1,7 @@
 //! Packs a program's weights. That comes last, when the graph can be let go, so that each weight is
 //! freed as soon as its packed copy is made.
 
-use std::sync::{Mutex, PoisonError};
-
-use itertools::Itertools;
-use opweld_codegen::in_parallel;
+use opweld_codegen::each_in_parallel;
 use opweld_ir::Tensor;
 use opweld_runtime::plan::{Place, Program};
 
@@ -28,22 +25,26 @@ impl Unpacked {
     /// Adds the code and the weights to `blobs`.
     pub fn pack(self, blobs: &mut Blobs) -> Result<Program, Error> {
         let Self { mut program, sources } = self;
-        let sources = sources.into_iter().map(|source| Mutex::new(Some(source))).collect_vec();
-        let tensors = in_parallel(&sources, |source| {
-            let source = source.lock().unwrap_or_else(PoisonError::into_inner).take();
-            source.expect("each is taken once").into_tensor()
-        });
+        let tensors = each_in_parallel(sources, Source::into_tensor);
         let mut numbers = Vec::new();
         for tensor in tensors {
             numbers.push(blobs.insert_full(tensor?).0);
         }
-        program.code = numbers[program.code];
-        for place in program.launches.iter_mut().flat_map(|launch| &mut launch.buffers) {
-            if let Place::Blob(number) = place {
-                *number = numbers[*number];
-            }
-        }
+        renumber_blobs(&mut program, &numbers);
         Ok(program)
+    }
+}
+
+/// Blob `n` becomes `numbers[n]`.
+pub(crate) fn renumber_blobs(program: &mut Program, numbers: &[usize]) {
+    program.code = numbers[program.code];
+    for place in program.launches.iter_mut().flat_map(|launch| &mut launch.buffers) {
+        if let Place::Blob(number) = place {
+            *number = numbers[*number];
+        }
+    }
+    if let Some(fallback) = &mut program.fallback {
+        renumber_blobs(&mut fallback.program, numbers);
     }
 }
 

@@ -64,6 +64,10 @@ pub fn call_fenced(
     if module.device() != Device::Cpu {
         return opweld_stand_in::call(module, &Vec::from_iter(inputs));
     }
+    // Its parts lay out their memory as the call goes.
+    if module.artifact().parts().next().is_some() {
+        return Ok(module.run(&Vec::from_iter(inputs))?);
+    }
     let mut call = module.prepare(inputs.iter().map(|input| (input.dtype(), input.shape())))?;
     let copy = |input: &Tensor| Fenced::new(input.bytes().len(), 1, at_end).holding(input.bytes());
     let blank = |len: usize| Fenced::new(len, Buffer::ALIGNMENT, at_end);

@@ -5,6 +5,7 @@ mod attention_gradients;
 mod borrowed;
 mod broadcasts;
 mod calls;
+mod control;
 mod conv_gradients;
 mod convolution;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
@@ -43,6 +44,7 @@ mod resizing;
 mod results;
 mod sizes;
 mod skeletons;
+mod sorting;
 mod stages;
 mod stencils;
 mod transposed;

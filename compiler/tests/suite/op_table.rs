@@ -70,6 +70,11 @@ pub const ELEMENTWISE: &[Case] = &[
     case(ONE, "mul(cast(cast(x, to=f64), to=f32), cast(cast(x, to=i32), to=f32))"),
     case(ONE, "mul(x, cast(sub(iota(len=n), size(of=a)), to=f32))"),
     case(ONE, "mul(x, cast(and(random_bits(cast(iota(len=n), to=u64), 7), 3), to=f32))"),
+    case(ONE, "mul(x, cast(bitcast(cast(iota(len=n), to=i32), to=u32), to=f32))"),
+    case(ONE, "add(expm1(x), add(sinh(x), cosh(x)))"),
+    case(POSITIVE, "add(tan(mul(p, 0.5)), add(asin(sub(p, 1)), mul(acos(sub(p, 1)), 3)))"),
+    case(POSITIVE, "add(asinh(p), add(acosh(add(p, 1)), atanh(sub(p, 1))))"),
+    case("x: f32[a, n], p: f32[n]", "add(atan(x), atan2(x, p))"),
     case(ONE, "relu(x)"),
     case(ONE, "sigmoid(x)"),
     case(ONE, "silu(x)"),
@@ -90,6 +95,7 @@ pub const REDUCTIONS: &[Case] = &[
     case("x: f32[n, a]", "argmin(x, axis=0, last=true)").taking(n_at_least::<1>),
     case(POSITIVE, "cumsum(p)"),
     case("p: f32[n, b]", "cumsum(p, axis=0, reverse=true)"),
+    case("x: f32[n]", "gather(x, argsort(x, axis=0, descending=true))"),
     case(ONE, "softmax(x)"),
     case(THREE_AXES, "softmax(x, axis=1)"),
 ];
@@ -115,6 +121,7 @@ pub const MOVEMENTS: &[Case] = &[
     case(ONE, "window(x, axis=1, len=2, stride=2, dilation=2)").taking(n_at_least::<3>),
     case("x: f32[a, n, 3]", "unwindow(x, axis=1, size=2 * n + 1, stride=2)").taking(n_at_least::<1>),
     case("x: f32[n, b], i: i32[a, c]", "gather(x, i)").taking(n_at_least::<1>),
+    case("x: f32[a, n, b], u: f32[a, 2, b]", "splice(x, u, min(iota(len=a), 1), axis=1)").taking(n_at_least::<3>),
     case(SCATTERED, "scatter(x, i, u, axis=1)").taking(n_at_least::<1>),
     case("x: f32[n, a], i: i64[c], u: f32[a]", "scatter(x, i, u, update=add)").taking(n_at_least::<1>),
     case("x: f32[a, n], i: i64[c], p: f32[a, c]", "scatter(x, i, p, axis=1, update=mul)").taking(n_at_least::<1>),
@@ -227,6 +234,10 @@ pub fn inputs_at(graph: &Graph, changed: &[(&str, usize)]) -> Vec<Tensor> {
 #[test]
 fn the_table_has_every_op() {
     let mut missing: BTreeSet<_> = Op::names().collect();
+    // These have no gradients, and `control.rs` tests them.
+    for name in ["bind_size", "call", "call_number", "if", "loop", "result_of"] {
+        missing.remove(name);
+    }
     for case in true_to_their_values().chain(MARKS) {
         let graph = case.graph(DType::F32);
         let live = graph.liveness();

@@ -22,6 +22,8 @@ pub(crate) struct Setting {
     pub is_random: bool,
     /// How many nodes have been translated.
     pub translated: Cell<usize>,
+    /// See [`Inputs::in_branch`](crate::inputs::Inputs::in_branch).
+    pub in_branch: HashMap<String, Size>,
 }
 
 pub(crate) struct Builder {

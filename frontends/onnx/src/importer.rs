@@ -44,11 +44,16 @@ impl<'m> Importer<'m> {
     fn translate(&self, bound: &BTreeMap<&str, &Tensor>) -> Result<Graph, Error> {
         let name = if self.graph.name.is_empty() { "main" } else { &self.graph.name };
         let is_random = self.graph.all_nodes().into_iter().any(ops::is_random);
-        let setting = Setting { opset: self.opset, is_random, translated: 0.into() };
+        let fixed = self.fixed_sizes(bound);
+        let fix = |size: &Size| size.substitute(&|symbol| fixed.get(symbol).cloned());
+        let in_branch =
+            self.inputs.in_branch.iter().map(|(own, size)| (own.clone(), fix(size))).collect();
+        let setting = Setting { opset: self.opset, is_random, translated: 0.into(), in_branch };
         let mut g = Builder::new(Graph::new(name), Rc::new(setting));
         g.offered.clone_from(&self.offered);
         let mut scope = Scope::default();
-        for (name, ty) in self.fixed_inputs(bound) {
+        for &(name, ref ty) in &self.inputs.types {
+            let ty = Type::new(ty.dtype, ty.shape.iter().map(fix));
             g.graph.label(name);
             let value = match bound.get(name) {
                 None => g.graph.input(name, ty),
@@ -75,18 +80,15 @@ impl<'m> Importer<'m> {
         Ok(graph)
     }
 
-    fn fixed_inputs(&self, bound: &BTreeMap<&str, &Tensor>) -> Vec<(&'m str, Type)> {
-        let Inputs { types, sizes } = &self.inputs;
+    fn fixed_sizes(&self, bound: &BTreeMap<&str, &Tensor>) -> HashMap<&str, Size> {
+        let Inputs { types, sizes, .. } = &self.inputs;
         let given = types.iter().filter_map(|(name, ty)| Some((ty, bound.get(name)?)));
         let implied = given.flat_map(|(ty, tensor)| ty.shape.iter().zip(tensor.shape()));
-        let fixed: HashMap<_, _> = implied
+        implied
             .filter_map(|(size, n)| Some((size.as_symbol()?, n)))
             .chain(sizes.iter().map(|(name, n)| (name.as_str(), n)))
             .map(|(name, &n)| (name, Size::from(i64::try_from(n).unwrap_or(i64::MAX))))
-            .collect();
-        let fix = |size: &Size| size.substitute(&|symbol| fixed.get(symbol).cloned());
-        let inputs = types.iter();
-        inputs.map(|(name, ty)| (*name, Type::new(ty.dtype, ty.shape.iter().map(fix)))).collect()
+            .collect()
     }
 }
 

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use opweld_ir::{Size, Type};
 
 use crate::importer::unusable;
-use crate::{Error, Options, proto, tensors};
+use crate::{Error, Options, order, proto, tensors};
 
 /// Names that exporters give to every axis whose size they do not know.
 const PLACEHOLDERS: &[&str] =
@@ -32,6 +32,8 @@ pub(crate) struct Inputs<'m> {
     pub types: Vec<(&'m str, Type)>,
     /// The symbols that the options fix.
     pub sizes: BTreeMap<String, usize>,
+    /// For the symbols of inputs that one branch reads, the size that they must have if it is taken.
+    pub in_branch: HashMap<String, Size>,
 }
 
 impl<'m> Inputs<'m> {
@@ -57,8 +59,9 @@ impl<'m> Inputs<'m> {
             };
             types.push((input.name.as_str(), ty.map_err(|why| unusable(&input.name, why))?));
         }
+        let in_branch = symbols.set_branches_apart(graph, &mut types);
         let sizes = symbols.fixed(&options.sizes, &types)?;
-        Ok(Self { types, sizes })
+        Ok(Self { types, sizes, in_branch })
     }
 }
 
@@ -91,14 +94,55 @@ impl<'m> Symbols<'m> {
         Ok(Type::new(tensors::dtype(ty.elem_type.into())?, sizes))
     }
 
-    fn fresh(&mut self, input: &str, axis: usize, placeholder: &'m str) -> Size {
+    fn unused(&mut self, input: &str, axis: usize) -> String {
         let mut name = format!("{input}_{axis}");
         while !self.taken.insert(name.clone()) {
             name.push('_');
         }
+        name
+    }
+
+    fn fresh(&mut self, input: &str, axis: usize, placeholder: &'m str) -> Size {
+        let name = self.unused(input, axis);
         let symbol = Size::symbol(&name);
         self.by_placeholder.entry(placeholder).or_default().push(name);
         symbol
+    }
+
+    /// While the other branch is taken, an input that only one reads may be a dummy of any size, as a
+    /// merged decoder's first cache is. So it shares no symbol with inputs outside its branch.
+    fn set_branches_apart(
+        &mut self,
+        graph: &proto::Graph,
+        inputs: &mut [(&str, Type)],
+    ) -> HashMap<String, Size> {
+        let branches = only_branches(graph);
+        let mut owners = HashMap::new();
+        // Those that are always read come first, and so keep their names.
+        for (name, ty) in inputs.iter().sorted_by_key(|(name, _)| branches.get(name)) {
+            for symbol in ty.shape.iter().filter_map(Size::as_symbol) {
+                owners.entry(symbol.to_owned()).or_insert(branches.get(name));
+            }
+        }
+        let mut renamed = HashMap::new();
+        let mut in_branch = HashMap::new();
+        for (name, ty) in inputs {
+            let branch = branches.get(name);
+            for (axis, size) in ty.shape.iter_mut().enumerate() {
+                let Some(symbol) = size.as_symbol().filter(|&symbol| owners[symbol] != branch)
+                else {
+                    continue;
+                };
+                let own = renamed
+                    .entry((symbol.to_owned(), branch))
+                    .or_insert_with(|| self.unused(name, axis));
+                if owners[symbol].is_none() {
+                    in_branch.insert(own.clone(), size.clone());
+                }
+                *size = Size::symbol(own);
+            }
+        }
+        in_branch
     }
 
     /// The size of each symbol that `given` fixes. A placeholder fixes all the axes that have it.
@@ -123,6 +167,24 @@ impl<'m> Symbols<'m> {
         }
         Ok(fixed)
     }
+}
+
+/// The names that just one branch of an If reads, each with a number for that branch.
+fn only_branches(graph: &proto::Graph) -> HashMap<&str, usize> {
+    let (ifs, others): (Vec<_>, Vec<_>) = graph.node.iter().partition(|node| node.op_type == "If");
+    let branches = ifs.iter().flat_map(|node| node.subgraphs()).enumerate();
+    let in_branches = branches.flat_map(|(number, branch)| {
+        order::free_names(branch).into_iter().map(move |name| (name.as_str(), number))
+    });
+    let mut readers = in_branches.into_group_map();
+    let operands = graph.node.iter().flat_map(|node| &node.input);
+    let in_loops = others.iter().flat_map(|node| node.subgraphs()).flat_map(order::free_names);
+    for name in operands.chain(in_loops).chain(graph.output.iter().map(|port| &port.name)) {
+        readers.remove(name.as_str());
+    }
+    let only =
+        |(name, readers): (_, Vec<_>)| Some((name, readers.into_iter().all_equal_value().ok()?));
+    readers.into_iter().filter_map(only).collect()
 }
 
 fn shape(input: &proto::ValueInfo) -> Option<&proto::Shape> {

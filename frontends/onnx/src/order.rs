@@ -74,3 +74,17 @@ fn first_cycle(graph: &DiGraph<&proto::Node, ()>) -> Option<Vec<NodeIndex>> {
     cycle.sort();
     Some(cycle)
 }
+
+impl proto::Node {
+    pub fn subgraphs(&self) -> impl Iterator<Item = &proto::Graph> {
+        self.attribute.iter().filter_map(|attribute| attribute.g.as_ref())
+    }
+}
+
+impl proto::Graph {
+    /// Those of its subgraphs too.
+    pub fn all_nodes(&self) -> Vec<&proto::Node> {
+        let nested = self.node.iter().flat_map(proto::Node::subgraphs).flat_map(Self::all_nodes);
+        self.node.iter().chain(nested).collect()
+    }
+}

@@ -78,20 +78,6 @@ pub struct Node {
     pub overload: String,
 }
 
-impl Node {
-    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
-        self.attribute.iter().filter_map(|attribute| attribute.g.as_ref())
-    }
-}
-
-impl Graph {
-    /// Those of its subgraphs too.
-    pub fn all_nodes(&self) -> Vec<&Node> {
-        let nested = self.node.iter().flat_map(Node::subgraphs).flat_map(Self::all_nodes);
-        self.node.iter().chain(nested).collect()
-    }
-}
-
 #[derive(Clone, Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]

@@ -120,7 +120,15 @@ impl Nested {
             self.g.graph.constant(tensor)
         } else {
             self.operands.push(value);
-            self.input(&node.name, node.ty)
+            let mut input = self.input(&node.name, node.ty.clone());
+            for (axis, size) in node.ty.shape.iter().enumerate() {
+                if let Some(shared) =
+                    size.as_symbol().and_then(|own| outer.setting.in_branch.get(own))
+                {
+                    input = self.g.resize(input, axis, shared)?;
+                }
+            }
+            input
         };
         outer.narrow(value).map_or(Ok(inner), |narrow| self.g.mark_narrow(inner, narrow))
     }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use itertools::Itertools;
 use opweld::{DType, GraphError, Op, Size, Tensor, Type, Value};
+use opweld_ir::Loop;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyList, PyString, PyTuple};
 use serde_json::{Value as Json, json};
@@ -89,6 +90,33 @@ impl Graph {
         Ok(self.typed(value))
     }
 
+    fn bind_size(&mut self, count: usize) -> PyResult<Dim> {
+        self.0.bind_size(self.value(count)?).map(Dim).map_err(error)
+    }
+
+    /// An empty graph for a loop's body.
+    fn nested(&mut self, name: &str) -> Self {
+        bind_symbols(&mut self.0);
+        Self(self.0.nested(name))
+    }
+
+    fn add_loop(
+        &mut self,
+        body: &Self,
+        results: Vec<usize>,
+        operands: Vec<usize>,
+        trips: Dim,
+        carried: usize,
+    ) -> PyResult<Vec<Typed>> {
+        let mut graph = body.0.clone();
+        for (number, result) in body.values(&results)?.into_iter().enumerate() {
+            graph.output(&format!("y{number}"), result);
+        }
+        let how = Loop { trips: Some(trips.0), carried, conditional: false };
+        let made = self.0.add_loop(graph, self.values(&operands)?, how).map_err(error)?;
+        Ok(made.into_iter().map(|value| self.typed(value)).collect())
+    }
+
     /// The gradients of `wrt` for the gradient `dy` of `y`, through the nodes that follow all of `wrt`.
     fn gradients(&mut self, y: usize, dy: usize, wrt: Vec<usize>) -> PyResult<Vec<Typed>> {
         let y = self.value(y)?;
@@ -150,9 +178,8 @@ fn bind_symbols(graph: &mut opweld::Graph) {
     let nodes = graph.values().map(|value| graph.node(value));
     let sizes =
         nodes.flat_map(|node| [node.op.sizes(), node.ty.shape.clone()].concat()).collect_vec();
-    let bound = graph.symbols().map(String::from).collect_vec();
     for symbol in sizes.iter().flat_map(Size::symbols).unique() {
-        if !bound.iter().any(|known| known == symbol) {
+        if !graph.has_in_scope(&Size::symbol(symbol)) {
             graph.input(symbol, Type::new(DType::U8, [Size::symbol(symbol), 0.into()]));
         }
     }

@@ -114,7 +114,8 @@ size_t opweld_threads(const struct OpweldModule *module);
 // The results are the same for any number. No other thread may be using the module.
 bool opweld_set_threads(struct OpweldModule *module, size_t threads);
 
-// Sets each output's dtype, rank and shape to what these inputs give. No `data` is used or changed.
+// Sets each output's dtype, rank and shape to what these inputs give. No `data` is used or changed,
+// so it fails if a shape depends on data.
 bool opweld_output_shapes(const struct OpweldModule *module,
                           const struct OpweldTensor *inputs,
                           size_t input_count,
@@ -128,6 +129,17 @@ bool opweld_run(const struct OpweldModule *module,
                 size_t input_count,
                 const struct OpweldTensor *outputs,
                 size_t output_count);
+
+// Like `opweld_run`, for outputs whose shapes may depend on data. It sets each output's type, and
+// its `data` to what `allocate` gives for `context` and a number of bytes, which is never zero. That
+// memory is the caller's, even if the call then fails. Where there is none, `data` is NULL.
+bool opweld_run_allocating(const struct OpweldModule *module,
+                           const struct OpweldTensor *inputs,
+                           size_t input_count,
+                           struct OpweldTensor *outputs,
+                           size_t output_count,
+                           void *(*allocate)(void *context, size_t bytes),
+                           void *context);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -1,4 +1,4 @@
-// Calls the C API well and badly, on the artifact of examples/decode.ow.
+// Calls the C API well and badly, on the artifacts of examples/decode.ow and positives.ow.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,8 +27,28 @@ static OpweldModule *load_from_memory(const char *path) {
     return module;
 }
 
+static void *allocate(void *total, size_t bytes) {
+    *(size_t *)total += bytes;
+    return malloc(bytes);
+}
+
+static void call_with_a_late_shape(const char *path) {
+    OpweldModule *module = opweld_load(path);
+    float x[] = {2, -1, 5};
+    OpweldTensor in = {x, OPWELD_F32, 1, {3}}, out;
+    size_t total = 0;
+    REFUSED(opweld_output_shapes(module, &in, 1, &out, 1), "opweld_run_allocating");
+    EXPECT(opweld_run_allocating(module, &in, 1, &out, 1, allocate, &total));
+    EXPECT(total == 8 && out.shape[0] == 2 && ((float *)out.data)[0] == 5);
+    free(out.data);
+    x[0] = x[2] = 0;
+    EXPECT(opweld_run_allocating(module, &in, 1, &out, 1, allocate, &total));
+    EXPECT(out.shape[0] == 0 && !out.data);
+    opweld_free(module);
+}
+
 int main(int argc, char **argv) {
-    EXPECT(argc == 2 && opweld_abi_version() == OPWELD_ABI_VERSION);
+    EXPECT(argc == 3 && opweld_abi_version() == OPWELD_ABI_VERSION);
     EXPECT(opweld_dtype_bytes(OPWELD_BF16) == 2 && opweld_dtype_bytes(0) == 0);
     REFUSED(opweld_load(NULL), "NULL");
     REFUSED(opweld_load("absent.owa"), "cannot read absent.owa");
@@ -75,5 +95,6 @@ int main(int argc, char **argv) {
 
     opweld_free(module);
     opweld_free(NULL);
+    call_with_a_late_shape(argv[2]);
     puts("the C API passed");
 }

@@ -1,5 +1,6 @@
 //! Makes a valid graph from a seed. Its sizes are numbers, or the symbols `a` and `b`.
 
+mod control;
 mod patterns;
 
 use fastrand::Rng;
@@ -24,12 +25,14 @@ struct Generator {
     dtype: DType,
     values: Vec<Value>,
     is_wild: bool,
+    /// How deep branches and loops may still nest.
+    depth: usize,
 }
 
 impl Generator {
     fn new(seed: u64, dtype: DType, is_wild: bool) -> Self {
         let graph = Graph::new(&format!("seed{seed}"));
-        Self { rng: Rng::with_seed(seed), graph, dtype, values: Vec::new(), is_wild }
+        Self { rng: Rng::with_seed(seed), graph, dtype, values: Vec::new(), is_wild, depth: 0 }
     }
 
     fn pick<T: Clone>(&mut self, items: &[T]) -> T {
@@ -52,8 +55,21 @@ impl Generator {
             Some(shape) if self.rng.bool() => {
                 self.graph.constant(random(&mut self.rng, self.dtype, &shape))
             }
-            _ => self.graph.input(&format!("x{}", self.graph.inputs().len()), ty),
+            _ => self.input(ty),
         }
+    }
+
+    /// It is repeated along the axes whose sizes depend on data.
+    fn input(&mut self, ty: Type) -> Value {
+        let is_early = |size: &Size| size.symbols().iter().all(|own| ["a", "b"].contains(own));
+        let early =
+            ty.shape.iter().map(|size| if is_early(size) { size.clone() } else { 1.into() });
+        let name = format!("x{}", self.graph.inputs().len());
+        let input = self.graph.input(&name, Type::new(ty.dtype, early));
+        if *self.graph.ty(input) == ty {
+            return input;
+        }
+        self.graph.add(Op::Broadcast { shape: ty.shape }, &[input]).expect("it has the same rank")
     }
 
     /// Ops that lose no accuracy on any input, so that every difference is a fault.
@@ -218,6 +234,8 @@ impl Generator {
             };
             let added = if self.is_wild && self.rng.bool() {
                 self.pattern(x)
+            } else if self.depth > 0 && self.rng.u8(..3) == 0 {
+                self.control(x)
             } else {
                 self.op(x).and_then(|(op, args)| self.graph.add(op, &args).ok())
             };
@@ -239,6 +257,11 @@ impl Generator {
 /// In f32, and well conditioned.
 pub fn tame(seed: u64) -> Graph {
     Generator::new(seed, DType::F32, false).finish(4..20)
+}
+
+/// The same with branches, loops, sorts, and sizes that depend on data.
+pub fn flowing(seed: u64) -> Graph {
+    Generator { depth: 2, ..Generator::new(seed, DType::F32, false) }.finish(3..9)
 }
 
 /// In any float type, and half made of patterns, which may round, cancel and branch.

@@ -2,8 +2,8 @@
 
 use std::error::Error;
 
-use cudarc::driver::{CudaContext, DevicePtr};
-use opweld_runtime::{Device, DeviceTensor, Module, Tensor};
+use cudarc::driver::{CudaContext, CudaSlice, DevicePtr};
+use opweld_runtime::{Device, DeviceTensor, Module, RunError, Tensor};
 
 /// As [`Module::run`], but each input and output has an allocation of its own, and exactly its size.
 /// In `run`'s arena, the emulator could see neither an access past a tensor's end nor a result that
@@ -16,36 +16,37 @@ pub fn call(
         return Err("the module is not on a GPU".into());
     };
     let stream = CudaContext::new(ordinal)?.default_stream();
-    let at = |tensor, address| {
-        let tensor: &Tensor = tensor;
-        DeviceTensor { device, address, dtype: tensor.dtype(), shape: tensor.shape() }
+    let address = |memory: &Option<CudaSlice<u8>>| {
+        memory.as_ref().map_or(0, |bytes| bytes.device_ptr(&stream).0)
     };
-    let shapes = module.output_shapes(&Vec::from_iter(inputs.iter().map(|input| at(input, 0))))?;
-    let ports = module.signature().outputs().iter().zip(shapes);
-    let blanks: Vec<_> = ports
-        .map(|(port, shape)| Tensor::zeros(port.ty.dtype, &shape))
-        .collect::<Result<_, _>>()?;
 
-    let mut memory = Vec::new();
-    let mut tensors = Vec::new();
-    for (index, tensor) in inputs.iter().copied().chain(&blanks).enumerate() {
-        let allocation = match tensor.bytes() {
-            [] => None,
-            bytes if index < inputs.len() => Some(stream.clone_htod(bytes)?),
-            // SAFETY: the emulator refuses to read what has not been written.
-            bytes => Some(unsafe { stream.alloc::<u8>(bytes.len()) }?),
-        };
-        tensors
-            .push(at(tensor, allocation.as_ref().map_or(0, |bytes| bytes.device_ptr(&stream).0)));
-        memory.push(allocation);
+    let mut copies = Vec::new();
+    let mut sources = Vec::new();
+    for input in inputs {
+        let bytes = Some(input.bytes()).filter(|bytes| !bytes.is_empty());
+        let copy = bytes.map(|bytes| stream.clone_htod(bytes)).transpose()?;
+        let (dtype, shape) = (input.dtype(), input.shape());
+        sources.push(DeviceTensor { device, address: address(&copy), dtype, shape });
+        copies.push(copy);
     }
-    let (sources, results) = tensors.split_at(inputs.len());
+
+    let mut results = Vec::new();
+    let allocate = |position: usize, shape: &[usize]| {
+        let blank = Tensor::zeros(module.signature().outputs()[position].ty.dtype, shape)?;
+        let len = Some(blank.bytes().len()).filter(|&len| len > 0);
+        // SAFETY: the emulator refuses to read what has not been written.
+        let memory = len.map(|len| unsafe { stream.alloc::<u8>(len) }).transpose();
+        let memory = memory.map_err(|error| RunError::Device(error.to_string()))?;
+        let start = address(&memory);
+        results.push((blank, memory));
+        Ok(start)
+    };
     // SAFETY: each tensor has its memory until the end of this function.
-    unsafe { module.enqueue(sources, results, 0) }?;
+    unsafe { module.enqueue_allocating(&sources, 0, allocate) }?;
     module.synchronize()?;
 
-    let outputs = blanks.iter().zip(&memory[inputs.len()..]).map(|(blank, allocation)| {
-        let bytes = allocation.as_ref().map(|bytes| stream.clone_dtoh(bytes)).transpose()?;
+    let outputs = results.iter().map(|(blank, memory)| {
+        let bytes = memory.as_ref().map(|bytes| stream.clone_dtoh(bytes)).transpose()?;
         Ok(Tensor::from_bytes(blank.dtype(), blank.shape(), bytes.unwrap_or_default())?)
     });
     outputs.collect()

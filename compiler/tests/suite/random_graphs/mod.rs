@@ -26,17 +26,23 @@ fn seeds(usual: Range<u64>) -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
+fn check_well_conditioned(graph: &Graph) {
+    let reread = parse(&graph.to_string());
+    assert_eq!(Graph::from_json(&reread.to_json()).unwrap().to_string(), reread.to_string());
+    let compiled = modules(graph);
+    for sizes in [[1, 1], [3, 19], [17, 2]] {
+        compare(&reread, &compiled, &inputs(graph, &sizes));
+    }
+}
+
 #[test]
 fn tame_graphs_agree_with_the_interpreter() {
-    for seed in seeds(0..60) {
-        let graph = generate::tame(seed);
-        let reread = parse(&graph.to_string());
-        assert_eq!(Graph::from_json(&reread.to_json()).unwrap().to_string(), reread.to_string());
-        let compiled = modules(&graph);
-        for sizes in [[1, 1], [3, 19], [17, 2]] {
-            compare(&reread, &compiled, &inputs(&graph, &sizes));
-        }
-    }
+    seeds(0..60).for_each(|seed| check_well_conditioned(&generate::tame(seed)));
+}
+
+#[test]
+fn flowing_graphs_agree_with_the_interpreter() {
+    seeds(0..20).for_each(|seed| check_well_conditioned(&generate::flowing(seed)));
 }
 
 #[test]

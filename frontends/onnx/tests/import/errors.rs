@@ -11,8 +11,13 @@ fn messages_name_the_node_and_the_problem() {
     let cases = [
         (
             18,
-            "a = Resize x x; b = Resize a x; c = com.acme::Relu b; y = TopK c",
-            "the model uses ops that opweld cannot import: Resize (node `Resize_a`), TopK (node `TopK_y`), com.acme::Relu (node `Relu_c`); export it without them",
+            "a = Shuffle x x; b = Shuffle a x; y = com.acme::Relu b",
+            "the model uses ops that opweld cannot import: Shuffle (node `Shuffle_a`), com.acme::Relu (node `Relu_y`); export it without them",
+        ),
+        (
+            18,
+            "y = ai.onnx.ml::TreeEnsemble x",
+            "the model uses ops that opweld cannot import: ai.onnx.ml::TreeEnsemble (node `TreeEnsemble_y`); opweld compiles networks, and not trees, support vector machines or ops on strings, so run those in ONNX Runtime",
         ),
         (
             99,
@@ -21,13 +26,13 @@ fn messages_name_the_node_and_the_problem() {
         ),
         (
             18,
-            "s: i64[2]; y = Reshape x s",
-            "Reshape node `Reshape_y`: the value of input `s` decides a shape; pass `s` with --inputs",
+            "a: i64[1]; y = Unsqueeze x a",
+            "Unsqueeze node `Unsqueeze_y`: the value of input `a` decides an axis or a rank; pass `a` with --inputs",
         ),
         (
             18,
-            "s = Shape x; f = Cast s to=1; r = Sqrt f; t = Cast r to=7; y = Reshape x t",
-            "Reshape node `Reshape_y`: a shape cannot be worked out from symbolic sizes; fix them with --dim n=N",
+            "y = Squeeze x",
+            "Squeeze node `Squeeze_y`: a shape cannot be worked out from symbolic sizes; fix them with --dim n=N",
         ),
         (
             18,
@@ -77,7 +82,7 @@ fn messages_name_the_node_and_the_problem() {
         (
             18,
             "s: string[1]; y = Relu x",
-            "tensor `s`: expected bools, integers of 8 to 64 bits or floats of 16 to 64 bits, but found strings (ONNX type 8)",
+            "tensor `s`: expected bools, integers of 8 to 64 bits or floats of 8 to 64 bits, but found strings (ONNX type 8)",
         ),
     ];
     for (opset, program, message) in cases {

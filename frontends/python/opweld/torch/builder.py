@@ -231,6 +231,35 @@ class Builder:
     def iota(self, length: Dim) -> Value:
         return self.add("iota", len=length)
 
+    def bind_size(self, count: Value) -> Dim:
+        """A size that each call takes from an int64 scalar."""
+        return self.graph.bind_size(count.index)
+
+    def loop(
+        self,
+        trips: Dim,
+        carried: Sequence[Value],
+        fixed: Sequence[Value],
+        body: Callable[..., Sequence[Value]],
+    ) -> list[Value]:
+        """The last carried values, and then the body's further results, stacked.
+
+        `body` takes the trip's number, the carried values and the fixed ones.
+        """
+        inner = Builder("body")
+        inner.graph = self.graph.nested("body")
+        operands = [*carried, *fixed]
+        types = [Type(torch.int64, ()), *(Type(x.dtype, x.shape) for x in operands)]
+        results = body(*(inner.input(f"x{number}", ty) for number, ty in enumerate(types)))
+        made = self.graph.add_loop(
+            inner.graph,
+            [result.index for result in results],
+            [operand.index for operand in operands],
+            trips,
+            len(carried),
+        )
+        return [Value(self, typed) for typed in made]
+
     def gradients(self, f: Callable[..., Value], args: Sequence[Value], dy: Value) -> list[Value]:
         """The gradients of `f`'s arguments by opweld's own rules, for that of its result."""
         # Nodes of their own keep arguments apart that are the same value.

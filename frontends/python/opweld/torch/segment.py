@@ -25,6 +25,11 @@ def is_view(node: fx.Node) -> bool:
     return node.target in VIEWS and serves(node.args[0].meta["val"])
 
 
+def is_sized_by_data(node: fx.Node) -> bool:
+    """Whether it makes a tensor with a size that nothing before it gives."""
+    return bool(node.meta.get("unbacked_bindings")) and isinstance(node.meta["val"], torch.Tensor)
+
+
 class Segment:
     def __init__(
         self, name: str, symbols: Symbols, constant: Callable[[fx.Node], torch.Tensor | None]
@@ -59,15 +64,17 @@ class Segment:
             return self.value(node.args[0])[node.args[1]]
         if node.target not in LOWERINGS:
             raise UnsupportedError("")
-        example = node.meta.get("val")
+        example = None if is_sized_by_data(node) else node.meta.get("val")
         several = isinstance(example, list | tuple)
-        examples = example if several else [example]
+        examples = list(example or ()) if several else [example]
         types = [self._type(x) if isinstance(x, torch.Tensor) else None for x in examples]
         args = [self._argument(arg) for arg in operands(node).values()]
         self.g.graph.label(node.name)
         self.g.graph.precision(policies.of(node))
         self.g.results, self.g.device = types, self.device or self.g.device
         results = LOWERINGS[node.target](self.g, *args)
+        if example is None:
+            return results
         if not several:
             return _conformed(results, self.g.result)
         made: list[Value | None] = [None] * len(types)

@@ -15,12 +15,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Error
-from . import fallback, layout, release
+from . import control, fallback, layout, release
 from .builder import UnsupportedError, inverse
 from .layout import memory_order
 from .ops import LOWERINGS
 from .runner import Runner, Settings, serves
-from .segment import Segment, is_view
+from .segment import Segment, is_sized_by_data, is_view
 from .symbols import SYMBOLIC, Symbols
 
 aten = torch.ops.aten
@@ -130,6 +130,9 @@ class _Translator:
                 if must_wait or self.needs_segment(node):
                     self.flush()
                 self.copy(node)
+            elif is_sized_by_data(node):
+                # Python reads the size off the result, for the segments that follow.
+                self.flush()
         return self.graph
 
     def constant(self, node: fx.Node) -> torch.Tensor | None:
@@ -161,6 +164,9 @@ class _Translator:
             if target is operator.getitem and node.args[0] in segment.computed:
                 segment.add(node)
                 return True
+            if target in control.OPS:
+                self.lower_control(node)
+                return True
             if target in _CHORES or getattr(target, "is_view", False):
                 return False
             segment.add(node)
@@ -169,6 +175,16 @@ class _Translator:
             fallback.report(self.settings, str(target), str(error))
             return False
         return True
+
+    def lower_control(self, node: fx.Node) -> None:
+        """Each of its graphs is translated apart, and Python chooses among them."""
+        self.flush()
+        graphs = [arg for arg in node.all_input_nodes if control.is_graph(self.module, arg)]
+        modules = [getattr(self.module, graph.target) for graph in graphs]
+        functions = [translate(module, self.settings, {}) for module in modules]
+        operands = fx.node.map_arg([arg for arg in node.args if arg not in graphs], self.python)
+        function = control.OPS[node.target](*functions)
+        self.new[node] = self.graph.call_function(function, tuple(operands))
 
     def lower_update(self, node: fx.Node) -> bool:
         tensor, source = node.args[:2]
@@ -246,6 +262,8 @@ class _Translator:
         order = memory_order(example)
         if order != sorted(order):
             output = call(layout.permute_in_place, (output, inverse(order)))
+        if is_sized_by_data(node):
+            self.symbols.learn(output, example)
         starts_storage = statically_known_true(example.storage_offset() == 0)
         if not _shows_layout(node) or (starts_storage and layout.has_dense_strides(example)):
             return output

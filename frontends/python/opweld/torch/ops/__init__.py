@@ -8,8 +8,10 @@ from . import (  # noqa: F401
     norms,
     pointwise,
     products,
+    recurrent,
     reductions,
     sampling,
+    selection,
     transformer,
     windows,
 )

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ..builder import Dim, Operand, Shape, UnsupportedError, Value, inverse, product
-from .elementary import floor_divide
+from .division import floor_divide
+from .selection import coordinates
 from .table import Context, lowers, with_axis
 
 
@@ -45,9 +46,10 @@ class _Indexed:
     """`x[indices]`, as one gather along the indexed axes, brought together and flattened."""
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+        indices = _without_masks(indices)
         given = {axis: index for axis, index in enumerate(indices) if index is not None}
-        if not given or any(map(_is_mask, given.values())):
-            raise UnsupportedError("a mask as an index")
+        if not given:
+            raise UnsupportedError("no index")
         axes = list(given)
         # NumPy's rule: indexed axes that are apart go first.
         are_adjacent = axes[-1] - axes[0] + 1 == len(axes)
@@ -60,6 +62,14 @@ class _Indexed:
 
 def _is_mask(index: Value | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(indices: Sequence[Value | None]) -> list[Value | None]:
+    """A mask stands for an index on each of its axes."""
+    spelled: list[Value | None] = []
+    for index in indices:
+        spelled += coordinates(index) if index is not None and _is_mask(index) else [index]
+    return spelled
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
@@ -187,9 +197,8 @@ def scatter_reduce(
 @lowers("masked_scatter")
 def masked_scatter(g: Context, x: Value, mask: Value, source: Value) -> Value:
     shape = g.result.shape
-    if source.count == 0:
-        return x
     mask = mask.broadcast(shape).reshape(product(shape))
-    positions = (mask.to(torch.int64).op("cumsum") - 1).max(0)
-    taken = source.reshape(source.count).op("gather", positions)
+    # Entries outside the mask read a spare first one, since the source may be empty.
+    positions = mask.select(mask.to(torch.int64).op("cumsum"), 0)
+    taken = source.reshape(source.count).pad([(1, 0)]).op("gather", positions)
     return mask.reshape(*shape).select(taken.reshape(*shape), x)

@@ -9,7 +9,7 @@ import torch._inductor.inductor_prims  # It defines `prims::fma`.
 
 from ..._native import Size
 from ..builder import Operand, Value, wide
-from . import elementary
+from . import division
 from .table import Context, lowers
 
 
@@ -41,10 +41,10 @@ for _op in "abs neg sqrt exp log log1p sin cos tanh erf erfc relu sigmoid silu".
     _pointwise(_op, _primitive(_op))
 for _op in ("floor", "ceil", "round"):
     _pointwise(_op, _rounding(_primitive(_op)))
-for _op in "expm1 sinh cosh asin acos atan atan2 asinh acosh atanh floor_divide".split():  # noqa: SIM905
-    _pointwise(_op, getattr(elementary, _op))
-_pointwise("trunc", _rounding(elementary.trunc))
-_pointwise("tan", lambda x: x.op("sin") / x.op("cos"))
+for _op in "expm1 sinh cosh tan asin acos atan atan2 asinh acosh atanh".split():  # noqa: SIM905
+    _pointwise(_op, _primitive(_op))
+_pointwise("floor_divide", division.floor_divide)
+_pointwise("trunc", _rounding(division.trunc))
 _pointwise("log2", lambda x: x.to(torch.float64).op("log") / math.log(2))
 _pointwise("log10", lambda x: x.to(torch.float64).op("log") / math.log(10))
 _pointwise("exp2", lambda x: x.g.elementwise("pow", x.g.operand(2, x.dtype), x))
@@ -58,13 +58,13 @@ _pointwise("div.Tensor div.Scalar true_divide.Tensor", _primitive("div"))
 _pointwise("prims::fma", lambda a, b, c: a * b + c)
 _pointwise("maximum", _primitive("max"))
 _pointwise("minimum", _primitive("min"))
-_pointwise("fmod.Tensor fmod.Scalar", elementary.fmod)
-_pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", elementary.remainder)
+_pointwise("fmod.Tensor fmod.Scalar", division.fmod)
+_pointwise("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", division.remainder)
 _pointwise("leaky_relu", lambda x, slope: (x > 0).select(x, x * slope))
 _pointwise(
     "elu",
     lambda x, alpha, scale, inner: (x > 0).select(
-        x * scale, elementary.expm1(x * inner) * (alpha * scale)
+        x * scale, (x * inner).op("expm1") * (alpha * scale)
     ),
 )
 _pointwise(
@@ -91,11 +91,11 @@ def sub(g: Context, a: Operand, b: Operand, alpha: Operand) -> Value:
 def rounded_quotient(g: Context, a: Operand, b: Operand, mode: str | None) -> Value:
     x, y = promoted(g, a), promoted(g, b)
     if mode == "floor":
-        return elementary.floor_divide(x, y)
+        return division.floor_divide(x, y)
     if mode is None or not x.dtype.is_floating_point:
         return x / y
     # By a tensor, PyTorch's quotient of half floats is itself one.
-    return elementary.trunc(x / y if y.count == 1 else (x / y).to(g.result.dtype))
+    return division.trunc(x / y if y.count == 1 else (x / y).to(g.result.dtype))
 
 
 @lowers("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
