@@ -90,12 +90,16 @@ def quantised_resnet(path: Path) -> None:
         quantization.quantize_static(plain, path, Images(), per_channel=True)
 
 
-def genai_smollm(precision: str, path: Path) -> None:
-    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+def smollm_folder() -> Path:
     from huggingface_hub import snapshot_download
 
     files = ["*.json", "*.txt", "model.safetensors"]
-    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files))
+
+
+def genai_smollm(precision: str, path: Path) -> None:
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+    source = smollm_folder()
     with tempfile.TemporaryDirectory() as cache:
         options = ["-i", source, "-o", path.parent, "-p", precision, "-e", "cpu", "-c", cache]
         common.output_of(*builder, *options)

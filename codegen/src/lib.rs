@@ -64,7 +64,7 @@ impl fmt::Display for Backend {
     }
 }
 
-/// What code is generated for. A kernel that has bf16 products asks for that feature itself.
+/// What code is generated for. A kernel that has dot products asks for their features itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Processor {
     X86_64V3,

@@ -39,10 +39,12 @@ pub use opweld_ir::{
 };
 pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceMemory, DeviceTensor, GpuError, LaunchProfile, Mark,
-    Module, Target,
+    Module, Session, Target,
 };
 pub use passes::gradient::differentiate;
-pub use passes::precision::{OpKind, PrecisionPlan, interpret, is_faster, rounded};
+pub use passes::last::last_position;
+pub use passes::precision::{OpKind, PrecisionPlan, WeightFormat, interpret, is_faster, rounded};
+pub use passes::state::State;
 pub use report::anatomy::{Anatomy, KernelText, LaunchWork, anatomy};
 pub use report::audit::{Audit, Departure, Reference, audit};
 pub use report::explain::{Boundary, ContractionReport, Explanation, GpuKernel, LaunchReport};

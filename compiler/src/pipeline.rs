@@ -19,6 +19,8 @@ use crate::passes::control::{Part, outlined, parts, settled};
 use crate::passes::crop::crop_early;
 use crate::passes::fold::fold;
 use crate::passes::gemv::sum_along_rows;
+use crate::passes::heads::group_heads;
+use crate::passes::integers::{narrow_bytes, take_out_zeros};
 use crate::passes::layout::choose_layouts;
 use crate::passes::precision::{
     Policies, narrow_operands, narrow_weights, plans_of_parts, resolve,
@@ -60,12 +62,15 @@ pub(crate) fn lower_for(
         (fuses, &|graph| fold(&choose_layouts(graph, &machine)?)),
         (fuses, &|graph| rewrite(graph, &machine.rates)),
         (true, &fold),
+        (fuses, &group_heads),
+        (fuses, &|graph| take_out_zeros(graph, &machine)),
         (is_gpu, &|graph| fold(&expand_unserved_attention(graph)?)),
         (true, &|graph| expand_unserved(graph, &machine)),
         (fuses && !is_gpu, &sum_along_rows),
         (fuses, &|graph| split_sums(graph, &machine)),
         (fuses && has_bf16, &narrow_operands),
         (fuses && !is_gpu, &narrow_weights),
+        (fuses, &narrow_bytes),
         (true, &split_long_concats),
         (true, &separate_outputs),
     ];
@@ -84,6 +89,10 @@ pub(crate) type Tuner = fn(Scheduled, &Options) -> Result<Scheduled, Error>;
 /// All the stages, for every target.
 pub(crate) fn artifact(graph: Graph, options: &Options, tune: Tuner) -> Result<Artifact, Error> {
     options.check(&graph)?;
+    if let Some((step, options, state)) = options.for_step(&graph)? {
+        drop(graph);
+        return Ok(artifact(step, &options, tune)?.with_state(Some(state)));
+    }
     let mut blobs = Blobs::default();
     let manifest = if graph.has_control() {
         manifest_of_parts(graph, options, tune, &mut blobs)?
@@ -162,6 +171,9 @@ pub(crate) fn pieces(
     options: &Options,
     inputs: Option<&[Tensor]>,
 ) -> Result<(Graph, Vec<Piece>), Error> {
+    if let Some((step, options, _)) = options.for_step(graph)? {
+        return pieces(&step, &options, None);
+    }
     let flow = if graph.has_control() { outlined(&settled(graph)?)? } else { graph.clone() };
     if !flow.has_control() {
         let inputs = inputs.map(<[_]>::to_vec);
@@ -231,9 +243,7 @@ fn programs_with_fallbacks(
     let mut all = programs(usual.graph, if tunes_usual { options } else { untuned }, tune, blobs)?;
     let fallbacks = programs(graph, if tunes_usual { untuned } else { options }, tune, blobs)?;
     for (first, program) in all.iter_mut().zip(fallbacks) {
-        if program.target == Target::X86_64V4Bf16 {
-            first.target = program.target;
-        }
+        first.target = first.target.at_least(program.target);
         first.fallback =
             Some(Box::new(Fallback { unless_zero: usual.assumptions.clone(), program }));
     }

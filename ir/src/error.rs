@@ -63,6 +63,9 @@ pub enum RunError {
     #[error("the shape of output `{name}` depends on data; use a call that allocates its outputs")]
     #[non_exhaustive]
     LateShape { name: String },
+    /// What was asked does not suit a module's state, or its lack of any.
+    #[error("{0}")]
+    State(String),
     /// The loops of a call have made [`MOST_TRIPS`](crate::MOST_TRIPS) trips.
     #[error(
         "`{node}`: the call's loops have made {} trips, which is the limit; check what should end this one",

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use strum::VariantNames;
 
-/// How the two operands of a product are rounded. Sums are made in f32 under every policy.
+/// How the two operands of a product are rounded. Sums are made in f32, or exactly.
 #[derive(
     Debug,
     Clone,
@@ -41,6 +41,8 @@ pub enum Precision {
     Mxfp8Floor,
     Mxfp8E5m2,
     Mxfp8E5m2Floor,
+    /// To signed bytes: weights with a scale for each output channel, and activations for each block of 32.
+    Int8,
 }
 
 /// A name that is not a policy's.

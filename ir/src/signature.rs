@@ -72,6 +72,23 @@ impl Signature {
         self.divisors.contains(&position)
     }
 
+    /// Without the ports at these positions, and without any condition on sizes.
+    pub fn without(&self, inputs: &[usize], outputs: &[usize]) -> Self {
+        let others = |ports: &[Port], dropped: &[usize]| {
+            Vec::from_iter((0..ports.len()).filter(|position| !dropped.contains(position)))
+        };
+        let kept = others(&self.inputs, inputs);
+        Self {
+            inputs: kept.iter().map(|&position| self.inputs[position].clone()).collect(),
+            outputs: others(&self.outputs, outputs)
+                .into_iter()
+                .map(|position| self.outputs[position].clone())
+                .collect(),
+            conditions: Vec::new(),
+            divisors: kept.iter().positions(|&position| self.is_divisor(position)).collect(),
+        }
+    }
+
     /// Puts tensors that come by name in the order of the inputs.
     pub fn arrange<'t>(&self, named: &[(&str, &'t Tensor)]) -> Result<Vec<&'t Tensor>, RunError> {
         let expected = self.input_names();
@@ -254,8 +271,8 @@ impl Bindings {
         axes.flatten_ok().collect()
     }
 
-    /// False if the rank is wrong.
-    fn learn(&mut self, ty: &Type, shape: &[usize]) -> bool {
+    /// Reads the symbols of `ty` off a shape. False if its rank is wrong.
+    pub fn learn(&mut self, ty: &Type, shape: &[usize]) -> bool {
         let flexible = ty.shape.first().and_then(Size::as_symbol) == Some(Size::ELLIPSIS);
         let sizes = &ty.shape[usize::from(flexible)..];
         let Some(extra) =

@@ -11,7 +11,7 @@ use memmap2::Mmap;
 use opweld_ir::{Signature, Tensor, read_bytes, refuse_lfs_pointer};
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{Flow, Manifest, Place, Program};
+use crate::plan::{Flow, Manifest, Place, Program, Slot, State};
 use crate::{ArtifactError, Target, replace_file};
 
 const MAGIC: &[u8; 8] = b"OPWELD\r\n";
@@ -100,7 +100,17 @@ impl Artifact {
     }
 
     fn is_whole(&self) -> bool {
+        let step = &self.manifest.signature;
+        let exists = |slot: &Slot| {
+            let rank = step.inputs().get(slot.input).map(|port| port.ty.rank());
+            slot.output < step.outputs().len()
+                && rank.is_some_and(|rank| {
+                    slot.growth()
+                        .is_none_or(|own| own.axis < rank && own.length_input < step.inputs().len())
+                })
+        };
         match self.flow() {
+            _ if !self.state().iter().flat_map(|state| &state.slots).all(exists) => false,
             Some(flow) => {
                 !flow.parts.is_empty()
                     && self.parts().all(|part| part.flow().is_none() && part.is_whole())
@@ -111,8 +121,8 @@ impl Artifact {
 
     fn has_all_parts_of(&self, program: &Program) -> bool {
         let exists = |place: &Place| match *place {
-            Place::Input(index) => index < self.signature().inputs().len(),
-            Place::Output(index) => index < self.signature().outputs().len(),
+            Place::Input(index) => index < self.manifest.signature.inputs().len(),
+            Place::Output(index) => index < self.manifest.signature.outputs().len(),
             Place::Blob(index) => index < self.blobs.len(),
             Place::Temporary(index) => index < program.temporaries.len(),
         };
@@ -161,8 +171,20 @@ impl Artifact {
         &self.manifest.name
     }
 
+    /// State is not among its ports.
     pub fn signature(&self) -> &Signature {
-        &self.manifest.signature
+        self.state().map_or(&self.manifest.signature, |state| &state.signature)
+    }
+
+    /// What a [`Session`](crate::Session) keeps of it.
+    pub fn state(&self) -> Option<&State> {
+        self.manifest.state.as_ref()
+    }
+
+    /// With `None`, it is the plain step that its sessions run.
+    pub fn with_state(mut self, state: Option<State>) -> Self {
+        self.manifest.state = state;
+        self
     }
 
     /// Each target that it has code for.

@@ -137,7 +137,19 @@ impl Call<'_> {
         for index in (0..outputs.len()).filter(|&index| !outputs[index].is_fresh) {
             self.check_apart(index, |other| outputs[other].start.addr())?;
         }
-        let watch = Watch { is_interrupted, ..Watch::default() };
+        // SAFETY: the caller's, and the outputs lie apart.
+        unsafe { self.run_watched(Watch { is_interrupted, ..Watch::default() }, inputs, outputs) }
+    }
+
+    /// # Safety
+    ///
+    /// That of [`Call::run`], and the outputs lie apart.
+    pub(crate) unsafe fn run_watched(
+        &mut self,
+        watch: Watch,
+        inputs: &[*const u8],
+        outputs: &[Destination],
+    ) -> Result<(), RunError> {
         if let Some(executable) = self.module.executable(&self.workspace) {
             self.workspace.call_number = self.module.count_call();
             // SAFETY: the caller's.

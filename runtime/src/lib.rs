@@ -21,10 +21,12 @@ mod device;
 mod error;
 mod executable;
 mod flow;
+mod memory;
 mod module;
 pub mod plan;
 mod pool;
 mod replace;
+mod session;
 mod target;
 mod workspace;
 
@@ -37,4 +39,5 @@ pub use module::{LaunchProfile, Module};
 pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
 pub use pool::ThreadProvider;
 pub use replace::replace_file;
+pub use session::{Input, Session};
 pub use target::Target;

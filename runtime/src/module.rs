@@ -13,7 +13,7 @@ use crate::executable::{Executable, Watch};
 use crate::plan::THREADS;
 use crate::pool::{Pool, ThreadProvider};
 use crate::workspace::Workspace;
-use crate::{Artifact, ArtifactError, Device, GpuError, Target, cores, cuda};
+use crate::{Artifact, ArtifactError, Device, GpuError, Session, Target, cores, cuda};
 
 /// A compiled graph that can be called, from any number of threads at once.
 pub struct Module {
@@ -35,6 +35,8 @@ pub(crate) enum Code {
     },
     /// A module for each part of the artifact's flow.
     Parts(Vec<Module>),
+    /// The step that the sessions of an artifact with state run.
+    Step(Box<Module>),
 }
 
 /// What one launch of a call did.
@@ -77,7 +79,9 @@ impl Module {
             Device::Cpu => (cpu_program(&artifact)?, cores::count()),
             Device::Cuda(ordinal) => (gpu_program(&artifact, ordinal)?, 1),
         };
-        let code = if artifact.flow().is_some() {
+        let code = if artifact.state().is_some() {
+            Code::Step(Self::on(artifact.clone().with_state(None), device)?.into())
+        } else if artifact.flow().is_some() {
             Code::Parts(artifact.parts().map(|part| Self::on(part, device)).try_collect()?)
         } else {
             let usual = Executable::load(&artifact, &artifact.programs()[program], device)?;
@@ -106,8 +110,10 @@ impl Module {
     fn configure(&mut self, change: &dyn Fn(&mut Self)) {
         change(self);
         self.idle = Mutex::default();
-        if let Code::Parts(parts) = &mut self.code {
-            parts.iter_mut().for_each(|part| part.configure(change));
+        match &mut self.code {
+            Code::Launches { .. } => {}
+            Code::Parts(parts) => parts.iter_mut().for_each(|part| part.configure(change)),
+            Code::Step(step) => step.configure(change),
         }
     }
 
@@ -119,10 +125,10 @@ impl Module {
     pub fn target(&self) -> Target {
         match &self.code {
             Code::Launches { usual, .. } => usual.program.target,
+            Code::Step(step) => step.target(),
             Code::Parts(parts) => {
                 // A part that has no use for an extension has the plain target.
-                let mut targets = parts.iter().map(Self::target);
-                targets.find(|&target| target == Target::X86_64V4Bf16).unwrap_or(parts[0].target())
+                parts.iter().map(Self::target).fold(parts[0].target(), Target::at_least)
             }
         }
     }
@@ -135,10 +141,16 @@ impl Module {
         self.artifact.signature()
     }
 
-    /// Inputs and outputs are in the signature's order; see [`Signature::arrange`] for names.
+    /// Inputs and outputs are in the signature's order; see [`Signature::arrange`] for names. If the
+    /// module has state, this is the first call of a session that is then dropped.
     pub fn run(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>, RunError> {
         let mut outputs = Vec::new();
         self.run_into(inputs, &mut outputs).map(|()| outputs)
+    }
+
+    /// A sequence of calls that keeps the module's state, which starts empty.
+    pub fn session(&self) -> Result<Session<&Self>, RunError> {
+        Session::new(self)
     }
 
     /// Like [`Module::run`], but writes over those of `outputs` that have the right type and share
@@ -192,6 +204,7 @@ impl Module {
         match &self.code {
             Code::Launches { usual, .. } => usual.gpu.as_ref(),
             Code::Parts(parts) => parts[0].first_gpu(),
+            Code::Step(step) => step.first_gpu(),
         }
     }
 
@@ -202,6 +215,7 @@ impl Module {
                 std::iter::once(usual).chain(fallback.get()).flat_map(|own| &own.gpu).collect()
             }
             Code::Parts(parts) => parts.iter().flat_map(Self::gpus).collect(),
+            Code::Step(step) => step.gpus(),
         }
     }
 
@@ -211,6 +225,13 @@ impl Module {
         outputs: &mut Vec<Tensor>,
         profile: Option<&mut Vec<LaunchProfile>>,
     ) -> Result<(), RunError> {
+        if self.artifact.state().is_some() {
+            let mut session = self.session()?;
+            session.profile = profile.is_some().then(Vec::new);
+            session.run_into(inputs, outputs)?;
+            profile.into_iter().zip(session.profile).for_each(|(to, launches)| *to = launches);
+            return Ok(());
+        }
         let types = inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
         let result = self.prepare(types).and_then(|mut call| {
             let watch = Watch { profile, ..Watch::default() };
@@ -246,6 +267,11 @@ impl Module {
         provider: Option<ThreadProvider>,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<Call<'_>, RunError> {
+        if self.artifact.state().is_some() {
+            return Err(RunError::State(
+                "this module has state, so call it through a session".into(),
+            ));
+        }
         let (workspace, pool) = self.idle().pop().unwrap_or_default();
         let mut call = Call { module: self, workspace, pool, provider };
         call.workspace.flow.results = None;
@@ -299,18 +325,28 @@ impl Module {
         for (index, (port, shape)) in
             self.signature().outputs().iter().zip(&workspace.output_shapes).enumerate()
         {
-            let dtype = port.ty.dtype;
-            match outputs.get_mut(index) {
-                None => outputs.push(Tensor::zeros(dtype, shape)?),
-                Some(old) => {
-                    if old.dtype() != dtype || old.shape() != shape || old.bytes_mut().is_none() {
-                        *old = Tensor::zeros(dtype, shape)?;
-                    }
-                }
-            }
+            provide(outputs, index, port.ty.dtype, shape)?;
         }
         Ok(())
     }
+}
+
+/// Makes the next of `outputs` one of this type that shares its data with no other, and gives its memory.
+pub(crate) fn provide(
+    outputs: &mut Vec<Tensor>,
+    index: usize,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<*mut u8, RunError> {
+    match outputs.get_mut(index) {
+        None => outputs.push(Tensor::zeros(dtype, shape)?),
+        Some(old) => {
+            if old.dtype() != dtype || old.shape() != shape || old.bytes_mut().is_none() {
+                *old = Tensor::zeros(dtype, shape)?;
+            }
+        }
+    }
+    Ok(start_of(&mut outputs[index]))
 }
 
 fn addresses(tensors: &[&Tensor]) -> Vec<*const u8> {

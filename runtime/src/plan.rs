@@ -24,11 +24,56 @@ pub struct Manifest {
     /// In place of programs, if the graph has control flow or sizes that depend on data.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flow: Option<Flow>,
+    /// If there is any, the rest is of one step of a session, whose ports include its buffers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<State>,
+}
+
+/// What a session keeps from call to call.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct State {
+    /// The step's other ports, in their order, which are what a caller sees.
+    pub signature: Signature,
+    pub slots: Vec<Slot>,
+}
+
+/// An input of the step, and the output that is its next value.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Slot {
+    pub input: usize,
+    pub output: usize,
+    pub keeping: Keeping,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Keeping {
+    /// Each step makes it anew.
+    Replaced,
+    /// A step changes a part of it, in place.
+    Updated,
+    /// Likewise, and it has spare capacity, which holds zeros.
+    Grown(Growth),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Growth {
+    pub axis: usize,
+    /// An input of the type `u8[length, 0]`, which tells the step how much is in use.
+    pub length_input: usize,
+    /// How much is after the step.
+    pub after: Size,
+}
+
+impl Slot {
+    pub fn growth(&self) -> Option<&Growth> {
+        if let Keeping::Grown(growth) = &self.keeping { Some(growth) } else { None }
+    }
 }
 
 impl Manifest {
     pub fn new(name: &str, signature: Signature, programs: Vec<Program>) -> Self {
-        Self { name: name.into(), signature, programs, flow: None }
+        Self { name: name.into(), signature, programs, flow: None, state: None }
     }
 }
 

@@ -20,9 +20,15 @@ pub enum Target {
     /// Armv8-A with NEON.
     #[serde(rename = "cpu:aarch64")]
     Aarch64,
-    /// AVX-512 with its bf16 dot product. Code that has no use for that is plain `X86_64V4`.
+    /// AVX-512 with the dot products of bytes and of bf16.
     #[serde(rename = "cpu:x86-64-v4-bf16")]
     X86_64V4Bf16,
+    /// AVX-512 with the dot product of bytes.
+    #[serde(rename = "cpu:x86-64-v4-vnni")]
+    X86_64V4Vnni,
+    /// Armv8-A with the dot product of bytes.
+    #[serde(rename = "cpu:aarch64-dotprod")]
+    Aarch64Dotprod,
     /// NVIDIA's A100, and every later GPU.
     #[serde(rename = "cuda:sm_80")]
     Sm80,
@@ -52,7 +58,14 @@ macro_rules! missing {
 
 impl Target {
     /// Every CPU target, the fastest of each architecture first. Any machine can compile for all.
-    pub const ALL: &[Target] = &[Self::X86_64V4Bf16, Self::X86_64V4, Self::X86_64V3, Self::Aarch64];
+    pub const ALL: &[Target] = &[
+        Self::X86_64V4Bf16,
+        Self::X86_64V4Vnni,
+        Self::X86_64V4,
+        Self::X86_64V3,
+        Self::Aarch64Dotprod,
+        Self::Aarch64,
+    ];
 
     /// Every GPU target, the latest first. Compiling for them takes LLVM, but no GPU or toolkit.
     pub const CUDA: &[Target] = &[Self::Sm120, Self::Sm100, Self::Sm90, Self::Sm89, Self::Sm80];
@@ -78,14 +91,28 @@ impl Target {
             Self::Sm90 => Some(90),
             Self::Sm100 => Some(100),
             Self::Sm120 => Some(120),
-            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Bf16 | Self::Aarch64 => None,
+            _ => None,
         }
+    }
+
+    /// The same without dot products. Code that has no use for them is stored for that.
+    pub fn plain(self) -> Self {
+        match self {
+            Self::X86_64V4Bf16 | Self::X86_64V4Vnni => Self::X86_64V4,
+            Self::Aarch64Dotprod => Self::Aarch64,
+            _ => self,
+        }
+    }
+
+    /// Of two forms of one target, the one that needs more of a CPU.
+    pub fn at_least(self, other: Self) -> Self {
+        Self::ALL.iter().copied().find(|&target| target == self || target == other).unwrap_or(self)
     }
 
     /// Whether it is of this machine's architecture.
     pub(crate) fn is_native(self) -> bool {
-        match self {
-            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Bf16 => cfg!(target_arch = "x86_64"),
+        match self.plain() {
+            Self::X86_64V3 | Self::X86_64V4 => cfg!(target_arch = "x86_64"),
             Self::Aarch64 => cfg!(target_arch = "aarch64"),
             _ => false,
         }
@@ -93,11 +120,15 @@ impl Target {
 
     pub(crate) fn missing_features(self) -> Vec<&'static str> {
         match self {
+            #[cfg(target_arch = "aarch64")]
+            Self::Aarch64Dotprod if !std::arch::is_aarch64_feature_detected!("dotprod") => {
+                vec!["dotprod"]
+            }
             // Rust's own code needs NEON there, so there is nothing to detect.
-            Self::Aarch64 if self.is_native() => vec![],
-            Self::Aarch64 => vec!["the AArch64 instruction set"],
+            Self::Aarch64 | Self::Aarch64Dotprod if self.is_native() => vec![],
+            Self::Aarch64 | Self::Aarch64Dotprod => vec!["the AArch64 instruction set"],
             #[cfg(not(target_arch = "x86_64"))]
-            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Bf16 => {
+            Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Vnni | Self::X86_64V4Bf16 => {
                 vec!["the x86-64 instruction set"]
             }
             #[cfg(target_arch = "x86_64")]
@@ -109,8 +140,12 @@ impl Target {
             ]
             .concat(),
             #[cfg(target_arch = "x86_64")]
+            Self::X86_64V4Vnni => {
+                [Self::X86_64V4.missing_features(), missing!("avx512vnni")].concat()
+            }
+            #[cfg(target_arch = "x86_64")]
             Self::X86_64V4Bf16 => {
-                [Self::X86_64V4.missing_features(), missing!("avx512bf16")].concat()
+                [Self::X86_64V4Vnni.missing_features(), missing!("avx512bf16")].concat()
             }
             _ => vec!["a GPU"],
         }
@@ -123,7 +158,9 @@ impl fmt::Display for Target {
             Self::X86_64V3 => "cpu:x86-64-v3",
             Self::X86_64V4 => "cpu:x86-64-v4",
             Self::X86_64V4Bf16 => "cpu:x86-64-v4-bf16",
+            Self::X86_64V4Vnni => "cpu:x86-64-v4-vnni",
             Self::Aarch64 => "cpu:aarch64",
+            Self::Aarch64Dotprod => "cpu:aarch64-dotprod",
             Self::Sm80 => "cuda:sm_80",
             Self::Sm89 => "cuda:sm_89",
             Self::Sm90 => "cuda:sm_90",

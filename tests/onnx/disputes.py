@@ -35,9 +35,17 @@ def with_exact_softmax(model: Any, inputs: Any) -> Any:
     return ReferenceEvaluator(model, new_ops=[Softmax]).run(None, inputs)
 
 
+def in_double_precision(model: Any, inputs: Any) -> Any:
+    """NumPy's transform in f32 leaves its own rounding errors in the bins that are zero."""
+    wide = {name: np.float64(x) if x.dtype == np.float32 else x for name, x in inputs.items()}
+    return [np.float32(y) for y in ReferenceEvaluator(model).run(None, wide)]
+
+
 DISPUTES: dict[str, Callable[[Any, Any], Any]] = {
     "test_attention_4d_causal_fp16_expanded": with_exact_softmax,
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         without_counting_pads
     ),
+    "test_dft_inverse": in_double_precision,
+    "test_dft_inverse_opset19": in_double_precision,
 }

@@ -222,7 +222,9 @@ impl Translator<'_, '_> {
                 let operands = [a, b, c].map(|x| self.get(x));
                 self.w.fma(operands.each_ref())
             }
-            Instruction::DotPairs(..) => unreachable!("no schedule for Cranelift pairs its terms"),
+            Instruction::Dot(..) => {
+                unreachable!("a schedule for Cranelift spells its dot products out")
+            }
             Instruction::Select(condition, yes, no) => {
                 let [condition, yes, no] = [condition, yes, no].map(|x| self.get(x));
                 self.w.select(&condition, &yes, &no)

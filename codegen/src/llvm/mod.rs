@@ -1,5 +1,6 @@
 //! The LLVM back end.
 
+mod dot;
 mod link;
 mod nvptx;
 mod spelling;

@@ -1,8 +1,9 @@
 //! Kernel IR to the text of LLVM IR, one instruction at a time.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Argument, Instruction, Kernel, Reg, Scalar, Statement, Ty};
+use opweld_ir::kernel::{Argument, Conversion, Instruction, Kernel, Reg, Scalar, Statement, Ty};
 
+use super::dot;
 use super::nvptx::Facts;
 use super::spelling::{
     binary, cast, comparison, constant, lane_list, scalar_name, type_name, unary_intrinsic,
@@ -28,15 +29,8 @@ const LONG_GPU_LOOP: usize = 128;
 pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
     let facts = kernel.block.map_or_else(Facts::default, |_| Facts::of(kernel));
-    let mut function = Function {
-        kernel,
-        processor,
-        facts,
-        operands,
-        text: String::new(),
-        names: 0,
-        features: "",
-    };
+    let mut function =
+        Function { kernel, processor, facts, operands, text: String::new(), names: 0 };
     for (var, &ty) in kernel.variables.iter().enumerate() {
         function.line(format!("%v{var} = alloca {}", type_name(ty)));
     }
@@ -47,21 +41,21 @@ pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let parameters = "ptr %buffers, ptr %sizes, ptr %scratch, i64 %first, i64 %end, ptr %fault";
     format!(
         "define void @{}({parameters}) {ATTRIBUTES}{} {{\n{}ret void\n}}\n{METADATA}",
-        kernel.name, function.features, function.text
+        kernel.name,
+        dot::features(kernel),
+        function.text
     )
 }
 
 pub(super) struct Function<'k> {
     pub kernel: &'k Kernel,
-    processor: Processor,
+    pub processor: Processor,
     /// Found only for a GPU.
     pub facts: Facts,
     /// How each register is written: a name or a constant.
     pub operands: Vec<String>,
     pub text: String,
     names: usize,
-    /// An attribute, if the kernel needs more than its processor's level has.
-    features: &'static str,
 }
 
 impl Function<'_> {
@@ -236,19 +230,12 @@ impl Function<'_> {
             Instruction::Fma(a, b, c) => {
                 format!("call {result} @llvm.fma({})", self.list(&[a, b, c]))
             }
-            Instruction::DotPairs(a, b, sum) => {
-                self.features = r#" "target-features"="+avx512bf16""#;
-                let pairs = format!("<{} x bfloat>", 2 * ty.lanes);
-                let [a, b] =
-                    [a, b].map(|x| self.value(format!("bitcast {} to {pairs}", self.typed(x))));
-                let bits = 32 * ty.lanes;
-                let sum = self.typed(sum);
-                format!(
-                    "call {result} @llvm.x86.avx512bf16.dpbf16ps.{bits}({sum}, {pairs} {a}, {pairs} {b})"
-                )
-            }
+            Instruction::Dot(kind, a, b, sum) => return self.dot(kind, [a, b], sum),
             Instruction::Select(condition, a, b) => {
                 format!("select {}", self.list(&[condition, a, b]))
+            }
+            Instruction::Convert(conversion, x) if self.is_clamped_by_hand(conversion, x, ty) => {
+                self.clamped(conversion, x, ty)
             }
             Instruction::Convert(conversion, x) => {
                 match cast(conversion, self.ty(x).scalar, ty.scalar) {
@@ -266,6 +253,36 @@ impl Function<'_> {
             Instruction::Read(var) => format!("load {result}, ptr %v{}", var.0),
         };
         self.value(text)
+    }
+
+    /// On x86, LLVM makes a saturating conversion to narrow integers lane by lane.
+    fn is_clamped_by_hand(&self, conversion: Conversion, x: Reg, to: Ty) -> bool {
+        matches!(self.processor, Processor::X86_64V3 | Processor::X86_64V4)
+            && conversion != Conversion::Bits
+            && self.ty(x).scalar == Scalar::F32
+            && matches!(to.scalar, Scalar::I8 | Scalar::I16)
+    }
+
+    fn clamped(&mut self, conversion: Conversion, x: Reg, to: Ty) -> String {
+        let from = self.ty(x);
+        let floats = type_name(from);
+        let mask = type_name(Ty { scalar: Scalar::Bool, ..from });
+        let count = f64::from(1 << (8 * to.scalar.bytes()));
+        let least = if conversion == Conversion::Signed { -count / 2.0 } else { 0.0 };
+        // Each step keeps the lanes that pass its test. NaN passes none.
+        let nan_to_zero = (least != 0.0).then_some(("ord", 0.0));
+        let mut value = self.operands[x.0].clone();
+        for (test, bound) in
+            nan_to_zero.into_iter().chain([("ogt", least), ("olt", least + count - 1.0)])
+        {
+            let bound = constant(f64::to_bits(bound), from);
+            let passes = self.value(format!("fcmp {test} {floats} {value}, {bound}"));
+            value =
+                self.value(format!("select {mask} {passes}, {floats} {value}, {floats} {bound}"));
+        }
+        let wide = type_name(Ty { scalar: Scalar::I32, ..from });
+        let whole = self.value(format!("fptosi {floats} {value} to {wide}"));
+        format!("trunc {wide} {whole} to {}", type_name(to))
     }
 
     fn table_entry(&mut self, table: &str, ty: &str, index: usize) -> String {

@@ -1,6 +1,6 @@
 //! Where the values of a graph come from.
 
-use opweld_ir::{Graph, Node, Op, Tensor, Value};
+use opweld_ir::{DType, Graph, Node, Op, Tensor, Value};
 use rustc_hash::FxHashMap;
 
 /// The first value that `is_passed` stops at, going back from `value` by first operands.
@@ -56,4 +56,10 @@ pub(crate) fn further_results(graph: &Graph) -> Vec<Vec<Value>> {
         }
     }
     further
+}
+
+/// Whether it casts 8-bit integers to the i32 that their products are summed in.
+pub(crate) fn widens_bytes(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Cast { to: DType::I32 }
+        && matches!(graph.ty(node.args[0]).dtype, DType::U8 | DType::I8)
 }

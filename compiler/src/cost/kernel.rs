@@ -5,14 +5,14 @@
 //! lanes. A loop can put its lanes along one of several axes, so each is priced, and the best counts.
 
 use itertools::Itertools;
-use opweld_ir::{Binary, Graph, Node, Op, Size, Type, Value};
+use opweld_ir::{Binary, DType, Graph, Node, Op, Size, Type, Value};
 
 use super::loads::AccessCost;
 use super::windows::{Method, Operands, Plan};
 use super::{Arithmetic, instructions, product, summing_flops};
 use crate::analysis::access::{Access, IndexMap};
 use crate::analysis::rows::Rows;
-use crate::analysis::values::{behind, constant};
+use crate::analysis::values::{behind, constant, widens_bytes};
 use crate::analysis::windows::{Kind, Windows};
 use crate::target::{Machine, Rates};
 
@@ -281,8 +281,11 @@ fn sliding(
     windows: &Windows,
     machine: &Machine,
 ) -> (Arithmetic, Vec<Evaluated>) {
-    let has_constant_filters =
-        node.args.get(1).is_some_and(|&filters| constant(graph, filters).is_some());
+    let is_widened = |op: &Op| *op == Op::Cast { to: DType::I32 };
+    let has_constant_filters = node
+        .args
+        .get(1)
+        .is_some_and(|&filters| constant(graph, behind(graph, filters, is_widened)).is_some());
     let operands = Operands::of(graph, node, machine, has_constant_filters, &[]);
     let plan = Plan::best_kernel(windows, operands, machine);
     let operand = |(position, ty): (usize, &Type)| {
@@ -308,8 +311,11 @@ fn plain(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluate
     let args = types(graph, node);
     let count = node.ty.count().expected().max(1.0);
     // Widening counts as part of a load, so that what is stored stays narrow for a product to take so.
-    let is_widening =
-        matches!(node.op, Op::Cast { to } if to != args[0].dtype && to == args[0].dtype.widened());
+    let is_widening = match node.op {
+        _ if widens_bytes(graph, node) => true,
+        Op::Cast { to } => to != args[0].dtype && to == args[0].dtype.widened(),
+        _ => false,
+    };
     let instructions = if is_widening {
         0.0
     } else {

@@ -11,8 +11,8 @@ use crate::analysis::windows::Windows;
 use crate::target::Machine;
 
 /// The policies that the search tries. The other variants of MXFP8 are no faster, and less exact.
-pub(crate) const CANDIDATES: [Precision; 4] =
-    [Precision::Tf32, Precision::Bf32, Precision::Fp8, Precision::Mxfp8];
+pub(crate) const CANDIDATES: [Precision; 5] =
+    [Precision::Tf32, Precision::Bf32, Precision::Fp8, Precision::Mxfp8, Precision::Int8];
 
 /// A policy counts as faster if it saves this much of the time, which the estimates may be off by.
 pub(crate) const LEAST_GAIN: f64 = 0.15;
@@ -60,9 +60,23 @@ impl<'a> Speeds<'a> {
         let base = self
             .time_ns(value, if ty.dtype == DType::F32 { Precision::Fp32 } else { Precision::Bf32 });
         // Quantised operands are narrow as it is, and rounding them again is work.
-        let is_open = !args.iter().any(|&arg| is_decoded(self.graph, arg));
+        let is_open = match precision {
+            // Its dot products need constants on the right, as they are or in any integer format.
+            Precision::Int8 => self.has_integer_kernel(value),
+            _ => !args.iter().any(|&arg| is_decoded(self.graph, arg)),
+        };
         Some(base - self.time_ns(value, precision))
             .filter(|&saving| is_open && saving > LEAST_GAIN * base)
+    }
+
+    fn has_integer_kernel(&self, value: Value) -> bool {
+        let node = self.graph.node(value);
+        let is_served = match (&node.op, &self.graph.node(node.args[1]).op) {
+            (Op::Matmul | Op::Conv { groups: 1, .. }, Op::Constant(_)) => true,
+            (Op::Matmul, Op::Dequantize { format, .. }) => format.minifloat().is_none(),
+            _ => false,
+        };
+        is_served && self.machine.speedup(Precision::Int8).is_some()
     }
 
     fn number(&self, size: &Size) -> f64 {
@@ -85,7 +99,10 @@ impl<'a> Speeds<'a> {
                         Op::Constant(_)
                     ),
                     are_rounded: precision != Precision::Fp32,
-                    speedup: if matches!(precision, Precision::Tf32 | Precision::Bf32) {
+                    speedup: if matches!(
+                        precision,
+                        Precision::Tf32 | Precision::Bf32 | Precision::Int8
+                    ) {
                         products
                     } else {
                         1.0
@@ -125,6 +142,10 @@ impl<'a> Speeds<'a> {
             let count = self.number(&ty.count());
             let read = if is_weight && !self.streams_weights { 0.0 } else { count };
             match precision {
+                _ if let Op::Dequantize { format, .. } = self.graph.node(arg).op => {
+                    bytes += count * format.bits() as f64 / 8.0
+                }
+                Precision::Int8 if is_weight => bytes += read,
                 Precision::Fp32 | Precision::Tf32 => bytes += 4.0 * read,
                 Precision::Bf32 => {
                     bytes += if is_weight && operands == 2 { 2.0 } else { 4.0 } * read

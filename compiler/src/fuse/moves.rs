@@ -8,6 +8,7 @@ use super::estimate::{MOST_REDUCTIONS, MOST_STEPS, copies, reductions};
 use super::price::Pricing;
 use super::space::{EGraph, How, Way};
 use crate::analysis::sites::Site;
+use crate::analysis::values::widens_bytes;
 use crate::search::{Move, Objective, Selection};
 
 /// Where a value is computed on the spot, given that it can be.
@@ -46,6 +47,9 @@ impl Footprint {
 pub(super) struct Classes<'e> {
     egraph: &'e EGraph,
     uses: Vec<Vec<Id>>,
+    /// The uses that widen a product's bytes. Only by those does its kernel see that a dot product serves,
+    /// so they are always inlined, and no move has them.
+    widenings: Vec<Id>,
 }
 
 impl<'e> Classes<'e> {
@@ -57,7 +61,17 @@ impl<'e> Classes<'e> {
         {
             uses[class.nodes[0].value.index()].push(class.id);
         }
-        Self { egraph, uses }
+        let graph = &egraph.analysis.graph;
+        let products =
+            graph.values().map(|value| graph.node(value)).filter(|node| node.op.is_contraction());
+        let widened = products
+            .flat_map(|node| &node.args)
+            .filter(|&&arg| widens_bytes(graph, graph.node(arg)));
+        let is_operand = |class: &mut Id| egraph[*class].nodes[0].how == How::Load(Site::Anywhere);
+        let widenings = widened
+            .flat_map(|arg| uses[arg.index()].extract_if(.., is_operand).collect_vec())
+            .collect();
+        Self { egraph, uses, widenings }
     }
 
     fn graph(&self) -> &'e Graph {
@@ -93,6 +107,7 @@ impl<'e> Classes<'e> {
             .chain(outputs)
             .counts();
         let mut selection = Selection::new(self.egraph);
+        selection.apply(&self.widenings.iter().map(|&class| (class, 1)).collect_vec());
         let mut footprints: Vec<Footprint> = Vec::new();
         for value in graph.values() {
             let args = &graph.node(value).args;
@@ -114,7 +129,11 @@ impl<'e> Classes<'e> {
             let has_one_result = self.egraph.analysis.further_results[value.index()].is_empty();
             let is_inlined =
                 has_one_result && users.get(&value) == Some(&1) && whole.steps < MOST_STEPS / 4;
-            footprints.push(if is_inlined { whole } else { Footprint::LOAD });
+            footprints.push(if is_inlined || widens_bytes(graph, graph.node(value)) {
+                whole
+            } else {
+                Footprint::LOAD
+            });
             let inlined = if is_inlined { Inlined::Everywhere } else { Inlined::Nowhere };
             selection.apply(&self.inlining(value, inlined));
             selection.apply(&[self.widest_kernel(value)]);

@@ -3,11 +3,12 @@
 mod tuning;
 
 use opweld_codegen::Backend;
-use opweld_ir::{Graph, GraphError, Tensor};
-use opweld_runtime::Target;
+use opweld_ir::{DType, Graph, GraphError, Tensor};
+use opweld_runtime::{Target, plan};
 
 use crate::assemble::cache::Cache;
-use crate::passes::precision::PrecisionPlan;
+use crate::passes::precision::{PrecisionPlan, WeightFormat};
+use crate::passes::state::{State, with_state};
 
 pub use tuning::Tuning;
 
@@ -18,6 +19,8 @@ pub struct Options {
     pub(crate) backend: Backend,
     pub(crate) fuse: bool,
     pub(crate) precision: PrecisionPlan,
+    pub(crate) state: Vec<State>,
+    pub(crate) state_dtype: Option<DType>,
     pub(crate) hints: Vec<(String, usize)>,
     pub(crate) cache: Option<Cache>,
     pub(crate) tuning: Option<Tuning>,
@@ -32,6 +35,8 @@ impl Default for Options {
             fuse: true,
             precision: PrecisionPlan::default(),
             schedules_of: None,
+            state: Vec::new(),
+            state_dtype: None,
             hints: Vec::new(),
             cache: None,
             tuning: None,
@@ -60,7 +65,25 @@ impl Options {
 
     /// Sets how contractions round their operands: one [`Precision`](opweld_ir::Precision), or a plan.
     pub fn precision(self, plan: impl Into<PrecisionPlan>) -> Self {
-        Self { precision: plan.into(), ..self }
+        let mut precision = plan.into();
+        precision.weights = precision.weights.or(self.precision.weights);
+        Self { precision, ..self }
+    }
+
+    /// Stores the constant weights of contractions and gathers in `format`. Activations stay as they are.
+    pub fn quantize(self, format: WeightFormat) -> Self {
+        Self { precision: self.precision.quantize(format), ..self }
+    }
+
+    /// Makes an output the next call's input, which a [`Session`](opweld_runtime::Session) then keeps.
+    pub fn state(mut self, state: State) -> Self {
+        self.state.push(state);
+        self
+    }
+
+    /// Holds the f32 state that grows, as a KV cache does, in f16 or bf16.
+    pub fn state_dtype(self, dtype: DType) -> Self {
+        Self { state_dtype: Some(dtype), ..self }
     }
 
     /// Says what size to expect of a symbol. That changes choices, and the code still serves every
@@ -91,6 +114,37 @@ impl Options {
     pub(crate) fn check(&self, graph: &Graph) -> Result<(), GraphError> {
         graph.verify()?;
         self.hints.iter().try_for_each(|(symbol, _)| graph.check_symbol(symbol))
+    }
+
+    /// If these have state: the graph of one step, the options for it, and what a session keeps.
+    pub(crate) fn for_step(
+        &self,
+        graph: &Graph,
+    ) -> Result<Option<(Graph, Self, plan::State)>, GraphError> {
+        match self.state_dtype {
+            None if self.state.is_empty() => return Ok(None),
+            Some(dtype) if self.state.is_empty() || !matches!(dtype, DType::F16 | DType::BF16) => {
+                return Err(GraphError::Signature(format!(
+                    "expected some state, and f16 or bf16 to hold it in, but found {} pair(s) and {dtype}",
+                    self.state.len()
+                )));
+            }
+            _ => {}
+        }
+        let (step, state) = with_state(graph, &self.state, self.state_dtype)?;
+        let mut options = Self { state: Vec::new(), state_dtype: None, ..self.clone() };
+        let hinted = self.hinted(graph.clone());
+        for slot in &state.slots {
+            let Some(growth) = slot.growth() else { continue };
+            let capacity = step.ty(step.inputs()[slot.input]).shape[growth.axis].to_string();
+            let needed = hinted.ty(hinted.outputs()[slot.output].1).shape[growth.axis].expected();
+            options.hints.push((capacity, needed as usize));
+        }
+        // Samples have no buffers, but they have given their hints.
+        if let Some(tuning) = &mut options.tuning {
+            tuning.inputs = None;
+        }
+        Ok(Some((step, options, state)))
     }
 
     pub(crate) fn hinted(&self, graph: Graph) -> Graph {

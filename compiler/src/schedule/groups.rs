@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexSet;
 use itertools::Itertools;
-use opweld_ir::kernel::Kernel;
+use opweld_ir::kernel::{Dot, Kernel};
 use opweld_ir::{Graph, GraphError, Node, Op, Type, Value};
 use opweld_runtime::Target;
 use opweld_runtime::plan::{CALL_NUMBER, THREADS, UNALIGNED};
@@ -94,10 +94,7 @@ impl Scheduled {
                 knobs.push(own.into_asked());
             }
         }
-        // Code that has no use for an extension is not to be refused for want of it.
-        let is_plain =
-            target == Target::X86_64V4Bf16 && !schedules.iter().any(|schedule| schedule.is_paired);
-        let target = if is_plain { Target::X86_64V4 } else { target };
+        let target = least_for(&schedules, target);
         Ok(Self { fused, target, machine, fast_math, symbols, schedules, schedule_of_group, knobs })
     }
 
@@ -139,4 +136,17 @@ fn named(mut schedule: Schedule, index: usize) -> Schedule {
         kinds.push(*skeleton);
     }
     schedule
+}
+
+/// Code that has no use for an extension is not to be refused for want of it.
+fn least_for(schedules: &[Schedule], target: Target) -> Target {
+    let stages = || schedules.iter().flat_map(|schedule| &schedule.stages);
+    let has = |kind| stages().any(|stage| stage.kernel.has_dot(kind));
+    match target {
+        _ if target == target.plain() => target,
+        Target::X86_64V4Bf16 if has(Dot::Pairs) => target,
+        Target::Aarch64Dotprod if has(Dot::SignedBytes) => target,
+        _ if has(Dot::Bytes) => Target::X86_64V4Vnni,
+        _ => target.plain(),
+    }
 }

@@ -102,8 +102,6 @@ pub(crate) struct Task<'a> {
 pub(crate) struct Schedule {
     pub stages: Vec<Stage>,
     pub panels: Option<PanelSource>,
-    /// Whether it takes the dot product of bf16 pairs.
-    pub is_paired: bool,
 }
 
 pub(crate) enum PanelSource {
@@ -137,7 +135,7 @@ impl Stage {
 
 impl From<Stage> for Schedule {
     fn from(stage: Stage) -> Self {
-        Self { stages: vec![stage], panels: None, is_paired: false }
+        Self { stages: vec![stage], panels: None }
     }
 }
 

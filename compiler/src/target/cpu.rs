@@ -5,6 +5,7 @@
 
 use opweld_codegen::{Backend, Processor};
 use opweld_ir::Precision;
+use opweld_ir::kernel::Dot;
 use opweld_runtime::Target;
 
 use super::{CacheLevel, Hardware, Machine, Rates, Speedup};
@@ -35,6 +36,12 @@ pub(crate) struct Cpu {
     pub streaming_bytes: i64,
     /// Whether one instruction adds two products of bf16 to each lane.
     pub dots_pairs: bool,
+    /// What multiplies any bytes exactly.
+    pub byte_dot: Dot,
+    /// What multiplies bytes by codes of four bits, if that beats decoding them to f32.
+    pub nibble_dot: Option<Dot>,
+    /// Whether dot products are spelled in plain arithmetic, as when a schedule is another CPU's.
+    pub emulates_dots: bool,
 }
 
 /// Most of a last-level cache of 32 MB.
@@ -51,6 +58,9 @@ const AVX2: Cpu = Cpu {
     block_depth: 384,
     streaming_bytes: LAST_LEVEL_BYTES,
     dots_pairs: false,
+    byte_dot: Dot::Words,
+    nibble_dot: Some(Dot::BytesToWords),
+    emulates_dots: false,
 };
 
 const AVX512: Cpu = Cpu {
@@ -64,6 +74,8 @@ const AVX512: Cpu = Cpu {
     ..AVX2
 };
 
+const VNNI: Cpu = Cpu { byte_dot: Dot::Bytes, nibble_dot: Some(Dot::Bytes), ..AVX512 };
+
 /// It has 32 registers, but no FMA with an operand in memory.
 const NEON: Cpu = Cpu {
     vector_bytes: 16,
@@ -71,22 +83,31 @@ const NEON: Cpu = Cpu {
     product_tiles: &[(6, 4), (8, 2)],
     attention_tile: (6, 4),
     spare_tiles: &[(8, 3)],
+    nibble_dot: None,
     ..AVX2
 };
+
+const DOTPROD: Cpu = Cpu { byte_dot: Dot::SignedBytes, nibble_dot: Some(Dot::SignedBytes), ..NEON };
 
 /// FMAs of a whole register: two a cycle, at the clock of a busy server.
 const FMAS_PER_NS: f64 = 4.7;
 
-/// As measured on Zen 4. MXFP8 takes the same instruction, once it is decoded.
+/// These were measured on Zen 4. Block scales take a fifth of the time of int8's products.
+const BYTE_DOTS: Speedup = Speedup { precision: Precision::Int8, products: 3.0, attention: 1.0 };
+const WORD_DOTS: Speedup = Speedup { products: 1.3, ..BYTE_DOTS };
+/// MXFP8 takes the same instruction as bf16, once it is decoded.
 const BF16_DOTS: &[Speedup] = &[
     Speedup { precision: Precision::Bf32, products: 1.8, attention: 1.0 },
     Speedup { precision: Precision::Mxfp8, products: 1.8, attention: 1.0 },
+    BYTE_DOTS,
 ];
 
 pub(super) fn machine(target: Target) -> Machine {
     let (processor, cpu) = match target {
         Target::X86_64V4 => (Processor::X86_64V4, AVX512),
-        Target::X86_64V4Bf16 => (Processor::X86_64V4, Cpu { dots_pairs: true, ..AVX512 }),
+        Target::X86_64V4Bf16 => (Processor::X86_64V4, Cpu { dots_pairs: true, ..VNNI }),
+        Target::X86_64V4Vnni => (Processor::X86_64V4, VNNI),
+        Target::Aarch64Dotprod => (Processor::Aarch64, DOTPROD),
         Target::Aarch64 => (Processor::Aarch64, NEON),
         _ => (Processor::X86_64V3, AVX2),
     };
@@ -103,7 +124,12 @@ pub(super) fn machine(target: Target) -> Machine {
         shared_cache: Some(CacheLevel { bytes: LAST_LEVEL_BYTES as f64, bytes_per_ns: 38.0 }),
         memory_bytes_per_ns: 18.0,
     };
-    let speedups = if cpu.dots_pairs { BF16_DOTS } else { &[] };
+    let speedups = match cpu.nibble_dot {
+        _ if cpu.dots_pairs => BF16_DOTS,
+        Some(Dot::BytesToWords) => &[WORD_DOTS],
+        Some(_) => &[BYTE_DOTS],
+        None => &[],
+    };
     Machine { backend: Backend::Llvm, processor, hardware: Hardware::Cpu(cpu), rates, speedups }
 }
 
@@ -118,6 +144,9 @@ pub(super) fn through_cranelift(machine: Machine, cpu: Cpu) -> Machine {
         attention_tile: (4, 2),
         spare_tiles: &[],
         dots_pairs: false,
+        byte_dot: Dot::Words,
+        nibble_dot: None,
+        emulates_dots: true,
         ..cpu
     };
     Machine { backend: Backend::Cranelift, hardware: Hardware::Cpu(cpu), speedups: &[], ..machine }

@@ -94,7 +94,11 @@ impl Machine {
 
     /// With the schedules of another target, if one is given.
     pub fn like(self, other: Option<Target>) -> Self {
-        other.map_or(self, |other| Self { processor: self.processor, ..Self::of(other) })
+        let Some(mut machine) = other.map(Self::of) else { return self };
+        if let Hardware::Cpu(cpu) = &mut machine.hardware {
+            cpu.emulates_dots = true;
+        }
+        Self { processor: self.processor, ..machine }
     }
 
     /// As `backend` serves it. Only the schedules ask, so what is fused does not depend on that.

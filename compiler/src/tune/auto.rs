@@ -16,6 +16,7 @@ use crate::error::Error;
 use crate::error::PrecisionError;
 use crate::options::Options;
 use crate::passes::precision::plan::Measured;
+use crate::passes::precision::prepared;
 use crate::passes::precision::{
     Contraction, Contractions, OpKind, PrecisionPlan, is_faster, round,
 };
@@ -50,7 +51,7 @@ pub fn choose_precision(
     let target = options.targets()[0];
     let machine = Machine::of(target).through(options.backend);
     let pins = options.precision.clone().for_all(Precision::Fp32);
-    let contractions = Contractions::of(&graph.without_gradient_marks()?, &pins)?;
+    let contractions = Contractions::of(&prepared(graph, &pins)?, &pins)?;
     let values = contractions.all.iter().map(|own| own.value).collect_vec();
     let speeds = Speeds::new(&contractions.graph, &values, &machine, &sizes);
     let candidates = |contraction: &Contraction| {

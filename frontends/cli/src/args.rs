@@ -5,9 +5,10 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, ValueEnum};
-use opweld::Target;
+use opweld::{DType, State, Target, WeightFormat};
 
 use opweld_driver::Policy;
 
@@ -173,7 +174,8 @@ pub struct Build {
     /// The size to expect of a symbol; the code still serves every size [default: that of --inputs]
     #[arg(long = "hint", value_name = "NAME=N", value_parser = size)]
     pub hints: Vec<(String, usize)>,
-    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-bf16, cpu:aarch64, or
+    /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16,
+    /// cpu:aarch64, cpu:aarch64-dotprod, or
     /// cuda:sm_80, sm_89, sm_90, sm_100 or sm_120; repeat it for several [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<Target>,
@@ -182,6 +184,16 @@ pub struct Build {
     pub backend: Option<Backend>,
     #[command(flatten)]
     pub policies: Policies,
+    /// Make output OUT the next call's input IN, which a session keeps; repeat it for several. `auto`
+    /// pairs past_key_values.* with present.*, and the like
+    #[arg(long, value_name = "IN=OUT")]
+    pub state: Vec<State>,
+    /// Hold the caches that grow in 16 bits
+    #[arg(long, value_name = "DTYPE", value_parser = PossibleValuesParser::new(["f16", "bf16"]).try_map(|name| name.parse::<DType>()))]
+    pub state_dtype: Option<DType>,
+    /// Compute only the last position of this output, on its second to last axis
+    #[arg(long, value_name = "OUTPUT")]
+    pub last_position: Vec<String>,
     /// Rewrite and fuse nothing: launch a kernel for each op
     #[arg(long)]
     pub no_fuse: bool,
@@ -199,11 +211,14 @@ pub struct Build {
 /// The options that choose precision policies.
 #[derive(Args, Default)]
 pub struct Policies {
-    /// How the operands of contractions are rounded: fp32, tf32, bf32, fp8, mxfp8 or auto. Repeat it
+    /// How the operands of contractions are rounded: fp32, tf32, bf32, fp8, mxfp8, int8 or auto. Repeat it
     /// with KIND=POLICY for matmul, convolution or attention, and op:NAME=POLICY for one op
     /// [default: fp32]
     #[arg(long, value_name = "POLICY")]
     pub precision: Vec<Policy>,
+    /// Store the constant weights of contractions and gathers in this format; activations stay
+    #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = PossibleValuesParser::new(WeightFormat::NAMES).try_map(|name| name.parse::<WeightFormat>()))]
+    pub quantize: Option<WeightFormat>,
     /// The relative L2 error from fp32 that each output may have, for auto and --against
     #[arg(long, value_name = "E", value_parser = tolerance, allow_hyphen_values = true)]
     pub tolerance: Option<f64>,

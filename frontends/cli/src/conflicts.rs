@@ -68,6 +68,11 @@ impl Check {
         if self.kernels && build.is_interpreted() {
             return Some("--backend interp has no kernels; leave out --kernels".into());
         }
+        if let Some(option) = build.signature_option() {
+            return Some(format!(
+                "check compares the graph's own inputs and outputs; leave out {option}"
+            ));
+        }
         let policy = build.policies.option().filter(|_| self.bless && !build.policies.is_plain());
         policy.map(|option| {
             format!(
@@ -82,6 +87,7 @@ impl Policies {
     /// Whether they say nothing but fp32.
     pub fn is_plain(&self) -> bool {
         self.plan.is_none()
+            && self.quantize.is_none()
             && self.precision.iter().all(|policy| *policy == Policy::All(Precision::Fp32))
     }
 
@@ -89,6 +95,7 @@ impl Policies {
     fn option(&self) -> Option<&'static str> {
         first_given([
             ("--precision", !self.precision.is_empty()),
+            ("--quantize", self.quantize.is_some()),
             ("--plan", self.plan.is_some()),
             ("--save-plan", self.save_plan.is_some()),
         ])
@@ -112,6 +119,16 @@ impl Build {
             ("--tune", self.tune),
         ])
         .or(self.policies.option())
+        .or(self.signature_option())
+    }
+
+    /// The first option that changes what a call takes or gives.
+    fn signature_option(&self) -> Option<&'static str> {
+        first_given([
+            ("--state", !self.state.is_empty()),
+            ("--state-dtype", self.state_dtype.is_some()),
+            ("--last-position", !self.last_position.is_empty()),
+        ])
     }
 
     fn needs_code(&self) -> Option<String> {

@@ -27,7 +27,17 @@ impl Engine {
     /// Readies a graph or an artifact, and its inputs, as the options ask.
     pub(crate) fn from_args(path: &Path, Call { threads, build }: &Call) -> Result<(Self, Inputs)> {
         let file = build.inputs.as_deref();
-        if extension(path) != "owa" {
+        if extension(path) != "owa" && !build.state.is_empty() {
+            let Built::Compiled(artifact) = build.prepare(path)?.build()? else {
+                unreachable!("the interpreter takes no --state")
+            };
+            let tensors = file.map(tensors::read).transpose()?;
+            let inputs = Inputs::new(artifact.signature(), file.zip(tensors), &[])?;
+            return Ok((
+                Self::Compiled(Module::new(artifact)?.into()).with_threads(*threads),
+                inputs,
+            ));
+        } else if extension(path) != "owa" {
             let mut prepared = build.prepare_call(path, *threads)?;
             let inputs = prepared.samples.take().expect("a call has inputs");
             let engine = match prepared.build()? {

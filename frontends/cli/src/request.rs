@@ -29,6 +29,10 @@ impl Build {
         settings.precision = self.policies.precision.clone();
         settings.tolerance = self.policies.tolerance;
         settings.save_plan = self.policies.save_plan.clone();
+        settings.quantize = self.policies.quantize;
+        settings.state = self.state.clone();
+        settings.state_dtype = self.state_dtype;
+        settings.last_position = self.last_position.clone();
         settings.fuse = !self.no_fuse;
         settings.tune = self.tune;
         settings.tune_budget = self.tune_seconds;
@@ -65,7 +69,10 @@ impl Build {
     /// For a graph that will not be called. Any inputs that decide no shape must still fit it.
     pub fn prepare(&self, graph: &Path) -> Result<Prepared> {
         let prepared = self.request(graph, None)?.prepare_with(|graph, tensors| {
-            let Some(path) = self.inputs.as_deref().filter(|_| !tensors.is_empty()) else {
+            // Those of a session's call lack its state, and so are no samples of the graph.
+            let is_partial = !self.state.is_empty() && tensors.len() < graph.inputs().len();
+            let Some(path) = self.inputs.as_deref().filter(|_| !tensors.is_empty() && !is_partial)
+            else {
                 return Ok(None);
             };
             Inputs::new(&graph.signature(), Some((path, tensors)), &[]).map(Some)

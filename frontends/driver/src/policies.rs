@@ -65,7 +65,8 @@ pub fn plan(
             "warning: the ops that the plan names keep their policies; change one with --precision op:NAME=POLICY",
         );
     }
-    let mut plan = settings.plan.clone();
+    let mut plan =
+        settings.quantize.into_iter().fold(settings.plan.clone(), PrecisionPlan::quantize);
     for policy in &settings.precision {
         plan = match policy {
             Policy::Auto => plan,

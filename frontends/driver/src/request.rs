@@ -1,5 +1,6 @@
 //! A request, and its two steps: settling what is to be compiled, and compiling it.
 
+use itertools::Itertools;
 use opweld::{Artifact, Explanation, Graph, Options, PrecisionPlan, Size, Tensor};
 
 use crate::error::Error;
@@ -68,14 +69,18 @@ impl<'a> Request<'a> {
             return Err(Error::Settings(conflict));
         }
         let fixed = Fixed { sizes: settings.sizes.clone(), weights, wrt: Vec::new() };
-        let Source { graph, onnx_nodes, .. } =
+        let Source { mut graph, onnx_nodes, .. } =
             Source::read(&origin, fixed, &mut inputs).map_err(Error::of_source)?;
+        for output in settings.last_position.iter().unique() {
+            graph = opweld::last_position(&graph, output).map_err(opweld::Error::from)?;
+        }
         let samples = choose(&graph, inputs).map_err(Error::of_preparing)?;
         let options =
             hinted(settings.options(), &graph, samples.as_ref()).map_err(Error::of_preparing)?;
         let plan = policies::plan(&settings, &graph, &options, samples.as_ref())
             .map_err(Error::of_preparing)?;
-        let options = settings.tuned(options.precision(plan.clone()), samples.as_ref());
+        let options =
+            settings.tuned(settings.with_state(options.precision(plan.clone())), samples.as_ref());
         Ok(Prepared {
             graph,
             plan,

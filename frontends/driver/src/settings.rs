@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
-use opweld::{Cache, Options, PrecisionPlan, Target, Tuning};
+use opweld::{Cache, DType, Options, PrecisionPlan, State, Target, Tuning, WeightFormat};
 
 use crate::inputs::Inputs;
 use crate::observer::{Observer, Silent};
@@ -28,6 +28,11 @@ pub struct Settings {
     /// The relative L2 error that [`Policy::Auto`] allows each output.
     pub tolerance: Option<f64>,
     pub save_plan: Option<PathBuf>,
+    pub quantize: Option<WeightFormat>,
+    pub state: Vec<State>,
+    pub state_dtype: Option<DType>,
+    /// The outputs of which only the last position is wanted.
+    pub last_position: Vec<String>,
     pub fuse: bool,
     pub tune: bool,
     pub tune_budget: Option<Duration>,
@@ -70,6 +75,10 @@ impl Default for Settings {
             plan: PrecisionPlan::default(),
             tolerance: None,
             save_plan: None,
+            quantize: None,
+            state: Vec::new(),
+            state_dtype: None,
+            last_position: Vec::new(),
             fuse: true,
             tune: false,
             tune_budget: None,
@@ -105,6 +114,9 @@ impl Settings {
             self.precision.iter().filter(|policy| matches!(policy, Policy::Auto | Policy::All(_)));
         let message = match self.tolerance {
             _ if for_all.count() > 1 => "--precision gives the whole graph two policies; keep one",
+            _ if self.state_dtype.is_some() && self.state.is_empty() => {
+                "--state-dtype needs --state"
+            }
             _ if self.tune_budget.is_some() && !self.tune => "--tune-seconds needs --tune",
             None if self.is_auto() => {
                 "--precision auto needs --tolerance, such as --tolerance 1e-2"
@@ -124,6 +136,7 @@ impl Settings {
             _ if !self.targets.is_empty() => Some("--target"),
             Some(threads) if threads.get() > 1 => Some("--threads"),
             _ if self.tune => Some("--tune"),
+            _ if !self.state.is_empty() => Some("--state"),
             _ => None,
         }
     }
@@ -147,6 +160,12 @@ impl Settings {
             options = options.hint(symbol, *size);
         }
         options
+    }
+
+    /// `options`, with the state. Whatever measures the graph as a pure function has come before.
+    pub fn with_state(&self, options: Options) -> Options {
+        let options = self.state.iter().cloned().fold(options, Options::state);
+        self.state_dtype.into_iter().fold(options, Options::state_dtype)
     }
 
     /// `options`, tuned for these inputs if that is asked for.

@@ -9,8 +9,9 @@ array([[0.5, 0.5]], dtype=float32)
 from . import _native
 from ._module import Module, compile, load
 from ._native import Error, synchronize
+from ._session import Session
 
-__all__ = ["Error", "Module", "compile", "load", "stats", "synchronize"]
+__all__ = ["Error", "Module", "Session", "compile", "load", "stats", "synchronize"]
 __version__ = _native.VERSION
 
 

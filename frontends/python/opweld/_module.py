@@ -11,6 +11,7 @@ import numpy as np
 
 from . import _native
 from ._native import Engine, Error, Primal
+from ._session import Session
 from ._settings import Settings, listed
 
 # Up to so many bytes of weights are kept for gradients even in a process without PyTorch.
@@ -35,6 +36,7 @@ class Module:
         self._primal = primal
         self._gradients: dict[tuple[tuple[str, ...], tuple[str, ...]], Module] = {}
         self._inputs, self._outputs = map(dict, engine.ports())
+        self._has_state = engine.has_state()
 
     @property
     def inputs(self) -> dict[str, str]:
@@ -47,6 +49,8 @@ class Module:
         return dict(self._outputs)
 
     def __call__(self, /, *args: Any, **named: Any) -> Any:
+        if self._has_state:
+            return self.session()(*args, **named)
         inputs = self._arranged(args, named) if named else args
         if _is_recorded(inputs):
             from ._autograd import Call
@@ -68,6 +72,10 @@ class Module:
         into = [outputs.get(name) for name in self._outputs]
         results = self._engine.run(inputs, into)
         return results[0] if len(results) == 1 else results
+
+    def session(self) -> Session:
+        """A sequence of calls that keeps the module's state, which starts empty."""
+        return Session(self._engine.session(), self._arranged)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes an artifact, for `load`, the command and the runtimes."""
@@ -252,6 +260,10 @@ def compile(
     tolerance: float | None = None,
     plan: str | PathLike[str] | None = None,
     save_plan: str | PathLike[str] | None = None,
+    quantize: str | None = None,
+    state: str | Sequence[str] | Mapping[str, str] = (),
+    state_dtype: str | None = None,
+    last_position: str | Sequence[str] = (),
     dim: Mapping[str, int] | None = None,
     hint: Mapping[str, int] | None = None,
     inputs: Mapping[str, Any] | None = None,
@@ -268,6 +280,8 @@ def compile(
     The options are those of the command, with tensors by name where it takes files.
     `differentiable` says whether the module keeps its graph, and so its weights, for autograd.
     """
+    if isinstance(state, Mapping):
+        state = [f"{past}={present}" for past, present in state.items()]
     settings = Settings(
         target=listed(target),
         backend=listed(backend),
@@ -275,6 +289,10 @@ def compile(
         tolerance=tolerance,
         plan=None if plan is None else _native.read_plan(plan),
         save_plan=save_plan,
+        quantize=listed(quantize),
+        state=listed(state),
+        state_dtype=listed(state_dtype),
+        last_position=listed(last_position),
         dim=list((dim or {}).items()),
         hint=list((hint or {}).items()),
         fuse=not no_fuse,
@@ -284,6 +302,11 @@ def compile(
         threads=threads,
     )
     recipe = _Recipe(_origin(source), settings, _copies(weights or {}), differentiable)
+    if settings.state:
+        # A session has no gradient, and its inputs are fixed.
+        prepared = recipe.prepare(inputs or {})
+        del recipe
+        return _build(prepared, threads, differentiable=False)
     samples = dict(inputs or {})
     try:
         prepared = recipe.prepare(samples)

@@ -15,6 +15,11 @@ class Settings:
     # As JSON, so that nothing depends on its file afterwards.
     plan: str | None = None
     save_plan: str | PathLike[str] | None = None
+    # At most one of each of these two.
+    quantize: Sequence[str] = ()
+    state_dtype: Sequence[str] = ()
+    state: Sequence[str] = ()
+    last_position: Sequence[str] = ()
     dim: Sequence[tuple[str, int]] = ()
     hint: Sequence[tuple[str, int]] = ()
     fuse: bool = True

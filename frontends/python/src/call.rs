@@ -43,7 +43,7 @@ struct Output<'py> {
 }
 
 /// Lets addresses pass to the code that runs while other Python threads do.
-struct Addresses<T>(Vec<T>);
+pub(crate) struct Addresses<T>(pub Vec<T>);
 
 // SAFETY: the arrays that they point into outlive the call.
 unsafe impl<T> Sync for Addresses<T> {}

@@ -18,6 +18,7 @@ use crate::call::Call;
 use crate::graph::Graph;
 use crate::interrupt::cancellable;
 use crate::primal::{Primal, is_worth_keeping};
+use crate::session::Session;
 use crate::settings;
 use crate::source::{Onnx, Weight};
 use crate::{NeedsValue, error, in_flight};
@@ -256,6 +257,17 @@ impl Engine {
             }
         };
         PyTuple::new(inputs.py(), results?)
+    }
+
+    fn has_state(&self) -> bool {
+        self.artifact().is_ok_and(|artifact| artifact.state().is_some())
+    }
+
+    fn session(&self, py: Python<'_>) -> PyResult<Session> {
+        let Code::Compiled(compiled) = &self.code else {
+            return Err(error("the interpreter has no sessions; choose another backend"));
+        };
+        opweld::Session::new(compiled.module_on(py, Device::Cpu)?).map(Session).map_err(error)
     }
 
     /// Raises the error of a call whose inputs have these names, unless they are the right ones.

@@ -8,6 +8,7 @@ mod graph;
 mod in_flight;
 mod interrupt;
 mod primal;
+mod session;
 mod settings;
 mod size;
 mod source;
@@ -56,6 +57,8 @@ fn is_worth_saving(graph: &graph::Graph, target: &str) -> PyResult<bool> {
 mod _native {
     #[pymodule_export]
     use super::engine::{Engine, Prepared, load, map, prepare, totals};
+    #[pymodule_export]
+    use super::session::Session;
     #[pymodule_export]
     use super::settings::read_plan;
     #[pymodule_export]

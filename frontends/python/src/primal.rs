@@ -59,6 +59,7 @@ impl Primal {
         // The sizes are fixed already, and the searches were for the forward pass.
         settings.sizes.clear();
         settings.precision.clear();
+        settings.last_position.clear();
         settings.plan = self.plan.clone();
         settings.tolerance = None;
         settings.save_plan = None;

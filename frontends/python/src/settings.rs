@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use itertools::Itertools;
-use opweld::{Cache, PrecisionPlan};
+use opweld::{Cache, PrecisionPlan, WeightFormat};
 use opweld_driver::{Settings, Stderr};
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::prelude::*;
@@ -27,6 +27,16 @@ pub(crate) fn settings(object: &Bound<'_, PyAny>) -> PyResult<Settings> {
     }
     settings.tolerance = field(object, "tolerance", "a number")?;
     settings.save_plan = field::<Option<PathBuf>>(object, "save_plan", "a path")?;
+    let formats: Vec<String> = field(object, "quantize", "a format")?;
+    let format = |name: &String| {
+        name.parse().map_err(|_| {
+            invalid(name, "quantize", format!("expected one of {}", WeightFormat::NAMES.join(", ")))
+        })
+    };
+    settings.quantize = formats.first().map(format).transpose()?;
+    settings.state = parsed(object, "state")?;
+    settings.state_dtype = parsed(object, "state_dtype")?.pop();
+    settings.last_position = parsed(object, "last_position")?;
     settings.fuse = field(object, "fuse", "a bool")?;
     settings.tune = field(object, "tune", "a bool")?;
     if let Some(seconds) = field(object, "tune_seconds", "a number of seconds")? {

@@ -57,7 +57,7 @@ def test_a_copy_keeps_its_gradient_and_its_policy():
     assert_close(x.grad, dy.bfloat16().float() @ w.bfloat16().float().T)
 
 
-def test_an_onnx_model_that_compiles_at_its_call():
+def test_an_onnx_model_whose_shape_an_input_decides():
     text = "g (float[n] x, int64[1] s) => (float[?] y) { e = Expand(x, s) y = Sin(e) }"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}')
     (x,) = leaves(1, dtype=torch.float32)

@@ -131,20 +131,20 @@ def test_saving_loading_and_pickling_compile_nothing(affine, tmp_path):
     assert opweld.stats()["compiles"] == before + 1
 
 
-def test_an_onnx_model_is_specialised_on_values_that_decide_shapes(tmp_path):
+def test_an_onnx_model_is_specialised_on_values_that_decide_axes(tmp_path):
     model = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["" : 17]>'
-        "f (int64[2] shape, float[n] x) => (float[a, b] y) { y = Reshape(x, shape) }"
+        "f (int64[1] axes, float[n] x) => (float[a, b] y) { y = Unsqueeze(x, axes) }"
     )
     onnx.save(model, tmp_path / "f.onnx")
     for source in (model, tmp_path / "f.onnx"):
         module, x, before = opweld.compile(source), random(6), opweld.stats()["compiles"]
-        for shape in ([2, 3], [3, 2], [2, 3]):
-            np.testing.assert_array_equal(module(np.array(shape), x=x), x.reshape(shape))
+        for axis in (0, 1, 0):
+            np.testing.assert_array_equal(module(np.array([axis]), x=x), np.expand_dims(x, axis))
         assert opweld.stats()["compiles"] == before + 2
-    with pytest.raises(opweld.Error, match="`shape` decides a shape"):
+    with pytest.raises(opweld.Error, match="`axes` decides an axis"):
         module.save(tmp_path / "f.owa")
-    assert list(opweld.compile(model, inputs={"shape": np.array([2, 3])}).inputs) == ["x"]
+    assert list(opweld.compile(model, inputs={"axes": np.array([0])}).inputs) == ["x"]
 
 
 def onnx_model(text, **initializers):

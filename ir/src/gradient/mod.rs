@@ -88,7 +88,22 @@ fn add_seeds(graph: &mut Graph) -> Result<Vec<(Value, Value)>> {
                 "output `{name}` is {ty}, so its gradient cannot be an input, where `...` can only come first; give those axes names"
             )));
         }
-        Ok((output, graph.input(&seed_name, ty)))
+        // An input cannot have a size that depends on data, so it gets one of its own, which is checked.
+        graph.label(&seed_name);
+        let mut given = ty.clone();
+        for axis in 0..ty.rank() {
+            let is_late = |symbol: &&str| graph.late_sizes().any(|(late, _)| late == *symbol);
+            if ty.shape[axis].symbols().iter().any(is_late) {
+                given.shape[axis] = graph.fresh_symbol(&given.shape);
+            }
+        }
+        let mut seed = graph.input(&seed_name, given.clone());
+        for (axis, size) in ty.shape.into_iter().enumerate() {
+            if std::mem::replace(&mut given.shape[axis], size) != given.shape[axis] {
+                seed = graph.add(Op::Reshape { shape: given.shape.clone() }, &[seed])?;
+            }
+        }
+        Ok((output, seed))
     };
     itertools::izip!(names, seed_names, outputs).map(seed).collect()
 }

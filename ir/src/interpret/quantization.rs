@@ -77,6 +77,7 @@ pub(super) fn quantize(
         let block = match blocks.format.minifloat() {
             Some(kind) if blocks.format.is_mx() => mx(&values, kind, blocks.rule),
             Some(_) => nvfp4(&values, tensor_scale),
+            None if blocks.format.is_symmetric() => symmetric(&values, blocks.format),
             None => affine(&values, blocks.format.bits()),
         };
         match part {
@@ -147,6 +148,19 @@ fn affine(values: &[f32], bits: i64) -> Block {
     Block { scale, bias, code: Box::new(code) }
 }
 
+/// Four bits have too few codes to waste one, so there the entry furthest from zero has code -8.
+fn symmetric(values: &[f32], format: Format) -> Block {
+    let below = greatest(values.iter().map(|x| -x));
+    let above = greatest(values.iter().copied());
+    let (scale, least, most, mask) = match format {
+        Format::Int8 => (greatest(values.iter().map(|x| x.abs())) / 127.0, -127.0, 127.0, 0xff),
+        _ if below >= above => (below.abs() / 8.0, -8.0, 7.0, 0xf),
+        _ => (above / -8.0, -8.0, 7.0, 0xf),
+    };
+    let code = move |x: f32| (x / scale).round_ties_even().clamp(least, most) as i8 as u8 & mask;
+    Block { scale, bias: 0.0, code: Box::new(code) }
+}
+
 pub(super) fn dequantize(
     format: Format,
     blocks: Option<Blocks>,
@@ -171,6 +185,10 @@ pub(super) fn dequantize(
         f64::from(match format.minifloat() {
             Some(kind) if format.is_mx() => kind.value(code) * power(scales[block] as u8),
             Some(kind) => kind.value(code) * (scales[block] * third[0]),
+            None if format.is_symmetric() => {
+                let unused = 8 - format.bits();
+                f32::from((code << unused) as i8 >> unused) * scales[block]
+            }
             None => f32::from(code).mul_add(scales[block], third[block]),
         })
     };

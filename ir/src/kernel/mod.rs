@@ -33,6 +33,20 @@ pub struct Kernel {
     pub block: Option<Block>,
 }
 
+impl Kernel {
+    pub fn has_dot(&self, kind: Dot) -> bool {
+        fn has(block: &[Statement], kind: Dot) -> bool {
+            block.iter().any(|statement| match statement {
+                Statement::Let(_, Instruction::Dot(own, ..)) => *own == kind,
+                Statement::Loop { body, .. } => has(body, kind),
+                Statement::If { then, otherwise, .. } => has(then, kind) || has(otherwise, kind),
+                _ => false,
+            })
+        }
+        has(&self.body, kind)
+    }
+}
+
 /// Integers have no sign: the instructions say how to read them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Scalar {
@@ -140,9 +154,9 @@ pub enum Instruction {
     Compare(Comparison, Reg, Reg),
     /// `a * b + c`, rounded once. Back ends contract nothing else, so equal code gives equal bits.
     Fma(Reg, Reg, Reg),
-    /// The third operand plus the products of the two bf16 in each lane of the others. Subnormals
-    /// count as zero. Only LLVM translates it, for AVX-512.
-    DotPairs(Reg, Reg, Reg),
+    /// The third operand plus the products of the narrow numbers in each lane of the others. Only LLVM
+    /// translates it, at the width of a register, for the processors that have it.
+    Dot(Dot, Reg, Reg, Reg),
     Select(Reg, Reg, Reg),
     Convert(Conversion, Reg),
     /// The address of element `index` of an array. A vector of indices gives a vector of addresses.
@@ -172,6 +186,22 @@ pub enum Argument {
     /// Words that start at zero and only grow: the number of a check that failed, counted from one,
     /// and for each check the index that it found and its bound.
     Fault,
+}
+
+/// What the 32-bit lanes of a dot product's factors hold. Integer sums wrap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Dot {
+    /// Two bf16. Subnormals count as zero.
+    Pairs,
+    /// Two i16.
+    Words,
+    /// Four u8 in the first factor, and four i8 in the second.
+    Bytes,
+    /// Four i8.
+    SignedBytes,
+    /// As `Bytes`, but each half of a lane has an i16 sum of its own, which must not overflow.
+    BytesToWords,
 }
 
 /// Of floats.

@@ -80,7 +80,7 @@ fn describe(instruction: &Instruction, ty: Ty) -> String {
         Instruction::Binary(op, a, b) => format!("{} {a}, {b}", lower(op)),
         Instruction::Compare(op, a, b) => format!("{} {a}, {b}", lower(op)),
         Instruction::Fma(a, b, c) => format!("fma {a}, {b}, {c}"),
-        Instruction::DotPairs(a, b, c) => format!("dot_pairs {a}, {b}, {c}"),
+        Instruction::Dot(kind, a, b, c) => format!("dot_{kind} {a}, {b}, {c}"),
         Instruction::Select(condition, a, b) => format!("select {condition}, {a}, {b}"),
         Instruction::Convert(conversion, x) => format!("convert.{} {x}", lower(conversion)),
         Instruction::Element { base, index, of } => {

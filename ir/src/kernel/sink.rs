@@ -99,7 +99,7 @@ fn note(statement: &Statement, users: &mut Users, place: Option<(usize, bool)>) 
             | Element { base: a, index: b, .. },
         )
         | Statement::Stream { address: a, value: b } => used(&[a, b].map(Some)),
-        Statement::Let(_, Fma(a, b, c) | DotPairs(a, b, c) | Select(a, b, c))
+        Statement::Let(_, Fma(a, b, c) | Dot(_, a, b, c) | Select(a, b, c))
         | Statement::Loop { start: a, end: b, step: c, .. } => used(&[a, b, c].map(Some)),
         Statement::Let(_, Gpu(_, ref operands)) | Statement::Gpu(_, ref operands) => {
             for &operand in operands.iter() {

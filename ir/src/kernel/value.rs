@@ -2,7 +2,9 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Shl, Shr, Sub};
 
-use super::{BinaryOp, Builder, Comparison, Conversion, Instruction, Reg, Scalar, Ty, UnaryOp};
+use super::{
+    BinaryOp, Builder, Comparison, Conversion, Dot, Instruction, Reg, Scalar, Ty, UnaryOp,
+};
 
 /// A scalar or a vector. Where the two meet, the scalar is splat.
 #[derive(Clone, Copy)]
@@ -206,10 +208,10 @@ impl<'b> Val<'b> {
         }
     }
 
-    /// See [`Instruction::DotPairs`].
-    pub fn dot_pairs(self, other: Self, addend: Self) -> Self {
-        Self::lanewise(Scalar::F32, [self, other, addend], |[a, b, c]| {
-            Instruction::DotPairs(a, b, c)
+    /// See [`Instruction::Dot`].
+    pub fn dot(self, kind: Dot, other: Self, addend: Self) -> Self {
+        Self::lanewise(addend.scalar(), [self, other, addend], |[a, b, c]| {
+            Instruction::Dot(kind, a, b, c)
         })
     }
 

@@ -26,6 +26,9 @@ pub enum Format {
     /// Integer codes, with a scale and a bias for each group.
     Affine4,
     Affine8,
+    /// Signed integer codes, with a scale for each group.
+    Int4,
+    Int8,
 }
 
 /// How an MX block's power of two follows from its greatest magnitude.
@@ -107,12 +110,13 @@ impl Format {
             Self::Mxfp8 | Self::Fp8 => Some(Minifloat::E4M3),
             Self::Mxfp8E5m2 | Self::Fp8E5m2 => Some(Minifloat::E5M2),
             Self::Mxfp4 | Self::Nvfp4 => Some(Minifloat::E2M1),
-            Self::Affine4 | Self::Affine8 => None,
+            Self::Affine4 | Self::Affine8 | Self::Int4 | Self::Int8 => None,
         }
     }
 
     pub fn bits(self) -> i64 {
-        self.minifloat().map_or(if self == Self::Affine4 { 4 } else { 8 }, Minifloat::bits)
+        self.minifloat()
+            .map_or(if matches!(self, Self::Affine4 | Self::Int4) { 4 } else { 8 }, Minifloat::bits)
     }
 
     /// The dtype that holds the codes, the first in its lowest bits.
@@ -121,6 +125,7 @@ impl Format {
             Some(Minifloat::E4M3) => DType::F8E4M3,
             Some(Minifloat::E5M2) => DType::F8E5M2,
             Some(Minifloat::E2M1) => DType::U8,
+            None if self == Self::Int8 => DType::I8,
             None => DType::U32,
         }
     }
@@ -133,23 +138,31 @@ impl Format {
         matches!(self, Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4)
     }
 
+    /// Whether its codes are signed integers, with no bias.
+    pub fn is_symmetric(self) -> bool {
+        matches!(self, Self::Int4 | Self::Int8)
+    }
+
     /// The operands of `dequantize`, in order.
     pub fn parts(self) -> &'static [Part] {
         match self {
-            Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4 => &[Part::Codes, Part::Scales],
+            Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4 | Self::Int4 | Self::Int8 => {
+                &[Part::Codes, Part::Scales]
+            }
             Self::Nvfp4 => &[Part::Codes, Part::Scales, Part::TensorScale],
             Self::Fp8 | Self::Fp8E5m2 => &[Part::Codes, Part::TensorScale],
             Self::Affine4 | Self::Affine8 => &[Part::Codes, Part::Scales, Part::Biases],
         }
     }
 
-    /// How many entries share a scale, unless all do. Only the affine formats heed `group`.
+    /// How many entries share a scale, unless all do. Only the integer formats heed `group`.
     pub fn block(self, group: Option<i64>) -> Option<i64> {
         match self {
             Self::Mxfp8 | Self::Mxfp8E5m2 | Self::Mxfp4 => Some(32),
             Self::Nvfp4 => Some(16),
             Self::Fp8 | Self::Fp8E5m2 => None,
             Self::Affine4 | Self::Affine8 => Some(group.unwrap_or(64)),
+            Self::Int4 | Self::Int8 => Some(group.unwrap_or(32)),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 #![expect(clippy::missing_safety_doc, reason = "docs/c.md says once what the pointers must be")]
 
+mod session;
 mod types;
 
 use std::cell::RefCell;
@@ -81,10 +82,7 @@ impl OpweldModule {
     }
 
     fn prepare(&self, inputs: &[OpweldTensor], output_count: usize) -> Result<Call<'_>> {
-        let expected = self.module.signature().outputs().len();
-        if output_count != expected {
-            return Err(format!("expected {expected} output(s), but found {output_count}").into());
-        }
+        check_output_count(self.module.signature(), output_count)?;
         let types = inputs.iter().map(OpweldTensor::ty).collect::<Result<Vec<_>>>()?;
         Ok(self.module.prepare(types.into_iter())?)
     }
@@ -93,6 +91,14 @@ impl OpweldModule {
         let ports = inputs.iter().zip(self.module.signature().inputs());
         ports.map(|(tensor, port)| Ok(tensor.start(&port.name)?.cast_const())).collect()
     }
+}
+
+fn check_output_count(signature: &opweld_runtime::Signature, count: usize) -> Result<()> {
+    let expected = signature.outputs().len();
+    if count != expected {
+        return Err(format!("expected {expected} output(s), but found {count}").into());
+    }
+    Ok(())
 }
 
 fn check_shapes(call: &Call) -> Result<()> {

@@ -3,7 +3,6 @@
 //! Such a graph is compiled in parts, each a module of its own. A call walks the steps that join
 //! them. Every value has its shape with it, so a part lays out its memory once its sizes are known.
 
-mod memory;
 mod repeat;
 mod walk;
 
@@ -11,8 +10,8 @@ use itertools::izip;
 use opweld_ir::RunError;
 
 use crate::executable::Watch;
+use crate::memory::{Held, Side, Store};
 use crate::{Call, DeviceTensor, Module};
-use memory::{Held, Side, Store};
 use walk::Walk;
 
 type Result<T = ()> = std::result::Result<T, RunError>;
@@ -33,7 +32,7 @@ pub(crate) struct FlowMemory {
 
 /// # Safety
 /// On a GPU, the stream is one of the module's.
-unsafe fn side(module: &Module, stream: usize, total: usize) -> Result<Side<'_>> {
+pub(crate) unsafe fn side(module: &Module, stream: usize, total: usize) -> Result<Side<'_>> {
     let Some(gpu) = module.first_gpu() else { return Ok(Side { stream: None, total }) };
     // SAFETY: the caller's.
     let entered = unsafe { gpu.enter(stream) }?;
@@ -152,6 +151,6 @@ impl Call<'_> {
             // SAFETY: the caller's, and a result is in the flow's own memory.
             unsafe { side.copy(output.address, result.address, len) }?;
         }
-        side.stream.iter().try_for_each(|(stream, _)| Ok(stream.synchronize()?))
+        side.wait()
     }
 }

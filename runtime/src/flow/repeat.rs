@@ -4,8 +4,8 @@ use itertools::{Itertools, chain, izip};
 use opweld_ir::{Bindings, DType, MOST_TRIPS, RunError};
 
 use super::Result;
-use super::memory::{Held, Store};
 use super::walk::Walk;
+use crate::memory::{Held, Store};
 use crate::plan::{Loop, Routine};
 
 /// The numbers of so many trips are written at a time, since on a GPU each writing waits.

@@ -8,9 +8,9 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use itertools::{Itertools, izip};
 use opweld_ir::{Bindings, Buffer, DType, RunError, Signature};
 
-use super::memory::{Held, Side, Store};
 use super::{FlowMemory, Result};
 use crate::executable::Watch;
+use crate::memory::{Held, Side, Store};
 use crate::plan::{Action, Routine, Step};
 use crate::{Call, Destination, DeviceTensor, LaunchProfile, Module, ThreadProvider};
 

@@ -20,6 +20,10 @@ const FETCHES_PER_TRANSFORMED: f64 = 3.0;
 /// A direct convolution copies its filters at each call of its kernel, of which a thread makes a few.
 const FILTER_COPIES: f64 = 4.0;
 
+/// Integer products are priced as the dot products that they are with the channels last. Those take
+/// four terms at a time, and a plain multiplication of integers takes two instructions.
+const WITHOUT_DOTS: f64 = 8.0;
+
 /// With more, Winograd's sums would have to be blocked again to keep their error.
 const MOST_WINOGRAD_CHANNELS: i64 = 4096;
 /// A direct convolution makes each sum in one go. So many terms, 3x3 by 256, keep its error near 1e-6.
@@ -53,7 +57,8 @@ impl Pricing<'_> {
         let are_kept = self.machine.rates.private_cache.is_none_or(|cache| bytes <= cache.bytes);
         let uses = if are_kept { self.count } else { self.count / self.images };
         let fmas = self.machine.fmas_per_entry(self.count) * self.with_fetching(uses);
-        let products = self.groups * self.outputs * self.channels * self.taps * fmas;
+        let slowdown = if self.windows.dtype.is_integer() { WITHOUT_DOTS } else { 1.0 };
+        let products = self.groups * self.outputs * self.channels * self.taps * fmas * slowdown;
         let rest = self.entries() * packing * blocks + self.copying_filters() * self.images;
         let demand =
             [blocks * self.taps * self.count / self.places, self.images * packings(self.count)];
@@ -66,6 +71,7 @@ impl Pricing<'_> {
         let Windows { kind, is_channels_last, groups, .. } = self.windows;
         let method = match kind {
             _ if *is_channels_last || *groups != 1 || self.images == 1.0 => return None,
+            _ if self.windows.dtype.is_integer() => return None,
             Kind::Convolution => Method::BatchedIm2col,
             Kind::Transposed => Method::BatchedCol2im,
             Kind::FilterGradient | Kind::Pool(_) => return None,

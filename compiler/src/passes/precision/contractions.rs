@@ -7,7 +7,8 @@ use opweld_ir::{DType, Graph, Node, Op, Precision, Value, suggestion, unique_nam
 use opweld_runtime::Target;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{OpKind, PrecisionPlan};
+use super::quantize::quantize_weights;
+use super::{OpKind, PrecisionPlan, prepared};
 use crate::analysis::values::{further_results, is_tiled};
 use crate::error::Error;
 use crate::error::PrecisionError;
@@ -48,7 +49,7 @@ impl Contraction {
 }
 
 impl Contractions {
-    /// `source` has no gradient marks.
+    /// `source` has been [`prepared`].
     pub fn of(source: &Graph, plan: &PrecisionPlan) -> Result<Self, Error> {
         let source = &named_apart(&source.without_filter_gradients()?);
         let nodes = source.values().map(|value| source.node(value));
@@ -59,7 +60,7 @@ impl Contractions {
         let (open, sealed) = cut_out(source, |node| is_sealed(source, node) || is_repeated(node));
         // One target's costs, so that every target rounds the same graph.
         let recognised = recognise(&fold(&open)?, &Machine::of(Target::X86_64V4).rates)?;
-        let graph = put_back(source, &fold(&recognised)?, &sealed);
+        let graph = quantize_weights(put_back(source, &fold(&recognised)?, &sealed), plan)?;
 
         let live = graph.liveness();
         // They have the policy of their op's first result.
@@ -104,7 +105,7 @@ pub(crate) fn plans_of_parts(
     }
     let mut names = Vec::new();
     for part in parts {
-        let found = Contractions::of(&part.graph.without_gradient_marks()?, &Default::default())?;
+        let found = Contractions::of(&prepared(&part.graph, plan)?, &Default::default())?;
         names.push(found.all.into_iter().map(|own| own.name).collect_vec());
     }
     let named = named_policies(plan, names.iter().flatten().map(String::as_str).collect())?;
@@ -131,7 +132,7 @@ fn named_apart(source: &Graph) -> Graph {
 }
 
 /// A name without the number that tells it from others of its statement.
-fn unnumbered(name: &str) -> &str {
+pub(super) fn unnumbered(name: &str) -> &str {
     name.rsplit_once('.')
         .filter(|(_, number)| number.parse::<u32>().is_ok())
         .map_or(name, |(stem, _)| stem)

@@ -16,6 +16,7 @@ const MOST_ROWS: i64 = 48;
 
 /// The graph must be canonical and folded, and stays canonical.
 pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
+    let source = &narrow_scales(source)?;
     let weights = source.values().filter_map(|user| {
         weight_position(source, user).map(|position| source.node(user).args[position])
     });
@@ -41,6 +42,26 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
             return graph.add(widen, &[picked]);
         }
         args[position] = graph.add(widen, &[args[position]])?;
+        Ok::<_, GraphError>(graph.copy(node, &args))
+    })?;
+    Ok(pruned(&graph))
+}
+
+/// Those of blocks of integers, which are an eighth of the bytes or more.
+fn narrow_scales(source: &Graph) -> Result<Graph, GraphError> {
+    let has_scales = |op: &Op| matches!(op, Op::Dequantize { format, .. } if format.is_symmetric());
+    if !source.has_op(&has_scales) {
+        return Ok(source.clone());
+    }
+    let graph = source.rebuild(|graph, value, args| {
+        let node = source.node(value);
+        let mut args = args.to_vec();
+        if has_scales(&node.op)
+            && let Op::Constant(scales) = &graph.node(args[1]).op
+            && let Some(narrow) = narrowed(scales)
+        {
+            args[1] = graph.constant(narrow);
+        }
         Ok::<_, GraphError>(graph.copy(node, &args))
     })?;
     Ok(pruned(&graph))

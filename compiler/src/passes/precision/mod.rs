@@ -1,23 +1,29 @@
 //! Precision policies: which one each contraction has, and the roundings that it stands for.
 
 mod contractions;
+mod int8;
 mod lossless;
 mod narrow;
 pub(crate) mod plan;
+mod quantize;
 pub(crate) mod round;
 
-use opweld_ir::{Graph, Precision, Region, RunError, Tensor};
+use opweld_ir::{Graph, GraphError, Precision, Region, RunError, Tensor};
 use opweld_runtime::Target;
+use rustc_hash::FxHashSet;
 
 pub(crate) use lossless::narrow_weights;
 pub(crate) use narrow::narrow_operands;
 pub use plan::{OpKind, PrecisionPlan};
+pub use quantize::WeightFormat;
 
 use super::control::{outlined, parts, settled};
+use super::integers::{exact_sums, has_codes};
 use super::usual::as_called;
 use crate::cost::policies::LEAST_GAIN;
 use crate::error::Error;
 use crate::target::Machine;
+use contractions::unnumbered;
 pub(crate) use contractions::{Contraction, Contractions, plans_of_parts};
 
 /// The graph that `plan` makes of `graph`, in which every rounding is an op. It is what every back
@@ -36,10 +42,11 @@ pub(crate) use contractions::{Contraction, Contractions, plans_of_parts};
 pub fn rounded(graph: &Graph, plan: &PrecisionPlan) -> Result<Graph, Error> {
     if !graph.has_control() {
         let (rounded, policies) = resolve(graph, plan)?;
-        return Ok(if policies.round() { rounded } else { graph.clone() });
+        let is_changed = policies.round() || plan.weights.is_some() || has_codes(graph);
+        return Ok(if is_changed { rounded } else { graph.clone() });
     }
     graph.verify()?;
-    if *plan == PrecisionPlan::default() && !has_policies(graph) {
+    if *plan == PrecisionPlan::default() && !has_policies(graph) && !has_codes(graph) {
         return Ok(graph.clone());
     }
     let flow = outlined(&settled(graph)?)?;
@@ -85,14 +92,24 @@ pub(crate) struct Policies {
 /// Verifies `source`, drops its gradient marks, and spells its policies as ops.
 pub(crate) fn resolve(source: &Graph, plan: &PrecisionPlan) -> Result<(Graph, Policies), Error> {
     source.verify()?;
-    let graph = source.without_gradient_marks()?;
+    let graph = prepared(source, plan)?;
     if *plan == PrecisionPlan::default() && !has_policies(&graph) {
         return Ok((graph, Policies { found: None }));
     }
     let contractions = Contractions::of(&graph, plan)?;
-    let rounds = contractions.all.iter().any(Contraction::rounds);
-    let graph = if rounds { round::by_policy(&contractions)? } else { graph };
+    let rounds = plan.weights.is_some() || contractions.all.iter().any(Contraction::rounds);
+    let graph =
+        if rounds { exact_sums(round::by_policy(&contractions)?, |_| false)? } else { graph };
     Ok((graph, Policies { found: Some(contractions.all) }))
+}
+
+/// Without its gradient marks, and with what it has quantised itself as integer sums, which no policy
+/// rounds. An op that is given a policy by name is left to that.
+pub(crate) fn prepared(source: &Graph, plan: &PrecisionPlan) -> Result<Graph, GraphError> {
+    let named: FxHashSet<_> = plan.ops.keys().flat_map(|name| [name, unnumbered(name)]).collect();
+    exact_sums(source.without_gradient_marks()?, |node| {
+        node.precision.is_some() || named.contains(&*node.name)
+    })
 }
 
 fn has_policies(graph: &Graph) -> bool {
@@ -121,7 +138,8 @@ impl Policies {
 
     /// The contractions of `source`, which is the graph that these were resolved for.
     pub fn into_contractions(self, source: &Graph) -> Result<Vec<Contraction>, Error> {
-        let plain = || Contractions::of(&source.without_gradient_marks()?, &Default::default());
+        let plain =
+            || Contractions::of(&prepared(source, &Default::default())?, &Default::default());
         self.found.map_or_else(|| Ok(plain()?.all), Ok)
     }
 }

@@ -8,6 +8,7 @@ use opweld_ir::Precision;
 use serde::de::{self, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::WeightFormat;
 use crate::error::PrecisionError;
 
 const VERSION: u32 = 1;
@@ -32,6 +33,8 @@ pub struct PrecisionPlan {
     pub(crate) kinds: BTreeMap<OpKind, Precision>,
     #[serde(deserialize_with = "each_once")]
     pub(crate) ops: BTreeMap<String, Precision>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) weights: Option<WeightFormat>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) measured: Option<Measured>,
 }
@@ -96,6 +99,11 @@ impl PrecisionPlan {
         self
     }
 
+    /// Stores the constant weights of contractions and gathers in `format`, before any policy rounds them.
+    pub fn quantize(self, format: WeightFormat) -> Self {
+        Self { weights: Some(format), ..self }
+    }
+
     /// The ops that it names, and their policies.
     pub fn ops(&self) -> impl Iterator<Item = (&str, Precision)> {
         self.ops.iter().map(|(name, &precision)| (name.as_str(), precision))
@@ -142,9 +150,10 @@ impl PrecisionPlan {
 
     /// An FNV-1a hash of the choices.
     pub(crate) fn digest(&self) -> String {
-        let choices = serde_json::json!([self.default, self.kinds, self.ops]);
+        let choices = serde_json::json!([self.default, self.kinds, self.ops]).to_string();
+        let choices = choices + &self.weights.map_or(String::new(), |format| format.to_string());
         let mix = |hash: u32, byte: u8| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
-        format!("{:08x}", choices.to_string().bytes().fold(0x811c_9dc5, mix))
+        format!("{:08x}", choices.bytes().fold(0x811c_9dc5, mix))
     }
 }
 

@@ -7,18 +7,20 @@ use opweld_ir::{
 };
 use rustc_hash::FxHashMap;
 
-use super::{Contraction, Contractions};
-use crate::analysis::exact::fits_bf16;
-use crate::analysis::values::{behind, further_results};
+use super::{Contraction, Contractions, int8};
+use crate::analysis::exact::{fits_bf16, is_decoded};
+use crate::analysis::values::{behind, constant, further_results};
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
 
 /// Where the sum runs through an operand.
 #[derive(Clone, Copy)]
-struct Along {
-    axis: usize,
+pub(super) struct Along {
+    pub axis: usize,
     /// How many sums that axis is shared out among.
     groups: i64,
+    /// For a convolution, the axis of its images or of its filters' outputs.
+    apart: Option<usize>,
 }
 
 pub(crate) fn by_policy(contractions: &Contractions) -> Result<Graph> {
@@ -99,12 +101,12 @@ fn rebuild(
 }
 
 /// `None` for a bias or a mask. A convolution's blocks run along the channels of each group.
-fn along(op: &Op, position: usize, operand: &Type) -> Option<Along> {
+pub(super) fn along(op: &Op, position: usize, operand: &Type) -> Option<Along> {
+    let rank = operand.rank();
     let from_end =
-        |back: usize| Some(Along { axis: operand.rank().saturating_sub(back), groups: 1 });
+        |back: usize| Some(Along { axis: rank.saturating_sub(back), groups: 1, apart: None });
     let is_channels_last = matches!(op, Op::ChannelsLast(_));
-    let axis =
-        |first: usize, back: usize| if is_channels_last { operand.rank() - back } else { first };
+    let axis = |first: usize, back: usize| if is_channels_last { rank - back } else { first };
     match (op.plain(), position) {
         (Op::Matmul, 0) | (Op::Attention { .. }, 0 | 1) => from_end(1),
         (Op::Matmul, 1) | (Op::Attention { .. }, 2) => from_end(2),
@@ -112,15 +114,19 @@ fn along(op: &Op, position: usize, operand: &Type) -> Option<Along> {
         (Op::AttentionGradient { .. }, 0..=2) => from_end(1),
         (Op::AttentionGradient { .. }, 3) => from_end(2),
         (&(Op::Conv { groups, .. } | Op::ConvTranspose { groups, .. }), 0) => {
-            Some(Along { axis: axis(1, 1), groups })
+            Some(Along { axis: axis(1, 1), groups, apart: Some(0) })
         }
-        (Op::Conv { .. }, 1) => Some(Along { axis: axis(1, 2), groups: 1 }),
-        (&Op::ConvTranspose { groups, .. }, 1) => Some(Along { axis: axis(0, 2), groups }),
+        (Op::Conv { .. }, 1) => {
+            Some(Along { axis: axis(1, 2), groups: 1, apart: Some(axis(0, 1)) })
+        }
+        (&Op::ConvTranspose { groups, .. }, 1) => {
+            Some(Along { axis: axis(0, 2), groups, apart: Some(axis(1, 1)) })
+        }
         _ => None,
     }
 }
 
-fn cast(graph: &mut Graph, x: Value, to: DType) -> Result {
+pub(super) fn cast(graph: &mut Graph, x: Value, to: DType) -> Result {
     if graph.ty(x).dtype == to { Ok(x) } else { graph.add(Op::Cast { to }, &[x]) }
 }
 
@@ -129,6 +135,12 @@ fn round(graph: &mut Graph, x: Value, along: Along, precision: Precision) -> Res
         return Ok(rounded);
     }
     let (format, rule) = match precision {
+        Precision::Int8 if is_decoded(graph, x) => return cast(graph, x, DType::F32),
+        Precision::Int8 if let Some(kept) = along.apart => return int8::whole(graph, x, kept),
+        Precision::Int8 if constant(graph, x).is_some() => {
+            return int8::by_channel(graph, x, along.axis);
+        }
+        Precision::Int8 => (Format::Int8, ScaleRule::Ceil),
         Precision::Tf32 if graph.ty(x).dtype == DType::F32 && !fits_bf16(graph, x) => {
             return graph.add(Unary::RoundTf32, &[x]);
         }
@@ -176,11 +188,14 @@ fn round_before_views(
     let source = behind(graph, x, |op| matches!(op, Op::Gather { .. } | Op::Transpose { .. }));
     let is_weight = matches!(graph.node(source).op, Op::Constant(_));
     // A tensor's scale depends on what is picked.
-    let commutes = precision != Precision::Fp8 && along.groups == 1 && is_weight;
+    let commutes = precision != Precision::Fp8
+        && along.groups == 1
+        && is_weight
+        && !(precision == Precision::Int8 && along.apart.is_some());
     let Some(axis) = axis_before(graph, x, along.axis).filter(|_| commutes) else {
         return Ok(None);
     };
-    args[0] = round(graph, args[0], Along { axis, groups: 1 }, precision)?;
+    args[0] = round(graph, args[0], Along { axis, ..along }, precision)?;
     graph.add(op, &args).map(Some)
 }
 

@@ -5,6 +5,7 @@ mod axis;
 mod column;
 mod contraction;
 mod direct;
+mod dot;
 mod map;
 mod pack;
 mod quantize;
@@ -45,7 +46,7 @@ pub(super) fn schedule(
         let node = body.node(value);
         return match node.op {
             Op::Matmul => contraction::schedule(task, value),
-            Op::Attention { .. } => attention::schedule(task, value).into(),
+            Op::Attention { .. } => attention::schedule(task, value),
             Op::AttentionGradient { .. } => attention::gradient(task, value),
             Op::Cumsum { axis, reverse } => scan::schedule(task, value, axis, reverse).into(),
             Op::Argsort { axis, descending, .. } => {

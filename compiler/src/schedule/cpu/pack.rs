@@ -86,10 +86,10 @@ pub(super) fn window_entries(body: &Graph, value: Value) -> Option<Size> {
     entries.swap_remove(value.index())
 }
 
-/// Only what bf16 holds exactly is packed more narrowly than it is held.
+/// Only what a narrower type holds exactly is packed in it.
 fn as_packed<'b>(values: Val<'b>, to: Pointer<'b>) -> Val<'b> {
-    if to.scalar() == values.scalar() {
-        return values;
+    if to.scalar() == values.scalar() || !values.scalar().is_float() {
+        return values.to(to.scalar());
     }
     (values.bits(Scalar::I32) >> 16).to(Scalar::I16)
 }
@@ -105,6 +105,12 @@ impl Source<'_> {
             let row = cx.uniform(cx.tiles().0, self.rows);
             cx.point(None).broadcast_at(self.value, &(self.index)(cx, &row, column));
         })
+    }
+
+    /// Whether its rows can be read as whole vectors.
+    pub fn lies_in_vectors(&self, cx: &Emitter) -> bool {
+        let (sweep, cost) = self.sweep(cx);
+        sweep.is_whole(cx) && cost <= 2.0
     }
 
     /// For a matrix of windows, the innermost of the axes that its rows, and its columns, were

@@ -1,10 +1,10 @@
 //! The register tile, where nearly all of a product's time goes.
 
 use itertools::{Itertools, chain};
-use opweld_codegen::Processor;
-use opweld_ir::kernel::{Pointer, Scalar, Val, Variable};
+use opweld_ir::kernel::{Dot, Pointer, Val, Variable};
 use opweld_ir::{Buffer, DType, Size};
 
+use super::dot::{TWO_BYTES, unpacked};
 use super::pack::Matrix;
 use crate::cost::product::{best_tile, least_padded_tile};
 use crate::schedule::Task;
@@ -32,8 +32,8 @@ pub(super) struct Operands<'a, 'b> {
     /// A panel of the right operand, as wide as the tile, and the dtype that it is stored in.
     pub right: Pointer<'b>,
     pub right_dtype: DType,
-    /// Whether each element of both operands is two bf16, which follow each other in the sum.
-    pub is_paired: bool,
+    /// Set if each element of both operands is several narrow terms, which follow each other in the sum.
+    pub dot: Option<Dot>,
     pub depth: Val<'b>,
     pub ahead: Option<Ahead<'a, 'b>>,
 }
@@ -57,30 +57,6 @@ pub(super) struct Ahead<'a, 'b> {
     pub sharers: Val<'b>,
     /// Called for each row of a whole tile, at even intervals, since bursts of prefetches stall.
     pub meanwhile: Option<&'a dyn Fn(Val<'b>)>,
-}
-
-impl<'b> Emitter<'b> {
-    pub fn add_product(&self, sum: Val<'b>, [a, b]: [Val<'b>; 2], is_paired: bool) -> Val<'b> {
-        if !is_paired {
-            return a.mul_add(b, sum);
-        } else if self.task.machine.processor == Processor::X86_64V4 {
-            return a.dot_pairs(b, sum);
-        }
-        // This lets any machine test the schedule.
-        halves(a).into_iter().zip(halves(b)).fold(sum, |sum, (a, b)| a.mul_add(b, sum))
-    }
-}
-
-/// The two values of a [`pair`], the second first.
-pub(super) fn halves(pair: Val) -> [Val; 2] {
-    let bits = pair.bits(Scalar::I32);
-    [bits & !0xffff, bits << 16].map(|half| half.bits(Scalar::F32))
-}
-
-/// Two values that bf16 holds exactly, in the place of one f32.
-pub(super) fn pair<'b>(first: Val<'b>, second: Val<'b>) -> Val<'b> {
-    let [first, second] = [first, second].map(|value| value.bits(Scalar::I32));
-    (first.shift_right_unsigned(16) | (second & !0xffff)).bits(Scalar::F32)
 }
 
 /// Emits code for each of `heights`, and runs that of the first which covers `rows`, or the last.
@@ -153,7 +129,8 @@ impl Tile {
         by_height(cx, operands.rows, &heights, &|height| self.sum(cx, height, operands, &finish));
     }
 
-    fn heights_for(self, total_rows: Option<i64>) -> Vec<i64> {
+    /// Those for a product of so many rows, if that is known.
+    pub fn heights_for(self, total_rows: Option<i64>) -> Vec<i64> {
         let Some(total) = total_rows.map(|total| total.max(1)) else { return self.heights() };
         [(total - 1) % self.rows + 1, total.min(self.rows)].into_iter().dedup().collect()
     }
@@ -171,7 +148,7 @@ impl Tile {
             let sums = Sums::zeros(cx, self, DType::F32, height, 1);
             each_run(&|Run { left, step, right, depth }| {
                 let factors =
-                    Factors { left, step, panels: &[right], dtype: DType::F32, is_paired: false };
+                    Factors { left, step, panels: &[right], dtype: DType::F32, dot: None };
                 let whole = depth.floor_div(UNROLL) * UNROLL;
                 cx.b.repeat(0, whole, UNROLL, |k| sums.advance(factors, k, UNROLL));
                 match (depth - whole).as_integer() {
@@ -276,18 +253,12 @@ struct Factors<'a, 'b> {
     step: i64,
     panels: &'a [Pointer<'b>],
     dtype: DType,
-    is_paired: bool,
+    dot: Option<Dot>,
 }
 
 impl<'b> Operands<'_, 'b> {
     fn with<'a>(self, panels: &'a [Pointer<'b>]) -> Factors<'a, 'b> {
-        Factors {
-            left: self.left,
-            step: 1,
-            panels,
-            dtype: self.right_dtype,
-            is_paired: self.is_paired,
-        }
+        Factors { left: self.left, step: 1, panels, dtype: self.right_dtype, dot: self.dot }
     }
 }
 
@@ -300,7 +271,8 @@ struct Sums<'a, 'b> {
 
 impl<'a, 'b> Sums<'a, 'b> {
     fn zeros(cx: &'a Emitter<'b>, tile: Tile, dtype: DType, height: i64, panels: usize) -> Self {
-        let zero = cx.b.integer(scalar::held_as(dtype), 0).splat(cx.lanes);
+        let held = if dtype == TWO_BYTES { DType::I32 } else { dtype };
+        let zero = cx.b.integer(scalar::held_as(held), 0).splat(cx.lanes);
         let row = |_| (0..tile.vectors * panels as i64).map(|_| cx.b.variable(zero)).collect();
         Self { cx, tile, rows: (0..height).map(row).collect() }
     }
@@ -313,13 +285,13 @@ impl<'a, 'b> Sums<'a, 'b> {
         for step in 0..steps {
             let load = |(panel, vector): (&Pointer<'b>, i64)| {
                 let stored = panel.at(step * tile.columns() + vector * tile.lanes).load(cx.lanes);
-                scalar::decode(stored, factors.dtype)
+                unpacked(stored, factors.dtype)
             };
             let vectors = panels.iter().cartesian_product(0..tile.vectors).map(load).collect_vec();
             for (row, sums) in (0_i64..).zip(&self.rows) {
                 let factor = left.row(row).at(step * factors.step).load(1);
                 for (sum, &vector) in sums.iter().zip(&vectors) {
-                    sum.set(cx.add_product(sum.get(), [factor, vector], factors.is_paired));
+                    sum.set(cx.add_product(sum.get(), [factor, vector], factors.dot));
                 }
             }
         }

@@ -38,7 +38,7 @@ impl Variants {
 
 impl From<Variants> for Schedule {
     fn from(variants: Variants) -> Self {
-        Self { stages: variants.stages, panels: None, is_paired: false }
+        Self { stages: variants.stages, panels: None }
     }
 }
 

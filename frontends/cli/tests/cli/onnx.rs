@@ -57,7 +57,8 @@ fn sandbox() -> Sandbox {
 #[test]
 fn an_input_that_decides_a_shape_is_bound() {
     let sandbox = sandbox();
-    sandbox.fails(1, "run model.onnx", &["model.onnx", "pass `shape` with --inputs"]);
+    sandbox.succeeds("compile model.onnx -o open.owa", &[]);
+    sandbox.succeeds("run open.owa --inputs both.npz", &["f32[3, 2]"]);
     sandbox.succeeds("run model.onnx --inputs both.npz", &["f32[3, 2]"]);
     sandbox.succeeds("compile model.onnx --inputs shape.npz -o model.owa", &[]);
     sandbox.succeeds("run model.owa", &["f32[4, 2]"]);

@@ -48,6 +48,15 @@ pub(super) fn share_heads(g: &mut Builder, x: Value, heads: &Size) -> Result<Val
     g.reshape(copies, [batch, heads.clone(), length, depth])
 }
 
+/// The values, with zeros past each sequence's end. Anything may lie there, and zero times NaN is NaN.
+pub(super) fn in_use(g: &mut Builder, values: Value, ends: Value) -> Result<Value> {
+    let [batch, _, len, _] = g.dims(values)?;
+    g.formula([values, ends], |[values, ends]| {
+        let ends = ends.cast(DType::I64).reshape(vec![batch, 1.into(), 1.into(), 1.into()]);
+        values.only_if(ends.offsets(&[len, 1.into()]).binary(Lt, ends))
+    })
+}
+
 fn attention(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let q = split_heads(g, n, n.input(0)?, "q_num_heads")?;
     let mut present = |position, past| {
@@ -63,6 +72,7 @@ fn attention(g: &mut Builder, n: &Node) -> Result<Vec<Value>> {
     let v = g.resize(values, 2, &length)?;
     let k = g.resize(k, 0, &batch)?;
     let v = g.resize(v, 0, &batch)?;
+    let v = n.optional(6).map_or(Ok(v), |filled| in_use(g, v, filled))?;
     let k = share_heads(g, k, &heads)?;
     let v = share_heads(g, v, &heads)?;
     let scores = [batch, heads, queries, length];

@@ -79,10 +79,13 @@ pub(super) fn quantize(g: &mut Builder, n: &Node) -> Result<Value> {
 
 /// The u8 codes of `x`, and the scale and zero point that spread its own range over them.
 pub(super) fn by_own_range(g: &mut Builder, x: Value) -> Result<[Value; 3]> {
-    let axes = Vec::from_iter(0..g.rank(x));
-    let least = g.reduce(Reduction::Min, x, &axes, false)?;
+    // Rows come first, so that threads share them, and the kernel of a norm can take them in.
+    let last = g.rank(x).saturating_sub(1);
+    let axes = [Vec::from_iter(last..g.rank(x)), Vec::from_iter(0..last)];
+    let mut extreme = |kind| axes.iter().try_fold(x, |x, axes| g.reduce(kind, x, axes, false));
+    let least = extreme(Reduction::Min)?;
+    let most = extreme(Reduction::Max)?;
     let least = g.binary(Min, least, 0.0)?;
-    let most = g.reduce(Reduction::Max, x, &axes, false)?;
     let scale = g.formula([least, most], |[least, most]| {
         let span = most.binary(Max, 0.0) - least;
         span.equals(0.0).select(1.0, span / 255.0)

@@ -149,30 +149,28 @@ fn dft(g: &mut Builder, n: &Node) -> Result<Value> {
     let len = n.optional(1).map_or(Ok(own_len), |len| g.only_size(len))?;
     let len = g.abbreviated(len)?;
 
-    // In f32, a bin that nearly cancels would be lost in the rounding of the others' terms.
-    let dtype = g.dtype(x);
-    let x = g.cast(x, DType::F64)?;
-    let x = g.move_axis(x, axis, last)?;
-    let mut x = g.pad(x, last, 0.into(), &len - &size)?;
-    if is_inverse && is_onesided {
-        // Each bin between the first and the middle stands for its mirror image too.
-        let bins = g.positions(&g.shape(x), last)?;
-        x = g.formula([x, bins], |[x, bin]| {
-            let whole = bin.size(len.clone());
-            let is_paired = bin.binary(Gt, 0.0).binary(And, (bin * 2.0).binary(Lt, whole));
-            is_paired.select(x * 2.0, x.only_if((bin * 2.0).binary(Le, whole)))
-        })?;
-    }
-    let bins = if is_onesided && !is_inverse { len.floor_div(2) + 1 } else { len.clone() };
-    let mut y = transform(g, x, &bins, if is_inverse { 1.0 } else { -1.0 })?;
-    if is_inverse {
-        y = g.formula([y], |[y]| y / y.size(len.clone()))?;
-    }
-    if is_inverse && is_onesided {
-        y = g.slice(y, last + 1, 0.into(), 1.into(), 1)?;
-    }
-    let y = g.move_axis(y, last, axis)?;
-    g.cast(y, dtype)
+    g.widened(x, |g, x| {
+        let x = g.move_axis(x, axis, last)?;
+        let mut x = g.pad(x, last, 0.into(), &len - &size)?;
+        if is_inverse && is_onesided {
+            // Each bin between the first and the middle stands for its mirror image too.
+            let bins = g.positions(&g.shape(x), last)?;
+            x = g.formula([x, bins], |[x, bin]| {
+                let whole = bin.size(len.clone());
+                let is_paired = bin.binary(Gt, 0.0).binary(And, (bin * 2.0).binary(Lt, whole));
+                is_paired.select(x * 2.0, x.only_if((bin * 2.0).binary(Le, whole)))
+            })?;
+        }
+        let bins = if is_onesided && !is_inverse { len.floor_div(2) + 1 } else { len.clone() };
+        let mut y = transform(g, x, &bins, if is_inverse { 1.0 } else { -1.0 })?;
+        if is_inverse {
+            y = g.formula([y], |[y]| y / y.size(len.clone()))?;
+        }
+        if is_inverse && is_onesided {
+            y = g.slice(y, last + 1, 0.into(), 1.into(), 1)?;
+        }
+        g.move_axis(y, last, axis)
+    })
 }
 
 fn stft(g: &mut Builder, n: &Node) -> Result<Value> {

@@ -15,7 +15,7 @@ fn is_source(dtype: DType) -> bool {
 pub(super) fn check_options(format: Format, group: Option<i64>, rule: ScaleRule) -> Result<()> {
     match group {
         Some(_) if format.minifloat().is_some() => {
-            Err(format!("{format} takes no `group`; only the affine formats do"))
+            Err(format!("{format} takes no `group`; only the integer formats do"))
         }
         Some(group) if ![32, 64, 128].contains(&group) => {
             Err(format!("expected a group of 32, 64 or 128, but found {group}"))

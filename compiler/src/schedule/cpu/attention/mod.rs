@@ -1,6 +1,6 @@
 //! The attention skeleton: softmax(q kᵀ) v a block of keys at a time, with no score matrix.
 //!
-//! A tile of work is a block of one head's queries.
+//! A tile of work is a block of one head's queries. A [`few`] queries take other launches.
 //!
 //! ```text
 //! for each tile of work (a head, a block of queries):
@@ -14,9 +14,10 @@
 //!     for each query: divide its sums by the total of its weights; run the epilogue
 //! ```
 
+mod few;
 mod gradient;
+mod masks;
 mod products;
-mod single;
 mod softmax;
 
 use opweld_ir::kernel::{Pointer, Scalar, Val};
@@ -28,7 +29,8 @@ use super::sweep::Sweep;
 use super::tile::Tile;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
-use crate::schedule::{Skeleton, Stage, Task};
+use crate::schedule::{PanelSource, Schedule, Skeleton, Task};
+use few::Few;
 pub(super) use gradient::schedule as gradient;
 
 /// The keys in a block. A tile's scores for them stay in the first-level cache.
@@ -38,6 +40,7 @@ const KEYS: i64 = 384;
 /// rounded up to register tiles, is still one block.
 const QUERIES: i64 = 528;
 
+#[derive(Clone, Copy)]
 struct Attention<'a> {
     value: Value,
     /// q, k, v, and perhaps a mask and the weights to keep.
@@ -84,7 +87,7 @@ struct ScoreTile<'a, 'b> {
     keys: Val<'b>,
 }
 
-pub(super) fn schedule(task: Task, value: Value) -> Stage {
+pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     let node = task.body.node(value);
     let Op::Attention { scale, causal, nan_rows } = node.op else {
         unreachable!("the skeleton was chosen by this op")
@@ -112,7 +115,14 @@ pub(super) fn schedule(task: Task, value: Value) -> Stage {
         tile,
         block_keys: task.knobs.get("keys", KEYS, [192, 768]),
     };
-    task.stage(Skeleton::Attention, lanes, |cx| attention.emit(cx))
+    let many = || task.stage(Skeleton::Attention, lanes, |cx| attention.emit(cx));
+    let Some(few) = Few::of(task, &attention) else { return many().into() };
+    let mut stages = Vec::from(few.stages(task));
+    if few.serves != 1 {
+        stages[0].is_variant = true;
+        stages.insert(0, many().only_if(&(Size::from(1) - &few.serves)));
+    }
+    Schedule { stages, panels: Some(PanelSource::Temporary(few.bytes())) }
 }
 
 impl Attention<'_> {
@@ -120,7 +130,7 @@ impl Attention<'_> {
         scalar::held_as(self.wide)
     }
 
-    fn emit(&self, cx: &Emitter) -> Size {
+    fn emit<'b>(&self, cx: &Emitter<'b>) -> Size {
         let b = cx.b;
         let tile = self.tile;
         let heads = Size::product(self.batch_shape);
@@ -130,7 +140,7 @@ impl Attention<'_> {
         let block_rows = self.queries.ceil_div(wanted).ceil_div(tile.rows) * tile.rows;
         let blocks = self.queries.ceil_div(block_rows.maximum(1));
         let scratch = self.scratch(cx, &block_rows);
-        let is_single = self.is_single(cx);
+        let ends = cx.scratch(Scalar::I64, block_rows.ceil_div(tile.rows));
 
         let (first, end) = cx.tiles();
         b.repeat(first, end, 1, |work| {
@@ -139,57 +149,50 @@ impl Attention<'_> {
             let head = &cx.unflatten(&number, self.batch_shape);
             let bottom = (top + cx.size(&block_rows)).min(cx.size(self.queries));
             self.begin(cx, &scratch, head, (top, bottom));
-            let visible = |bottom| {
-                if self.causal { cx.size(self.keys).min(bottom) } else { cx.size(self.keys) }
-            };
-            b.repeat(0, visible(bottom), self.block_keys, |key| {
-                b.when(!is_single, || {
-                    let end = (key + self.block_keys).min(visible(bottom));
-                    self.pack_keys_and_values(cx, &scratch, head, (key, end))
-                });
+            let end_of_tile = |query: Val<'b>| ends.at((query - top).floor_div(tile.rows));
+            let end_of_block = b.variable(b.index(0));
+            b.repeat(top, bottom, tile.rows, |query| {
+                let below = (query + tile.rows).min(bottom);
+                let end = self.end_of_shown(cx, head, (query, below));
+                let end = if self.causal { end.min(below) } else { end };
+                end_of_tile(query).store(end);
+                end_of_block.set(end_of_block.get().max(end));
+            });
+            let end_of_block = end_of_block.get();
+            b.repeat(0, end_of_block, self.block_keys, |key| {
+                self.pack_keys_and_values(
+                    cx,
+                    &scratch,
+                    head,
+                    (key, (key + self.block_keys).min(end_of_block)),
+                );
                 b.repeat(top, bottom, tile.rows, |query| {
                     let rows = (bottom - query).min(tile.rows);
                     let row = query - top;
-                    let keys = (visible(query + rows) - key).min(self.block_keys);
+                    let keys = (end_of_tile(query).load(1) - key).min(self.block_keys);
                     let score_tile = ScoreTile { head, query, row, rows, key, keys };
-                    b.when(keys.gt(0), || self.attend(cx, &scratch, &score_tile, is_single));
+                    b.when(keys.gt(0), || self.attend(cx, &scratch, &score_tile));
                 });
             });
             b.repeat(top, bottom, 1, |query| {
                 let row = query - top;
-                self.finish(
-                    cx,
-                    &scratch,
-                    row,
-                    &(&number * self.queries + cx.uniform(query, self.queries)),
-                );
+                let total = scratch.totals.row(row).load(cx.lanes).fold_lanes(|a, b| a + b);
+                let peak = scratch.peaks.at(row).load(1);
+                let number = &number * self.queries + cx.uniform(query, self.queries);
+                self.finish(cx, scratch.sums.row(row), total, peak, &number);
             });
         });
         heads * blocks
     }
 
-    fn attend<'b>(
-        &self,
-        cx: &Emitter<'b>,
-        scratch: &Scratch<'b>,
-        score_tile: &ScoreTile<'_, 'b>,
-        is_single: Val<'b>,
-    ) {
-        cx.b.branch(
-            is_single,
-            || self.score_single(cx, scratch, score_tile),
-            || self.score(cx, scratch, score_tile),
-        );
+    fn attend<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, score_tile: &ScoreTile<'_, 'b>) {
+        self.score(cx, scratch, score_tile);
         self.scale_and_mask(cx, scratch, score_tile);
         self.weigh(cx, scratch, score_tile);
         if let Some(&keep) = self.args.get(4) {
             self.drop_weights(cx, scratch, score_tile, keep);
         }
-        cx.b.branch(
-            is_single,
-            || self.accumulate_single(cx, scratch, score_tile),
-            || self.accumulate(cx, scratch, score_tile),
-        );
+        self.accumulate(cx, scratch, score_tile);
     }
 
     fn scratch<'b>(&self, cx: &Emitter<'b>, block_rows: &Size) -> Scratch<'b> {
@@ -203,7 +206,7 @@ impl Attention<'_> {
             queries: cx.matrix(held, block_rows, self.depth),
             keys: cx.matrix(
                 held,
-                self.block_keys / columns,
+                Size::from(self.block_keys).ceil_div(columns),
                 self.depth.ceil_div(lanes) * lanes * columns,
             ),
             values: cx.matrix(held, &value_panels, self.block_keys * columns),
@@ -239,8 +242,14 @@ impl Attention<'_> {
     }
 
     /// Divides a row's sums by its total weight, and runs the epilogue. `number` counts through all heads.
-    fn finish<'b>(&self, cx: &Emitter<'b>, scratch: &Scratch<'b>, row: Val<'b>, number: &Size) {
-        let total = scratch.totals.row(row).load(cx.lanes).fold_lanes(|a, b| a + b);
+    fn finish<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        sums: Pointer<'b>,
+        total: Val<'b>,
+        peak: Val<'b>,
+        number: &Size,
+    ) {
         let is_dropped = match self.nan_rows {
             NanRows::ZeroAll => !total.gt(0.0),
             NanRows::Keep => cx.size(self.keys).eq(0),
@@ -249,12 +258,12 @@ impl Attention<'_> {
         let factor =
             is_dropped.select(cx.b.float(self.held(), 0.0), cx.b.float(self.held(), 1.0) / total);
         if let Some(result) = cx.further_result(1) {
-            let log_sum_exp = scratch.peaks.at(row).load(1) + total.log();
+            let log_sum_exp = peak + total.log();
             result.at(cx.size(number)).store(log_sum_exp);
         }
         Sweep::plain(self.width).all(cx, |step| {
             let mut point = cx.point(step.tail);
-            let sums = scratch.sums.row(row).at(step.first).load(cx.lanes);
+            let sums = sums.at(step.first).load(cx.lanes);
             point.give(self.value, scalar::round(sums * factor, cx.body.ty(self.value).dtype));
             point.store_all(&(number * self.width + &step.index));
         });

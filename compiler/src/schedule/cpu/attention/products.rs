@@ -56,7 +56,7 @@ impl Attention<'_> {
             rows: score_tile.rows,
             right,
             right_dtype: self.wide,
-            is_paired: false,
+            dot: None,
             depth,
             ahead: None,
         };

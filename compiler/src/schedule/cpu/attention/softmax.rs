@@ -1,7 +1,7 @@
 //! The online softmax. Each query keeps the greatest score so far, and its sums are scaled down
 //! whenever that rises.
 
-use opweld_ir::kernel::{Scalar, UnaryOp, Val};
+use opweld_ir::kernel::{Operand, Scalar, UnaryOp, Val};
 use opweld_ir::{NanRows, Size, Value};
 
 use super::{Attention, ScoreTile, Scratch};
@@ -105,6 +105,19 @@ impl Attention<'_> {
         });
     }
 
+    /// What is taken from the scores. While all are -inf, every weight is to be zero, not NaN.
+    pub(super) fn shift<'b>(&self, peak: Val<'b>) -> Val<'b> {
+        peak.eq(f64::NEG_INFINITY).select(0.0.like(peak), peak)
+    }
+
+    pub(super) fn scrubbed<'b>(&self, weight: Val<'b>) -> Val<'b> {
+        if self.nan_rows == NanRows::ZeroAll {
+            weight.is_nan().select(0.0.like(weight), weight)
+        } else {
+            weight
+        }
+    }
+
     /// Turns scores into weights, and finds what the earlier ones must decay by.
     pub(super) fn weigh<'b>(
         &self,
@@ -113,20 +126,15 @@ impl Attention<'_> {
         score_tile: &ScoreTile<'_, 'b>,
     ) {
         let b = cx.b;
-        let zero = cx.b.float(self.held(), 0.0);
-        let scrubbed = |x: Val<'b>| {
-            if self.nan_rows == NanRows::ZeroAll { x.is_nan().select(zero, x) } else { x }
-        };
         b.repeat(0, self.tile.rows, self.tile.lanes, |row| {
             let rows = Some(cx.first_lanes(score_tile.rows - row));
             let peaks = scratch.peaks.at(score_tile.row + row);
             let old = peaks.load_masked(cx.lanes, rows);
             let new = old.max(scratch.shifts.at(row).load_masked(cx.lanes, rows));
-            // While every score is -inf, every weight is to be zero, not NaN.
-            let shift = new.eq(f64::NEG_INFINITY).select(zero, new);
+            let shift = self.shift(new);
             peaks.store_masked(new, rows);
             scratch.shifts.at(row).store(shift);
-            scratch.decays.at(row).store(scrubbed((old - shift).normal_exp_of_nonpositive()));
+            scratch.decays.at(row).store(self.scrubbed((old - shift).normal_exp_of_nonpositive()));
         });
         b.repeat(0, score_tile.rows, 1, |row| {
             let shift = scratch.shifts.at(row).load(1);
@@ -136,7 +144,7 @@ impl Attention<'_> {
                 let place = scratch.scores.row(row).at(key);
                 let weight = (place.load(cx.lanes) - shift).normal_exp_of_nonpositive();
                 total.set(total.get() + weight);
-                place.store(scrubbed(weight));
+                place.store(self.scrubbed(weight));
             });
             totals.store(total.get());
         });

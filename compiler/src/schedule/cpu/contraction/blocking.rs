@@ -11,7 +11,7 @@ use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
 
 /// The most rows in a block, BLIS's MC. Every register tile's height divides it.
-const ROWS: i64 = 192;
+pub(super) const ROWS: i64 = 192;
 
 /// The most columns in a block whose partial sums have to wait for the next k-block. Every register
 /// tile's width divides it, and those sums stay in the second-level cache.
@@ -19,7 +19,7 @@ const COLUMNS: i64 = 576;
 
 /// Blocks of up to this many rows are cheap to pack again, so each thread gets two, and a thread
 /// that is late matters less.
-const FEW_ROWS: i64 = 48;
+pub(super) const FEW_ROWS: i64 = 48;
 
 pub(super) struct Blocking {
     pub tile: Tile,

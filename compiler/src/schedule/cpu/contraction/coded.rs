@@ -1,15 +1,16 @@
 //! A right operand of quantised constants, which stay codes until a kernel multiplies by them.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Conversion, Pointer, Scalar, Val};
+use opweld_ir::kernel::{Conversion, Dot, Pointer, Scalar, Val};
 use opweld_ir::{
     Blocks, Buffer, DType, Format, Graph, Minifloat, Op, Part, Size, Tensor, Unary, Value,
 };
 
 use super::panels::{Panels, Rows};
 use super::right::Packed;
+use crate::schedule::cpu::dot::joined;
 use crate::schedule::cpu::pack::Matrix;
-use crate::schedule::cpu::tile::{Tile, pair};
+use crate::schedule::cpu::tile::Tile;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::{Spread, flatten};
 use crate::schedule::emit::quantized::{block, minifloat};
@@ -29,7 +30,7 @@ const LEAST_SUMS: i64 = 4;
 const E4M3_IN_F32: i32 = 120;
 
 pub(super) struct Coded {
-    format: Format,
+    pub format: Format,
     /// The rows that share their parameters.
     pub block: i64,
     to: DType,
@@ -147,15 +148,47 @@ impl Coded {
     }
 
     pub fn source(&self, tile: Tile) -> PanelSource {
+        self.records(tile, self.word_bytes(), 0)
+    }
+
+    /// With so many bytes of each column side by side, each xored with `flip`.
+    pub fn records(&self, tile: Tile, interleaved: i64, flip: u8) -> PanelSource {
         let rows = Rows::Coded {
             bytes: self.code_rows() as usize,
-            interleaved: self.word_bytes() as usize,
+            interleaved: interleaved as usize,
             is_transposed: self.is_transposed,
+            flip,
         };
         PanelSource::Constant(
             self.positions.clone(),
             Panels { width: tile.columns() as usize, rows },
         )
+    }
+
+    /// Whether its values are integer codes times a scale, perhaps plus a bias, and are not rounded again.
+    pub fn is_linear(&self) -> bool {
+        self.format.minifloat().is_none() && self.to == DType::F32 && self.roundings.is_empty()
+    }
+
+    /// Where the codes of a record start.
+    pub fn header_len(&self, tile: Tile) -> i64 {
+        self.parameter_rows() * tile.columns()
+    }
+
+    /// The scales of `lanes` columns of a record, and their biases if it has any.
+    pub fn parameters<'b>(
+        &self,
+        record: Pointer<'b>,
+        (width, column, lanes): (i64, i64, usize),
+    ) -> [Option<Val<'b>>; 2] {
+        let mut row = 0;
+        let mut parameters = self.parameters.iter().map(|&dtype| {
+            let stored =
+                record.at(row * width).cast(scalar::stored_as(dtype)).at(column).load(lanes);
+            row += dtype.bytes() as i64;
+            scalar::decode(stored, dtype)
+        });
+        [parameters.next(), parameters.next()]
     }
 
     /// The number of the packed matrix that is at `index` in the operand's batch.
@@ -184,7 +217,7 @@ impl Coded {
         cx: &Emitter<'b>,
         tile: Tile,
         records: Packed<'b>,
-        is_paired: bool,
+        dot: Option<Dot>,
         visit: impl Fn(Val<'b>, i64, Vec<Val<'b>>),
     ) {
         let width = tile.columns();
@@ -203,7 +236,7 @@ impl Coded {
                 .step_by(piece as usize)
                 .map(|column| (column, decoder(column)))
                 .collect_vec();
-            let header = self.parameter_rows() * width;
+            let header = self.header_len(tile);
             for byte in (0..header).step_by(line as usize) {
                 next.at(byte).prefetch();
             }
@@ -223,9 +256,12 @@ impl Coded {
                     });
                     vectors.collect_vec()
                 };
-                if is_paired {
+                if dot.is_some() {
                     let pairs = |step| {
-                        row(2 * step).into_iter().zip(row(2 * step + 1)).map(|(a, b)| pair(a, b))
+                        row(2 * step)
+                            .into_iter()
+                            .zip(row(2 * step + 1))
+                            .map(|(a, b)| joined(&[a, b]))
                     };
                     for step in 0..STEPS / 2 {
                         visit((first + k).floor_div(2), step, pairs(step).collect())
@@ -265,20 +301,12 @@ impl Coded {
     fn decoder<'b>(
         &self,
         record: Pointer<'b>,
-        (width, column, lanes): (i64, i64, usize),
+        columns: (i64, i64, usize),
         tensor_scale: Option<Val<'b>>,
     ) -> impl Fn(Val<'b>) -> Val<'b> + use<'b> {
         let format = self.format;
         let to = self.to;
-        let mut row = 0;
-        let mut parameters = self.parameters.iter().map(|&dtype| {
-            let stored =
-                record.at(row * width).cast(scalar::stored_as(dtype)).at(column).load(lanes);
-            row += dtype.bytes() as i64;
-            scalar::decode(stored, dtype)
-        });
-        let scale = parameters.next();
-        let bias = parameters.next();
+        let [scale, bias] = self.parameters(record, columns);
         let shrinkage = shrinkage(format);
         let roundings = self.roundings.clone();
         let multiplier = match scale {
@@ -295,6 +323,9 @@ impl Coded {
                 _ if format == Format::Mxfp8 => ((codes >> 4) & 0x87f0_0000).bits(Scalar::F32),
                 Some(kind) if format.is_mx() => minifloat::shrunk_value(codes, kind),
                 Some(kind) => minifloat::shrunk_value(codes, kind) * shrinkage,
+                None if format.is_symmetric() => {
+                    (codes << (32 - format.bits()) >> (32 - format.bits())).to(Scalar::F32)
+                }
                 None => (codes & ((1 << format.bits()) - 1)).to(Scalar::F32),
             };
             roundings.iter().rev().fold(
@@ -313,10 +344,10 @@ impl Coded {
         cx: &Emitter<'b>,
         tile: Tile,
         records: Packed<'b>,
-        is_paired: bool,
+        dot: Option<Dot>,
         to: Pointer<'b>,
     ) {
-        self.each_row(cx, tile, records, is_paired, |row, step, vectors| {
+        self.each_row(cx, tile, records, dot, |row, step, vectors| {
             for (column, vector) in (0..).step_by(cx.lanes).zip(vectors) {
                 to.at(row * tile.columns()).at(step * tile.columns() + column).store(vector);
             }
@@ -330,7 +361,7 @@ impl Coded {
         tile: Tile,
         (left, height): (Matrix<'b>, i64),
         records: Packed<'b>,
-        is_paired: bool,
+        dot: Option<Dot>,
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
         let chains = if height * tile.vectors < LEAST_SUMS { 2 } else { 1 };
@@ -339,11 +370,11 @@ impl Coded {
         let sums = places
             .map(|place| (place, (0..chains).map(|_| cx.b.variable(zero)).collect_vec()))
             .collect_vec();
-        self.each_row(cx, tile, records, is_paired, |k, step, vectors| {
+        self.each_row(cx, tile, records, dot, |k, step, vectors| {
             for ((row, vector), sums) in &sums {
                 let factor = left.row(*row).at(k).at(step).load(1);
                 let sum = sums[step as usize % chains];
-                sum.set(cx.add_product(sum.get(), [factor, vectors[*vector as usize]], is_paired));
+                sum.set(cx.add_product(sum.get(), [factor, vectors[*vector as usize]], dot));
             }
         });
         for ((row, vector), sums) in &sums {

@@ -23,13 +23,17 @@ mod coded;
 mod nest;
 mod panels;
 mod right;
+mod scaled;
 mod winograd;
 
-use opweld_ir::kernel::Scalar;
+use opweld_ir::kernel::{Dot, Pointer, Scalar, Val};
 use opweld_ir::{DType, Size, Value};
 
-use crate::analysis::exact::fits_bf16;
+use super::dot;
+use super::sweep::Sweep;
 use crate::schedule::Stage;
+use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::broadcast;
 use crate::schedule::emit::scalar;
 use crate::schedule::{Schedule, Skeleton, Task, batch_rank};
 use blocking::Blocking;
@@ -39,6 +43,7 @@ use nest::Nest;
 use opweld_ir::Precision;
 pub(crate) use panels::Panels;
 use right::Right;
+use scaled::Scaled;
 pub(super) use winograd::schedule as winograd;
 
 /// A product of `batch` matrices of `m` by `k` with as many of `k` by `n`.
@@ -55,13 +60,16 @@ struct Product<'a> {
     n: Size,
     /// What the sums are made in.
     wide: DType,
-    /// Whether the operands are packed as pairs of bf16, for the machine's dot product.
-    is_paired: bool,
+    /// Set if the operands are packed several entries to a lane, for one of the machine's dot products.
+    dot: Option<Dot>,
     coded: Option<Coded>,
 }
 
 pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     let product = &Product::of(task, value);
+    if let Some(scaled) = Scaled::of(task, product) {
+        return scaled.schedule(task);
+    }
     let blocking = &Blocking::of(task, product);
     let right = &Right::of(task, product, blocking);
     let lanes = task.lanes(product.held());
@@ -72,12 +80,14 @@ pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     };
     let multiply = task
         .stage(Skeleton::Contraction, lanes, |cx| Nest::new(cx, product, blocking, right).emit());
-    let speedup =
-        if product.is_paired { task.machine.product_speedup(Precision::Bf32) } else { 1.0 };
+    let speedup = match product.dot {
+        None => 1.0,
+        Some(Dot::Pairs) => task.machine.product_speedup(Precision::Bf32),
+        Some(_) => task.machine.product_speedup(Precision::Int8),
+    };
     Schedule {
         stages: pack.into_iter().chain([Stage { speedup, ..multiply }]).collect(),
         panels: right.source(),
-        is_paired: product.is_paired,
     }
 }
 
@@ -96,17 +106,41 @@ impl<'a> Product<'a> {
         let m = Size::product(&row_shape[shared..]);
         let k = k.clone();
         let n = n.clone();
-        let is_paired = task.machine.cpu().dots_pairs
-            && wide == DType::F32
-            && fits_bf16(body, left)
-            && fits_bf16(body, right);
+        let dot = dot::for_operands(task.machine.cpu(), body, [left, right]);
         let coded = Coded::of(task, right);
-        Self { value, left, right, row_shape, right_batch, batch, m, k, n, wide, is_paired, coded }
+        Self { value, left, right, row_shape, right_batch, batch, m, k, n, wide, dot, coded }
     }
 
     /// The entries of the inner axis in one packed element.
     fn group(&self) -> i64 {
-        1 + i64::from(self.is_paired)
+        dot::terms(self.dot)
+    }
+
+    /// The index in the right operand's batch of the matrix that serves the product's `batch`.
+    fn right_matrix(&self, cx: &Emitter, batch: &Size) -> Vec<Size> {
+        let index = cx.unflatten(&(batch * &self.m), self.row_shape);
+        broadcast(&index[..index.len() - 1], self.right_batch)
+    }
+
+    /// Finishes `width` columns of a row from their `sums`. Without them, fetches what that will need.
+    /// Rows are numbered through the whole batch.
+    fn epilogue<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        [row, column]: [Val<'b>; 2],
+        width: i64,
+        sums: Option<Pointer<'b>>,
+    ) {
+        let Self { value, batch, m, n, .. } = self;
+        let before = cx.uniform(row, &(batch * m)) * n;
+        Sweep::plain(n).over(cx, column, (column + width).min(cx.size(n)), |step| {
+            let (mut point, sum) = match sums {
+                Some(sums) => (cx.point(step.tail), sums.at(step.first - column).load(cx.lanes)),
+                None => (cx.point(None).prefetching(), cx.b.integer(self.held(), 0)),
+            };
+            point.give(*value, scalar::round(sum, cx.body.ty(*value).dtype));
+            point.store_all(&(&before + &step.index));
+        });
     }
 
     fn held(&self) -> Scalar {

@@ -6,11 +6,9 @@ use opweld_ir::{DType, Size};
 use super::blocking::Block;
 use super::{Blocking, Product, Right, coded};
 use crate::schedule::cpu::pack::{Matrix, Source};
-use crate::schedule::cpu::sweep::Sweep;
 use crate::schedule::cpu::tile::{Ahead, Operands};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
-use crate::schedule::emit::scalar;
 
 /// So many k-blocks are added up in f32, and such spans in f64, so the error stops growing past
 /// about 16,000 terms.
@@ -98,12 +96,24 @@ impl<'a, 'b> Nest<'a, 'b> {
     /// Each row ends in zeros, up to the steps that the sum is taken in.
     fn pack_left(&self, left: &Source, rows: Range<'b>, k_block: Range<'b>, height: Val<'b>) {
         let cx = self.cx;
-        let Product { k, is_paired, coded, .. } = self.product;
+        let Product { k, dot, coded, .. } = self.product;
         let mut to = self.packed_rows;
-        if *is_paired {
-            to = Matrix { start: to.start.cast(Scalar::I16), stride: to.stride * 2 };
+        if dot.is_some() {
+            let group = self.product.group();
+            to = Matrix {
+                start: to.start.cast(Scalar::integer(4 / group as usize)),
+                stride: to.stride * group,
+            };
         }
-        left.pack_rows(cx, to, rows, k_block, height);
+        // Bytes are copied as many at a time as a register holds, if that leaves no vector partly full.
+        let is_bytes = self.product.wide == DType::I32;
+        let wider = [4, 2]
+            .into_iter()
+            .filter(|&factor| is_bytes && factor <= self.product.group() as usize);
+        let whole = wider
+            .map(|factor| cx.with_lanes(factor * cx.lanes))
+            .find(|cx| left.lies_in_vectors(cx));
+        left.pack_rows(whole.as_ref().unwrap_or(cx), to, rows, k_block, height);
         let len = k_block.1 - k_block.0;
         let steps = if coded.is_some() { coded::STEPS } else { self.product.group() };
         if k.exact_div(steps).is_none() {
@@ -120,7 +130,7 @@ impl<'a, 'b> Nest<'a, 'b> {
         let cx = self.cx;
         let tile = self.blocking.tile;
         let (start, stop) = k_block.range;
-        let matrix = self.right.matrix(cx, &cx.uniform(block.batch, &self.product.batch));
+        let matrix = self.product.right_matrix(cx, &cx.uniform(block.batch, &self.product.batch));
         // After a block's last panel comes its first again, or else the next block's first.
         let is_within = (panel + 1).lt(block.panels.1);
         let exists = (panel + 1).lt(cx.size(&self.blocking.panels));
@@ -158,7 +168,7 @@ impl<'a, 'b> Nest<'a, 'b> {
                 rows,
                 right: ready.panel,
                 right_dtype: self.product.wide,
-                is_paired: self.product.is_paired,
+                dot: self.product.dot,
                 depth,
                 ahead: Some(ahead),
             };
@@ -199,19 +209,7 @@ impl<'a, 'b> Nest<'a, 'b> {
         });
     }
 
-    /// Finishes a row of a register tile from its `sums`. Without them, fetches what that will need.
     fn epilogue(&self, row: Val<'b>, column: Val<'b>, sums: Option<Pointer<'b>>) {
-        let cx = self.cx;
-        let Product { value, n, .. } = self.product;
-        let before = cx.uniform(row, &self.all_rows) * n;
-        let end = (column + self.blocking.tile.columns()).min(cx.size(n));
-        Sweep::plain(n).over(cx, column, end, |step| {
-            let (mut point, sum) = match sums {
-                Some(sums) => (cx.point(step.tail), sums.at(step.first - column).load(cx.lanes)),
-                None => (cx.point(None).prefetching(), cx.b.integer(self.product.held(), 0)),
-            };
-            point.give(*value, scalar::round(sum, cx.body.ty(*value).dtype));
-            point.store_all(&(&before + &step.index));
-        });
+        self.product.epilogue(self.cx, [row, column], self.blocking.tile.columns(), sums);
     }
 }

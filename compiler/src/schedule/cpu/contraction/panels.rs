@@ -23,8 +23,8 @@ pub(super) enum Rows {
     /// The filters of a convolution, as the form's matrices. The channels' gains follow their panels.
     Transformed(Form),
     /// A record for each block: a row of each parameter, then so many rows of code bytes, interleaved
-    /// so many at a time. The operands have the inner axis last if they are transposed.
-    Coded { bytes: usize, interleaved: usize, is_transposed: bool },
+    /// so many at a time. The operands have the inner axis last if they are transposed. Each byte is xored with `flip`.
+    Coded { bytes: usize, interleaved: usize, is_transposed: bool, flip: u8 },
 }
 
 /// The count of matrices, and their rows and columns.
@@ -42,8 +42,8 @@ impl Panels {
                 self.interleave(&operands[0].reshaped(&shape)?, group)
             }
             Rows::Transformed(form) => self.transform(&operands[0], form),
-            Rows::Coded { bytes, interleaved, is_transposed } => {
-                self.make_records(operands, (bytes, interleaved), is_transposed)
+            Rows::Coded { bytes, interleaved, is_transposed, flip } => {
+                self.make_records(operands, (bytes, interleaved), is_transposed, flip)
             }
         }
     }
@@ -94,6 +94,7 @@ impl Panels {
         operands: &[Tensor],
         (code_rows, group): (usize, usize),
         is_transposed: bool,
+        flip: u8,
     ) -> Result<Tensor, RunError> {
         let oriented = |tensor: &Tensor| match sizes(tensor) {
             [count, columns, rows] if is_transposed => [count, rows, columns],
@@ -124,7 +125,7 @@ impl Panels {
                     for (row, &byte) in bytes.enumerate() {
                         let within = row & (group - 1);
                         record[(header + row - within) * self.width + place * group + within] =
-                            byte;
+                            byte ^ flip;
                     }
                     let mut row = 0;
                     for tensor in parameters {

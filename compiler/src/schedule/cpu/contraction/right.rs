@@ -1,7 +1,7 @@
 //! Where the panels of a product's right operand come from.
 
 use itertools::iproduct;
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::kernel::{Dot, Pointer, Scalar, Val};
 use opweld_ir::{DType, Graph, Op, Size};
 
 use super::coded::Coded;
@@ -10,10 +10,11 @@ use super::{Blocking, Product};
 use crate::analysis::exact::is_decoded;
 use crate::analysis::values::base;
 use crate::schedule::cpu::STREAMS;
+use crate::schedule::cpu::dot::{TWO_BYTES, joined, unpacked};
 use crate::schedule::cpu::pack::{Source, window_entries};
-use crate::schedule::cpu::tile::{Operands, by_height, pair};
+use crate::schedule::cpu::tile::{Operands, by_height};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::emit::index::{Range, broadcast, flatten};
+use crate::schedule::emit::index::{Range, flatten};
 use crate::schedule::emit::scalar;
 use crate::schedule::{PanelSource, Task};
 
@@ -21,7 +22,7 @@ pub(super) struct Right<'a> {
     product: &'a Product<'a>,
     blocking: &'a Blocking,
     packing: Packing<'a>,
-    /// What the panels are stored in. A pair of bf16 takes the place of an f32.
+    /// What the panels are stored in. The terms of a dot product count as one element.
     dtype: DType,
     /// The elements in one whole panel.
     panel_len: Size,
@@ -71,8 +72,9 @@ impl<'a> Right<'a> {
     pub fn of(task: Task, product: &'a Product, blocking: &'a Blocking) -> Self {
         let mut node = task.body.node(base(task.body, product.right));
         let tile = blocking.tile;
-        if node.op == (Op::Cast { to: DType::F32 })
-            && task.body.ty(node.args[0]).dtype.widened() == DType::F32
+        let is_bytes = product.dot.is_some_and(|dot| dot != Dot::Pairs);
+        if let Op::Cast { to } = node.op
+            && (is_bytes || to == DType::F32 && task.body.ty(node.args[0]).dtype.widened() == to)
         {
             node = task.body.node(node.args[0]);
         }
@@ -83,8 +85,12 @@ impl<'a> Right<'a> {
                 product.wide,
                 product.k.ceil_div(coded.block) * coded.record_len(tile),
             ),
-            (&Op::Input(position), _) if task.constants[position] && !product.is_paired => {
+            (&Op::Input(position), _) if task.constants[position] && product.dot.is_none() => {
                 (Packing::Constant(position), node.ty.dtype, len(&product.k))
+            }
+            (&Op::Input(position), _) if task.constants[position] && is_bytes => {
+                let dtype = if product.dot == Some(Dot::Words) { TWO_BYTES } else { product.wide };
+                (Packing::Constant(position), dtype, len(&product.k))
             }
             (&Op::Input(position), _)
                 if task.constants[position] && node.ty.dtype == DType::BF16 =>
@@ -135,12 +141,6 @@ impl<'a> Right<'a> {
         }
     }
 
-    /// The index in the operand's batch of the matrix that serves the product's `batch`.
-    pub fn matrix(&self, cx: &Emitter, batch: &Size) -> Vec<Size> {
-        let index = cx.unflatten(&(batch * &self.product.m), self.product.row_shape);
-        broadcast(&index[..index.len() - 1], self.product.right_batch)
-    }
-
     fn pack<'b>(
         &self,
         cx: &Emitter<'b>,
@@ -157,17 +157,18 @@ impl<'a> Right<'a> {
         let source = Source { value: *right, rows: k, columns: n, index: &index };
         let depth = self.blocking.depth;
         let height = k_block.1 - k_block.0;
-        let wide = if self.product.is_paired { cx.scratch(Scalar::F32, depth * width) } else { to };
+        let group = self.product.group();
+        let wide = if group > 1 { cx.scratch(self.product.held(), depth * width) } else { to };
         source.pack_panel(cx, wide, k_block, &depth.into(), panel * width, width);
-        if self.product.is_paired {
-            cx.b.repeat(0, height, 2, |row| {
-                let from = wide.at(row * width);
-                let has_second = (row + 1).lt(height);
+        if group > 1 {
+            cx.b.repeat(0, height, group, |row| {
                 for column in (0..width).step_by(cx.lanes) {
-                    let second = from.at(width + column).load_masked(cx.lanes, Some(has_second));
-                    to.at(row * (width / 2))
-                        .at(column)
-                        .store(pair(from.at(column).load(cx.lanes), second));
+                    let term = |step: i64| {
+                        let exists = Some((row + step).lt(height)).filter(|_| step > 0);
+                        wide.at(row * width).at(step * width + column).load_masked(cx.lanes, exists)
+                    };
+                    let terms: Vec<_> = (0..group).map(term).collect();
+                    to.at(row * (width / group)).at(column).store(joined(&terms));
                 }
             });
         }
@@ -247,7 +248,7 @@ impl<'a> Right<'a> {
         let (panel, next) = match self.packing {
             Packing::Coded(coded) => {
                 let own = scratch();
-                let decode = || coded.decode(cx, *tile, packed, self.product.is_paired, own);
+                let decode = || coded.decode(cx, *tile, packed, self.product.dot, own);
                 cx.b.when(!self.has_few_rows(cx), decode);
                 (own, None)
             }
@@ -267,7 +268,7 @@ impl<'a> Right<'a> {
         let width = self.blocking.tile.columns();
         cx.b.repeat(0, len, width, |row| {
             for place in (0..width).step_by(cx.lanes).map(|column| row + column) {
-                to.at(place).store(scalar::decode(from.at(place).load(cx.lanes), self.dtype));
+                to.at(place).store(unpacked(from.at(place).load(cx.lanes), self.dtype));
             }
         });
     }
@@ -287,14 +288,12 @@ impl<'a> Right<'a> {
         finish: impl Fn(i64, i64, Val<'b>),
     ) {
         let tile = self.blocking.tile;
-        let Product { m, is_paired, coded, .. } = self.product;
+        let Product { m, dot, coded, .. } = self.product;
         let by_panel = || tile.multiply(cx, operands, m.as_constant(), &finish);
         let Some(packed) = packed else { return by_panel() };
         let stored = Operands { right: packed.start, right_dtype: self.dtype, ..operands };
         let of_few = |height| match coded {
-            Some(coded) => {
-                coded.multiply(cx, tile, (operands.left, height), packed, *is_paired, &finish)
-            }
+            Some(coded) => coded.multiply(cx, tile, (operands.left, height), packed, *dot, &finish),
             None => self.multiply_abreast(cx, stored, height, around, &finish),
         };
         // Codes take much code for each height.

@@ -73,7 +73,6 @@ pub(super) fn schedule(task: Task, mut direct: Direct) -> Schedule {
             task.stage(Skeleton::Merge, lanes, |cx| gradient.merge(cx)),
         ],
         panels: Some(PanelSource::Temporary(bytes)),
-        is_paired: false,
     }
 }
 

@@ -7,7 +7,7 @@ use opweld_ir::kernel::{Scalar, Val};
 use opweld_ir::{DType, Op, Size, Value};
 
 use super::accumulator::Accumulator;
-use crate::schedule::cpu::tile::halves;
+use crate::schedule::cpu::dot::halves;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::{Range, Spread, broadcast, flatten};
 

@@ -14,10 +14,10 @@ const LEAST_POWER: i64 = 0x40_0000;
 
 /// What a block's scale follows from is the greatest of each of these over its entries.
 pub fn measures(format: Format, x: Val<'_>) -> Vec<Val<'_>> {
-    match format.minifloat() {
+    match format {
+        Format::Affine4 | Format::Affine8 | Format::Int4 => vec![x, -x],
         // As integers, magnitudes keep their order and NaN is greatest.
-        Some(_) => vec![x.bits(Scalar::I32) & 0x7fff_ffff],
-        None => vec![x, -x],
+        _ => vec![x.bits(Scalar::I32) & 0x7fff_ffff],
     }
 }
 
@@ -40,6 +40,7 @@ impl<'b> Encoder<'b> {
         match (blocks.format.minifloat(), tensor_scale) {
             (Some(kind), None) => Self::mx(blocks, kind, greatest[0]),
             (Some(_), Some(scale)) => Self::nvfp4(greatest[0].bits(Scalar::F32), scale),
+            (None, _) if blocks.format.is_symmetric() => Self::symmetric(blocks.format, greatest),
             (None, _) => Self::affine(blocks.format, -greatest[1], greatest[0]),
         }
     }
@@ -86,6 +87,14 @@ impl<'b> Encoder<'b> {
         Self { format, scale, bias, factor: scale }
     }
 
+    fn symmetric(format: Format, greatest: &[Val<'b>]) -> Self {
+        let scale = match *greatest {
+            [above, below] => below.ge(above).select(below.abs() / 8.0, above / -8.0),
+            _ => greatest[0].bits(Scalar::F32) / 127.0,
+        };
+        Self { format, scale, bias: scale, factor: scale }
+    }
+
     /// The block's scale or its bias, as `dtype` is stored.
     pub fn stored(&self, part: Part, dtype: DType) -> Val<'b> {
         scalar::encode(if part == Part::Biases { self.bias } else { self.scale }, dtype)
@@ -95,6 +104,15 @@ impl<'b> Encoder<'b> {
     pub fn code(&self, x: Val<'b>) -> Val<'b> {
         match self.format.minifloat() {
             Some(kind) => minifloat::saturated_code(x * self.factor, kind),
+            None if self.format.is_symmetric() => {
+                let (least, most) =
+                    if self.format == Format::Int8 { (-127.0, 127.0) } else { (-8.0, 7.0) };
+                let steps = x / self.scale;
+                let steps = (!steps.is_nan()).select(steps.max(least).min(most), 0);
+                // Adding this rounds it, and leaves the integer in the last byte.
+                let code = (steps + f64::from(3 << 22)).bits(Scalar::I32).to(Scalar::I8);
+                if self.format == Format::Int8 { code } else { code & 0xf }
+            }
             None => {
                 let steps = ((x - self.bias) / self.scale).unary(UnaryOp::RoundEven);
                 let steps = steps.gt(0).select(steps.min(levels(self.format)), 0);

@@ -33,7 +33,7 @@ impl<'b> Point<'_, 'b> {
         let per_word = format.codes_per_word();
         let bits = format.bits();
         if per_word == 1 {
-            return self.at(codes, index);
+            return self.at(codes, index).to(Scalar::F32);
         }
         let word = self.shared(codes, (axis, per_word), &index, |word| {
             scalar::cast(word, format.word(), DType::U32)
@@ -50,6 +50,9 @@ impl<'b> Point<'_, 'b> {
         // Not every back end shifts each lane by an amount of its own, but all multiply.
         let exponent = (place & (per_word - 1)) * -bits + (127 + 32 - bits);
         let power = (exponent << 23).bits(Scalar::F32).to(Scalar::I32);
+        if format.is_symmetric() {
+            return ((word * power) >> (32 - bits)).to(Scalar::F32);
+        }
         let code = (word * power).shift_right_unsigned(32 - bits);
         format.minifloat().map_or_else(|| code.to(Scalar::F32), |kind| minifloat::value(code, kind))
     }

@@ -112,7 +112,7 @@ fn along_rows(task: Task, frame: &Frame, shape: &Shape, aligned: &Aligned) -> Sc
         let mut stages = parts.partial_stages(task);
         stages.extend(Schedule::from(variants).stages);
         let panels = Some(PanelSource::Temporary(parts.bytes()));
-        return Schedule { stages, panels, is_paired: false };
+        return Schedule { stages, panels };
     }
     let totals = sums.first().filter(|_| is_streamed != 0).map(|(_, sum)| {
         PanelSource::Temporary(

@@ -49,7 +49,7 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) ->
         panels = Some(PanelSource::Temporary(is_sorted * sort.bytes()));
     }
     stages.extend(Schedule::from(variants).stages);
-    Schedule { stages, panels, is_paired: false }
+    Schedule { stages, panels }
 }
 
 fn copy(task: Task, scatter: &Scatter) -> Stage {

@@ -1,7 +1,7 @@
 //! Weights of a few bits, with a scale for each block. They stay codes in the artifact.
 
 use opweld_ir::Binary::Add;
-use opweld_ir::{DType, Format, Op, Size, Tensor, Value};
+use opweld_ir::{DType, Format, Op, Part, ScaleRule, Size, Tensor, Value};
 
 use crate::builder::Builder;
 use crate::error::{Result, refuse};
@@ -13,6 +13,12 @@ use crate::ops::quantization::dequantized;
 
 pub(super) const OPS: Table =
     &[("GatherBlockQuantized", One(gather)), ("MatMulNBits", One(matmul))];
+
+/// That of the IR's formats.
+const LONGEST_GROUP: i64 = 128;
+
+/// The `accuracy_level` at which activations are rounded. The others only allow it.
+const INT8_ACCURACY: i64 = 4;
 
 /// A matrix whose rows are cut into blocks.
 struct Blocks {
@@ -72,11 +78,14 @@ impl Blocks {
     fn values(
         &self,
         g: &mut Builder,
-        bytes: Value,
-        parameters: [Value; 2],
+        [bytes, scales]: [Value; 2],
+        zeros: Option<Value>,
         groups: Option<Value>,
     ) -> Result<Value> {
-        if let Some(values) = self.as_affine(g, bytes, parameters)?.filter(|_| groups.is_none()) {
+        let parameters = self.parameters(g, scales, zeros)?;
+        if groups.is_none()
+            && let Some(values) = self.in_a_format(g, bytes, parameters, zeros.is_none())?
+        {
             return Ok(values);
         }
         let codes = self.unpacked(g, bytes, self.len.clone())?;
@@ -90,14 +99,14 @@ impl Blocks {
         })
     }
 
-    /// The same as one of the IR's formats, whose words have the very same bytes, if it is one.
-    fn as_affine(
+    /// The same as one of the IR's formats, if it is one.
+    fn in_a_format(
         &self,
         g: &mut Builder,
         bytes: Value,
         [scales, zeros]: [Value; 2],
+        is_symmetric: bool,
     ) -> Result<Option<Value>> {
-        let words = (&self.len * self.bits).ceil_div(32);
         let (Some(tensor), Some(rows)) = (g.stored_bytes(bytes), self.rows.as_constant()) else {
             return Ok(None);
         };
@@ -105,21 +114,38 @@ impl Blocks {
         if self.bits == 2 || self.block < 32 || row_bytes == 0 || row_bytes % 4 != 0 {
             return Ok(None);
         }
-        let codes = g.graph.constant(Tensor::from_bytes(
-            DType::U32,
-            &[rows as usize, row_bytes / 4],
-            tensor,
-        )?);
-        let codes = g.slice(codes, 1, 0.into(), words, 1)?;
-        let biases = g.formula([scales, zeros], |[scale, zero]| -zero * scale)?;
-        let group = self.block.min(128);
-        let mut parts = vec![codes, scales, biases];
+        let format = match (self.bits, is_symmetric) {
+            (4, true) => Format::Int4,
+            (4, false) => Format::Affine4,
+            (_, true) => Format::Int8,
+            (_, false) => Format::Affine8,
+        };
+        let shape = [rows as usize, row_bytes / format.word().bytes()];
+        // Turning a code's top bit takes the usual zero point off it.
+        let tops = match format {
+            Format::Int4 => 0x88,
+            Format::Int8 => 0x80,
+            _ => 0,
+        };
+        let words = Tensor::filled(format.word(), &shape, |words| {
+            words.iter_mut().zip(tensor.bytes()).for_each(|(to, byte)| *to = byte ^ tops)
+        })?;
+        let codes = g.graph.constant(words);
+        let mut parts = vec![
+            g.slice(codes, 1, 0.into(), self.len.ceil_div(format.codes_per_word()), 1)?,
+            scales,
+        ];
+        if !is_symmetric {
+            parts.push(g.formula([scales, zeros], |[scale, zero]| -zero * scale)?);
+        }
+        let group = self.block.min(LONGEST_GROUP);
         if group < self.block {
             let groups = g.iota(&self.len.ceil_div(group))?;
             let blocks = g.formula([groups], |[number]| number / (self.block / group) as f64)?;
-            parts = vec![codes, g.gather(scales, 1, blocks)?, g.gather(biases, 1, blocks)?];
+            for part in &mut parts[1..] {
+                *part = g.gather(*part, 1, blocks)?;
+            }
         }
-        let format = if self.bits == 4 { Format::Affine4 } else { Format::Affine8 };
         let len = Some(self.len.clone());
         let op = Op::Dequantize {
             format,
@@ -140,18 +166,33 @@ fn matmul(g: &mut Builder, n: &Node) -> Result<Value> {
             "its weights are packed for one kind of GPU; quantise the model without `weight_prepacked`"
         );
     }
-    // It allows less precision, and asks for none.
-    n.ignore(&["accuracy_level"]);
+    let rounds = n.int("accuracy_level")? == Some(INT8_ACCURACY);
     let blocks = Blocks::of(n, n.positive("N")?.into(), n.positive("K")?.into(), 0)?;
-    let parameters = blocks.parameters(g, scales, n.optional(3))?;
-    let weights = blocks.values(g, bytes, parameters, n.optional(4))?;
+    let weights = blocks.values(g, [bytes, scales], n.optional(3), n.optional(4))?;
+    let is_coded = matches!(g.graph.node(weights).op, Op::Dequantize { .. });
     let weights = g.transpose(weights, [1, 0])?;
     g.widened(x, |g, x| {
+        let x =
+            if rounds && is_coded { in_bytes(g, x, blocks.block.min(LONGEST_GROUP))? } else { x };
         let y = g.matmul(x, weights)?;
         let Some(bias) = n.optional(5) else { return Ok(y) };
         let bias = g.cast(bias, g.dtype(y))?;
         g.binary(Add, y, bias)
     })
+}
+
+/// `x`, rounded to int8 in blocks along its last axis.
+fn in_bytes(g: &mut Builder, x: Value, group: i64) -> Result<Value> {
+    let format = Format::Int8;
+    let group = Some(group);
+    let axis = g.shape_of_rank(x, 1)?.len() - 1;
+    let mut part =
+        |part| g.add(Op::Quantize { format, axis, group, rule: ScaleRule::Ceil, part }, &[x]);
+    let parts = [part(Part::Codes)?, part(Part::Scales)?];
+    g.add(
+        Op::Dequantize { format, axis, group, len: None, swizzled: false, to: DType::F32 },
+        &parts,
+    )
 }
 
 fn gather(g: &mut Builder, n: &Node) -> Result<Value> {
@@ -173,8 +214,7 @@ fn gather(g: &mut Builder, n: &Node) -> Result<Value> {
         }
         shape[axis] = (&shape[axis] * 8).floor_div(n.int("bits")?.unwrap_or(4));
         let blocks = Blocks::of(n, Size::product(&shape[..axis]), shape[axis].clone(), 128)?;
-        let parameters = blocks.parameters(g, scales, n.optional(3))?;
-        let matrix = blocks.values(g, data, parameters, None)?;
+        let matrix = blocks.values(g, [data, scales], n.optional(3), None)?;
         g.reshape(matrix, shape)?
     };
     let rows = g.gather(table, gathered, indices)?;

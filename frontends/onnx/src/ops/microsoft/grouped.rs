@@ -1,7 +1,7 @@
 //! GroupQueryAttention: rotation, the update of a KV cache, and causal attention over what that holds.
 
 use itertools::{Itertools, chain};
-use opweld_ir::Binary::{And, Gt, Le, Lt, Max, Min};
+use opweld_ir::Binary::{And, Gt, Le, Max, Min};
 use opweld_ir::Unary::{Sqrt, Tanh};
 use opweld_ir::{DType, NanRows, Op, Size, Value};
 
@@ -10,7 +10,7 @@ use crate::error::{Result, refuse};
 use crate::node::Node;
 use crate::ops::Table;
 use crate::ops::Translation::Many;
-use crate::ops::attention::{rotated, split_heads};
+use crate::ops::attention::{in_use, rotated, split_heads};
 
 pub(super) const OPS: Table = &[("GroupQueryAttention", Many(attention))];
 
@@ -127,10 +127,7 @@ fn attend(
     let v = g.slice(values, 2, 0.into(), total.clone(), 1)?;
     let ends = g.append_axes(places.ends, 3)?;
     let key = g.iota(total)?;
-    // What lies past the end of a shorter sequence may be anything, and zero times NaN is NaN.
-    let v = g.formula([v, key, ends], |[v, key, end]| {
-        v.only_if(key.reshape(vec![total.clone(), 1.into()]).binary(Lt, end))
-    })?;
+    let v = in_use(g, v, places.ends)?;
 
     let positions = g.reshape(places.positions, [batch.clone(), 1.into(), tokens.clone()])?;
     let positions = g.broadcast(positions, [batch.clone(), group.clone(), tokens.clone()])?;

@@ -381,7 +381,7 @@ impl<'a, 'b> Block<'a, 'b> {
                 rows,
                 right,
                 right_dtype: dtype,
-                is_paired: false,
+                dot: None,
                 depth,
                 ahead: None,
             };

@@ -90,11 +90,11 @@ pub(in crate::schedule::cpu) fn schedule(task: Task, value: Value) -> Schedule {
     let mut stages = vec![task.stage(Skeleton::Attention, lanes, |cx| gradient.emit(cx))];
     let is_cut = gradient.parts.exceeds(1);
     if is_cut == 0 {
-        return Schedule { stages, panels: None, is_paired: false };
+        return Schedule { stages, panels: None };
     }
     stages.push(task.stage(Skeleton::Merge, lanes, |cx| gradient.merge(cx) * &is_cut));
     let bytes = is_cut * &gradient.parts * gradient.part_len() * gradient.dtype.bytes() as i64;
-    Schedule { stages, panels: Some(PanelSource::Temporary(bytes)), is_paired: false }
+    Schedule { stages, panels: Some(PanelSource::Temporary(bytes)) }
 }
 
 impl<'a> Gradient<'a> {

@@ -82,7 +82,7 @@ impl<'b> DirectSums<'_, 'b> {
                     rows: cx.b.index(tile.rows),
                     right: winograd.packed(cx, matrix, panel, start),
                     right_dtype: DType::F32,
-                    is_paired: false,
+                    dot: None,
                     depth: (channels - start).min(depth),
                     ahead: None,
                 };

@@ -88,11 +88,7 @@ pub(in crate::schedule::cpu) fn schedule(
         task.stage(Skeleton::Pack, lanes, |cx| winograd.find_gains(cx)),
         stage,
     ];
-    Schedule {
-        stages,
-        panels: Some(PanelSource::Temporary(winograd.transformed_bytes())),
-        is_paired: false,
-    }
+    Schedule { stages, panels: Some(PanelSource::Temporary(winograd.transformed_bytes())) }
 }
 
 /// A block fills the second-level cache. If the filters are larger, fetching them costs more than
@@ -253,7 +249,7 @@ impl Winograd {
                     rows: (block.height - row).min(tile.rows),
                     right: packed(point, panel, start),
                     right_dtype: DType::F32,
-                    is_paired: false,
+                    dot: None,
                     depth: len,
                     ahead: Some(ahead),
                 };

@@ -65,7 +65,6 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     Schedule {
         stages: vec![stage(of_queries), stage(of_keys)],
         panels: Some(PanelSource::Temporary(bytes)),
-        is_paired: false,
     }
 }
 

@@ -1,4 +1,4 @@
-//! The memory of the values that pass between a flow's parts, on the host or on a GPU.
+//! Memory on the host or on a GPU, for the values that pass between a flow's parts or a session's calls.
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ use crate::cuda::{self, Stream};
 
 type Result<T = ()> = std::result::Result<T, RunError>;
 
-/// Sizes from data can be anything, so a flow on the host may hold half of the machine's memory at most.
+/// Sizes from data can be anything, so those on the host may hold half of the machine's memory at most.
 static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| machine_bytes() / 2);
 
 #[cfg(target_os = "linux")]
@@ -41,7 +41,7 @@ impl Held {
 
 /// Memory that is kept from call to call, and only grows.
 #[derive(Default)]
-pub(super) enum Store {
+pub(crate) enum Store {
     #[default]
     Empty,
     Host(Buffer),
@@ -66,10 +66,10 @@ impl Store {
     }
 }
 
-/// Where a walk's values are. On a GPU, all that it does is queued on one stream.
-pub(super) struct Side<'a> {
+/// Where the values are. On a GPU, all that it does is queued on one stream.
+pub(crate) struct Side<'a> {
     pub stream: Option<(Stream<'a>, usize)>,
-    /// The bytes of all the flow's stores.
+    /// The bytes of all the stores.
     pub total: usize,
 }
 
@@ -86,6 +86,11 @@ impl Side<'_> {
             self.total += len;
         }
         Ok(store.address())
+    }
+
+    /// Until a GPU has done all that is queued.
+    pub fn wait(&self) -> Result {
+        self.stream.iter().try_for_each(|(stream, _)| Ok(stream.synchronize()?))
     }
 
     pub fn release(&mut self, store: Store) {
@@ -143,6 +148,19 @@ impl Side<'_> {
                 Some((stream, _)) => stream.download(to, from, len).and(stream.synchronize())?,
                 None => to.copy_from_nonoverlapping(with_exposed_provenance(from as usize), len),
             }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The address has `len` bytes on this side.
+    pub unsafe fn clear(&self, to: u64, len: usize) -> Result {
+        // SAFETY: the caller's.
+        unsafe {
+            if self.stream.is_some() {
+                return self.write(to, vec![0; len].as_ptr(), len);
+            }
+            with_exposed_provenance_mut::<u8>(to as usize).write_bytes(0, len);
         }
         Ok(())
     }
