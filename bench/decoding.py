@@ -42,7 +42,9 @@ def own_token_ms(module: Any, past: int) -> float:
 
 def own_prompt_ms(module: Any) -> float:
     prompt = tokens(10, 4000, 1, PROMPT)
-    return 1e3 * statistics.median(seconds_of(lambda: feed(module.session(), prompt)) for _ in range(3))
+    return 1e3 * statistics.median(
+        seconds_of(lambda: feed(module.session(), prompt)) for _ in range(3)
+    )
 
 
 def genai_model() -> Any:
@@ -81,7 +83,10 @@ def race(rounds: int) -> None:
     llama_cpp.prepare()
     genai = genai_model()
     options = {"state": "auto", "last_position": "logits", "threads": THREADS}
-    wide, narrow = (opweld.compile(path_of("smollm2-int4"), state_dtype=dtype, **options) for dtype in (None, "f16"))
+    wide, narrow = (
+        opweld.compile(path_of("smollm2-int4"), state_dtype=dtype, **options)
+        for dtype in (None, "f16")
+    )
     rows: dict[str, list[Callable[[], float]]] = {
         f"a token after {past:,}": [
             partial(llama_cpp.milliseconds, past=past, tokens=TOKENS),
@@ -113,9 +118,8 @@ def race(rounds: int) -> None:
 
 
 def perplexities() -> None:
-    from tokenizers import Tokenizer
-
     import opweld
+    from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(smollm_folder() / "tokenizer.json"))
     ids = np.array([tokenizer.encode(" ".join(TEXT.read_text().split())).ids[:1024]])

@@ -32,7 +32,7 @@ pub struct Signature {
 /// The sizes that one call gives to the symbols.
 #[derive(Debug, Clone, Default)]
 pub struct Bindings {
-    symbols: Vec<(String, i64)>,
+    symbols: FxHashMap<String, i64>,
     /// The axes that `...` stands for.
     leading: Option<Vec<usize>>,
 }
@@ -40,7 +40,9 @@ pub struct Bindings {
 impl Graph {
     /// What a call of a verified graph must give, and what it gets.
     pub fn signature(&self) -> Signature {
-        let conditions = self.conditions(self.values()).into_iter();
+        // Equal layers have equal conditions, and only the first of those can be the one that fails.
+        let conditions =
+            self.conditions(self.values()).into_iter().unique_by(|(_, own)| own.slack.clone());
         let conditions =
             conditions.map(|(value, own)| (self.node(value).name.to_string(), own)).collect();
         let port = |name: &str, value| Port { name: name.into(), ty: self.ty(value).clone() };
@@ -188,13 +190,13 @@ impl Signature {
 
 impl Bindings {
     pub fn get(&self, symbol: &str) -> Option<i64> {
-        self.symbols.iter().find(|(name, _)| name == symbol).map(|&(_, value)| value)
+        self.symbols.get(symbol).copied()
     }
 
     /// The first value that a symbol is given stands.
     pub fn insert(&mut self, symbol: &str, value: i64) {
         if self.get(symbol).is_none() {
-            self.symbols.push((symbol.into(), value));
+            self.symbols.insert(symbol.into(), value);
         }
     }
 

@@ -11,7 +11,7 @@ use crate::call::Uses;
 use crate::cuda::Gpu;
 use crate::plan::{Place, Program};
 use crate::pool::{Pool, in_pieces};
-use crate::workspace::{Address, Region, Workspace};
+use crate::workspace::{Address, Region, Repeats, Workspace};
 use crate::{Artifact, ArtifactError, Device, LaunchProfile, code};
 
 /// See [`opweld_ir::kernel::Kernel`].
@@ -26,6 +26,7 @@ pub(crate) struct Executable {
     code: Mmap,
     pub gpu: Option<Gpu>,
     pub uses: Uses,
+    pub repeats: Repeats,
 }
 
 /// What the caller wants to know of a call, or to say to it, while it runs.
@@ -51,7 +52,7 @@ impl Executable {
         };
         let code = code::executable(image).map_err(ArtifactError::Executable)?;
         let uses = Uses::of(artifact.signature(), program);
-        Ok(Self { program: program.clone(), code, gpu, uses })
+        Ok(Self { program: program.clone(), code, gpu, uses, repeats: Repeats::of(program) })
     }
 
     /// # Safety
@@ -91,7 +92,7 @@ impl Executable {
             let result = unsafe { self.launch(index, workspace, pool, is_interrupted) };
             result.inspect_err(|_| workspace.faults.clear())?;
             if let (Some(profile), Some(started)) = (&mut profile, started) {
-                profile.push(workspace.profile(launch, started.elapsed()));
+                workspace.record(profile, launch, started.elapsed());
             }
         }
         Ok(())

@@ -307,9 +307,9 @@ impl Module {
             loaded.get_or_init(|| executable.into());
         }
         workspace.falls_back = fallback.is_some();
-        let program = fallback.map_or(&usual.program, |fallback| &fallback.program);
+        let executable = loaded.get().filter(|_| workspace.falls_back).unwrap_or(usual);
         workspace.bindings.insert(THREADS, self.split.unwrap_or(self.threads) as i64);
-        workspace.prepare(&self.artifact, program, self.threads, inputs)
+        workspace.prepare(&self.artifact, executable, self.threads, inputs)
     }
 
     pub(crate) fn idle(&self) -> MutexGuard<'_, Vec<(Workspace, Option<Arc<Pool>>)>> {

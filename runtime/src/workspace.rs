@@ -1,12 +1,15 @@
 //! What one call needs besides its tensors, kept for the next call with the same shapes.
 
+use std::collections::HashMap;
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use itertools::Itertools;
-use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, byte_length};
+use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, Size, byte_length};
 
+use crate::executable::Executable;
 use crate::flow::FlowMemory;
 use crate::plan::{CALL_NUMBER, Launch, Place, Program, UNALIGNED};
 use crate::{Artifact, LaunchProfile};
@@ -98,8 +101,11 @@ impl Faults {
 }
 
 /// A launch at the sizes of this call.
+#[derive(Clone)]
 pub(crate) struct Step {
     pub tiles: usize,
+    /// The bytes that each thread needs.
+    scratch: usize,
     pub parallel: bool,
     /// The most tiles that run without a chance to interrupt them.
     pub longest_piece: usize,
@@ -153,7 +159,7 @@ impl Workspace {
     pub fn prepare<'s>(
         &mut self,
         artifact: &Artifact,
-        program: &Program,
+        Executable { program, repeats, .. }: &Executable,
         threads: usize,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<(), RunError> {
@@ -173,10 +179,11 @@ impl Workspace {
 
         let is_gpu = program.target.capability().is_some();
         let unit = if is_gpu { GPU_ALIGNMENT } else { 1 };
-        let length = |bytes| bindings.len(bytes).map(|len| len.next_multiple_of(unit));
-        let lengths: Vec<_> = program.temporaries.iter().map(length).try_collect()?;
-        (self.offsets, self.arena_len) = pack(&lengths, &lifetimes(program));
-        self.steps = program.launches.iter().map(|launch| step(launch, bindings)).try_collect()?;
+        let length = |bytes: &Size| bindings.len(bytes).map(|len| len.next_multiple_of(unit));
+        let lengths = once_each(&program.temporaries, &repeats.temporaries, length)?;
+        (self.offsets, self.arena_len) = pack(&lengths, &repeats.lifetimes);
+        self.steps =
+            once_each(&program.launches, &repeats.launches, |launch| step(launch, bindings))?;
         if !is_gpu {
             self.blobs =
                 artifact.blobs().map(|blob| Region::new(blob.as_ptr(), blob.len())).collect();
@@ -235,9 +242,7 @@ impl Workspace {
         lengths: &[usize],
         threads: usize,
     ) -> Result<(), RunError> {
-        let running = program.launches.iter().zip(&self.steps).filter(|(_, step)| step.tiles > 0);
-        let scratch =
-            running.map(|(launch, _)| self.bindings.len(&launch.scratch)).fold_ok(0, usize::max)?;
+        let scratch = self.steps.iter().map(|step| step.scratch).fold(0, usize::max);
         let stride = scratch.next_multiple_of(Buffer::ALIGNMENT);
         reserve(&mut self.arena, self.arena_len)?;
         reserve(&mut self.scratch, stride.saturating_mul(threads))?;
@@ -284,6 +289,16 @@ impl Workspace {
         self.steps.iter().any(|step| step.parallel)
     }
 
+    /// Of a launch's variants, a profile has the one that did the work.
+    pub fn record(&self, profile: &mut Vec<LaunchProfile>, launch: &Launch, time: Duration) {
+        let own = self.profile(launch, time);
+        match profile.last_mut().filter(|_| launch.is_variant) {
+            None => profile.push(own),
+            Some(earlier) if own.tiles > 0 => *earlier = own,
+            Some(_) => {}
+        }
+    }
+
     pub fn profile(&self, launch: &Launch, time: Duration) -> LaunchProfile {
         let amount = |work| self.bindings.value(work).map_or(f64::NAN, |work| work as f64);
         LaunchProfile {
@@ -298,6 +313,48 @@ impl Workspace {
     }
 }
 
+/// What is worked out once for a program. A decoder has new sizes at every token, but its layers are alike.
+pub(crate) struct Repeats {
+    /// For each, the position of the first that has the same sizes.
+    launches: Vec<usize>,
+    temporaries: Vec<usize>,
+    lifetimes: Vec<Range<usize>>,
+}
+
+impl Repeats {
+    pub fn of(program: &Program) -> Self {
+        let launches =
+            program.launches.iter().map(|own| [&own.tiles, &own.scratch, &own.flops, &own.traffic]);
+        Self {
+            launches: firsts(launches),
+            temporaries: firsts(&program.temporaries),
+            lifetimes: lifetimes(program),
+        }
+    }
+}
+
+fn firsts<T: Hash + Eq>(items: impl IntoIterator<Item = T>) -> Vec<usize> {
+    let mut seen = HashMap::new();
+    items
+        .into_iter()
+        .enumerate()
+        .map(|(position, item)| *seen.entry(item).or_insert(position))
+        .collect()
+}
+
+/// What `evaluate` gives for each item, or else gave for the first like it.
+fn once_each<I, T: Clone>(
+    items: &[I],
+    firsts: &[usize],
+    evaluate: impl Fn(&I) -> Result<T, RunError>,
+) -> Result<Vec<T>, RunError> {
+    let mut results: Vec<T> = Vec::with_capacity(items.len());
+    for (item, &first) in items.iter().zip(firsts) {
+        results.push(results.get(first).cloned().map_or_else(|| evaluate(item), Ok)?);
+    }
+    Ok(results)
+}
+
 fn step(launch: &Launch, bindings: &Bindings) -> Result<Step, RunError> {
     let tiles = bindings.len(&launch.tiles)?;
     let flops = bindings.value(&launch.flops).unwrap_or(i64::MAX);
@@ -305,7 +362,8 @@ fn step(launch: &Launch, bindings: &Bindings) -> Result<Step, RunError> {
     let is_large = flops > PARALLEL_FLOPS || bytes > PARALLEL_BYTES;
     let pieces = flops.max(bytes).max(0) / PIECE_WORK + 1;
     let longest_piece = tiles.div_ceil(pieces as usize).max(1);
-    Ok(Step { tiles, parallel: tiles > 1 && is_large, longest_piece })
+    let scratch = if tiles > 0 { bindings.len(&launch.scratch)? } else { 0 };
+    Ok(Step { tiles, scratch, parallel: tiles > 1 && is_large, longest_piece })
 }
 
 fn reserve(buffer: &mut Buffer, len: usize) -> Result<(), RunError> {

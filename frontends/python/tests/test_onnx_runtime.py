@@ -6,10 +6,9 @@ Each model is compiled once with symbolic sizes, saved, and called on several in
 import numpy as np
 import onnx
 import onnxruntime
+import opweld
 import pytest
 from onnx import numpy_helper
-
-import opweld
 
 RANDOM = np.random.default_rng(0)
 
