@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 .PHONY: fuzz random-graphs scaling peers cuda-tools
-.PHONY: test-oldest-torch test-gpu-kit estimates onnx-models
+.PHONY: test-oldest-torch test-gpu-kit estimates onnx-models decoding
 
 # The command, as target/release/opweld.
 build: llvm
@@ -72,7 +72,8 @@ test-c: llvm
 	$(TARGET)/decode $(TARGET)/decode.owa
 	$(C) runtime/c/tests/api.c -L$(TARGET)/$(C_PROFILE) -lopweld_runtime -o $(TARGET)/c-api
 	$(TARGET)/debug/opweld compile runtime/c/tests/positives.ow -o $(TARGET)/positives.owa
-	LD_LIBRARY_PATH=$(TARGET)/$(C_PROFILE) $(TARGET)/c-api $(TARGET)/decode.owa $(TARGET)/positives.owa
+	$(TARGET)/debug/opweld compile runtime/c/tests/running_sum.ow --state auto -o $(TARGET)/running_sum.owa
+	LD_LIBRARY_PATH=$(TARGET)/$(C_PROFILE) $(TARGET)/c-api $(addprefix $(TARGET)/,decode.owa positives.owa running_sum.owa)
 
 # The Python package on the debug build, importable from target/python.
 stage-python: llvm $(PEERS)
@@ -168,6 +169,10 @@ bandwidth: llvm
 # Fetches or makes published ONNX files, checks them against ONNX Runtime, and times both.
 onnx-models: install-python
 	$(PYTHON) bench/onnx_models.py $(ARGS)
+
+# Races a 4-bit language model against llama.cpp, which it first builds, and ONNX Runtime GenAI.
+decoding: install-python
+	$(PYTHON) bench/decoding.py $(ARGS)
 
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)

@@ -1,8 +1,12 @@
-"""Races SmolLM2-135M in 4 bits against llama.cpp and ONNX Runtime GenAI, and gives its perplexity."""
+"""Races SmolLM2-135M in 4 bits against llama.cpp and ONNX Runtime GenAI.
+
+It also gives the model's perplexity in each format, and checks the example's text against GenAI's.
+"""
 
 import argparse
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +23,8 @@ from onnx_zoo import path_of, smollm_folder, tokens
 # A turn times so many tokens, one after another.
 TOKENS = 32
 PROMPT = 128
-TEXT = Path(__file__).parent.parent / "LICENSE-APACHE"
+ROOT = Path(__file__).parent.parent
+TEXT = ROOT / "LICENSE-APACHE"
 
 
 def seconds_of(call: Callable[[], object]) -> float:
@@ -47,10 +52,10 @@ def own_prompt_ms(module: Any) -> float:
     )
 
 
-def genai_model() -> Any:
+def genai_model(name: str) -> Any:
     import onnxruntime_genai
 
-    config = onnxruntime_genai.Config(str(path_of("smollm2-int4").parent))
+    config = onnxruntime_genai.Config(str(path_of(name).parent))
     options = {"session_options": {"intra_op_num_threads": THREADS}}
     config.overlay(json.dumps({"model": {"decoder": options}}))
     return onnxruntime_genai.Model(config)
@@ -81,7 +86,7 @@ def race(rounds: int) -> None:
     import opweld
 
     llama_cpp.prepare()
-    genai = genai_model()
+    genai = genai_model("smollm2-int4")
     options = {"state": "auto", "last_position": "logits", "threads": THREADS}
     wide, narrow = (
         opweld.compile(path_of("smollm2-int4"), state_dtype=dtype, **options)
@@ -140,17 +145,39 @@ def perplexities() -> None:
         print(f"| {name} | {options or ''} | {np.exp(losses.mean()):.2f} |", flush=True)
 
 
+def check_example() -> None:
+    from tokenizers import Tokenizer
+
+    folder = path_of("smollm2-f32").parent
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    prompt = "The three laws of motion are"
+    ids = tokenizer.encode(prompt).ids
+    generator = genai_generator(genai_model("smollm2-f32"), len(ids))
+    generator.append_tokens(np.int32(ids))
+    for _ in range(TOKENS):
+        generator.generate_next_token()
+    expected = tokenizer.decode(list(generator.get_sequence(0))[len(ids) :])
+    example = [ROOT / "examples/generate.py", folder, prompt, "--tokens", TOKENS]
+    found = common.output_of(sys.executable, *example)
+    if found.strip() != expected.strip():
+        sys.exit(f"expected GenAI's {expected!r}, but the example wrote {found!r}")
+    print(f"\nThe example writes GenAI's {TOKENS} tokens: {expected!r}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="how many turns each takes")
-    parser.add_argument("--only", choices=["race", "perplexity"])
+    parts = ["race", "perplexity", "example"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     common.keep_to_two_cores()
     print(f"{common.processor()}, {THREADS} threads\n")
-    if options.only != "perplexity":
+    if "race" in options.parts:
         race(options.rounds)
-    if options.only != "race":
+    if "perplexity" in options.parts:
         perplexities()
+    if "example" in options.parts:
+        check_example()
 
 
 if __name__ == "__main__":

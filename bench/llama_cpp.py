@@ -43,7 +43,7 @@ def prepare() -> None:
 
 
 def milliseconds(*, past: int, prompt: int = 0, tokens: int = 0) -> float:
-    """For a prompt, or for each of so many tokens. It is the better with flash attention or without."""
+    """For a prompt or for each token, with flash attention or without, whichever is faster."""
     sizes = ["-d", past, "-p", prompt, "-n", tokens]
     options = ["-m", MODEL, "-t", THREADS, "-fa", "0,1", "-r", 3, "-o", "json"]
     runs = json.loads(common.output_of(TOOLS / "llama-bench", *sizes, *options))

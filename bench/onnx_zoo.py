@@ -17,8 +17,8 @@ from common import TARGET, Array, Arrays
 FOLDER = TARGET / "onnx-models"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 RAPIDOCR = "rapidocr-onnxruntime==1.4.4"
-# Where activations are quantised at each call, a last bit flips a code, and that flips others in the
-# next layer. Two right answers end as far apart as each is from the float model's.
+# Where activations are quantised at each call, a last bit flips a code, and that flips others in
+# the next layer. Two right answers end as far apart as each is from the float model's.
 FLIPPED = 0.1
 
 

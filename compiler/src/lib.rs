@@ -33,13 +33,13 @@ pub use error::{Error, PrecisionError};
 pub use options::{Options, Tuning};
 pub use opweld_codegen::Backend;
 pub use opweld_ir::{
-    Binary, DType, Element, Elementary, Float, Format, Graph, GraphError, Loop, NanRows, Node, Op,
-    PadMode, Part, Port, Precision, Reduction, Region, RunError, ScaleRule, Signature, Size,
-    Tensor, Type, Unary, UnknownPrecision, Update, Value,
+    Binary, Cancellation, DType, Element, Elementary, Float, Format, Graph, GraphError, Loop,
+    NanRows, Node, Op, PadMode, Part, Port, Precision, Reduction, Region, RunError, ScaleRule,
+    Signature, Size, Tensor, Type, Unary, UnknownPrecision, Update, Value,
 };
 pub use opweld_runtime::{
     Artifact, ArtifactError, Device, DeviceMemory, DeviceTensor, GpuError, LaunchProfile, Mark,
-    Module, Session, Target,
+    Module, Session, Target, View, ViewMut,
 };
 pub use passes::gradient::differentiate;
 pub use passes::last::last_position;

@@ -1,4 +1,4 @@
-//! Stopping a compilation or the interpreter from another thread.
+//! Stopping a compilation, the interpreter or a call from another thread.
 //!
 //! Long loops pass a [`checkpoint`], which unwinds to [`Cancellation::watch`] once that has been
 //! asked for. So no pass has to hand a token down, or an error up.
@@ -37,6 +37,10 @@ impl Cancellation {
         self.0.store(true, Ordering::Relaxed);
     }
 
+    pub fn is_cancelled(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
     /// Runs `work`, or gives `None` if that meets a checkpoint after [`Self::cancel`].
     pub fn watch<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let outer = WATCHED.replace(self.clone());
@@ -52,7 +56,7 @@ impl Cancellation {
 
 /// Abandons this thread's work if it has been cancelled.
 pub fn checkpoint() {
-    if WATCHED.with_borrow(|watched| watched.0.load(Ordering::Relaxed)) {
+    if WATCHED.with_borrow(Cancellation::is_cancelled) {
         resume_unwind(Box::new(Cancelled));
     }
 }

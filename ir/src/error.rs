@@ -82,6 +82,17 @@ pub enum RunError {
     Data { ty: String, expected: usize, found: usize },
     #[error("cannot allocate {0}; use smaller inputs")]
     Memory(String),
+    /// The call would pass the limit that its module has been given, and has taken nothing beyond it.
+    #[error(
+        "the call needs at least {needed} bytes, but the module's limit is {limit}; use smaller inputs, or raise the limit"
+    )]
+    #[non_exhaustive]
+    MemoryLimit { needed: usize, limit: usize },
+    /// The caller asked how much memory a call will need, which turns on its inputs' values.
+    #[error(
+        "this graph's branches, loops or sizes depend on data, and so does its memory; set a limit instead"
+    )]
+    UnknownMemory,
     /// The tensors are not where the module is, or a GPU failed.
     #[error("{0}")]
     Device(String),
@@ -94,6 +105,13 @@ impl RunError {
 
     pub fn sizes(node: &str, needs: impl ToString, found: impl ToString) -> Self {
         Self::Sizes { node: node.into(), needs: needs.to_string(), found: found.to_string() }
+    }
+
+    pub fn check_limit(needed: usize, limit: Option<usize>) -> Result<(), Self> {
+        match limit {
+            Some(limit) if needed > limit => Err(Self::MemoryLimit { needed, limit }),
+            _ => Ok(()),
+        }
     }
 
     pub fn late_shape(name: &str) -> Self {

@@ -44,5 +44,5 @@ pub use read::read_bytes;
 pub use signature::{Bindings, Port, Signature};
 pub use size::{Atom, Size, Term};
 pub use symbol::Symbol;
-pub use tensor::{Buffer, Tensor, byte_length};
+pub use tensor::{Buffer, Tensor, byte_length, check_length};
 pub use text::unique_names;

@@ -112,7 +112,8 @@ pub fn byte_length(dtype: DType, shape: &[usize]) -> Result<usize, RunError> {
     }
 }
 
-fn check_length(dtype: DType, shape: &[usize], found: usize) -> Result<(), RunError> {
+/// An error unless a tensor of this type takes `found` bytes.
+pub fn check_length(dtype: DType, shape: &[usize], found: usize) -> Result<(), RunError> {
     match byte_length(dtype, shape)? {
         expected if expected == found => Ok(()),
         expected => Err(RunError::Data { ty: format!("{dtype}{shape:?}"), expected, found }),

@@ -6,9 +6,13 @@
 use std::num::NonZero;
 use std::thread;
 
-/// How many the affinity mask and the cgroup allow.
+/// How many the affinity mask and the cgroup allow. Two threads of one core share its FMA units and its
+/// caches, and so count once, unless they are all that there is.
 pub(crate) fn count() -> usize {
-    let here = || thread::available_parallelism().map_or(1, NonZero::get);
+    let here = || {
+        let logical = thread::available_parallelism().map_or(1, NonZero::get);
+        physical().map_or(logical, |cores| logical.min(cores.max(2)))
+    };
     if openmp::places().is_none() {
         return here();
     }
@@ -17,6 +21,25 @@ pub(crate) fn count() -> usize {
         here()
     });
     unbound.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(here)
+}
+
+/// Those on which this thread may run.
+#[cfg(target_os = "linux")]
+fn physical() -> Option<usize> {
+    use rustix::thread::{CpuSet, sched_getaffinity};
+
+    let allowed = sched_getaffinity(None).ok()?;
+    let siblings = |cpu| {
+        std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"))
+            .ok()
+    };
+    let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+    Some(cpus.map(siblings).collect::<Option<std::collections::HashSet<_>>>()?.len())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn physical() -> Option<usize> {
+    None
 }
 
 /// Frees a new thread from the place that OpenMP gave its parent.

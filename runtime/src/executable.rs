@@ -132,7 +132,9 @@ impl Executable {
         };
         let step = &steps[index];
         match pool {
-            Some(pool) if step.parallel => pool.run(step.tiles, step.longest_piece, &run),
+            Some(pool) if step.threads > 1 => {
+                pool.run(step.tiles, step.longest_piece, step.threads, &run)
+            }
             _ => in_pieces(step.tiles, step.longest_piece, &run),
         }
         if is_stopped.into_inner() {

@@ -12,6 +12,7 @@
 //! An artifact holds native code. Loading one is like loading a shared library: trust its source.
 
 mod artifact;
+mod budget;
 mod call;
 mod code;
 mod cores;
@@ -28,6 +29,7 @@ mod pool;
 mod replace;
 mod session;
 mod target;
+mod view;
 mod workspace;
 
 pub use artifact::Artifact;
@@ -36,8 +38,9 @@ pub use device::{Device, DeviceMemory, DeviceTensor, Mark};
 pub use error::{ArtifactError, GpuError};
 pub use executable::Interrupt;
 pub use module::{LaunchProfile, Module};
-pub use opweld_ir::{DType, Element, Port, RunError, Signature, Size, Tensor, Type};
+pub use opweld_ir::{Cancellation, DType, Element, Port, RunError, Signature, Size, Tensor, Type};
 pub use pool::ThreadProvider;
 pub use replace::replace_file;
 pub use session::{Input, Session};
 pub use target::Target;
+pub use view::{View, ViewMut};

@@ -71,6 +71,8 @@ pub(crate) struct Side<'a> {
     pub stream: Option<(Stream<'a>, usize)>,
     /// The bytes of all the stores.
     pub total: usize,
+    /// The most that the module's owner allows.
+    pub limit: Option<usize>,
 }
 
 impl Side<'_> {
@@ -100,6 +102,7 @@ impl Side<'_> {
     /// A GPU refuses by itself what it has no room for.
     pub fn check_room(&self, len: usize) -> Result {
         let wanted = self.total.saturating_add(len);
+        RunError::check_limit(wanted, self.limit)?;
         if self.stream.is_none() && wanted > *MOST_BYTES {
             return Err(RunError::Memory(format!(
                 "{wanted} bytes for sizes that depend on data, where the limit is half of the machine's memory"

@@ -1,12 +1,12 @@
 //! An artifact made ready to run on this machine.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use itertools::Itertools;
-use opweld_ir::{DType, RunError, Signature, Tensor};
+use opweld_ir::{Cancellation, DType, RunError, Signature, Tensor};
 
 use crate::call::Call;
 use crate::executable::{Executable, Watch};
@@ -23,6 +23,8 @@ pub struct Module {
     threads: usize,
     /// The threads that work is cut for, if those are not the ones that run it.
     split: Option<usize>,
+    /// The most bytes for one call.
+    pub(crate) limit: AtomicUsize,
     /// One for each call that has ever run at the same time as another.
     idle: Mutex<Vec<(Workspace, Option<Arc<Pool>>)>>,
 }
@@ -87,7 +89,15 @@ impl Module {
             let usual = Executable::load(&artifact, &artifact.programs()[program], device)?;
             Code::Launches { usual: usual.into(), fallback: OnceLock::new() }
         };
-        Ok(Self { artifact, code, calls: 0.into(), threads, split: None, idle: Mutex::default() })
+        Ok(Self {
+            artifact,
+            code,
+            calls: 0.into(),
+            threads,
+            split: None,
+            limit: usize::MAX.into(),
+            idle: Mutex::default(),
+        })
     }
 
     pub fn device(&self) -> Device {
@@ -156,7 +166,23 @@ impl Module {
     /// Like [`Module::run`], but writes over those of `outputs` that have the right type and share
     /// their data with no other tensor. Repeating a call allocates nothing. An error empties `outputs`.
     pub fn run_into(&self, inputs: &[&Tensor], outputs: &mut Vec<Tensor>) -> Result<(), RunError> {
-        self.call(inputs, outputs, None)
+        self.call(inputs, outputs, Watch::default())
+    }
+
+    /// Like [`Module::run_into`]. On a CPU it gives [`RunError::Interrupted`] soon after another thread
+    /// has cancelled it.
+    pub fn run_until(
+        &self,
+        cancellation: &Cancellation,
+        inputs: &[&Tensor],
+        outputs: &mut Vec<Tensor>,
+    ) -> Result<(), RunError> {
+        let is_interrupted = &|| cancellation.is_cancelled();
+        self.call(
+            inputs,
+            outputs,
+            Watch { is_interrupted: Some(is_interrupted), ..Watch::default() },
+        )
     }
 
     /// Like [`Module::run_into`], and times each launch. One that a loop repeats is given once, with its totals.
@@ -166,7 +192,8 @@ impl Module {
         outputs: &mut Vec<Tensor>,
     ) -> Result<Vec<LaunchProfile>, RunError> {
         let mut profile = Vec::new();
-        self.call(inputs, outputs, Some(&mut profile)).map(|()| profile)
+        let watch = Watch { profile: Some(&mut profile), ..Watch::default() };
+        self.call(inputs, outputs, watch).map(|()| profile)
     }
 
     /// For each of the artifact's [parts](Artifact::parts), the inputs that a call first gives it, if any.
@@ -210,12 +237,20 @@ impl Module {
 
     /// Its programs that have been loaded on a GPU.
     pub(crate) fn gpus(&self) -> Vec<&cuda::Gpu> {
+        self.own_gpus().into_iter().chain(self.inner().iter().flat_map(Self::gpus)).collect()
+    }
+
+    pub(crate) fn own_gpus(&self) -> Vec<&cuda::Gpu> {
+        let Code::Launches { usual, fallback } = &self.code else { return Vec::new() };
+        std::iter::once(usual).chain(fallback.get()).flat_map(|own| &own.gpu).collect()
+    }
+
+    /// The modules that do its work, if it has no launches of its own.
+    pub(crate) fn inner(&self) -> &[Module] {
         match &self.code {
-            Code::Launches { usual, fallback } => {
-                std::iter::once(usual).chain(fallback.get()).flat_map(|own| &own.gpu).collect()
-            }
-            Code::Parts(parts) => parts.iter().flat_map(Self::gpus).collect(),
-            Code::Step(step) => step.gpus(),
+            Code::Launches { .. } => &[],
+            Code::Parts(parts) => parts,
+            Code::Step(step) => std::slice::from_ref(step),
         }
     }
 
@@ -223,18 +258,13 @@ impl Module {
         &self,
         inputs: &[&Tensor],
         outputs: &mut Vec<Tensor>,
-        profile: Option<&mut Vec<LaunchProfile>>,
+        watch: Watch,
     ) -> Result<(), RunError> {
         if self.artifact.state().is_some() {
-            let mut session = self.session()?;
-            session.profile = profile.is_some().then(Vec::new);
-            session.run_into(inputs, outputs)?;
-            profile.into_iter().zip(session.profile).for_each(|(to, launches)| *to = launches);
-            return Ok(());
+            return self.session()?.run_watched(watch, inputs, outputs);
         }
         let types = inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape()));
         let result = self.prepare(types).and_then(|mut call| {
-            let watch = Watch { profile, ..Watch::default() };
             let Some(executable) = self.executable(&call.workspace) else {
                 // SAFETY: the tensors have the prepared types.
                 unsafe { call.walk_from_host(watch, &addresses(inputs)) }?;
@@ -278,6 +308,9 @@ impl Module {
         if !call.workspace.is_prepared_for(inputs.clone()) {
             self.lay_out(&mut call.workspace, inputs)?;
         }
+        if let limit @ Some(_) = self.memory_limit() {
+            RunError::check_limit(call.workspace.needed(self.threads), limit)?;
+        }
         let is_parallel =
             self.threads > 1 && self.device() == Device::Cpu && call.workspace.is_parallel();
         if is_parallel && !call.pool.as_ref().is_some_and(|pool| pool.serves(provider)) {
@@ -292,11 +325,23 @@ impl Module {
         workspace: &mut Workspace,
         inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
     ) -> Result<(), RunError> {
-        workspace.expire();
-        workspace.bindings = self.signature().bind_types(inputs.clone())?;
-        let Code::Launches { usual, fallback: loaded } = &self.code else {
+        self.measure(workspace, inputs.clone())?;
+        let Some(executable) = self.executable(workspace) else {
             return workspace.prepare_ports(self.signature(), inputs);
         };
+        RunError::check_limit(workspace.needed(self.threads), self.memory_limit())?;
+        workspace.prepare(&self.artifact, &executable.program, self.threads, inputs)
+    }
+
+    /// The part of that which allocates nothing.
+    pub(crate) fn measure<'s>(
+        &self,
+        workspace: &mut Workspace,
+        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
+    ) -> Result<(), RunError> {
+        workspace.expire();
+        workspace.bindings = self.signature().bind_types(inputs.clone())?;
+        let Code::Launches { usual, fallback: loaded } = &self.code else { return Ok(()) };
         let fallback = usual.program.fallback.as_deref();
         let fallback = fallback.filter(|own| !workspace.bindings.are_zero(&own.unless_zero));
         if let Some(fallback) = fallback
@@ -309,7 +354,7 @@ impl Module {
         workspace.falls_back = fallback.is_some();
         let executable = loaded.get().filter(|_| workspace.falls_back).unwrap_or(usual);
         workspace.bindings.insert(THREADS, self.split.unwrap_or(self.threads) as i64);
-        workspace.prepare(&self.artifact, executable, self.threads, inputs)
+        workspace.measure(self.signature(), executable, inputs)
     }
 
     pub(crate) fn idle(&self) -> MutexGuard<'_, Vec<(Workspace, Option<Arc<Pool>>)>> {

@@ -192,7 +192,7 @@ pub struct Launch {
     /// The threads in each block, on a GPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub threads: Option<u32>,
-    /// Whether it does the work of the launch before it, for other sizes. Only one of them has tiles.
+    /// Whether it is reported as the launch before it, whose work it does for other sizes, or finishes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_variant: bool,
 }

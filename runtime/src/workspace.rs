@@ -14,9 +14,9 @@ use crate::flow::FlowMemory;
 use crate::plan::{CALL_NUMBER, Launch, Place, Program, UNALIGNED};
 use crate::{Artifact, LaunchProfile};
 
-/// Launches with less work than either of these are over before another thread could join in.
-const PARALLEL_FLOPS: i64 = 400_000;
-const PARALLEL_BYTES: i64 = 160_000;
+/// The work that pays for a thread: either takes about 2 µs, as joining a launch does.
+const THREAD_FLOPS: i64 = 200_000;
+const THREAD_BYTES: i64 = 80_000;
 
 /// The most flops or bytes in a piece of a launch: a millisecond of a product, and under a second of
 /// the slowest elementary function.
@@ -42,12 +42,15 @@ pub(crate) struct Workspace {
     pub input_bytes: Vec<usize>,
     pub output_bytes: Vec<usize>,
     pub steps: Vec<Step>,
-    /// Where each temporary starts in the arena.
+    /// Where each temporary starts in the arena, and its size.
     pub offsets: Vec<usize>,
+    lengths: Vec<usize>,
     pub arena_len: usize,
     pub arena: Buffer,
     pub flow: FlowMemory,
     scratch: Buffer,
+    /// The most that a launch needs for each thread.
+    scratch_len: usize,
     /// On a CPU, the memory of each blob, of each temporary, and of each thread's scratch.
     pub blobs: Vec<Region>,
     pub temporaries: Vec<Region>,
@@ -106,7 +109,8 @@ pub(crate) struct Step {
     pub tiles: usize,
     /// The bytes that each thread needs.
     scratch: usize,
-    pub parallel: bool,
+    /// The most that it has work for.
+    pub threads: usize,
     /// The most tiles that run without a chance to interrupt them.
     pub longest_piece: usize,
 }
@@ -155,13 +159,12 @@ impl Workspace {
         })
     }
 
-    /// Lays memory out for inputs that have given it its bindings.
-    pub fn prepare<'s>(
+    /// Lays memory out for inputs that have given it its bindings, and allocates none.
+    pub fn measure<'s>(
         &mut self,
-        artifact: &Artifact,
+        signature: &Signature,
         Executable { program, repeats, .. }: &Executable,
-        threads: usize,
-        inputs: impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone,
+        inputs: impl Iterator<Item = (DType, &'s [usize])>,
     ) -> Result<(), RunError> {
         for (name, size) in &program.definitions {
             // One that overflows stays unknown, and fails only what needs it.
@@ -169,8 +172,8 @@ impl Workspace {
                 self.bindings.insert(name, value);
             }
         }
-        self.size_inputs(inputs.clone())?;
-        self.size_outputs(artifact.signature())?;
+        self.size_inputs(inputs)?;
+        self.size_outputs(signature)?;
         let bindings = &self.bindings;
         self.sizes =
             program.symbols.iter().map(|symbol| bindings.get(symbol).unwrap_or(0)).collect();
@@ -180,14 +183,43 @@ impl Workspace {
         let is_gpu = program.target.capability().is_some();
         let unit = if is_gpu { GPU_ALIGNMENT } else { 1 };
         let length = |bytes: &Size| bindings.len(bytes).map(|len| len.next_multiple_of(unit));
-        let lengths = once_each(&program.temporaries, &repeats.temporaries, length)?;
-        (self.offsets, self.arena_len) = pack(&lengths, &repeats.lifetimes);
+        self.lengths = once_each(&program.temporaries, &repeats.temporaries, length)?;
+        (self.offsets, self.arena_len) = pack(&self.lengths, &repeats.lifetimes);
         self.steps =
             once_each(&program.launches, &repeats.launches, |launch| step(launch, bindings))?;
-        if !is_gpu {
+        let scratch = self.steps.iter().map(|step| step.scratch).fold(0, usize::max);
+        self.scratch_len = if is_gpu { 0 } else { scratch };
+        Ok(())
+    }
+
+    /// The bytes of a call that has been measured: its intermediates, its threads' scratch and its outputs.
+    pub fn needed(&self, threads: usize) -> usize {
+        let scratch = self.scratch_stride().saturating_mul(threads);
+        let parts = self.output_bytes.iter().copied().chain([self.arena_len, scratch]);
+        parts.fold(0, usize::saturating_add)
+    }
+
+    /// The bytes that it keeps for the next call.
+    pub fn held(&self) -> usize {
+        self.arena.len() + self.scratch.len() + self.flow.total
+    }
+
+    fn scratch_stride(&self) -> usize {
+        self.scratch_len.next_multiple_of(Buffer::ALIGNMENT)
+    }
+
+    /// Takes the memory that has been measured.
+    pub fn prepare<'s>(
+        &mut self,
+        artifact: &Artifact,
+        program: &Program,
+        threads: usize,
+        inputs: impl Iterator<Item = (DType, &'s [usize])>,
+    ) -> Result<(), RunError> {
+        if program.target.capability().is_none() {
             self.blobs =
                 artifact.blobs().map(|blob| Region::new(blob.as_ptr(), blob.len())).collect();
-            self.allocate(program, &lengths, threads)?;
+            self.allocate(program, threads)?;
         }
         self.prepared_for = Some(inputs.map(|(dtype, shape)| (dtype, shape.to_vec())).collect());
         Ok(())
@@ -236,19 +268,13 @@ impl Workspace {
         }
     }
 
-    fn allocate(
-        &mut self,
-        program: &Program,
-        lengths: &[usize],
-        threads: usize,
-    ) -> Result<(), RunError> {
-        let scratch = self.steps.iter().map(|step| step.scratch).fold(0, usize::max);
-        let stride = scratch.next_multiple_of(Buffer::ALIGNMENT);
+    fn allocate(&mut self, program: &Program, threads: usize) -> Result<(), RunError> {
+        let stride = self.scratch_stride();
         reserve(&mut self.arena, self.arena_len)?;
         reserve(&mut self.scratch, stride.saturating_mul(threads))?;
-        let places = self.offsets.iter().copied().zip(lengths.iter().copied());
+        let places = self.offsets.iter().copied().zip(self.lengths.iter().copied());
         self.temporaries = Region::within(&mut self.arena, places);
-        let places = (0..threads).map(|thread| (thread * stride, scratch));
+        let places = (0..threads).map(|thread| (thread * stride, self.scratch_len));
         self.scratches = Region::within(&mut self.scratch, places);
         self.faults = Faults::new(program, threads);
         Ok(())
@@ -286,7 +312,7 @@ impl Workspace {
 
     /// Whether any launch is worth sharing among threads.
     pub fn is_parallel(&self) -> bool {
-        self.steps.iter().any(|step| step.parallel)
+        self.steps.iter().any(|step| step.threads > 1)
     }
 
     /// Of a launch's variants, a profile has the one that did the work.
@@ -294,8 +320,8 @@ impl Workspace {
         let own = self.profile(launch, time);
         match profile.last_mut().filter(|_| launch.is_variant) {
             None => profile.push(own),
-            Some(earlier) if own.tiles > 0 => *earlier = own,
-            Some(_) => {}
+            Some(earlier) if earlier.tiles == 0 => *earlier = own,
+            Some(earlier) => earlier.time += own.time,
         }
     }
 
@@ -359,11 +385,11 @@ fn step(launch: &Launch, bindings: &Bindings) -> Result<Step, RunError> {
     let tiles = bindings.len(&launch.tiles)?;
     let flops = bindings.value(&launch.flops).unwrap_or(i64::MAX);
     let bytes = bindings.value(&launch.traffic).unwrap_or(i64::MAX);
-    let is_large = flops > PARALLEL_FLOPS || bytes > PARALLEL_BYTES;
+    let paid_for = (flops / THREAD_FLOPS).max(bytes / THREAD_BYTES).max(1);
     let pieces = flops.max(bytes).max(0) / PIECE_WORK + 1;
     let longest_piece = tiles.div_ceil(pieces as usize).max(1);
     let scratch = if tiles > 0 { bindings.len(&launch.scratch)? } else { 0 };
-    Ok(Step { tiles, scratch, parallel: tiles > 1 && is_large, longest_piece })
+    Ok(Step { tiles, scratch, threads: tiles.min(paid_for as usize), longest_piece })
 }
 
 fn reserve(buffer: &mut Buffer, len: usize) -> Result<(), RunError> {

@@ -120,7 +120,7 @@ pub(crate) struct Stage {
     pub speedup: f64,
     /// Whether the kernel can fail the call, by one of the body's [`checks`].
     pub has_checks: bool,
-    /// Whether it does the work of the stage before it, for other sizes.
+    /// Whether it counts as the stage before it, whose work it does for other sizes, or finishes.
     pub is_variant: bool,
     /// The operands that a result may lie on, as [`Launch`](opweld_runtime::plan::Launch) has them.
     pub overwritable: Vec<usize>,

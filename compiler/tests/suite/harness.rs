@@ -17,7 +17,8 @@ pub fn parse(text: &str) -> Graph {
 /// capture.
 pub fn targets() -> Vec<Target> {
     static NOTICE: std::sync::Once = std::sync::Once::new();
-    let is_native = |&target: &Target| (target == Target::Aarch64) == cfg!(target_arch = "aarch64");
+    let is_native =
+        |target: &Target| (target.plain() == Target::Aarch64) == cfg!(target_arch = "aarch64");
     let (present, absent): (Vec<_>, Vec<_>) =
         Target::ALL.iter().copied().filter(is_native).partition(|target| target.runs_here());
     for target in absent {
@@ -41,17 +42,21 @@ pub fn variants() -> Vec<(String, Options)> {
     }
     let of_backend = |&backend: &Backend| {
         let count = if backend == Backend::Cranelift { 1 } else { usize::MAX };
-        targets().into_iter().take(count).map(move |target| {
+        // With bf16 the products of bytes are the same.
+        let is_distinct =
+            |&target: &Target| target != Target::X86_64V4Vnni || target == Target::host();
+        targets().into_iter().filter(is_distinct).take(count).map(move |target| {
             (format!("{backend} for {target}"), Options::default().backend(backend).target(target))
         })
     };
     Backend::AVAILABLE.iter().flat_map(of_backend).collect()
 }
 
-/// Options for each CPU target, whether or not it runs here. A test that only inspects a plan goes
+/// Options for each kind of CPU, whether or not it runs here. A test that only inspects a plan goes
 /// through them all, and so gives the same verdict on any machine.
 pub fn every_cpu() -> impl Iterator<Item = (Target, Options)> {
-    Target::ALL.iter().map(|&target| (target, Options::default().target(target)))
+    let kinds = [Target::X86_64V4Bf16, Target::X86_64V4, Target::X86_64V3, Target::Aarch64];
+    kinds.into_iter().map(|target| (target, Options::default().target(target)))
 }
 
 /// What `inspect` finds, which must be the same for every CPU target.
@@ -196,4 +201,13 @@ pub fn artifact_bytes(graph: &Graph, options: &Options) -> Vec<u8> {
     let mut bytes = Vec::new();
     compile(graph, options).unwrap().write(&mut bytes).unwrap();
     bytes
+}
+
+/// The variants and, where this build has one, an emulated GPU.
+pub fn with_gpu() -> Vec<(String, Options)> {
+    let mut all = variants();
+    if cfg!(all(feature = "llvm", feature = "cuda")) && !is_emulated() {
+        all.push(("a GPU".into(), Options::default().target(Target::Sm90)));
+    }
+    all
 }

@@ -1,7 +1,7 @@
 //! Which policy each contraction gets, what that does to it, and the search for a plan.
 
 use itertools::Itertools;
-use opweld::Precision::{self, Bf32, Fp8, Fp32, Mxfp8, Tf32};
+use opweld::Precision::{self, Bf32, Fp8, Fp32, Int8, Mxfp8, Tf32};
 use opweld::{
     Backend, Graph, OpKind, Options, PrecisionPlan, Stage, Target, Tensor, choose_precision,
     compile, differentiate, emit, explain, interpret, rounded,
@@ -287,7 +287,7 @@ fn the_search_keeps_the_tolerance_and_takes_only_what_is_faster() {
         (Target::X86_64V3, 256, 1e3, [Fp32, Fp32]),
         (Target::X86_64V3, 2, 1e3, [Fp32, Fp32]),
         (Target::X86_64V3, 1, 1e-2, [Fp32, Bf32]),
-        (Target::X86_64V3, 1, 1e3, [Mxfp8, Mxfp8]),
+        (Target::X86_64V3, 1, 1e3, [Int8, Int8]),
     ];
     for (target, rows, tolerance, expected) in
         cases.into_iter().filter(|_| Backend::default() == Backend::Llvm)

@@ -9,7 +9,7 @@ use crate::harness::{
 };
 
 /// The attributes of each format, and the names of its parts.
-const FORMATS: [(&str, &str); 8] = [
+const FORMATS: [(&str, &str); 10] = [
     ("format=mxfp8", "q, s"),
     ("format=mxfp8_e5m2", "q, s"),
     ("format=mxfp4", "q, s"),
@@ -18,6 +18,8 @@ const FORMATS: [(&str, &str); 8] = [
     ("format=fp8_e5m2", "q, t"),
     ("format=affine4", "q, s, b"),
     ("format=affine8, group=32", "q, s, b"),
+    ("format=int4", "q, s"),
+    ("format=int8, group=64", "q, s"),
 ];
 
 /// `modules`, and the schedules of the widest CPU if this one cannot run them as they are.
@@ -349,7 +351,7 @@ fn an_artifact_holds_weights_as_narrow_as_their_policy() {
 fn misuse_is_refused_by_name() {
     let cases = [
         ("q, s = quantize(x, format=mxfp9)", "expected one of `mxfp8`"),
-        ("q, s = quantize(x, format=mxfp8, group=32)", "only the affine formats"),
+        ("q, s = quantize(x, format=mxfp8, group=32)", "only the integer formats"),
         ("q, s, b = quantize(x, format=affine4, group=48)", "32, 64 or 128"),
         ("q, s, t = quantize(x, format=nvfp4, rule=floor)", "only the MX formats"),
         ("q = quantize(x, format=mxfp8, part=biases)", "its parts are codes, scales"),

@@ -39,8 +39,8 @@ fn main() -> Result<ExitCode> {
     graphs.sort();
 
     let on_gpus = [(&Backend::Llvm, &Target::Sm90, true), (&Backend::Llvm, &Target::Sm80, false)];
-    // The bf16 extension changes only products of bf16, which the trials of policies have.
-    let cpus = Target::ALL.iter().filter(|&&target| target != Target::X86_64V4Bf16);
+    // Dot products change only products of bytes and bf16, which the trials of policies have.
+    let cpus = Target::ALL.iter().filter(|target| target.plain() == **target);
     let compiled = iproduct!(Backend::AVAILABLE, cpus, [true, false])
         .chain(on_gpus.into_iter().filter(|_| HAS_GPUS));
     let compiled =
@@ -62,7 +62,10 @@ fn main() -> Result<ExitCode> {
         .chain(rounded)
         .chain(narrow)
         .map(|(path, variant)| trial(path, variant));
-    let trials = trials.chain(emulation::loading::trials()).chain(ptxas::trials());
+    let trials = trials
+        .chain(emulation::loading::trials())
+        .chain(emulation::dots::trials())
+        .chain(ptxas::trials());
     Ok(libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code())
 }
 
@@ -141,6 +144,10 @@ fn check_policy(graph: &Graph, golden: Golden, precision: Precision) -> Result<C
         let options = Options::default().target(gpu).precision(precision);
         check_emulated(&golden, opweld::compile(graph, &options)?, capability).context(gpu)?;
     }
+    if precision == Precision::Int8 && !Target::Aarch64Dotprod.runs_here() {
+        let options = Options::default().target(Target::Aarch64Dotprod).precision(precision);
+        check_foreign(&golden, &opweld::compile(graph, &options)?, Target::Aarch64Dotprod)?;
+    }
     for options in variants {
         let engine = Engine::compile(graph, &options.precision(precision))?;
         check_values(&golden, |case| case.judge(&engine))?;
@@ -173,7 +180,7 @@ fn check_emulated(golden: &Golden, artifact: Artifact, capability: u32) -> Resul
 
 /// For a target that this CPU cannot run.
 fn check_foreign(golden: &Golden, artifact: &Artifact, target: Target) -> Result<Completion> {
-    let obstacle = match target {
+    let obstacle = match target.plain() {
         Target::Aarch64 => emulation::aarch64_obstacle(),
         _ => Some("this CPU cannot run it"),
     };

@@ -76,7 +76,8 @@ def test_a_loop_builds_a_sequence_with_a_branch_inside(check):
     check(
         """(float[n, 3] x, int64 trips) => (float[?, 3] y, float[?, 3] sums) {
             empty = SequenceEmpty<dtype=1>()
-            list, sums = Loop(trips, yes, empty) <body = body(int64 i, bool on, seq(float[?, 3]) old)
+            list, sums = Loop(trips, yes, empty) <body =
+                body(int64 i, bool on, seq(float[?, 3]) old)
                 => (bool still, seq(float[?, 3]) new, float[3] sum) {
                 still = Identity(on)
                 is_first = Equal(i, zero)
@@ -110,7 +111,10 @@ def test_an_input_of_the_branch_that_is_not_taken_may_be_a_dummy(check):
 
 def test_local_functions_take_attributes(check):
     check(
-        """(float[n] x) => (float[n] y) { h = local.Leak<slope=0.3>(x) y = local.Leak<slope=2.0>(h) }
+        """(float[n] x) => (float[n] y) {
+            h = local.Leak<slope=0.3>(x)
+            y = local.Leak<slope=2.0>(h)
+        }
         <domain: "local", opset_import: ["" : 21]>
         Leak<slope>(x) => (y) { y = LeakyRelu<alpha: float=@slope>(x) }""",
         [f32(9)],

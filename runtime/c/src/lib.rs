@@ -2,6 +2,7 @@
 
 #![expect(clippy::missing_safety_doc, reason = "docs/c.md says once what the pointers must be")]
 
+mod serving;
 mod session;
 mod types;
 
@@ -212,7 +213,9 @@ pub extern "C" fn opweld_set_threads(module: Option<&mut OpweldModule>, threads:
         if threads == 0 {
             return Err("expected at least 1 thread, but found 0".into());
         }
+        let limit = module.memory_limit();
         *module = Module::new(module.artifact().clone())?.with_threads(threads);
+        module.set_memory_limit(limit);
         Ok(())
     };
     guarded(set).is_some()
@@ -265,7 +268,7 @@ pub unsafe extern "C" fn opweld_run(
         let signature = loaded.module.signature();
         let sources = loaded.sources(inputs)?;
         // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
-        unsafe { call.find_shapes(None, &sources) }?;
+        unsafe { call.find_shapes(Some(&serving::is_cancelled), &sources) }?;
         let mut destinations = Vec::with_capacity(output_count);
         for ((tensor, port), shape) in
             outputs.iter().zip(signature.outputs()).zip(call.output_shapes())
@@ -280,7 +283,7 @@ pub unsafe extern "C" fn opweld_run(
             destinations.push(Destination { start: tensor.start(&port.name)?, is_fresh: false });
         }
         // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
-        Ok(unsafe { call.run(&sources, &destinations) }?)
+        Ok(unsafe { call.run_until(Some(&serving::is_cancelled), &sources, &destinations) }?)
     };
     guarded(run).is_some()
 }
@@ -309,7 +312,7 @@ pub unsafe extern "C" fn opweld_run_allocating(
         let mut call = loaded.prepare(inputs, output_count)?;
         let sources = loaded.sources(inputs)?;
         // SAFETY: the types are those that were prepared, and the caller gives memory of those types.
-        unsafe { call.find_shapes(None, &sources) }?;
+        unsafe { call.find_shapes(Some(&serving::is_cancelled), &sources) }?;
 
         let mut destinations = Vec::new();
         for (index, (output, port)) in
@@ -323,7 +326,7 @@ pub unsafe extern "C" fn opweld_run_allocating(
             destinations.push(Destination { start: output.start(&port.name)?, is_fresh: false });
         }
         // SAFETY: as above, and each output has memory of its size.
-        Ok(unsafe { call.run(&sources, &destinations) }?)
+        Ok(unsafe { call.run_until(Some(&serving::is_cancelled), &sources, &destinations) }?)
     };
     guarded(run).is_some()
 }

@@ -8,7 +8,7 @@ use opweld_runtime::{DType, Input, Module, RunError, Session};
 use crate::{OpweldModule, OpweldTensor, Result, array, given, guarded};
 
 /// The state of one sequence of calls. One thread may use it at a time.
-pub struct OpweldSession(Session<&'static Module>);
+pub struct OpweldSession(pub(crate) Session<&'static Module>);
 
 fn boxed(make: impl FnOnce() -> Result<Session<&'static Module>>) -> *mut OpweldSession {
     guarded(make).map_or(null_mut(), |session| Box::into_raw(Box::new(OpweldSession(session))))
@@ -97,7 +97,9 @@ pub unsafe extern "C" fn opweld_session_run(
             output.start("an output").map_err(|_| RunError::Memory(format!("{bytes} bytes")))
         };
         // SAFETY: the caller gives memory of those types.
-        Ok(unsafe { session.run_allocating(None, &sources, provide) }?)
+        Ok(unsafe {
+            session.run_allocating(Some(&crate::serving::is_cancelled), &sources, provide)
+        }?)
     };
     guarded(run).is_some()
 }

@@ -1,4 +1,4 @@
-// Calls the C API well and badly, on the artifacts of examples/decode.ow and positives.ow.
+// Calls the C API well and badly, on the artifacts of examples/decode.ow and of the graphs here.
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,8 +47,32 @@ static void call_with_a_late_shape(const char *path) {
     opweld_free(module);
 }
 
+static float add_to(OpweldSession *session, float x) {
+    OpweldTensor in = {&x, OPWELD_F32, 1, {1}}, out;
+    size_t total = 0;
+    EXPECT(opweld_session_run(session, &in, 1, &out, 1, allocate, &total));
+    float sum = *(float *)out.data;
+    free(out.data);
+    return sum;
+}
+
+static void keep_state(const char *path) {
+    OpweldModule *module = opweld_load(path);
+    OpweldSession *session = opweld_session_new(module);
+    EXPECT(add_to(session, 1) == 1 && add_to(session, 2) == 3);
+    OpweldSession *copy = opweld_session_copy(session);
+    REFUSED(opweld_session_truncate(session, 3), "at most 2");
+    EXPECT(opweld_session_truncate(session, 1) && add_to(session, 4) == 5);
+    EXPECT(add_to(copy, 8) == 11 && opweld_session_length(copy) == 3);
+    EXPECT(opweld_session_reset(copy) && add_to(copy, 16) == 16);
+    REFUSED(opweld_session_reset(NULL), "a session");
+    opweld_session_free(session);
+    opweld_session_free(copy);
+    opweld_free(module);
+}
+
 int main(int argc, char **argv) {
-    EXPECT(argc == 3 && opweld_abi_version() == OPWELD_ABI_VERSION);
+    EXPECT(argc == 4 && opweld_abi_version() == OPWELD_ABI_VERSION);
     EXPECT(opweld_dtype_bytes(OPWELD_BF16) == 2 && opweld_dtype_bytes(0) == 0);
     REFUSED(opweld_load(NULL), "NULL");
     REFUSED(opweld_load("absent.owa"), "cannot read absent.owa");
@@ -75,6 +99,22 @@ int main(int argc, char **argv) {
     EXPECT(opweld_output_shapes(module, in, 6, out, 3) && out[2].shape[1] == 2);
     EXPECT(opweld_run(module, in, 6, out, 3) && y[0] == 0 && y[2] == 2 && keys[1] == 2);
 
+    size_t needed = 0;
+    EXPECT(opweld_memory_needed(module, in, 6, &needed) && needed >= 80 * sizeof(float));
+    EXPECT(opweld_memory_held(module) > 0 && opweld_release_memory(module));
+    EXPECT(opweld_memory_held(module) == 0 && opweld_set_memory_limit(module, needed - 1));
+    REFUSED(opweld_run(module, in, 6, out, 3), "raise the limit");
+    EXPECT(opweld_set_memory_limit(module, needed) && opweld_run(module, in, 6, out, 3));
+    EXPECT(opweld_set_memory_limit(module, SIZE_MAX));
+
+    OpweldCancellation *cancellation = opweld_cancellation_new();
+    opweld_watch(cancellation);
+    EXPECT(opweld_run(module, in, 6, out, 3));
+    opweld_cancel(cancellation);
+    REFUSED(opweld_run(module, in, 6, out, 3), "interrupted");
+    opweld_watch(NULL);
+    opweld_cancellation_free(cancellation);
+
     REFUSED(opweld_run(module, in, 5, out, 3), "5 tensor(s)");
     REFUSED(opweld_run(module, in, 6, out, 2), "3 output(s)");
     REFUSED(opweld_run(module, NULL, 6, out, 3), "NULL");
@@ -93,8 +133,10 @@ int main(int argc, char **argv) {
     in[0] = (OpweldTensor){token, OPWELD_F32, 17, {0}};
     REFUSED(opweld_run(module, in, 6, out, 3), "16 axes");
 
+    REFUSED(opweld_session_new(module), "no state");
     opweld_free(module);
     opweld_free(NULL);
     call_with_a_late_shape(argv[2]);
+    keep_state(argv[3]);
     puts("the C API passed");
 }

@@ -25,6 +25,14 @@ impl Gpu {
         Err(GpuError::NotBuilt)
     }
 
+    pub fn arena_bytes(&self) -> usize {
+        match *self {}
+    }
+
+    pub fn free_arena(&self) {
+        match *self {}
+    }
+
     pub fn ordinal(&self) -> usize {
         match *self {}
     }

@@ -29,6 +29,15 @@ impl Arena {
         Ok(address)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.memory.as_ref().map_or(0, |memory| memory.len)
+    }
+
+    /// Freeing waits for the GPU.
+    pub fn free(&mut self) {
+        self.memory = None;
+    }
+
     pub fn release(&self, stream: &Stream) -> Result<(), GpuError> {
         stream.record(&self.released)
     }

@@ -216,6 +216,14 @@ impl Gpu {
         Ok(Some(event))
     }
 
+    pub fn arena_bytes(&self) -> usize {
+        self.lock().arena.bytes()
+    }
+
+    pub fn free_arena(&self) {
+        self.lock().arena.free();
+    }
+
     fn lock(&self) -> MutexGuard<'_, Queue> {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }

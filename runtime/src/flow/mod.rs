@@ -25,7 +25,7 @@ pub(crate) struct FlowMemory {
     loops: Vec<Vec<Store>>,
     /// The host's inputs, on a GPU.
     uploads: Vec<Store>,
-    total: usize,
+    pub total: usize,
     /// The outputs, once this call's walk is over.
     pub results: Option<Vec<Held>>,
 }
@@ -33,7 +33,8 @@ pub(crate) struct FlowMemory {
 /// # Safety
 /// On a GPU, the stream is one of the module's.
 pub(crate) unsafe fn side(module: &Module, stream: usize, total: usize) -> Result<Side<'_>> {
-    let Some(gpu) = module.first_gpu() else { return Ok(Side { stream: None, total }) };
+    let limit = module.memory_limit();
+    let Some(gpu) = module.first_gpu() else { return Ok(Side { stream: None, total, limit }) };
     // SAFETY: the caller's.
     let entered = unsafe { gpu.enter(stream) }?;
     if entered.is_capturing()? {
@@ -43,7 +44,7 @@ pub(crate) unsafe fn side(module: &Module, stream: usize, total: usize) -> Resul
                 .into(),
         ));
     }
-    Ok(Side { stream: Some((entered, stream)), total })
+    Ok(Side { stream: Some((entered, stream)), total, limit })
 }
 
 impl Call<'_> {

@@ -9,6 +9,11 @@ type Result<T = ()> = std::result::Result<T, RunError>;
 /// The least capacity of a cache, which spares a short sequence most of its copies.
 const LEAST_CAPACITY: usize = 64;
 
+/// The capacity that a cache gets for `len` entries. Doubling keeps the copies to a constant for each entry.
+pub(super) fn capacity_for(len: usize, capacity: usize) -> usize {
+    if len <= capacity { capacity } else { len.saturating_mul(2).max(LEAST_CAPACITY) }
+}
+
 pub(super) struct Kept {
     dtype: DType,
     /// For a cache that grows, this has its capacity.
@@ -57,13 +62,13 @@ impl Kept {
         ((0..count).map(move |number| start + (number * stride) as u64), entry)
     }
 
-    /// Makes room for `len` entries along `axis`. Doubling keeps the copies to a constant for each entry.
+    /// Makes room for `len` entries along `axis`.
     pub fn reserve(&mut self, side: &mut Side, axis: usize, len: usize) -> Result {
         if len <= self.shape[axis] {
             return Ok(());
         }
         let mut shape = self.shape.clone();
-        shape[axis] = len.saturating_mul(2).max(LEAST_CAPACITY);
+        shape[axis] = capacity_for(len, shape[axis]);
         let larger = Self { len: self.len, ..Self::zeros(side, self.dtype, shape)? };
         let (sources, entry) = self.sequences(axis);
         for (from, to) in sources.zip(larger.sequences(axis).0) {

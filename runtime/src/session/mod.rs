@@ -6,14 +6,15 @@ mod step;
 use std::ops::Deref;
 
 use itertools::Itertools;
-use opweld_ir::{DType, RunError, Tensor};
+use opweld_ir::{Bindings, Cancellation, DType, Port, RunError, Tensor};
 
+use crate::executable::Watch;
 use crate::flow::side;
 use crate::memory::{Side, Store};
 use crate::module::{Code, provide};
 use crate::plan::{Keeping, Slot};
 use crate::{Interrupt, LaunchProfile, Module};
-use kept::Kept;
+use kept::{Kept, capacity_for};
 use step::Step;
 
 type Result<T = ()> = std::result::Result<T, RunError>;
@@ -33,7 +34,6 @@ pub struct Input<'a> {
 pub struct Session<M> {
     module: M,
     memory: Memory,
-    pub(crate) profile: Option<Vec<LaunchProfile>>,
 }
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl<M: Deref<Target = Module>> Session<M> {
                     .into(),
             ));
         }
-        Ok(Self { module, memory: Memory::default(), profile: None })
+        Ok(Self { module, memory: Memory::default() })
     }
 
     pub fn module(&self) -> &Module {
@@ -70,6 +70,41 @@ impl<M: Deref<Target = Module>> Session<M> {
 
     /// Like [`Module::run_into`].
     pub fn run_into(&mut self, inputs: &[&Tensor], outputs: &mut Vec<Tensor>) -> Result {
+        self.run_watched(Watch::default(), inputs, outputs)
+    }
+
+    /// Like [`Module::run_until`].
+    pub fn run_until(
+        &mut self,
+        cancellation: &Cancellation,
+        inputs: &[&Tensor],
+        outputs: &mut Vec<Tensor>,
+    ) -> Result {
+        let is_interrupted = &|| cancellation.is_cancelled();
+        self.run_watched(
+            Watch { is_interrupted: Some(is_interrupted), ..Watch::default() },
+            inputs,
+            outputs,
+        )
+    }
+
+    /// Like [`Module::profile`].
+    pub fn profile(
+        &mut self,
+        inputs: &[&Tensor],
+        outputs: &mut Vec<Tensor>,
+    ) -> Result<Vec<LaunchProfile>> {
+        let mut profile = Vec::new();
+        let watch = Watch { profile: Some(&mut profile), ..Watch::default() };
+        self.run_watched(watch, inputs, outputs).map(|()| profile)
+    }
+
+    pub(crate) fn run_watched(
+        &mut self,
+        watch: Watch,
+        inputs: &[&Tensor],
+        outputs: &mut Vec<Tensor>,
+    ) -> Result {
         let inputs = inputs.iter().map(|x| Input {
             dtype: x.dtype(),
             shape: x.shape(),
@@ -78,7 +113,7 @@ impl<M: Deref<Target = Module>> Session<M> {
         outputs.truncate(self.module.signature().outputs().len());
         // SAFETY: the tensors are of their types, and each output is a buffer of its own.
         let result = unsafe {
-            self.run_allocating(None, &inputs.collect_vec(), |index, dtype, shape| {
+            self.step(watch, &inputs.collect_vec(), |index, dtype, shape| {
                 provide(outputs, index, dtype, shape)
             })
         };
@@ -93,16 +128,60 @@ impl<M: Deref<Target = Module>> Session<M> {
         &mut self,
         is_interrupted: Option<Interrupt>,
         inputs: &[Input],
+        allocate: impl FnMut(usize, DType, &[usize]) -> Result<*mut u8>,
+    ) -> Result {
+        // SAFETY: the caller's.
+        unsafe { self.step(Watch { is_interrupted, ..Watch::default() }, inputs, allocate) }
+    }
+
+    /// # Safety
+    /// That of [`Self::run_allocating`].
+    unsafe fn step(
+        &mut self,
+        Watch { is_interrupted, profile, .. }: Watch,
+        inputs: &[Input],
         mut allocate: impl FnMut(usize, DType, &[usize]) -> Result<*mut u8>,
     ) -> Result {
-        let profile = self.profile.as_mut();
         with_side(&self.module, &mut self.memory, |module, memory, side| {
-            let Code::Step(step) = &module.code else { unreachable!("the module has state") };
-            let mut step =
-                Step { module: step, slots: slots(module), memory, side, is_interrupted, profile };
+            let mut step = Step {
+                module: step_of(module),
+                slots: slots(module),
+                memory,
+                side,
+                is_interrupted,
+                profile,
+            };
             // SAFETY: the caller's.
             unsafe { step.run(module.signature(), inputs, &mut allocate) }
         })
+    }
+
+    /// Like [`Module::memory_needed`], for its next call. That counts all its state, with room to grow.
+    pub fn memory_needed(&self, shapes: &[&[usize]]) -> Result<usize> {
+        let step = step_of(&self.module);
+        let ports = step.signature().inputs();
+        let slots = slots(&self.module);
+        let mut sizes = self.module.signature().bind_types(self.module.types_of(shapes))?;
+        let mut state =
+            self.memory.kept.iter().map(|kept| (kept.shape.clone(), kept.len)).collect_vec();
+        if state.is_empty() {
+            state.extend(slots.iter().map(|slot| (first_shape(&ports[slot.input], &sizes), 0)));
+        }
+        for (slot, (shape, len)) in slots.iter().zip(&state) {
+            learn_sizes(&mut sizes, ports, slot, shape, *len);
+        }
+
+        let mut all = vec![None; ports.len()];
+        for (slot, (mut shape, len)) in slots.iter().zip(state) {
+            if let Some(growth) = slot.growth() {
+                shape[growth.axis] = capacity_for(sizes.len(&growth.after)?, shape[growth.axis]);
+                all[growth.length_input] = Some(vec![len, 0]);
+            }
+            all[slot.input] = Some(shape);
+        }
+        let mut given = shapes.iter().copied();
+        let all = all.iter().flat_map(|shape| shape.as_deref().or_else(|| given.next()));
+        step.memory_needed(&all.collect_vec())
     }
 
     /// How many entries its caches have along the axis that grows: for a decoder, the tokens so far.
@@ -152,7 +231,25 @@ impl<M: Deref<Target = Module>> Session<M> {
             memory.kept = self.memory.kept.iter().map(|kept| kept.copy(side)).try_collect()?;
             side.wait()
         })?;
-        Ok(Self { module: self.module.clone(), memory, profile: None })
+        Ok(Self { module: self.module.clone(), memory })
+    }
+}
+
+fn step_of(module: &Module) -> &Module {
+    let Code::Step(step) = &module.code else { unreachable!("a session's module has state") };
+    step
+}
+
+/// That of empty state. A size that no input gives is 0.
+fn first_shape(port: &Port, sizes: &Bindings) -> Vec<usize> {
+    port.ty.shape.iter().map(|size| sizes.len(size).unwrap_or(0)).collect()
+}
+
+/// Those of a slot that has this shape, with `len` entries in use.
+fn learn_sizes(sizes: &mut Bindings, ports: &[Port], slot: &Slot, shape: &[usize], len: usize) {
+    sizes.learn(&ports[slot.input].ty, shape);
+    if let Some(growth) = slot.growth() {
+        sizes.learn(&ports[growth.length_input].ty, &[len, 0]);
     }
 }
 

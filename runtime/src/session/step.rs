@@ -6,7 +6,7 @@ use itertools::{Itertools, izip};
 use opweld_ir::{Bindings, DType, Signature, byte_length};
 
 use super::kept::Kept;
-use super::{Input, Memory, Result};
+use super::{Input, Memory, Result, first_shape, learn_sizes};
 use crate::executable::Watch;
 use crate::memory::{Held, Side, Store};
 use crate::plan::{Keeping, Slot};
@@ -69,9 +69,8 @@ impl Step<'_, '_> {
 
     fn start(&mut self, sizes: &Bindings) -> Result {
         let zeros = |slot: &Slot| {
-            let ty = &self.module.signature().inputs()[slot.input].ty;
-            let shape = ty.shape.iter().map(|size| sizes.len(size).unwrap_or(0)).collect();
-            Kept::zeros(self.side, ty.dtype, shape)
+            let port = &self.module.signature().inputs()[slot.input];
+            Kept::zeros(self.side, port.ty.dtype, first_shape(port, sizes))
         };
         self.memory.kept = self.slots.iter().map(zeros).try_collect()?;
         Ok(())
@@ -81,10 +80,7 @@ impl Step<'_, '_> {
     fn make_room(&mut self, sizes: &mut Bindings, lengths: &mut Vec<usize>) -> Result {
         let ports = self.module.signature().inputs();
         for (slot, kept) in self.slots.iter().zip(&self.memory.kept) {
-            sizes.learn(&ports[slot.input].ty, &kept.shape);
-            if let Some(growth) = slot.growth() {
-                sizes.learn(&ports[growth.length_input].ty, &[kept.len, 0]);
-            }
+            learn_sizes(sizes, ports, slot, &kept.shape, kept.len);
         }
         for (slot, kept) in self.slots.iter().zip(&mut self.memory.kept) {
             let mut len = 0;

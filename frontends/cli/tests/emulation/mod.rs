@@ -1,5 +1,6 @@
 //! Runs artifacts in the real runtime on CPUs that qemu emulates.
 
+pub mod dots;
 pub mod loading;
 
 use std::fs::{self, File};
@@ -9,13 +10,14 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, ensure};
 use itertools::Itertools;
-use opweld::{Artifact, DType, Tensor};
+use opweld::{Artifact, DType, Target, Tensor};
 
 const TRIPLE: &str = "aarch64-unknown-linux-gnu";
 const LINKER: &str = "aarch64-linux-gnu-gcc";
 const QEMU: &str = "qemu-aarch64";
 /// Plain Armv8.0, so that any later instruction would show.
-const CPU: &str = "cortex-a53";
+const PLAIN_CPU: &str = "cortex-a53";
+const CPU_WITH_DOTS: &str = "neoverse-n1";
 
 /// Why `program` cannot be used, if it cannot.
 fn absent(program: &str) -> Option<String> {
@@ -53,8 +55,10 @@ pub fn run_on_aarch64(artifact: &Artifact, inputs: &[&Tensor]) -> Result<Vec<Ten
     artifact.save(&path)?;
     let inputs = inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape(), tensor.bytes()));
     fs::write(&call, serde_json::to_vec(&inputs.collect_vec())?)?;
+    let needs_dots = artifact.targets().eq([Target::Aarch64Dotprod]);
+    let cpu = if needs_dots { CPU_WITH_DOTS } else { PLAIN_CPU };
     let mut qemu = Command::new(QEMU);
-    let reply = stdout_of(qemu.args(["-cpu", CPU]).arg(runner).arg(path).stdin(File::open(call)?))?;
+    let reply = stdout_of(qemu.args(["-cpu", cpu]).arg(runner).arg(path).stdin(File::open(call)?))?;
 
     type Encoded = (DType, Vec<usize>, Vec<u8>);
     let outputs: Vec<Encoded> = serde_json::from_str(&reply)?;

@@ -39,6 +39,7 @@ const PEAK: i64 = 0;
 const TOTAL: i64 = 1;
 /// Zero if the part was skipped, and then nothing else is stored.
 const IS_USED: i64 = 2;
+const FIGURES: i64 = 3;
 
 pub(super) struct Few<'a> {
     attention: Attention<'a>,
@@ -89,7 +90,8 @@ impl<'a> Few<'a> {
     }
 
     fn record_len(&self) -> Size {
-        &self.sums_len + self.attention.tile.lanes
+        let lanes = self.attention.tile.lanes;
+        &self.sums_len + Size::from(FIGURES).ceil_div(lanes) * lanes
     }
 
     /// Of all the records.

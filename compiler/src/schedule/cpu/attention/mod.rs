@@ -118,6 +118,7 @@ pub(super) fn schedule(task: Task, value: Value) -> Schedule {
     let many = || task.stage(Skeleton::Attention, lanes, |cx| attention.emit(cx));
     let Some(few) = Few::of(task, &attention) else { return many().into() };
     let mut stages = Vec::from(few.stages(task));
+    stages[1].is_variant = true;
     if few.serves != 1 {
         stages[0].is_variant = true;
         stages.insert(0, many().only_if(&(Size::from(1) - &few.serves)));
