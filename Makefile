@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: build demo test test-large test-emulator test-ptxas gpu-kit conformance bless race precision bandwidth minilm llvm
 .PHONY: c header test-c stage-python install-python test-python test-wheel opinfo models torch-race heat-map
 .PHONY: fuzz random-graphs scaling peers cuda-tools
-.PHONY: test-oldest-torch test-gpu-kit estimates onnx-models decoding
+.PHONY: test-oldest-torch test-gpu-kit estimates onnx-models decoding wheel package cores
 
 # The command, as target/release/opweld.
 build: llvm
@@ -95,9 +95,18 @@ test-oldest-torch:
 opinfo models: stage-python
 	$(STAGED) frontends/python/tests/$@.py $(ARGS)
 
-# Builds a wheel, and runs MiniLM from it in a clean environment outside the checkout.
-test-wheel: llvm $(PEERS)
-	scripts/test-wheel $(PYTHON)
+# A manylinux wheel, in target/wheels. It needs micromamba or conda.
+wheel: $(PEERS)
+	rm -rf $(TARGET)/wheels
+	scripts/build-wheel $(PYTHON) $(TARGET)
+
+# Runs MiniLM from that wheel, in a clean environment outside the checkout.
+test-wheel: wheel
+	scripts/test-wheel $(PYTHON) $(TARGET)/wheels/*.whl
+
+# Packages each crate that can be published, and builds it from its package.
+package: llvm
+	cargo package $(addprefix --package opweld-,ir runtime codegen onnx driver c cli) --package opweld $(ARGS)
 
 # Races the installed package's torch.compile back end against Inductor.
 torch-race: install-python
@@ -173,6 +182,10 @@ onnx-models: install-python
 # Races a 4-bit language model against llama.cpp, which it first builds, and ONNX Runtime GenAI.
 decoding: install-python
 	$(PYTHON) bench/decoding.py $(ARGS)
+
+# Bounds the speed-up that 8, 32 and 64 cores could give.
+cores: install-python
+	$(PYTHON) bench/cores.py $(ARGS)
 
 # Checks one MiniLM artifact against ONNX Runtime at many sizes.
 minilm: build $(PEERS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,14 +42,15 @@ class LastLogits(nn.Module):
 
 
 class HiddenStates(nn.Module):
-    """An encoder's last layer."""
+    """A model's last layer, for inputs of these names."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *names: str) -> None:
         super().__init__()
         self.model = model
+        self.names = names
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Any:
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.model(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
 
 
 def weight(rows: int, columns: int) -> Tensor:
@@ -132,13 +134,47 @@ def image_model(name: str, side: int) -> Case:
     return Case(timm.create_model(name, pretrained=True), {"x": torch.randn(1, 3, side, side)})
 
 
-def minilm(batch: int, length: int) -> Case:
+def mobilenet(batch: int) -> Case:
+    """Its weights are random. One batch sets its statistics, or its activations would vanish."""
+    import torchvision
+
+    model = torchvision.models.mobilenet_v2(norm_layer=partial(nn.BatchNorm2d, momentum=None))
+    model(torch.randn(4, 3, 224, 224))
+    return Case(model, {"x": torch.randn(batch, 3, 224, 224)})
+
+
+def pretrained(name: str, part: str = "", **inputs: Tensor) -> Case:
     from transformers import AutoModel
 
-    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    model = AutoModel.from_pretrained(name, dtype=torch.float32)
+    model.config.use_cache = False
+    return Case(HiddenStates(model.get_submodule(part), *inputs), inputs)
+
+
+def text_encoder(name: str, batch: int, length: int) -> Case:
     tokens = torch.randint(1000, 30000, (batch, length))
-    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    return Case(HiddenStates(model), inputs)
+    return pretrained(name, input_ids=tokens, attention_mask=torch.ones_like(tokens))
+
+
+minilm = partial(text_encoder, "sentence-transformers/all-MiniLM-L6-v2")
+bert = partial(text_encoder, "google-bert/bert-base-uncased")
+
+
+def dinov2(batch: int, side: int) -> Case:
+    return pretrained("facebook/dinov2-small", pixel_values=torch.randn(batch, 3, side, side))
+
+
+def whisper_encoder(batch: int) -> Case:
+    return pretrained("openai/whisper-tiny", "encoder", input_features=torch.randn(batch, 80, 3000))
+
+
+def wav2vec2(batch: int, samples: int) -> Case:
+    return pretrained("facebook/wav2vec2-base-960h", input_values=torch.randn(batch, samples))
+
+
+def t5(batch: int, length: int) -> Case:
+    source, target = torch.randint(1000, 30000, (2, batch, length))
+    return pretrained("google-t5/t5-small", input_ids=source, decoder_input_ids=target)
 
 
 def language_model(name: str, length: int) -> Case:
@@ -166,6 +202,19 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "distilgpt2-128": lambda: language_model("distilbert/distilgpt2", 128),
     "smollm2-128": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 128),
     "resnet18-1x224": lambda: image_model("resnet18.a1_in1k", 224),
+    # No choice of the compiler's was fitted to these.
+    "other-bert-1x128": lambda: bert(1, 128),
+    "other-bert-8x77": lambda: bert(8, 77),
+    "other-dinov2-1x224": lambda: dinov2(1, 224),
+    "other-dinov2-8x154": lambda: dinov2(8, 154),
+    "other-whisper-encoder-1": lambda: whisper_encoder(1),
+    "other-whisper-encoder-8": lambda: whisper_encoder(8),
+    "other-wav2vec2-1x50001": lambda: wav2vec2(1, 50001),
+    "other-wav2vec2-8x16001": lambda: wav2vec2(8, 16001),
+    "other-t5-1x53": lambda: t5(1, 53),
+    "other-t5-8x53": lambda: t5(8, 53),
+    "other-mobilenetv2-1": lambda: mobilenet(1),
+    "other-mobilenetv2-8": lambda: mobilenet(8),
 }
 
 

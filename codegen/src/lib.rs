@@ -133,7 +133,10 @@ pub fn compile(
     processor: Processor,
     store: Option<&dyn Store>,
 ) -> Result<Image, Error> {
+    let _stage =
+        tracing::info_span!("stage", name = "generate code", steps = kernels.len()).entered();
     let stored = |kernel: &Kernel, generate: &dyn Fn() -> Result<Vec<u8>, Error>| {
+        tracing::info!(kernel = kernel.name, "step");
         let Some(store) = store.filter(|_| backend == Backend::Llvm) else { return generate() };
         let recipe = llvm::recipe(kernel, processor)?;
         store.get(&recipe).map_or_else(|| generate().inspect(|code| store.put(&recipe, code)), Ok)

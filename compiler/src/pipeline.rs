@@ -34,8 +34,13 @@ use crate::target::Machine;
 
 /// From a graph to kernels in the kernel IR, for the first target.
 pub(crate) fn lower(graph: &Graph, options: &Options) -> Result<(Scheduled, Policies), Error> {
-    let (rounded, policies) = resolve(graph, &options.precision)?;
+    let (rounded, policies) = stage("precision", || resolve(graph, &options.precision))?;
     Ok((lower_for(options.targets()[0], rounded, &policies, options)?, policies))
+}
+
+/// Runs `work` in a span of `tracing`, through which a front end can time it or show it.
+fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
+    tracing::info_span!("stage", name).in_scope(work)
 }
 
 type Pass<'a> = &'a dyn Fn(&Graph) -> Result<Graph, GraphError>;
@@ -57,30 +62,31 @@ pub(crate) fn lower_for(
     }
     let has_bf16 =
         policies.round() || graph.values().any(|value| graph.ty(value).dtype == DType::BF16);
-    let passes: &[(bool, Pass)] = &[
-        (fuses, &crop_early),
-        (fuses, &|graph| fold(&choose_layouts(graph, &machine)?)),
-        (fuses, &|graph| rewrite(graph, &machine.rates)),
-        (true, &fold),
-        (fuses, &group_heads),
-        (fuses, &|graph| take_out_zeros(graph, &machine)),
-        (is_gpu, &|graph| fold(&expand_unserved_attention(graph)?)),
-        (true, &|graph| expand_unserved(graph, &machine)),
-        (fuses && !is_gpu, &sum_along_rows),
-        (fuses, &|graph| split_sums(graph, &machine)),
-        (fuses && has_bf16, &narrow_operands),
-        (fuses && !is_gpu, &narrow_weights),
-        (fuses, &narrow_bytes),
-        (true, &split_long_concats),
-        (true, &separate_outputs),
+    let passes: &[(bool, &str, Pass)] = &[
+        (fuses, "crop", &crop_early),
+        (fuses, "layout", &|graph| fold(&choose_layouts(graph, &machine)?)),
+        (fuses, "rewrite", &|graph| rewrite(graph, &machine.rates)),
+        (true, "fold", &fold),
+        (fuses, "group heads", &group_heads),
+        (fuses, "integer products", &|graph| take_out_zeros(graph, &machine)),
+        (is_gpu, "expand", &|graph| fold(&expand_unserved_attention(graph)?)),
+        (true, "expand", &|graph| expand_unserved(graph, &machine)),
+        (fuses && !is_gpu, "single rows", &sum_along_rows),
+        (fuses, "split sums", &|graph| split_sums(graph, &machine)),
+        (fuses && has_bf16, "narrow", &narrow_operands),
+        (fuses && !is_gpu, "narrow", &narrow_weights),
+        (fuses, "narrow", &narrow_bytes),
+        (true, "split concats", &split_long_concats),
+        (true, "separate outputs", &separate_outputs),
     ];
-    for (_, pass) in passes.iter().filter(|(applies, _)| *applies) {
-        graph = pass(&graph)?;
+    for (_, name, pass) in passes.iter().filter(|(applies, ..)| *applies) {
+        graph = stage(name, || pass(&graph))?;
     }
     debug_assert_eq!(graph.verify(), Ok(()));
-    let fused = fuse(graph, &machine, fuses);
+    let fused = stage("fuse", || fuse(graph, &machine, fuses));
     let fast_math = FastMath { weight_digits: policies.weight_digits(), shifts_rows: fuses };
-    Ok(Scheduled::new(fused, target, machine.through(options.backend), fast_math, &[])?)
+    let machine = machine.through(options.backend);
+    Ok(stage("schedule", || Scheduled::new(fused, target, machine, fast_math, &[]))?)
 }
 
 /// What may choose other schedules for the same groups.
@@ -174,7 +180,11 @@ pub(crate) fn pieces(
     if let Some((step, options, _)) = options.for_step(graph)? {
         return pieces(&step, &options, None);
     }
-    let flow = if graph.has_control() { outlined(&settled(graph)?)? } else { graph.clone() };
+    let flow = if graph.has_control() {
+        stage("control flow", || outlined(&settled(graph)?))?
+    } else {
+        graph.clone()
+    };
     if !flow.has_control() {
         let inputs = inputs.map(<[_]>::to_vec);
         let whole =
@@ -214,7 +224,7 @@ fn programs(
     tune: Tuner,
     blobs: &mut Blobs,
 ) -> Result<Vec<Program>, Error> {
-    let (rounded, policies) = resolve(&graph, &options.precision)?;
+    let (rounded, policies) = stage("precision", || resolve(&graph, &options.precision))?;
     drop(graph);
     let targets = options.targets();
     let mut programs = Vec::new();
@@ -223,7 +233,7 @@ fn programs(
         let scheduled = tune(lower_for(target, graph, &policies, options)?, options)?;
         let unpacked = scheduled.unpacked(options.cache.as_ref())?;
         drop(scheduled);
-        programs.push(unpacked.pack(blobs)?);
+        programs.push(stage("pack weights", || unpacked.pack(blobs))?);
     }
     Ok(programs)
 }

@@ -47,8 +47,21 @@ pub enum Precision {
 
 /// A name that is not a policy's.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("expected a precision policy, one of {all}, but found `{0}`", all = Precision::VARIANTS.join(", "))]
+#[error("expected a precision policy, one of {all}, but found `{0}`{hint}", all = Precision::VARIANTS.join(", "), hint = self.hint())]
 pub struct UnknownPrecision(String);
+
+impl UnknownPrecision {
+    /// For a name that other tools have, "; " and its spelling here. Otherwise it is empty.
+    pub fn hint(&self) -> &'static str {
+        match &*self.0.to_ascii_lowercase() {
+            "bf16" | "bfloat16" => "; bf16 operands with f32 sums are spelt `bf32` here",
+            "f32" | "float32" => "; that is spelt `fp32` here",
+            "f16" | "fp16" | "float16" => "; `tf32` has the mantissa of f16, and `bf32` its size",
+            "int4" => "; for 4-bit weights use `--quantize int4`",
+            _ => "",
+        }
+    }
+}
 
 impl Precision {
     /// Every policy, in the order above.

@@ -164,6 +164,11 @@ impl Signature {
         Ok(bindings)
     }
 
+    /// What the ops need: in a call, none of these may be negative.
+    pub fn slacks(&self) -> impl Iterator<Item = &Size> + Clone {
+        self.conditions.iter().map(|(_, condition)| &condition.slack)
+    }
+
     /// Checks what the ops need of the sizes that are bound so far.
     pub fn check_sizes(&self, bindings: &Bindings) -> Result<(), RunError> {
         for (node, Condition { slack, needs }) in &self.conditions {

@@ -63,3 +63,9 @@ pub(crate) fn widens_bytes(graph: &Graph, node: &Node) -> bool {
     node.op == Op::Cast { to: DType::I32 }
         && matches!(graph.ty(node.args[0]).dtype, DType::U8 | DType::I8)
 }
+
+/// The dtype of the elements that an i32 `value` is a cast of, however they have been moved since.
+pub(crate) fn widened_from(graph: &Graph, value: Value) -> Option<DType> {
+    let node = graph.node(behind(graph, value, Op::is_view));
+    if node.op == (Op::Cast { to: DType::I32 }) { Some(graph.ty(node.args[0]).dtype) } else { None }
+}

@@ -1,4 +1,4 @@
-//! Cuts sums into two stages, so that threads can share the first, or a norm's kernel can do it.
+//! Cuts sums and extremes into two stages, so that threads can share the first, or a norm's kernel can do it.
 //!
 //! The cuts depend on sizes alone, so results still do not depend on the number of threads.
 
@@ -19,7 +19,10 @@ const HOSTED_TENSORS: f64 = 3.0;
 /// Enough partial sums for any number of threads, and few enough to add up in no time.
 const MOST_BLOCKS: i64 = 128;
 
-/// The same for a GPU: eight for each multiprocessor of an H100.
+/// A large launch has work for so many.
+const SERVER_CORES: i64 = 64;
+
+/// The most on a GPU: eight for each multiprocessor of an H100.
 const MOST_GPU_BLOCKS: i64 = 1056;
 
 /// The most elements that a GPU's block of threads keeps in its registers.
@@ -56,21 +59,36 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
     let mut known = Known::default();
     let mut means = FxHashSet::default();
     let covaried = covaried(source);
+    // What has an element for each row of another reduction is small beside that one's work.
+    let reductions = source.values().filter_map(|value| Rows::of(source, source.node(value)));
+    let counts: FxHashSet<_> = reductions.map(|rows| rows.count()).collect();
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);
         let mut splitter = Splitter(Canonical { graph, known: &mut known });
-        let (Op::Reduce { kind: kind @ (Reduction::Sum | Reduction::Mean), .. }, Some(rows)) =
-            (&node.op, Rows::of(source, node))
-        else {
+        let (Op::Reduce { kind, .. }, Some(rows)) = (&node.op, Rows::of(source, node)) else {
             return Ok(splitter.0.copy(node, args));
         };
-        let Some(mut cut) = cut(&rows, &statistics, machine) else {
-            return Ok(splitter.0.copy(node, args));
+        let is_second_stage = rows.count() == 1 && counts.contains(&rows.elements());
+        let cut = match kind {
+            _ if is_second_stage && !machine.is_gpu() && rows.run.as_constant().is_none() => None,
+            Reduction::Sum | Reduction::Mean => cut(&rows, &statistics, machine),
+            Reduction::Min | Reduction::Max
+                if node.ty.dtype.is_float() && !is_second_stage && !statistics.contains(&rows) =>
+            {
+                plain_cut(&rows, machine)
+            }
+            _ => None,
         };
+        let Some(mut cut) = cut else { return Ok(splitter.0.copy(node, args)) };
         if let Cut::Blocks(blocks) = &mut cut
             && !machine.is_gpu()
         {
             blocks.make_even();
+        }
+
+        if let (Reduction::Min | Reduction::Max, Cut::Blocks(blocks)) = (kind, &cut) {
+            let extreme = splitter.extreme(args[0], *kind, blocks)?;
+            return splitter.0.reshape(extreme, node.ty.shape.clone());
         }
 
         // A covariance waits for the mean in any case, and the squares can go with it.
@@ -126,10 +144,10 @@ fn cut(rows: &Rows, statistics: &[Rows], machine: &Machine) -> Option<Cut> {
     }
 
     let is_matrix = *outer == 1 && *run == 1;
-    let least_height = Size::from(LEAST_BLOCK).floor_div(inner).maximum(LEAST_LINES);
     if statistics.contains(rows) {
         // Each block is read twice, so it has to stay in the cache.
-        return Cut::blocks(runs, inner, least_height).filter(|_| is_matrix && is_worthwhile);
+        return Cut::blocks(runs, inner, least_height(inner))
+            .filter(|_| is_matrix && is_worthwhile);
     }
     // A norm by columns gives these sums on its way.
     if statistics.iter().any(|host| host.are_columns() && host.ungrouped() == *rows) {
@@ -142,15 +160,24 @@ fn cut(rows: &Rows, statistics: &[Rows], machine: &Machine) -> Option<Cut> {
         }
     }
 
+    plain_cut(rows, machine)
+}
+
+/// For a reduction of a whole tensor, or down the columns of one matrix, in a kernel of its own.
+fn plain_cut(rows: &Rows, machine: &Machine) -> Option<Cut> {
+    let Rows { outer, runs, inner, run } = rows;
     let is_total = rows.count() == 1;
-    let can_be_blocked =
-        if is_total { machine.is_gpu() || run.as_constant().is_some() } else { is_matrix };
-    if !is_worthwhile || !can_be_blocked {
+    let is_matrix = *outer == 1 && *run == 1;
+    if !pays(rows, 1.0, &machine.rates) || !(is_total || is_matrix) {
         return None;
     }
     let lines = if is_total { run } else { runs };
     let most_blocks = if machine.is_gpu() { MOST_GPU_BLOCKS } else { MOST_BLOCKS };
-    Cut::blocks(lines, inner, lines.ceil_div(most_blocks).maximum(least_height))
+    Cut::blocks(lines, inner, lines.ceil_div(most_blocks).maximum(least_height(inner)))
+}
+
+fn least_height(width: &Size) -> Size {
+    Size::from(LEAST_BLOCK).floor_div(width).maximum(LEAST_LINES)
 }
 
 /// One block of threads reduces a row, so a few rows of many runs would.
@@ -189,7 +216,9 @@ fn hosted_cut(rows: &Rows, host: &Rows, machine: &Machine) -> Option<Cut> {
 /// A block of a row kernel is all that a thread has to share, so even a few rows make several.
 fn hosted_height(rows: &Size, rates: &Rates) -> Size {
     // The sums of a taller block are too few beside its rows to matter.
-    let for_all_cores = rows.ceil_div(rates.cores as i64).minimum(64);
+    let for_a_server = rows.ceil_div(SERVER_CORES).minimum(64);
+    // On its way there, each block's sums cost at most a sixth of its traffic.
+    let for_all_cores = rows.ceil_div(rates.cores as i64).minimum(8).maximum(for_a_server);
     // Those of a lower one would be as much traffic as its rows.
     let least = rows.ceil_div(2).minimum(4);
     rows.ceil_div(MOST_BLOCKS).maximum(for_all_cores).maximum(least).maximum(1)
@@ -286,7 +315,7 @@ impl Splitter<'_> {
                 let partials = match squares {
                     Some(squares) => self.block_squares(blocks, squares)?,
                     None => {
-                        let terms = self.blocked(blocks, wide)?;
+                        let terms = self.blocked(blocks, wide, None)?;
                         self.sum_along(terms, 1)?
                     }
                 };
@@ -295,12 +324,21 @@ impl Splitter<'_> {
         }
     }
 
+    fn extreme(&mut self, x: Value, kind: Reduction, blocks: &Blocks) -> Result {
+        let neutral = if kind == Reduction::Max { f64::NEG_INFINITY } else { f64::INFINITY };
+        let fill = self.0.graph.scalar(self.0.graph.ty(x).dtype, neutral);
+        let along = |axis| Op::Reduce { kind, axes: vec![axis], keep: true };
+        let blocked = self.blocked(blocks, x, Some(fill))?;
+        let partials = self.0.add(along(1), &[blocked])?;
+        self.0.add(along(0), &[partials])
+    }
+
     /// Each block's part of Σ (x - mean)², found from deviations about the block's own mean, so that
     /// the pass over `x` need not wait for the mean of all. A covariance cannot be had this way: an
     /// infinite factor would meet deviations of the wrong sign.
     fn block_squares(&mut self, blocks: &Blocks, Squares { x, mean }: Squares) -> Result {
         let dtype = self.0.graph.ty(x).dtype;
-        let x = self.blocked(blocks, x)?;
+        let x = self.blocked(blocks, x, None)?;
         let total = self.sum_along(x, 1)?;
         let lines = self.lines_in_each(blocks, dtype)?;
         let own_mean = self.binary(Div, total, lines)?;
@@ -330,8 +368,8 @@ impl Splitter<'_> {
         self.0.add(Op::Slice { axis: 0, start: 0.into(), len, step: 1 }, &[x])
     }
 
-    /// `x` as `[blocks, height, width]`, the last block filled up with zeros.
-    fn blocked(&mut self, blocks: &Blocks, x: Value) -> Result {
+    /// `x` as `[blocks, height, width]`, the last block filled up with `fill` or zeros.
+    fn blocked(&mut self, blocks: &Blocks, x: Value, fill: Option<Value>) -> Result {
         let Blocks { lines, width, height } = blocks;
         let mut x = self.0.reshape(x, vec![lines.clone(), width.clone()])?;
         let filled = blocks.count() * height;
@@ -343,7 +381,7 @@ impl Splitter<'_> {
                 mode: PadMode::Constant,
             };
             pad.ty = Type::new(pad.ty.dtype, [filled, width.clone()]);
-            x = self.0.copy(&pad, &[x]);
+            x = self.0.copy(&pad, &Vec::from_iter([x].into_iter().chain(fill)));
         }
         self.0.reshape(x, vec![blocks.count(), height.clone(), width.clone()])
     }

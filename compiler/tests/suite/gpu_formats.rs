@@ -111,3 +111,18 @@ fn blocks_across_the_rows_get_each_rows_reductions() {
     }";
     check(text, &[[2, 70, 72], [1, 33, 7], [3, 1, 4], [1, 0, 4]]);
 }
+
+#[test]
+fn bytes_of_either_sign_take_the_integer_cores() {
+    for (text, dtype) in [(PLAIN, "i8"), (TURNED, "u8")] {
+        let text = text
+            .replace("f32", dtype)
+            .replace("matmul(a, c)", "matmul(cast(a, to=i32), cast(c, to=i32))");
+        let text = text
+            .replace("(a, perm", "(cast(a, to=i32), perm")
+            .replace("(c, perm", "(cast(c, to=i32), perm");
+        let text = text.replace("relu(", "abs(");
+        let calls = run(&text, Target::Sm80, Precision::Fp32, &PRODUCTS);
+        assert!(calls[..5].iter().all(|launches| uses(launches, ".s32.s8.s8.s32")), "{text}");
+    }
+}

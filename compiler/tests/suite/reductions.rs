@@ -217,3 +217,24 @@ fn positions_of_extremes() {
     let text = "graph g(x: i8[m, n]) -> (a, b, c) { a = argmax(x)  b = argmin(x, axis=0)  c = argmax(x, last=true, keep=true) }";
     check(text, &[[1, 1], [70, 1], [3, 600], [33, 17]]);
 }
+
+#[test]
+fn a_large_launch_has_work_for_a_server() {
+    let norm = parse("graph g(x: f32[m, 1024], g: f32[1024]) -> (y) { y = layer_norm(x, g) }");
+    let cases = [
+        (parse("graph g(x: f32[n]) -> (y) { y = reduce_sum(x) }"), &[2_000_001][..]),
+        (parse("graph g(x: f32[m, n]) -> (y) { y = reduce_max(x) }"), &[1500, 1001]),
+        (parse("graph g(x: bf16[2000000]) -> (y) { y = reduce_min(abs(x)) }"), &[]),
+        (opweld::differentiate(&norm, &["x", "g"]).unwrap(), &[512]),
+    ];
+    for (graph, sizes) in cases {
+        let inputs = inputs(&graph, sizes);
+        let report = opweld::explain_call(&graph, &Default::default(), Some(&inputs)).unwrap();
+        assert!(report.launches[0].tiles >= 64, "{graph}");
+        compare(&graph, &modules(&graph), &inputs);
+    }
+    check(
+        "graph g(x: f32[m, n]) -> (a, b) { a = reduce_max(sub(x, 9)) b = reduce_min(add(x, 9), axes=[0]) }",
+        &[[0, 3], [1, 1], [20001, 3]],
+    );
+}

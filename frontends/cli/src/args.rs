@@ -2,12 +2,12 @@
 
 use std::ffi::OsString;
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, Parser, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use opweld::{DType, State, Target, WeightFormat};
 
 use opweld_driver::Policy;
@@ -15,6 +15,15 @@ use opweld_driver::Policy;
 /// Compiles tensor op graphs to fused native kernels, once for all shapes.
 #[derive(Parser)]
 #[command(name = "opweld", version)]
+pub struct Cli {
+    /// Print the time of each of the compiler's passes
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
 pub enum Command {
     /// Compile a graph to an artifact, or print a stage of its compilation
     Compile(Compile),
@@ -22,7 +31,7 @@ pub enum Command {
     Run(Run),
     /// Time a graph or an artifact, as a whole and launch by launch
     Bench(Bench),
-    /// Compare compiled code with the graph's golden, or with the interpreter
+    /// Compare compiled code with the graph's golden, the interpreter, or outputs made elsewhere
     Check(Check),
     /// Show what was fused, what was not, and why
     Explain(Explain),
@@ -32,6 +41,8 @@ pub enum Command {
     Inspect(Inspect),
     /// Show or empty the cache of generated code and tuning results
     Cache { action: CacheAction },
+    /// Print a script that completes this command's words in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -86,8 +97,11 @@ pub struct Bench {
 
 #[derive(Args)]
 pub struct Check {
-    /// An .ow, .json or .onnx file
+    /// An .ow, .json, .onnx or .owa file
     pub graph: PathBuf,
+    /// Compare with these outputs, made elsewhere for --inputs. A folder of ONNX test data has its own
+    #[arg(long, value_name = "FILE", requires = "inputs", conflicts_with_all = ["bless", "against", "kernels", "wrt"])]
+    pub expect: Option<PathBuf>,
     /// First write the graph's golden, with values from the interpreter. Values that came from
     /// elsewhere are kept, and only the fusion is written
     #[arg(long)]
@@ -150,7 +164,7 @@ pub struct Inspect {
 }
 
 /// The options of every command that calls a graph.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Call {
     /// How many threads to use [default: all the cores that the process may use]
     #[arg(long, value_name = "N")]
@@ -160,9 +174,9 @@ pub struct Call {
 }
 
 /// The options of every command that compiles a graph.
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Build {
-    /// The inputs, by name (.safetensors or .npz; .npy for a single one) [default: random]
+    /// The inputs, by name (.safetensors or .npz; .npy for a single one; a folder of ONNX test data) [default: random]
     #[arg(long, value_name = "FILE")]
     pub inputs: Option<PathBuf>,
     /// Turn the inputs that this file names into constants, which are folded and packed
@@ -175,8 +189,8 @@ pub struct Build {
     #[arg(long = "hint", value_name = "NAME=N", value_parser = size)]
     pub hints: Vec<(String, usize)>,
     /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16,
-    /// cpu:aarch64, cpu:aarch64-dotprod, or
-    /// cuda:sm_80, sm_89, sm_90, sm_100 or sm_120; repeat it for several [default: cpu]
+    /// cpu:aarch64, cpu:aarch64-dotprod, or cuda:sm_80, sm_89, sm_90, sm_100 or sm_120; repeat it for
+    /// several [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<Target>,
     /// What runs the graph [default: llvm, or cranelift in a build without it]
@@ -194,6 +208,9 @@ pub struct Build {
     /// Compute only the last position of this output, on its second to last axis
     #[arg(long, value_name = "OUTPUT")]
     pub last_position: Vec<String>,
+    /// Make this intermediate an output too, by its name in the graph or the ONNX model; repeat it for several
+    #[arg(long, value_name = "NAME")]
+    pub keep: Vec<String>,
     /// Rewrite and fuse nothing: launch a kernel for each op
     #[arg(long)]
     pub no_fuse: bool,
@@ -209,7 +226,7 @@ pub struct Build {
 }
 
 /// The options that choose precision policies.
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 pub struct Policies {
     /// How the operands of contractions are rounded: fp32, tf32, bf32, fp8, mxfp8, int8 or auto. Repeat it
     /// with KIND=POLICY for matmul, convolution or attention, and op:NAME=POLICY for one op
@@ -219,7 +236,7 @@ pub struct Policies {
     /// Store the constant weights of contractions and gathers in this format; activations stay
     #[arg(long, value_name = "FORMAT", ignore_case = true, value_parser = PossibleValuesParser::new(WeightFormat::NAMES).try_map(|name| name.parse::<WeightFormat>()))]
     pub quantize: Option<WeightFormat>,
-    /// The relative L2 error from fp32 that each output may have, for auto and --against
+    /// The relative L2 error that each output may have, for auto, --against and --expect
     #[arg(long, value_name = "E", value_parser = tolerance, allow_hyphen_values = true)]
     pub tolerance: Option<f64>,
     /// Start from the policies in this precision plan
@@ -266,14 +283,49 @@ pub enum Baseline {
     Fp32,
 }
 
-impl Command {
+impl Cli {
     /// Parses a process's arguments, and exits if they are bad.
     pub fn or_exit(arguments: impl Iterator<Item = OsString>) -> Self {
-        let command = Self::parse_from(arguments);
-        if let Some(conflict) = command.conflict() {
+        let cli = Self::parse_from(arguments);
+        if let Some(conflict) = cli.command.conflict() {
             Self::command().error(ErrorKind::ArgumentConflict, conflict).exit();
         }
-        command
+        cli
+    }
+}
+
+impl Check {
+    /// Where the outputs that were made elsewhere are, if the check is to be against those.
+    pub fn expected(&self) -> Option<&Path> {
+        let is_plain =
+            !self.bless && self.against.is_none() && !self.kernels && self.wrt.is_empty();
+        let folder = self
+            .call
+            .build
+            .inputs
+            .as_deref()
+            .filter(|path| is_plain && path.join("output_0.pb").exists());
+        self.expect.as_deref().or(folder)
+    }
+}
+
+impl Command {
+    /// Whether it shows how far a search has come.
+    pub fn searches(&self) -> bool {
+        let build = match self {
+            Self::Compile(Compile { build, .. }) | Self::Explain(Explain { build, .. }) => build,
+            Self::Run(Run { call, .. })
+            | Self::Bench(Bench { call, .. })
+            | Self::Check(Check { call, .. }) => &call.build,
+            _ => return false,
+        };
+        build.tune || build.policies.is_auto()
+    }
+}
+
+impl Policies {
+    pub fn is_auto(&self) -> bool {
+        self.precision.contains(&Policy::Auto)
     }
 }
 

@@ -24,11 +24,11 @@ impl Command {
                 (graph, &call.build, call.threads, None)
             }
             Self::Grad(args) => (&args.graph, &args.build(), None, None),
-            Self::Inspect(_) | Self::Cache { .. } => return None,
+            Self::Inspect(_) | Self::Cache { .. } | Self::Completions { .. } => return None,
         };
         let mut settings = build.plain_settings(threads);
-        // `check --against` has a use of its own for a tolerance.
-        if matches!(self, Self::Check(Check { against: Some(_), .. })) && !settings.is_auto() {
+        let has_own_tolerance = matches!(self, Self::Check(args) if args.against.is_some() || args.expected().is_some());
+        if has_own_tolerance && !settings.is_auto() {
             settings.tolerance = None;
         }
         own.or(settings.conflict()).or(replaces(
@@ -68,7 +68,7 @@ impl Check {
         if self.kernels && build.is_interpreted() {
             return Some("--backend interp has no kernels; leave out --kernels".into());
         }
-        if let Some(option) = build.signature_option() {
+        if let Some(option) = build.signature_option().filter(|_| self.expected().is_none()) {
             return Some(format!(
                 "check compares the graph's own inputs and outputs; leave out {option}"
             ));
@@ -128,6 +128,7 @@ impl Build {
             ("--state", !self.state.is_empty()),
             ("--state-dtype", self.state_dtype.is_some()),
             ("--last-position", !self.last_position.is_empty()),
+            ("--keep", !self.keep.is_empty()),
         ])
     }
 

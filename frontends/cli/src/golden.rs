@@ -99,6 +99,7 @@ impl Golden {
             sizes: header.sizes.into_iter().collect(),
             weights: take("weights/"),
             wrt: header.wrt,
+            kept: Vec::new(),
         };
         let mut cases = Vec::new();
         for number in 0.. {

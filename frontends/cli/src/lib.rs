@@ -11,11 +11,13 @@ pub mod golden;
 mod page;
 mod report;
 mod request;
+mod stages;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use args::Command;
+use args::{Cli, Command};
+use stages::Stages;
 
 /// Exits with 0 on success, 1 for bad input or a failed check, and 2 for bad usage.
 pub fn main() -> ExitCode {
@@ -24,7 +26,9 @@ pub fn main() -> ExitCode {
 
 /// Whether the command with these arguments, the program's name first, succeeds.
 pub fn run(arguments: impl Iterator<Item = OsString>) -> bool {
-    let result = match Command::or_exit(arguments) {
+    let Cli { verbose, command } = Cli::or_exit(arguments);
+    let stages = Stages::watch(!command.searches());
+    let result = match command {
         Command::Compile(args) => commands::compile(&args),
         Command::Run(args) => commands::run(&args),
         Command::Bench(args) => commands::bench(&args),
@@ -33,6 +37,10 @@ pub fn run(arguments: impl Iterator<Item = OsString>) -> bool {
         Command::Grad(args) => commands::grad(&args),
         Command::Inspect(args) => commands::inspect(&args),
         Command::Cache { action } => commands::cache(action),
+        Command::Completions { shell } => commands::completions(shell),
     };
+    if verbose {
+        eprintln!("{}", stages.table());
+    }
     result.inspect_err(report::error).is_ok()
 }

@@ -33,6 +33,7 @@ impl Build {
         settings.state = self.state.clone();
         settings.state_dtype = self.state_dtype;
         settings.last_position = self.last_position.clone();
+        settings.kept = self.keep.clone();
         settings.fuse = !self.no_fuse;
         settings.tune = self.tune;
         settings.tune_budget = self.tune_seconds;
@@ -85,7 +86,7 @@ impl Build {
         let fixed = Fixed {
             sizes: self.sizes.clone(),
             weights: read(self.weights.as_deref())?,
-            wrt: Vec::new(),
+            ..Fixed::default()
         };
         let mut inputs = read(self.inputs.as_deref())?;
         let source = Source::load(graph, fixed, &mut inputs)?;

@@ -6,11 +6,9 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use opweld::{DType, Port, Signature, Size, Tensor};
 
-use crate::tensors::{Format, Named, borrowed};
+use crate::tensors::{Format, Named, borrowed, name_by_position};
 
 const SEED: u64 = 0;
-/// The size of random inputs along an axis that nothing fixes.
-const DEFAULT_SIZE: usize = 8;
 
 /// Tensors that fit a signature, in its order.
 #[derive(Clone)]
@@ -48,6 +46,9 @@ impl Inputs {
             );
             name.clone_from(&signature.inputs()[0].name);
         }
+        if format == Format::TestData {
+            name_by_position(signature.inputs(), &mut tensors);
+        }
         let arranged = signature.arrange(&borrowed(&tensors))?;
         signature.bind(&arranged)?;
         Ok(Self { tensors: arranged.into_iter().cloned().collect(), notice: None })
@@ -63,24 +64,29 @@ impl Inputs {
                 symbols.join(", ")
             );
         }
-        let size_of = |symbol: &str| {
-            sizes.iter().find(|(name, _)| name == symbol).map_or(DEFAULT_SIZE, |&(_, n)| n)
-        };
+        let sizes = crate::sizes::choose(signature, &symbols, sizes);
         let mut notice = String::from("seeded random inputs");
         if !symbols.is_empty() {
-            let chosen = symbols.iter().map(|symbol| format!("{symbol} = {}", size_of(symbol)));
+            let chosen = symbols.iter().map(|symbol| format!("{symbol} = {}", sizes[symbol]));
             notice += &format!(" with {}", chosen.format(", "));
         }
 
         let mut generator = fastrand::Rng::with_seed(SEED);
         let input = |(position, Port { name, ty, .. }): (usize, &Port)| {
             let length = |size: &Size| {
-                let length = size.evaluate(&|symbol| size_of(symbol).try_into().ok());
+                let length = size.evaluate(&|symbol| sizes.get(symbol).copied());
                 length.and_then(|length| usize::try_from(length).ok())
             };
             let shape: Option<Vec<_>> = ty.shape.iter().map(length).collect();
             let shape = shape.with_context(|| format!("input `{name}` cannot be {ty}"))?;
-            random_tensor(ty.dtype, &shape, signature.is_divisor(position), &mut generator)
+            // A tokeniser's mask has a one for each token, and decoders count them.
+            let is_mask = !ty.dtype.is_float() && name.contains("attention_mask");
+            random_tensor(
+                ty.dtype,
+                &shape,
+                is_mask || signature.is_divisor(position),
+                &mut generator,
+            )
         };
         let tensors = signature.inputs().iter().enumerate().map(input).try_collect();
         let fitting = tensors.and_then(|tensors: Vec<_>| {
@@ -93,17 +99,16 @@ impl Inputs {
     }
 }
 
-/// Floats lie in [-1, 1). Integers are 0 or 1, which are valid as tokens, indices and masks. What an
-/// integer divisor is computed from is 1.
+/// Floats lie in [-1, 1). Integers are 0 or 1, which are valid as tokens, indices and masks.
 fn random_tensor(
     dtype: DType,
     shape: &[usize],
-    is_divisor: bool,
+    is_all_ones: bool,
     generator: &mut fastrand::Rng,
 ) -> Result<Tensor> {
     const CHUNK: usize = 4096;
     let mut draw = || match dtype {
-        _ if is_divisor => 1.0,
+        _ if is_all_ones => 1.0,
         _ if dtype.is_float() => 2.0 * generator.f64() - 1.0,
         _ => f64::from(generator.bool()),
     };

@@ -27,6 +27,7 @@ pub mod policies;
 mod progress;
 mod request;
 mod settings;
+mod sizes;
 pub mod source;
 pub mod tensors;
 

@@ -31,8 +31,13 @@ impl FromStr for Policy {
             return Ok(Self::Auto);
         }
         let Some((scope, precision)) = text.rsplit_once('=') else {
-            let expected =
-                |_| format!("expected one of {}, or auto", Precision::ALL.iter().join(", "));
+            let expected = |error: opweld::UnknownPrecision| {
+                format!(
+                    "expected one of {}, or auto{}",
+                    Precision::ALL.iter().join(", "),
+                    error.hint()
+                )
+            };
             return text.parse().map(Self::All).map_err(expected);
         };
         let precision = precision.parse::<Precision>().map_err(|error| error.to_string())?;

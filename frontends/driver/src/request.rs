@@ -68,7 +68,12 @@ impl<'a> Request<'a> {
         if let Some(conflict) = settings.conflict() {
             return Err(Error::Settings(conflict));
         }
-        let fixed = Fixed { sizes: settings.sizes.clone(), weights, wrt: Vec::new() };
+        let fixed = Fixed {
+            sizes: settings.sizes.clone(),
+            weights,
+            wrt: Vec::new(),
+            kept: settings.kept.clone(),
+        };
         let Source { mut graph, onnx_nodes, .. } =
             Source::read(&origin, fixed, &mut inputs).map_err(Error::of_source)?;
         for output in settings.last_position.iter().unique() {

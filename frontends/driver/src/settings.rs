@@ -33,6 +33,8 @@ pub struct Settings {
     pub state_dtype: Option<DType>,
     /// The outputs of which only the last position is wanted.
     pub last_position: Vec<String>,
+    /// Intermediates that become outputs too, by their names in the graph or in an ONNX model.
+    pub kept: Vec<String>,
     pub fuse: bool,
     pub tune: bool,
     pub tune_budget: Option<Duration>,
@@ -79,6 +81,7 @@ impl Default for Settings {
             state: Vec::new(),
             state_dtype: None,
             last_position: Vec::new(),
+            kept: Vec::new(),
             fuse: true,
             tune: false,
             tune_budget: None,
@@ -121,7 +124,9 @@ impl Settings {
             None if self.is_auto() => {
                 "--precision auto needs --tolerance, such as --tolerance 1e-2"
             }
-            Some(_) if !self.is_auto() => "--tolerance serves --precision auto and check --against",
+            Some(_) if !self.is_auto() => {
+                "--tolerance serves --precision auto, check --against and check --expect"
+            }
             Some(tolerance) if !(tolerance > 0.0 && tolerance.is_finite()) => {
                 "expected a positive number for --tolerance, such as 1e-2"
             }

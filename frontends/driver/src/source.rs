@@ -23,6 +23,8 @@ pub struct Fixed {
     pub weights: Named,
     /// Inputs whose gradients are added to the graph.
     pub wrt: Vec<String>,
+    /// Intermediates that become outputs too.
+    pub kept: Vec<String>,
 }
 
 /// Where a graph comes from.
@@ -64,6 +66,7 @@ impl Source {
 
     /// Likewise, from anywhere.
     pub(crate) fn read(origin: &Origin, mut fixed: Fixed, inputs: &mut Named) -> Result<Self> {
+        let _stage = tracing::info_span!("stage", name = "read").entered();
         let name = || origin.name();
         let sizes = fixed.sizes.iter().map(|(name, n)| (name.as_str(), *n)).collect_vec();
         let sized = |graph: &Graph| {
@@ -79,7 +82,7 @@ impl Source {
                 "onnx" => {
                     let model = load_model(path)?;
                     onnx_nodes = Some(model.node_count());
-                    import(&model, &sizes, offers).with_context(name)?
+                    import(&model, &sizes, &fixed.kept, offers).with_context(name)?
                 }
                 "owa" => {
                     bail!("expected a graph (.ow, .json or .onnx), but {} is an artifact", name())
@@ -94,11 +97,12 @@ impl Source {
             Origin::Text(text) => sized(&parse(text.to_string(), name())?)?,
             Origin::Onnx(model, _) => {
                 onnx_nodes = Some(model.node_count());
-                import(model, &sizes, offers).with_context(name)?
+                import(model, &sizes, &fixed.kept, offers).with_context(name)?
             }
             Origin::Built(graph) => sized(graph)?,
         };
-        let graph = graph
+        let graph = with_outputs(graph, &fixed.kept)
+            .with_context(name)?
             .with_constants(&borrowed(&fixed.weights))
             .with_context(|| format!("cannot bind the weights of {}", name()))?;
         fixed.weights.extend(bound);
@@ -115,6 +119,23 @@ impl Source {
         }
         Ok(self)
     }
+}
+
+/// Makes outputs of the values that have these names, unless they are already.
+fn with_outputs(mut graph: Graph, names: &[String]) -> Result<Graph> {
+    for name in names {
+        if graph.outputs().iter().any(|(own, _)| own == name) {
+            continue;
+        }
+        let Some(value) = graph.values().rev().find(|&value| *graph.node(value).name == **name)
+        else {
+            let hint =
+                opweld_ir::suggestion(name, graph.values().map(|value| &*graph.node(value).name));
+            bail!("there is no value `{name}` to keep (`compile --emit ir` shows them){hint}");
+        };
+        graph.output(name, value);
+    }
+    Ok(graph)
 }
 
 /// An error that is shown with the lines of text that it is about.
@@ -165,9 +186,11 @@ pub fn load_model(path: &Path) -> Result<Model> {
 fn import(
     model: &Model,
     sizes: &[(&str, usize)],
+    kept: &[String],
     offers: [&mut Named; 2],
 ) -> Result<(Graph, Named)> {
-    let mut options = opweld_onnx::Options::default();
+    let mut options =
+        kept.iter().fold(opweld_onnx::Options::default(), |options, name| options.output(name));
     for &(name, size) in sizes {
         options = options.size(name, size);
     }

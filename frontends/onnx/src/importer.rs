@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
+use itertools::Itertools;
 use opweld_ir::{Graph, Size, Tensor, Type};
 
 use crate::builder::{Builder, Setting};
@@ -30,6 +31,7 @@ struct Importer<'m> {
     opset: i64,
     inputs: Inputs<'m>,
     offered: Vec<String>,
+    outputs: Vec<String>,
 }
 
 impl<'m> Importer<'m> {
@@ -37,7 +39,12 @@ impl<'m> Importer<'m> {
         let graph = model.graph.as_ref().ok_or_else(no_graph)?;
         let opset = opset(model)?;
         let offered = options.values.keys().cloned().collect();
-        Ok(Self { graph, opset, inputs: Inputs::of(graph, options)?, offered })
+        let is_made = |name: &&String| graph.node.iter().any(|node| node.output.contains(name));
+        let own = graph.output.iter().map(|port| &port.name);
+        let further =
+            options.outputs.iter().filter(|name| is_made(name) && !own.clone().contains(name));
+        let outputs = own.clone().chain(further.unique()).cloned().collect();
+        Ok(Self { graph, opset, inputs: Inputs::of(graph, options)?, offered, outputs })
     }
 
     /// The graph with the `bound` inputs turned into constants.
@@ -65,15 +72,16 @@ impl<'m> Importer<'m> {
             g.graph.check_limits(value).map_err(|message| unusable(name, message))?;
             scope.define(name, Item::Tensor(value))?;
         }
-        for (port, result) in self.graph.output.iter().zip(scope.translate(&mut g, self.graph)?) {
-            let value = result.tensor().map_err(|message| unusable(&port.name, message))?;
+        scope.translate_nodes(&mut g, self.graph)?;
+        for name in &self.outputs {
+            let value = scope.output(name)?.tensor().map_err(|message| unusable(name, message))?;
             if g.narrow(value).is_some() {
                 return Err(unusable(
-                    &port.name,
+                    name,
                     "opweld has no dtype for it; add a Cast or a DequantizeLinear",
                 ));
             }
-            g.graph.output(&port.name, value);
+            g.graph.output(name, value);
         }
         let graph = g.finish();
         graph.verify().map_err(|error| Error::Malformed(error.to_string()))?;

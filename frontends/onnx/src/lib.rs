@@ -36,7 +36,7 @@ use std::path::Path;
 use opweld_ir::{Graph, Tensor};
 
 pub use error::Error;
-pub use model::Model;
+pub use model::{Model, tensor_from_bytes};
 
 /// What to fix while importing. By default, nothing.
 #[derive(Debug, Clone, Default)]
@@ -44,6 +44,7 @@ pub struct Options {
     sizes: BTreeMap<String, usize>,
     values: BTreeMap<String, Tensor>,
     inputs: BTreeSet<String>,
+    outputs: Vec<String>,
 }
 
 impl Options {
@@ -59,6 +60,14 @@ impl Options {
     #[must_use]
     pub fn input(mut self, name: &str) -> Self {
         self.inputs.insert(name.into());
+        self
+    }
+
+    /// Makes a tensor of the main graph an output too, after the model's own. A name that no node's
+    /// output has is ignored.
+    #[must_use]
+    pub fn output(mut self, name: &str) -> Self {
+        self.outputs.push(name.into());
         self
     }
 

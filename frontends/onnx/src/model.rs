@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 
 use bytes::Bytes;
-use opweld_ir::Graph;
+use opweld_ir::{Graph, Tensor};
 use prost::{DecodeError, Message};
 
 use crate::external::ExternalData;
@@ -78,6 +78,17 @@ impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Model").field("inputs", &self.inputs()).finish_non_exhaustive()
     }
+}
+
+/// Decodes a serialised `TensorProto`, as the `.pb` files of ONNX's test data hold, and gives its name too.
+pub fn tensor_from_bytes(
+    bytes: impl AsRef<[u8]> + Send + 'static,
+) -> Result<(String, Tensor), Error> {
+    let mut stored = proto::Tensor::decode(Bytes::from_owner(bytes)).map_err(undecodable)?;
+    let tensor = tensors::make_raw(&mut stored, &mut ExternalData::of(None))
+        .and_then(|()| tensors::read(&stored));
+    let tensor = tensor.map_err(|message| unusable(&stored.name, message))?;
+    Ok((stored.name, tensor))
 }
 
 fn read_weights(graph: &mut proto::Graph, external: &mut ExternalData) -> Result<(), Error> {

@@ -89,6 +89,19 @@ impl<'m> Scope<'m> {
         g: &mut Builder,
         graph: &'m proto::Graph,
     ) -> Result<Vec<Item>, Error> {
+        self.translate_nodes(g, graph)?;
+        graph.output.iter().map(|port| self.output(&port.name)).collect()
+    }
+
+    pub fn output(&self, name: &str) -> Result<Item, Error> {
+        self.get(name).map_err(|why| unusable(name, why))
+    }
+
+    pub fn translate_nodes(
+        &mut self,
+        g: &mut Builder,
+        graph: &'m proto::Graph,
+    ) -> Result<(), Error> {
         if let Some(sparse) = graph.sparse_initializer.first() {
             return Err(unusable(&sparse.values.name, "it is sparse; store it densely"));
         }
@@ -109,9 +122,7 @@ impl<'m> Scope<'m> {
                 self.declare(name, results.get(position).cloned().ok_or(node))?;
             }
         }
-        let output =
-            |port: &proto::ValueInfo| self.get(&port.name).map_err(|why| unusable(&port.name, why));
-        graph.output.iter().map(output).collect()
+        Ok(())
     }
 
     fn translate_node(&self, g: &mut Builder, proto: &'m proto::Node) -> Result<Vec<Item>> {

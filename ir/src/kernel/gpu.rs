@@ -67,7 +67,7 @@ impl GpuOp {
     }
 }
 
-/// The operands of a tensor core. Their products are summed in f32.
+/// The operands of a tensor core. Their products are summed in f32, or those of integers in i32.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum MmaFormat {
     Tf32,
@@ -75,6 +75,7 @@ pub enum MmaFormat {
     Bf16,
     E4M3,
     E5M2,
+    S8,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

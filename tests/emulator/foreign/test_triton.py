@@ -17,6 +17,7 @@ TYPES = {
     "fp8e4nv": ml_dtypes.float8_e4m3fn,
     "fp8e5": ml_dtypes.float8_e5m2,
     "u8": np.uint8,
+    "i8": np.int8,
 }
 
 
@@ -31,6 +32,12 @@ def matmul(out, a, b, m, n, k, transposed: tl.constexpr):
         offsets = columns * k + down if transposed else down * n + columns
         total = tl.dot(left, tl.load(b + offsets, (down < k) & (columns < n), 0.0), total)
     tl.store(out + rows * n + columns, total, (rows < m) & (columns < n))
+
+
+@triton.jit
+def byte_matmul(out, a, b):
+    tile = tl.arange(0, TILE)[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    tl.store(out + tile, tl.dot(tl.load(a + tile), tl.load(b + tile)).to(tl.float32))
 
 
 @triton.jit
@@ -140,3 +147,9 @@ def test_attention(driver, random, capability):
     weights /= weights.sum(1, keepdims=True)
     # The kernel rounds each weight to f16, by at most 2^-11 of itself.
     assert (abs(found - weights @ v) <= 2**-11 * weights @ abs(v)).all()
+
+
+def test_a_product_of_bytes(driver):
+    a, b = np.random.default_rng(0).integers(-128, 128, (2, TILE.value, TILE.value), np.int8)
+    found = run(driver, 80, byte_matmul, a.shape, [a, b], {}, [1], ["s32.s8.s8.s32"])
+    np.testing.assert_array_equal(found, np.int32(a) @ np.int32(b))

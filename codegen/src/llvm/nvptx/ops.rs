@@ -14,6 +14,7 @@ fn spelled(format: MmaFormat) -> (&'static str, usize) {
         MmaFormat::Bf16 => ("bf16", 16),
         MmaFormat::E4M3 => ("e4m3", 32),
         MmaFormat::E5M2 => ("e5m2", 32),
+        MmaFormat::S8 => ("s8", 32),
     }
 }
 
@@ -84,14 +85,18 @@ impl Function<'_> {
         } else {
             [""; 4]
         };
+        let [sum, ty, register] =
+            if format == MmaFormat::S8 { ["s32", "i32", "r"] } else { ["f32", "float", "f"] };
+        let results = format!("={register},").repeat(4);
+        let addends = format!(",{register}").repeat(4);
         let text = format!(
-            "mma.sync.aligned.m16n8k{depth}.row.col{kind}.f32.{name}.{name}.f32{scale} \
+            "mma.sync.aligned.m16n8k{depth}.row.col{kind}.{sum}.{name}.{name}.{sum}{scale} \
              {{$0, $1, $2, $3}}, {{$4, $5, $6, $7}}, {{$8, $9}}, {{$10, $11, $12, $13}}{scales};"
         );
         self.ordered_assembly(
-            ("float", 4),
+            (ty, 4),
             &text,
-            &format!("=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f{more}"),
+            &format!("{results}r,r,r,r,r,r{addends}{more}"),
             operands,
         )
     }

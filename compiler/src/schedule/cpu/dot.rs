@@ -1,10 +1,10 @@
 //! Dot products, which take several narrow terms of a sum from each 32-bit lane.
 
 use opweld_ir::kernel::{Dot, Scalar, Val};
-use opweld_ir::{DType, Graph, Op, Value};
+use opweld_ir::{DType, Graph, Value};
 
 use crate::analysis::exact::fits_bf16;
-use crate::analysis::values::behind;
+use crate::analysis::values::widened_from;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
 use crate::target::Cpu;
@@ -17,11 +17,7 @@ pub(super) fn for_operands(cpu: &Cpu, body: &Graph, operands: [Value; 2]) -> Opt
     if operands.iter().all(|&operand| fits_bf16(body, operand)) {
         return cpu.dots_pairs.then_some(Dot::Pairs);
     }
-    let widened_from = |operand| {
-        let node = body.node(behind(body, operand, Op::is_view));
-        (node.op == Op::Cast { to: DType::I32 }).then(|| body.ty(node.args[0]).dtype)
-    };
-    match (widened_from(operands[0])?, widened_from(operands[1])?, cpu.byte_dot) {
+    match (widened_from(body, operands[0])?, widened_from(body, operands[1])?, cpu.byte_dot) {
         (DType::U8, DType::I8, Dot::Bytes) | (DType::I8, DType::I8, Dot::SignedBytes) => {
             Some(cpu.byte_dot)
         }

@@ -1,5 +1,6 @@
 //! `opweld bench`
 
+use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -50,12 +51,14 @@ pub fn bench(args: &Bench) -> Result<()> {
                 "threads": engine.threads(),
                 "random_inputs": inputs.notice.is_some(),
                 "launches": launches.iter().map(launch_object).collect_vec(),
+                "kinds": totals(&launches).iter().map(total_object).collect_vec(),
             })
         ));
     }
     say_if_random(&inputs)?;
     if !launches.is_empty() {
         say(launch_table(&launches))?;
+        say(format!("\n{}", total_table(&totals(&launches))))?;
     }
     say(format!(
         "median {} a call (fastest {}) over {} calls, {} on {engine}",
@@ -166,4 +169,52 @@ fn launch_table(launches: &[Timed]) -> String {
         Left("name"),
     ];
     table(columns, rows)
+}
+
+/// All the launches of one kind.
+struct Total {
+    count: usize,
+    sum: LaunchProfile,
+}
+
+/// The longest first.
+fn totals(launches: &[Timed]) -> Vec<Total> {
+    let mut totals: Vec<Total> = Vec::new();
+    for Timed { launch, .. } in launches {
+        let Some(Total { count, sum }) = totals.iter_mut().find(|own| own.sum.kind == launch.kind)
+        else {
+            totals.push(Total { count: 1, sum: launch.clone() });
+            continue;
+        };
+        *count += 1;
+        sum.time += launch.time;
+        sum.flops += launch.flops;
+        sum.bytes += launch.bytes;
+    }
+    totals.sort_by_key(|total| Reverse(total.sum.time));
+    totals
+}
+
+fn total_object(Total { count, sum }: &Total) -> serde_json::Value {
+    json!({ "kind": sum.kind, "launches": count, "median_ms": milliseconds(sum.time) })
+}
+
+fn total_table(totals: &[Total]) -> String {
+    let whole: Duration = totals.iter().map(|total| total.sum.time).sum();
+    let rows = totals.iter().map(|Total { count, sum }| {
+        let [arithmetic, traffic] = rates(sum).map(|rate| format!("{rate:.1}"));
+        let share = format!("{:.1}%", 100.0 * sum.time.div_duration_f64(whole));
+        [sum.kind.clone(), count.to_string(), report::time(sum.time), share, arithmetic, traffic]
+    });
+    table(
+        [
+            Left("kind"),
+            Right("launches"),
+            Right("time"),
+            Right("share"),
+            Right("GFLOP/s"),
+            Right("GB/s"),
+        ],
+        rows,
+    )
 }

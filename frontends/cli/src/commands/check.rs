@@ -8,12 +8,14 @@ use itertools::Itertools;
 use opweld::{Audit, Departure, Graph, Options, PrecisionPlan, Target, Tensor};
 
 use super::against::against_fp32;
+use super::expect::against_outputs;
 use super::say_if_random;
 use crate::args::{Build, Call, Check};
 use crate::compare::is_narrow;
 use crate::engine::Engine;
 use crate::golden::{Case, Fusion, Golden};
 use crate::report::{counted, say};
+use opweld_driver::files::extension;
 use opweld_driver::inputs::Inputs;
 use opweld_driver::source::Source;
 use opweld_driver::tensors::{borrowed, named};
@@ -23,6 +25,14 @@ use opweld_driver::tensors::{borrowed, named};
 pub fn check(args: &Check) -> Result<()> {
     let path = &args.graph;
     let build = &args.call.build;
+    if let Some(expected) = args.expected() {
+        return conclude(path, against_outputs(path, expected, &args.call)?);
+    }
+    ensure!(
+        extension(path) != "owa",
+        "expected a graph to interpret, but {} is an artifact; check it with --inputs and --expect",
+        path.display()
+    );
     if args.bless {
         return conclude(path, bless(args)?.against_golden(args)?);
     }

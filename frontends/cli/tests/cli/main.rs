@@ -5,6 +5,7 @@ mod check;
 mod commands;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod cuda;
+mod elsewhere;
 mod files;
 mod grad;
 mod manual;

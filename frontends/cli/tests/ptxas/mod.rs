@@ -13,7 +13,7 @@ use opweld_stand_in::Model;
 const REGISTERS: u32 = 65536;
 
 /// Goldens are small, so these have the sizes that take the most registers.
-const CROWDED: [(&str, &str, &str); 12] = [
+const CROWDED: [(&str, &str, &str); 13] = [
     ("heads_64", "q: bf16[h, s, 64], k: bf16[h, t, 64], v: bf16[h, t, 64]", "attention(q, k, v)"),
     ("heads_256", "q: bf16[s, 256], k: bf16[t, 256], v: bf16[t, 256]", "attention(q, k, v)"),
     ("any_heads", "q: f16[s, d], k: f16[t, d], v: f16[t, d]", "attention(q, k, v, causal=true)"),
@@ -26,6 +26,7 @@ const CROWDED: [(&str, &str, &str); 12] = [
     ("grad_any_rows", "x: f32[m, n], g: f32[n], b: f32[n]", "layer_norm(x, g, b)"),
     ("grad_any_halves", "x: bf16[m, n], g: bf16[n]", "rms_norm(x, g)"),
     ("halves", "x: bf16[m, k], w: bf16[k, n]", "matmul(x, w)"),
+    ("bytes", "x: i8[m, k], w: i8[k, n]", "matmul(cast(x, to=i32), cast(w, to=i32))"),
 ];
 
 pub fn trials() -> impl Iterator<Item = Trial> {

@@ -2,6 +2,7 @@
 
 mod numpy;
 pub mod safetensors;
+pub mod test_data;
 
 use std::path::Path;
 
@@ -20,11 +21,14 @@ pub enum Format {
     Npz,
     /// One tensor, which takes the name of the file.
     Npy,
+    /// The inputs in a folder such as `test_data_set_0`. It cannot be written.
+    TestData,
 }
 
 impl Format {
     pub fn of(path: &Path) -> Result<Self> {
         match extension(path).as_str() {
+            _ if test_data::is_in(path) => Ok(Self::TestData),
             "safetensors" => Ok(Self::Safetensors),
             "npz" => Ok(Self::Npz),
             "npy" => Ok(Self::Npy),
@@ -54,15 +58,15 @@ impl Format {
 }
 
 pub fn read(path: &Path) -> Result<Named> {
-    let format = Format::of(path)?;
-    read_with(path, |file| match format {
-        Format::Safetensors => Ok(safetensors::read(&file)?.0),
-        Format::Npz => numpy::read_archive(file),
-        Format::Npy => {
+    match Format::of(path)? {
+        Format::Safetensors => read_with(path, |file| Ok(safetensors::read(&file)?.0)),
+        Format::Npz => read_with(path, numpy::read_archive),
+        Format::Npy => read_with(path, |file| {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
             Ok(vec![(name.into(), numpy::read_array(&file, file.metadata()?.len())?)])
-        }
-    })
+        }),
+        Format::TestData => test_data::read(path, "input"),
+    }
 }
 
 /// Writes tensors that the format [admits](Format::admits).
@@ -72,6 +76,7 @@ pub fn write(path: &Path, tensors: &Named) -> Result<()> {
         Format::Safetensors => safetensors::write(file, tensors, None),
         Format::Npz => numpy::write_archive(file, tensors),
         Format::Npy => numpy::write_array(file, &tensors[0].1),
+        Format::TestData => Err(std::io::ErrorKind::IsADirectory.into()),
     })
 }
 
@@ -81,4 +86,14 @@ pub fn borrowed(tensors: &Named) -> Vec<(&str, &Tensor)> {
 
 pub fn named(ports: &[Port], tensors: impl IntoIterator<Item = Tensor>) -> Named {
     ports.iter().map(|port| port.name.clone()).zip(tensors).collect()
+}
+
+/// ONNX's test data goes by position, and its names are often missing or of another version of the model.
+pub fn name_by_position(ports: &[Port], tensors: &mut Named) {
+    let are_known = tensors.iter().all(|(name, _)| ports.iter().any(|port| port.name == *name));
+    if !are_known && tensors.len() == ports.len() {
+        for ((name, _), port) in tensors.iter_mut().zip(ports) {
+            name.clone_from(&port.name);
+        }
+    }
 }

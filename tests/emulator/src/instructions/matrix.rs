@@ -8,7 +8,7 @@ use crate::fault::{Result, ensure};
 use crate::format::{self, Format};
 use crate::kernel::{Members, Op};
 use crate::memory::{Access, Actor, Request, Space, little_endian};
-use crate::types::Type;
+use crate::types::{Kind, Type};
 use crate::warp::{Address, LANES, Lanes, Mask, Slot, Step};
 
 const WORD: Type = Type::WORD;
@@ -93,7 +93,6 @@ pub fn store(d: &mut Decoder) -> Result<Op> {
 /// A multiplicand of `mma`, as lines along K: A's rows, or B's columns.
 struct Fragment {
     ty: Type,
-    format: Format,
     words: Vec<Slot>,
     scales: Option<Scales>,
 }
@@ -110,16 +109,22 @@ impl Fragment {
     fn decode(d: &mut Decoder, ty: Type, lines: usize, depth: usize) -> Result<Self> {
         let count = lines * depth * ty.bits as usize / (32 * LANES);
         let words = d.sources(count, WORD, Fit::Exact)?;
-        Ok(Self { ty, format: ty.format().ok_or_else(unknown)?, words, scales: None })
+        Ok(Self { ty, words, scales: None })
+    }
+
+    /// Tensor cores ignore the low bits of a tf32.
+    fn number(&self, code: u64) -> f64 {
+        match self.ty.format() {
+            Some(format) => format.decode(code >> (self.ty.bits - format.bits())),
+            None => self.ty.integer(code) as f64,
+        }
     }
 
     /// The registers are tiles of 8 lines by 4 words, which go across the lines first, then along K.
     fn gather<const LINES: usize>(&self, step: &Step) -> Result<[[f64; LINES]; DEEPEST]> {
-        let Self { ty, format, .. } = *self;
+        let ty = self.ty;
         let per_word = 32 / ty.bits as usize;
         let tiles = LINES / 8;
-        // Tensor cores ignore the low bits of a tf32.
-        let ignored = ty.bits - format.bits();
         let mut matrix = [[0.0; LINES]; DEEPEST];
         for (index, &word) in self.words.iter().enumerate() {
             let first_line = index % tiles * 8;
@@ -128,8 +133,7 @@ impl Fragment {
                 let line = first_line + lane / 4;
                 let start = (first_word + lane % 4) * per_word;
                 for element in 0..per_word {
-                    matrix[start + element][line] =
-                        format.decode(ty.element(word, element as u32) >> ignored);
+                    matrix[start + element][line] = self.number(ty.element(word, element as u32));
                 }
             }
         }
@@ -170,24 +174,28 @@ impl Scales {
     }
 }
 
-/// `mma` with f32 accumulators.
+/// `mma` with f32 or s32 accumulators.
 pub fn multiply(d: &mut Decoder) -> Result<Op> {
     d.require(&["sync", "aligned", "row", "col"])?;
     let depth = d
         .choose(&[("m16n8k4", 4), ("m16n8k8", 8), ("m16n8k16", 16), ("m16n8k32", DEEPEST)])
         .ok_or_else(unknown)?;
+    let saturates = d.flag("satfinite");
     let result = d.ty()?;
     let left = d.ty()?;
     let right = d.ty()?;
     let addend = d.ty()?;
-    only_if(
-        result == addend
-            && result.format() == Some(Format::F32)
-            && result.count * left.count * right.count == 1,
-    )?;
+    let is_integer = Some(result) == Type::parse("s32");
+    only_if(is_integer || result.format() == Some(Format::F32) && !saturates)?;
+    only_if(result == addend && result.count * left.count * right.count == 1)?;
     only_if([128, 256].contains(&(depth as u32 * left.bits)))?;
     let is_byte = |ty: Type| matches!(ty.format(), Some(Format::E4M3 | Format::E5M2));
+    let is_integer_byte =
+        |ty: Type| ty.bits == 8 && matches!(ty.kind, Kind::Signed | Kind::Unsigned);
     match left.format() {
+        _ if is_integer => {
+            only_if(is_integer_byte(left) && is_integer_byte(right)).and(d.needs(80))?
+        }
         Some(Format::TF32 | Format::F16 | Format::BF16) if left == right => d.needs(80)?,
         _ if is_byte(left) && is_byte(right) => d.needs(89)?,
         _ => return Err(unknown()),
@@ -224,7 +232,11 @@ pub fn multiply(d: &mut Decoder) -> Result<Op> {
             let addends = step.known(addend, "an accumulator")?;
             *totals = array::from_fn(|lane| {
                 let sum = sums[lane / 4 + 8 * (index / 2)][lane % 4 * 2 + index % 2];
-                truncate(sum + Format::F32.decode(addends[lane]))
+                if !is_integer {
+                    return truncate(sum + Format::F32.decode(addends[lane]));
+                }
+                let total = sum as i128 + result.integer(addends[lane]);
+                u64::from(if saturates { result.clamp(total) } else { total } as u32)
             });
         }
         for (&result, totals) in results.iter().zip(&totals) {

@@ -113,22 +113,27 @@ impl Blocking {
     pub fn within(tile: Tile, [batch, m, n]: [&Size; 3], limits: Limits) -> Self {
         let threads = Size::symbol(THREADS);
 
-        // Rows that need several blocks anyway are cut for the threads that each matrix has.
+        // Rows that need several blocks anyway are cut for the threads that each matrix has. So are
+        // any, where there are not two panels for each of those.
+        let panels = n.ceil_div(tile.columns());
         let most_rows = (limits.rows / tile.rows).max(1) * tile.rows;
         let fewest_blocks = m.ceil_div(most_rows);
         let is_tall = fewest_blocks.exceeds(1);
-        let threads_per_matrix = threads.ceil_div(batch.maximum(1)).minimum(&fewest_blocks);
-        let row_sharers = (&is_tall * threads_per_matrix).maximum(1);
+        let threads_per_matrix = threads.ceil_div(batch.maximum(1));
+        let for_panels = (&threads_per_matrix * 2).ceil_div(panels.maximum(4));
+        let row_sharers =
+            (&is_tall * threads_per_matrix.minimum(&fewest_blocks)).maximum(for_panels).maximum(1);
         let block_rows = even_part(m, &round_up(&fewest_blocks, &row_sharers), tile.rows);
         let row_blocks = m.ceil_div(block_rows.maximum(1));
 
         // The columns are cut for the cache, and for the threads that the rows leave without work.
-        let panels = n.ceil_div(tile.columns());
         let waiting_panels = limits.columns.map(|columns| columns / tile.columns());
         let for_cache = waiting_panels.map_or(1.into(), |most| panels.ceil_div(most));
         let tiles_per_thread = Size::from(2) - block_rows.exceeds(limits.few_rows);
-        let column_sharers =
-            (threads * tiles_per_thread).ceil_div((batch * &row_blocks).maximum(1));
+        let wanted = threads * tiles_per_thread;
+        let blocks = (batch * &row_blocks).maximum(1);
+        // A few tiles too many would take a round of their own.
+        let column_sharers = wanted.floor_div(&blocks).maximum(wanted.ceil_div(&blocks).minimum(2));
         let panel_blocks = round_up(&for_cache, &column_sharers).minimum(&panels);
 
         Self {

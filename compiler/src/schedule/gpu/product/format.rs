@@ -4,6 +4,7 @@ use opweld_ir::kernel::{GpuOp, MmaFormat, Scalar, Val};
 use opweld_ir::{DType, Op, PadMode, Precision, Size, Unary, Value};
 
 use crate::analysis::exact::Exact;
+use crate::analysis::values::widened_from;
 use crate::schedule::Task;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::{Spread, broadcast, flatten};
@@ -34,7 +35,10 @@ impl Format {
     pub fn of(task: Task, operands: &[Value]) -> Self {
         let exact = Exact::of_all(task.body, operands, task.exact);
         let own = task.body.ty(operands[0]).dtype;
+        let are_bytes =
+            operands.iter().all(|&operand| widened_from(task.body, operand) == Some(DType::I8));
         let (dtype, mma) = match exact {
+            _ if are_bytes => (DType::I8, MmaFormat::S8),
             _ if own == DType::F8E4M3 && task.machine.gpu().has_fp8() => (own, MmaFormat::E4M3),
             _ if own == DType::F8E5M2 && task.machine.gpu().has_fp8() => (own, MmaFormat::E5M2),
             Exact { bf16: true, .. } => (DType::BF16, MmaFormat::Bf16),
@@ -54,7 +58,7 @@ impl Format {
         let precision = match self.mma {
             None => Precision::Fp32,
             Some(MmaFormat::Tf32) => Precision::Tf32,
-            Some(MmaFormat::F16 | MmaFormat::Bf16) => Precision::Bf32,
+            Some(MmaFormat::F16 | MmaFormat::Bf16 | MmaFormat::S8) => Precision::Bf32,
             Some(MmaFormat::E4M3 | MmaFormat::E5M2) => Precision::Fp8,
         };
         machine.product_speedup(precision)
@@ -70,12 +74,13 @@ impl Format {
 
     /// The type of the sums.
     pub fn wide(self) -> Scalar {
-        scalar::held_as(self.dtype)
+        if self.mma == Some(MmaFormat::S8) { Scalar::I32 } else { scalar::held_as(self.dtype) }
     }
 
     pub fn encode(self, held: Val<'_>) -> Val<'_> {
         match (self.mma, held.scalar(), self.dtype) {
             (Some(MmaFormat::Tf32), ..) => held.on_gpu(GpuOp::ToTf32, Scalar::F32),
+            (Some(MmaFormat::S8), ..) => held.to(Scalar::I8),
             // Only the scales of MX blocks are bytes that are wanted as floats.
             (_, Scalar::I8, DType::F32) => {
                 block::multiplier(opweld_ir::Format::Mxfp8, Some(held), None)
@@ -97,6 +102,7 @@ impl Format {
                 bounds: Vec::new(),
             }),
             Op::Cast { to } if to == cx.body.ty(node.args[0]).dtype.widened() => inner(&index),
+            Op::Cast { to: DType::I32 } if self.mma == Some(MmaFormat::S8) => inner(&index),
             Op::Unary(Unary::RoundTf32) if self.mma == Some(MmaFormat::Tf32) => {
                 Some(Stored { is_unrounded: true, ..inner(&index)? })
             }
