@@ -10,11 +10,22 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch._functorch.compile_utils import rand_ops
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._native import Error
-from . import bypass, dropped_attention, fallback, overlap, policies, recompute, saved, storage
+from . import (
+    bypass,
+    dropped_attention,
+    fallback,
+    offsets,
+    overlap,
+    policies,
+    recompute,
+    saved,
+    storage,
+)
 from .decompositions import decompositions
 from .ops import operands
 from .ops.attention import drop_unread_operands
@@ -62,8 +73,9 @@ def backend(
         nonlocal unwrapped
         updated.update(overlap.updated_inputs(input_count))
         policies.mark(graph.graph, by_name)
+        offsets.cancel(graph.graph)
         if settings.freeze:
-            return _boxed(_frozen(graph, settings))
+            return _boxed(_frozen(graph, settings, _parts_of_parameters(graph, example_inputs)))
         run = translate(graph, settings, {})
         if bypass.is_wrapper_idle(example_inputs, examples):
             unwrapped = run
@@ -130,7 +142,20 @@ def _is_unlisted_draw(node: fx.Node) -> bool:
     return node.target.overloadpacket not in rand_ops and operands(node).get("dropout_p") != 0
 
 
-def _frozen(module: fx.GraphModule, settings: Settings) -> Boxed:
+def _parts_of_parameters(module: fx.GraphModule, inputs: Sequence[Any]) -> set[fx.Node]:
+    """The plain tensors inside parameters of a subclass, such as torchao's codes and scales."""
+    parts = set()
+    for node in module.graph.find_nodes(op="placeholder"):
+        whole = part = node.meta.get("desc")
+        while isinstance(whole, SubclassGetAttrAOTInput):
+            whole = whole.base
+        is_part = whole is not part and isinstance(whole, PlainAOTInput)
+        if is_part and isinstance(inputs[whole.idx], torch.nn.Parameter):
+            parts.add(node)
+    return parts
+
+
+def _frozen(module: fx.GraphModule, settings: Settings, parts: set[fx.Node]) -> Boxed:
     """Compiles on the first call with each set of parameters: equal models share a graph."""
     placeholders = module.graph.find_nodes(op="placeholder")
     positions: list[int] | None = None
@@ -138,7 +163,7 @@ def _frozen(module: fx.GraphModule, settings: Settings) -> Boxed:
 
     def can_freeze(node: fx.Node, arg: Any) -> bool:
         return (
-            isinstance(arg, torch.nn.Parameter)
+            (node in parts or isinstance(arg, torch.nn.Parameter))
             and not is_updated(node)
             and all(isinstance(size, int) for size in node.meta["val"].shape)
         )

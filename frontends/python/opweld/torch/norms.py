@@ -10,7 +10,7 @@ from .._native import Size
 from .builder import Builder, Shape, Type, Value, wide
 from .runner import Runner, Settings, serves
 
-# Up to so many elements on a CPU, PyTorch's own op is done before ours has been reached from Python.
+# Up to so many elements on a CPU, PyTorch's own op is done before Python has reached ours.
 # Its LayerNorm is one kernel each way, and its RMSNorm several.
 _SMALL_LAYER_NORM = 1 << 18
 _SMALL_RMS_NORM = 1 << 14

@@ -14,7 +14,8 @@ from .._native import Error, Graph
 
 # The ATen ops whose lowerings multiply matrices or convolve, and the number that FX may add.
 _PRODUCT = re.compile(
-    r"(mm|bmm|addmm|baddbmm|_scaled_mm|convolution|_scaled_dot_product_\w+_attention(_for_cpu)?"
+    r"(mm|bmm|addmm|baddbmm|_scaled_mm|_grouped_mm|grouped_mm_fallback|convolution"
+    r"|_scaled_dot_product_\w+_attention(_for_cpu)?"
     r"|attention|_native_multi_head_attention|_transformer_encoder_layer_fwd)(_backward)?(_\d+)?"
 )
 _MARK = "opweld_policy"

@@ -3,11 +3,13 @@
 from . import (  # noqa: F401
     attention,
     creation,
+    groups,
     indexing,
     movement,
     norms,
     pointwise,
     products,
+    quantized,
     recurrent,
     reductions,
     sampling,

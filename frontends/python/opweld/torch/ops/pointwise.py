@@ -191,3 +191,30 @@ for _op in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _op in ("and", "or", "xor"):
     _bitwise(f"bitwise_{_op}.Tensor bitwise_{_op}.Scalar logical_{_op}", _op)
 _bitwise("bitwise_not logical_not", "not")
+
+
+def _shift_factor(g: Context, count: Operand) -> tuple[Value, Value]:
+    """Whether a shift by `count` keeps any bit, and two to that power if it does."""
+    dtype = g.result.dtype
+    count = g.operand(count, dtype)
+    is_within = (count >= 0) & (count < torch.iinfo(dtype).bits)
+    return is_within, g.elementwise("pow", g.operand(2, dtype), is_within.select(count, 0))
+
+
+@lowers("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar")
+@lowers("bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar")
+def shift_left(g: Context, x: Operand, count: Operand) -> Value:
+    is_within, factor = _shift_factor(g, count)
+    return g.operand(x, g.result.dtype) * is_within.select(factor, 0)
+
+
+@lowers("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar")
+@lowers("bitwise_right_shift.Scalar_Tensor __rshift__.Tensor __rshift__.Scalar")
+def shift_right(g: Context, x: Operand, count: Operand) -> Value:
+    is_within, factor = _shift_factor(g, count)
+    x = g.operand(x, g.result.dtype)
+    if not x.dtype.is_signed:
+        return is_within.select(x / factor, 0)
+    # A negative number is shifted as its complement, whose quotient rounds the right way.
+    sign = -(x < 0).to(x.dtype)
+    return is_within.select((x ^ sign) / factor, 0) ^ sign

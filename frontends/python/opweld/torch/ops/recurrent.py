@@ -115,7 +115,7 @@ def layer_backward(
     batch_sizes: list[int],
     *_: Any,
 ) -> list[Value]:
-    """Nothing was saved but `y`. That gives every step's gates at once, and those give the cells."""
+    """Only `y` was saved. That gives every step's gates at once, and those give the cells."""
     _check(mode, batch_sizes)
     time, batch, _width = x.shape
     x = _in_order(x, reverse).wide()

@@ -84,6 +84,27 @@ def cumsum(g: Context, x: Value, dim: int, dtype: Any) -> Value:
     return x.op("cumsum", axis=axis)
 
 
+@lowers("histc")
+def histogram(g: Context, x: Value, bins: int, low: float, high: float) -> Value:
+    """As eager, it takes the data's own range if the bounds are equal, and widens an empty one."""
+    x = x.reshape(x.count)
+    x = x.wide() if x.dtype.is_floating_point else x.to(torch.float64)
+    first = g.operand(low, x.dtype)
+    last = g.operand(high, x.dtype)
+    if low == high:
+        first = x.reduce("min", [0])
+        last = x.reduce("max", [0])
+        margin = first.eq(last).to(x.dtype)
+        first -= margin
+        last += margin
+    position = ((x - first) * bins / (last - first)).to(torch.int64).min(bins - 1)
+    # The entries outside the range go to a last bin, which is dropped.
+    position = ((x >= first) & (x <= last)).select(position, bins)
+    counts = g.operand(0, torch.int64).broadcast([bins + 1])
+    counts = counts.op("scatter", position, g.operand(1, torch.int64), update="add")
+    return counts.slice(0, 0, bins)
+
+
 @lowers("_softmax")
 def softmax(g: Context, x: Value, dim: int, half_to_float: bool) -> Value:
     x, axis = with_axis(x.to(g.result.dtype), dim)

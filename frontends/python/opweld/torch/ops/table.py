@@ -17,7 +17,20 @@ from ..builder import Builder, Dim, Operand, Type, Value
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
-LOWERINGS: dict[Any, Callable[..., Any]] = {}
+
+class _Lowerings(dict[Any, Callable[..., Any]]):
+    """By op. Those of a library that may be imported later, or never, are by the op's name."""
+
+    def __contains__(self, op: object) -> bool:
+        return super().__contains__(op) or super().__contains__(str(op))
+
+    def __missing__(self, op: object) -> Callable[..., Any]:
+        if isinstance(op, str):
+            raise KeyError(op)
+        return self[str(op)]
+
+
+LOWERINGS = _Lowerings()
 # Those whose results alias their operand.
 VIEWS: set[Any] = set()
 
@@ -29,6 +42,13 @@ class Scalar(NamedTuple):
     dtype: torch.dtype
     # Whether an integer from 2^63 up to 2^64 keeps its bits as an int64, and is no error.
     wraps: bool = False
+
+
+class Origin(NamedTuple):
+    """The op that made a value, and its operands."""
+
+    op: str
+    args: tuple[Value, ...]
 
 
 class Context(Builder):
@@ -46,6 +66,41 @@ class Context(Builder):
         # By the name of the input.
         self.scalars: dict[str, Scalar] = {}
         self._scalar_values: dict[Scalar, Value] = {}
+        # These three are by the index of a value.
+        self._origins: dict[int, Origin] = {}
+        self._perms: dict[int, list[int]] = {}
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def add(self, op: str, *args: Value, **attributes: Any) -> Value:
+        value = super().add(op, *args, **attributes)
+        self._origins[value.index] = Origin(op, args)
+        if op == "transpose":
+            self._perms[value.index] = attributes["perm"]
+        return value
+
+    def constant(self, tensor: torch.Tensor) -> Value:
+        value = super().constant(tensor)
+        self._tensors[value.index] = tensor
+        return value
+
+    def origin_of(self, x: Value) -> Origin:
+        return self._origins.get(x.index, Origin("", ()))
+
+    def swaps_last_axes(self, x: Value) -> bool:
+        """Whether it is a transpose that does nothing else."""
+        return self._perms.get(x.index) == [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+
+    def tensor_of(self, x: Value) -> torch.Tensor | None:
+        """Its elements, if it is a constant that has at most been reshaped, transposed or cast."""
+        op, args = self.origin_of(x)
+        if op not in ("reshape", "transpose", "cast"):
+            return self._tensors.get(x.index)
+        source = self.tensor_of(args[0])
+        if source is None or not all(isinstance(size, int) for size in x.shape):
+            return None
+        if op == "transpose":
+            return source.permute(self._perms[x.index])
+        return source.detach().reshape(x.shape).to(x.dtype)
 
     @property
     def result(self) -> Type:
