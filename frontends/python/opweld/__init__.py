@@ -7,11 +7,23 @@ array([[0.5, 0.5]], dtype=float32)
 """
 
 from . import _native
+from ._builder import Graph, Value
 from ._module import Module, compile, load
-from ._native import Error, synchronize
+from ._native import Error, Size, synchronize
 from ._session import Session
 
-__all__ = ["Error", "Module", "Session", "compile", "load", "stats", "synchronize"]
+__all__ = [
+    "Error",
+    "Graph",
+    "Module",
+    "Session",
+    "Size",
+    "Value",
+    "compile",
+    "load",
+    "stats",
+    "synchronize",
+]
 __version__ = _native.VERSION
 
 

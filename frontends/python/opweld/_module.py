@@ -1,7 +1,8 @@
 """Compiled graphs, and the ways to get one."""
 
+import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -10,16 +11,24 @@ from typing import Any, Protocol
 import numpy as np
 
 from . import _native
+from ._builder import Graph
+from ._callee import Callee
 from ._native import Engine, Error, Primal
+from ._profile import profile
 from ._session import Session
 from ._settings import Settings, listed
 
-# Up to so many bytes of weights are kept for gradients even in a process without PyTorch.
+# A graph with up to so many bytes of weights is kept even in a process without PyTorch.
 _SMALL_WEIGHTS = 64 << 20
+# One with up to so many is kept, to be explained or inlined, even if it is to have no gradient.
+_TINY_WEIGHTS = 1 << 20
 
 
 class OnnxModel(Protocol):
     def SerializeToString(self) -> bytes: ...  # noqa: N802
+
+
+_Origin = str | Path | _native.Onnx | _native.Graph
 
 
 class Module:
@@ -27,14 +36,21 @@ class Module:
 
     It takes NumPy arrays, PyTorch tensors and other DLPack tensors, by position or by name. It
     returns one output as it is and several as a tuple: PyTorch's tensors if any input is one, and
-    otherwise NumPy's arrays. PyTorch's autograd differentiates through a call.
+    otherwise NumPy's arrays. To autograd and `torch.compile`, a call is one of PyTorch's ops.
     """
 
-    def __init__(self, engine: Engine, threads: int | None, primal: Primal | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        threads: int | None,
+        primal: Primal | None = None,
+        is_differentiable: bool = True,
+    ) -> None:
         self._engine = engine
         self._threads = threads
-        self._primal = primal
-        self._gradients: dict[tuple[tuple[str, ...], tuple[str, ...]], Module] = {}
+        self._callee = Callee.of_module(engine, primal, is_differentiable)
+        # Gets the graph from its source again, if it was too large to keep.
+        self._reread: Callable[[], Primal] | None = None
         self._inputs, self._outputs = map(dict, engine.ports())
         self._has_state = engine.has_state()
 
@@ -52,10 +68,17 @@ class Module:
         if self._has_state:
             return self.session()(*args, **named)
         inputs = self._arranged(args, named) if named else args
-        if _is_recorded(inputs):
+        torch = sys.modules.get("torch")
+        if torch is None:
+            results = self._engine.run(inputs)
+        elif _is_traced(torch, inputs):
+            from .torch.custom_op import CALL
+
+            results = tuple(CALL(list(inputs), self._callee.key))
+        elif _is_recorded(torch, inputs):
             from ._autograd import Call
 
-            results = Call.apply(self, *inputs)
+            results = Call.apply(self._callee, *inputs)
         else:
             results = self._engine.run(inputs)
         return results[0] if len(results) == 1 else results
@@ -77,6 +100,22 @@ class Module:
         """A sequence of calls that keeps the module's state, which starts empty."""
         return Session(self._engine.session(), self._arranged)
 
+    def explain(self) -> dict[str, Any]:
+        """What was fused, what was not, and why: the object that `opweld explain --json` prints."""
+        primal = self._callee.primal or (self._reread and self._reread())
+        if not primal:
+            raise Error(
+                "this module has kept no graph to explain; get it from `opweld.compile`, with"
+                " `differentiable=True`, or list its launches with `profile`"
+            )
+        _, as_json = primal.explain()
+        return dict(json.loads(as_json))
+
+    def profile(self, /, *args: Any, **named: Any) -> list[dict[str, Any]]:
+        """Times each launch of a call on these inputs: the `launches` of `opweld bench --json`."""
+        inputs = self._arranged(args, named) if named else args
+        return profile(self._engine, tuple(map(_on_cpu, inputs)))
+
     def save(self, path: str | PathLike[str]) -> None:
         """Writes an artifact, for `load`, the command and the runtimes."""
         self._engine.save(path)
@@ -87,20 +126,9 @@ class Module:
             self._engine.check_names([*list(self._inputs)[: len(args)], *named])
         return (*args, *(named[name] for name in rest))
 
-    def _gradient(self, wrt: tuple[str, ...], used: tuple[str, ...]) -> "Module":
-        """Takes the inputs, then each float output's gradient. Its last outputs are for `wrt`."""
-        if self._primal is None:
-            raise Error(
-                "this module has no graph to differentiate; get it from `opweld.compile`, with"
-                " `differentiable=True`, or detach its inputs"
-            )
-        if (wrt, used) not in self._gradients:
-            engine, primal = self._primal.gradient(wrt, used)
-            self._gradients[wrt, used] = Module(engine, self._threads, primal)
-        return self._gradients[wrt, used]
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._engine.to_bytes(), self._threads, self._primal)
+        graph = self._callee.primal, self._callee.is_differentiable
+        return _unpickle, (self._engine.to_bytes(), self._threads, *graph)
 
     def __repr__(self) -> str:
         def spelled(ports: dict[str, str]) -> str:
@@ -109,11 +137,15 @@ class Module:
         return f"<opweld.Module ({spelled(self._inputs)}) -> ({spelled(self._outputs)})>"
 
 
-def _is_recorded(tensors: Sequence[Any]) -> bool:
-    """Whether PyTorch's autograd has to see a call on these."""
-    torch = sys.modules.get("torch")
-    if torch is None:
+def _is_traced(torch: Any, inputs: Sequence[Any]) -> bool:
+    """Whether PyTorch is making a graph of the call, or is watching its ops in some other way."""
+    if not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack():
         return False
+    return len(inputs) > 0 and all(isinstance(x, torch.Tensor) for x in inputs)
+
+
+def _is_recorded(torch: Any, tensors: Sequence[Any]) -> bool:
+    """Whether PyTorch's autograd has to see a call on these."""
     for tensor in tensors:
         if getattr(tensor, "requires_grad", False):
             return bool(torch.is_grad_enabled())
@@ -123,7 +155,7 @@ def _is_recorded(tensors: Sequence[Any]) -> bool:
 
 def _announce_writing(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
     """Autograd then refuses any of the outputs that it had saved before this call."""
-    if _is_recorded([*inputs, *outputs]):
+    if _is_recorded(sys.modules["torch"], [*inputs, *outputs]):
         raise Error(
             "`run_into` has no gradient, but a tensor requires one; call the module instead,"
             " or run this under `torch.no_grad()`"
@@ -152,7 +184,7 @@ class _Loaded(Module):
 class _Recipe:
     """The arguments of `compile`. For an ONNX model it refers to no file or array of the caller."""
 
-    origin: str | Path | _native.Onnx
+    origin: _Origin
     settings: Settings
     weights: dict[str, _native.Weight]
     differentiable: bool | None
@@ -168,12 +200,17 @@ class _Recipe:
 
 
 def _build(prepared: _native.Prepared, threads: int | None, differentiable: bool | None) -> Module:
-    # The most weights with which the graph is kept for its gradients.
-    kept_bytes = sys.maxsize if differentiable else None
-    if differentiable is None:
-        kept_bytes = sys.maxsize if "torch" in sys.modules else _SMALL_WEIGHTS
-    engine, primal = prepared.build(kept_bytes)
-    return Module(engine, threads, primal)
+    primal = prepared.primal()
+    # The most weights with which the graph is kept.
+    if differentiable is not None:
+        kept_bytes = sys.maxsize if differentiable else _TINY_WEIGHTS
+    elif "torch" in sys.modules and primal.has_float_input():
+        kept_bytes = sys.maxsize
+    else:
+        kept_bytes = _SMALL_WEIGHTS
+    kept = primal if primal.weight_bytes() <= kept_bytes else None
+    del primal
+    return Module(prepared.build(), threads, kept, differentiable is not False)
 
 
 class _Recompiling(Module):
@@ -195,12 +232,12 @@ class _Recompiling(Module):
         # By the names that a call gave, then by those that were bound, and then by their values.
         self._modules: dict[frozenset[str], dict[tuple[str, ...], dict[Any, Module]]] = {}
         if isinstance(first, Module):
-            super().__init__(first._engine, first._threads, first._primal)
+            vars(self).update(vars(first))
             self._positional = list(first._inputs)
             self._modules[frozenset(first._inputs)] = {(): {(): first}}
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_engine", "_inputs", "_outputs"):
+        if name in ("_engine", "_callee", "_inputs", "_outputs"):
             raise Error(f"{self._first}, which in Python is `inputs=`")
         raise AttributeError(name)
 
@@ -211,6 +248,10 @@ class _Recompiling(Module):
     def run_into(self, outputs: Mapping[str, Any], /, *args: Any, **named: Any) -> Any:
         module, inputs = self._resolved(args, named)
         return module.run_into(outputs, *inputs)
+
+    def profile(self, /, *args: Any, **named: Any) -> list[dict[str, Any]]:
+        module, inputs = self._resolved(args, named)
+        return module.profile(*inputs)
 
     def _resolved(
         self, args: tuple[Any, ...], named: dict[str, Any]
@@ -252,7 +293,7 @@ class _Recompiling(Module):
 
 
 def compile(
-    source: str | bytes | PathLike[str] | OnnxModel,
+    source: str | bytes | PathLike[str] | OnnxModel | Graph,
     *,
     target: str | Sequence[str] = (),
     backend: str | None = None,
@@ -336,7 +377,9 @@ def load(path: str | PathLike[str], *, threads: int | None = None, mmap: bool = 
     return _Loaded(read(Path(path), threads), threads)
 
 
-def _origin(source: str | bytes | PathLike[str] | OnnxModel) -> str | Path | _native.Onnx:
+def _origin(source: str | bytes | PathLike[str] | OnnxModel | Graph) -> _Origin:
+    if isinstance(source, Graph):
+        return source._finished()
     # Both forms of a graph have braces, and a file's name ends in its format.
     if isinstance(source, str) and "{" in source and not source.endswith((".ow", ".json", ".onnx")):
         return source
@@ -358,5 +401,5 @@ def _on_cpu(tensor: Any) -> Any:
     return tensor.detach().cpu() if hasattr(tensor, "__torch_dispatch__") else tensor
 
 
-def _unpickle(artifact: bytes, threads: int | None, primal: Primal | None = None) -> Module:
-    return Module(_native.load(artifact, threads), threads, primal)
+def _unpickle(artifact: bytes, threads: int | None, *graph: Any) -> Module:
+    return Module(_native.load(artifact, threads), threads, *graph)

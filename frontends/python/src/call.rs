@@ -15,7 +15,7 @@ use crate::array::{Array, Framework};
 use crate::interrupt::{Signals, cancellable};
 use crate::{error, in_flight, threads};
 
-type Objects<'py> = Vec<Bound<'py, PyAny>>;
+pub(crate) type Objects<'py> = Vec<Bound<'py, PyAny>>;
 
 thread_local! {
     /// A model under `torch.compile` is many modules, whose arenas together could be larger than all
@@ -24,11 +24,11 @@ thread_local! {
 }
 
 pub(crate) struct Call<'a, 'py> {
-    py: Python<'py>,
+    pub py: Python<'py>,
     outputs: &'a [Port],
-    inputs: Vec<Array<'py>>,
+    pub inputs: Vec<Array<'py>>,
     into: &'a [Option<Bound<'py, PyAny>>],
-    framework: Framework,
+    pub framework: Framework,
     provider: Option<ThreadProvider>,
     shares_arena: bool,
     /// Where the tensors are.
@@ -129,7 +129,11 @@ impl<'a, 'py> Call<'a, 'py> {
         let tensors: Vec<_> = self.inputs.iter().map(Array::to_tensor).try_collect()?;
         let results =
             cancellable(self.py, || opweld::interpret(graph, &tensors.iter().collect_vec()))?;
-        let results = results.map_err(error)?;
+        self.deliver(&results.map_err(error)?)
+    }
+
+    /// Copies results to the outputs of a call on the CPU.
+    pub fn deliver(&self, results: &[Tensor]) -> PyResult<Objects<'py>> {
         let outputs = self.provide(results.iter().map(Tensor::shape))?;
         for (bytes, output) in results.iter().map(Tensor::bytes).zip(&outputs) {
             // SAFETY: the output is on the CPU and has the result's type, and that is new memory.

@@ -15,13 +15,13 @@ use pyo3::types::{PyBytes, PyDict, PyString, PyTuple};
 
 use crate::array::Array;
 use crate::call::Call;
-use crate::graph::Graph;
+use crate::graph::{Graph, TypedPorts, typed_ports};
 use crate::interrupt::cancellable;
-use crate::primal::{Primal, is_worth_keeping};
+use crate::primal::Primal;
 use crate::session::Session;
 use crate::settings;
 use crate::source::{Onnx, Weight};
-use crate::{NeedsValue, error, in_flight};
+use crate::{NeedsValue, error, in_flight, profile};
 
 static COMPILES: AtomicU64 = AtomicU64::new(0);
 static NANOSECONDS: AtomicU64 = AtomicU64::new(0);
@@ -71,25 +71,15 @@ pub(crate) struct Prepared {
 
 #[pymethods]
 impl Prepared {
-    /// The graph is kept for its gradients if its weights take no more than `kept_bytes`.
-    #[pyo3(signature = (kept_bytes = None))]
-    fn build(
-        &mut self,
-        py: Python<'_>,
-        kept_bytes: Option<usize>,
-    ) -> PyResult<(Engine, Option<Primal>)> {
+    fn primal(&self, py: Python<'_>) -> PyResult<Primal> {
+        let prepared = self.prepared.as_ref().ok_or_else(|| error("it has been built already"))?;
+        Primal::of(prepared, self.settings.clone_ref(py))
+    }
+
+    fn build(&mut self, py: Python<'_>) -> PyResult<Engine> {
         let prepared = self.prepared.take().ok_or_else(|| error("it has been built already"))?;
-        let mut primal = None;
-        if kept_bytes.is_some_and(|most| is_worth_keeping(&prepared.graph, most)) {
-            let settings = self.settings.clone_ref(py);
-            primal = Some(Primal {
-                graph: prepared.graph.clone(),
-                plan: prepared.plan.clone(),
-                settings,
-            });
-        }
         let built = counted(py, || Ok(prepared.build()?))?;
-        Ok((Engine::of(built, self.threads), primal))
+        Ok(Engine::of(built, self.threads))
     }
 }
 
@@ -253,10 +243,23 @@ impl Engine {
             }
             Code::Compiled(compiled) => {
                 let module = compiled.module_on(inputs.py(), call.device)?;
-                call.run(&module)
+                if profile::is_pytorch_recording(&call)? {
+                    profile::run_recorded(&call, &module)
+                } else {
+                    call.run(&module)
+                }
             }
         };
         PyTuple::new(inputs.py(), results?)
+    }
+
+    /// Makes one call on tensors of the host's, and times each launch.
+    fn profile<'py>(&self, inputs: &Bound<'py, PyTuple>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        let Code::Compiled(compiled) = &self.code else {
+            return Err(error("the interpreter has no launches to time; choose another backend"));
+        };
+        let call = Call::new(&self.signature, inputs, &[], false, None)?;
+        profile::launches(&call, &*compiled.module_on(inputs.py(), Device::Cpu)?)
     }
 
     fn has_state(&self) -> bool {
@@ -285,6 +288,10 @@ impl Engine {
         [self.signature.inputs(), self.signature.outputs()].map(|ports| {
             ports.iter().map(|port| (port.name.clone(), port.ty.to_string())).collect()
         })
+    }
+
+    fn typed_ports(&self) -> TypedPorts {
+        typed_ports(&self.signature)
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -1,9 +1,9 @@
-//! Building graphs from Python, which the PyTorch back end does. Values are nodes' positions.
+//! Building graphs from Python. Values are nodes' positions.
 
 use std::collections::HashMap;
 
 use itertools::Itertools;
-use opweld::{DType, GraphError, Op, Size, Tensor, Type, Value};
+use opweld::{DType, GraphError, Op, Signature, Size, Tensor, Type, Value};
 use opweld_ir::Loop;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyList, PyString, PyTuple};
@@ -11,6 +11,7 @@ use serde_json::{Value as Json, json};
 
 use crate::array::Array;
 use crate::error;
+use crate::inline::inline;
 use crate::size::Dim;
 
 #[pyclass(module = "opweld._native")]
@@ -19,7 +20,35 @@ pub(crate) struct Graph(pub opweld::Graph);
 /// A value, with its dtype and shape.
 type Typed = (usize, String, Vec<Dim>);
 
+/// The name, dtype and shape of each input, and of each output.
+pub(crate) type TypedPorts = [Vec<(String, String, Vec<Dim>)>; 2];
+
+/// A [nested](Graph::nested) graph, its results, and the outer values that its inputs take.
+type Region<'py> = (PyRef<'py, Graph>, Vec<usize>, Vec<usize>);
+
+pub(crate) fn typed_ports(signature: &Signature) -> TypedPorts {
+    [signature.inputs(), signature.outputs()].map(|ports| {
+        let typed = ports.iter().map(|port| {
+            let shape = port.ty.shape.iter().cloned().map(Dim).collect();
+            (port.name.clone(), port.ty.dtype.to_string(), shape)
+        });
+        typed.collect()
+    })
+}
+
 impl Graph {
+    fn region(&self, (body, results, operands): Region) -> PyResult<(opweld::Graph, Vec<Value>)> {
+        let mut graph = body.0.clone();
+        for (number, result) in body.values(&results)?.into_iter().enumerate() {
+            graph.output(&format!("y{number}"), result);
+        }
+        Ok((graph, self.values(&operands)?))
+    }
+
+    fn all_typed(&self, values: Vec<Value>) -> Vec<Typed> {
+        values.into_iter().map(|value| self.typed(value)).collect()
+    }
+
     fn value(&self, position: usize) -> PyResult<Value> {
         self.0.value_at(position).ok_or_else(|| error("no such value"))
     }
@@ -94,7 +123,7 @@ impl Graph {
         self.0.bind_size(self.value(count)?).map(Dim).map_err(error)
     }
 
-    /// An empty graph for a loop's body.
+    /// An empty graph for a branch or a loop's body.
     fn nested(&mut self, name: &str) -> Self {
         bind_symbols(&mut self.0);
         Self(self.0.nested(name))
@@ -102,19 +131,39 @@ impl Graph {
 
     fn add_loop(
         &mut self,
-        body: &Self,
-        results: Vec<usize>,
-        operands: Vec<usize>,
-        trips: Dim,
+        body: Region,
+        trips: Option<Dim>,
         carried: usize,
+        conditional: bool,
     ) -> PyResult<Vec<Typed>> {
-        let mut graph = body.0.clone();
-        for (number, result) in body.values(&results)?.into_iter().enumerate() {
-            graph.output(&format!("y{number}"), result);
-        }
-        let how = Loop { trips: Some(trips.0), carried, conditional: false };
-        let made = self.0.add_loop(graph, self.values(&operands)?, how).map_err(error)?;
-        Ok(made.into_iter().map(|value| self.typed(value)).collect())
+        let (graph, operands) = self.region(body)?;
+        let how = Loop { trips: trips.map(|trips| trips.0), carried, conditional };
+        let made = self.0.add_loop(graph, operands, how).map_err(error)?;
+        Ok(self.all_typed(made))
+    }
+
+    fn add_if(
+        &mut self,
+        condition: usize,
+        then: Region,
+        otherwise: Region,
+    ) -> PyResult<Vec<Typed>> {
+        let branches = [self.region(then)?, self.region(otherwise)?];
+        let made = self.0.add_if(self.value(condition)?, branches).map_err(error)?;
+        Ok(self.all_typed(made))
+    }
+
+    /// Adds the ops of `callee`, whose symbols stand for `sizes` here, and gives its outputs.
+    fn inline(
+        &mut self,
+        callee: &Self,
+        args: Vec<usize>,
+        sizes: HashMap<String, Dim>,
+    ) -> PyResult<Vec<Typed>> {
+        let args = self.values(&args)?;
+        let sizes = sizes.into_iter().map(|(symbol, size)| (symbol, size.0)).collect();
+        let made = inline(&mut self.0, &callee.0, &args, sizes).map_err(error)?;
+        Ok(self.all_typed(made))
     }
 
     /// The gradients of `wrt` for the gradient `dy` of `y`, through the nodes that follow all of `wrt`.
@@ -123,7 +172,7 @@ impl Graph {
         let dy = self.value(dy)?;
         let wrt = self.values(&wrt)?;
         let gradients = add_gradients(&mut self.0, y, dy, &wrt).map_err(error)?;
-        Ok(gradients.into_iter().map(|value| self.typed(value)).collect())
+        Ok(self.all_typed(gradients))
     }
 
     /// The graph of these outputs, with only the inputs that they need. A symbol that none of those
@@ -145,6 +194,27 @@ impl Graph {
         }
         bind_symbols(&mut graph);
         Ok(Self(graph))
+    }
+
+    /// The graph of these outputs, with all its inputs. A call also checks the sizes of the ops
+    /// behind `checked`, whether or not an output needs them.
+    fn with_outputs(&self, outputs: Vec<(String, usize)>, checked: Vec<usize>) -> PyResult<Self> {
+        let mut whole = self.0.clone();
+        for (name, position) in outputs {
+            whole.output(&name, self.value(position)?);
+        }
+        whole.verify().map_err(error)?;
+        Ok(Self(whole.pruned(self.values(&checked)?.into_iter())))
+    }
+
+    #[staticmethod]
+    fn op_names() -> Vec<&'static str> {
+        Op::names().collect()
+    }
+
+    /// The text form, with the data of every constant.
+    fn text(&self) -> String {
+        self.0.to_string()
     }
 
     fn symbols(&self) -> Vec<&str> {

@@ -1,5 +1,6 @@
 //! Symbolic sizes in Python. One that is a number is always an `int`, so `==` works across the two.
 
+use opweld_ir::Atom;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -34,6 +35,26 @@ impl<'py> IntoPyObject<'py> for Dim {
     }
 }
 
+/// A symbol's name, or a function's name with its two arguments.
+#[derive(IntoPyObject)]
+enum Factor {
+    Symbol(String),
+    Function(&'static str, Dim, Dim),
+}
+
+impl Factor {
+    fn of(atom: &Atom) -> Self {
+        let (function, a, b) = match atom {
+            Atom::Symbol(symbol) => return Self::Symbol(String::from(&**symbol)),
+            Atom::Div(a, b) => ("div", a, b),
+            Atom::Min(a, b) => ("min", a, b),
+            Atom::Max(a, b) => ("max", a, b),
+            Atom::Broadcast(a, b) => ("broadcast", a, b),
+        };
+        Self::Function(function, Dim(a.clone()), Dim(b.clone()))
+    }
+}
+
 #[pymethods]
 impl Size {
     #[new]
@@ -49,6 +70,23 @@ impl Size {
     #[staticmethod]
     fn max(a: Dim, b: Dim) -> Dim {
         Dim(a.0.maximum(b.0))
+    }
+
+    /// Its name, if it is one symbol.
+    fn symbol(&self) -> Option<&str> {
+        self.0.as_symbol()
+    }
+
+    fn symbols(&self) -> Vec<&str> {
+        self.0.symbols()
+    }
+
+    /// It is the sum of these, each a coefficient times its factors.
+    fn terms(&self) -> Vec<(i64, Vec<Factor>)> {
+        let terms = self.0.terms().iter();
+        terms
+            .map(|term| (term.coefficient, term.factors.iter().map(Factor::of).collect()))
+            .collect()
     }
 
     fn __add__(&self, other: Dim) -> Dim {

@@ -30,7 +30,7 @@ DTYPES = {
     torch.float8_e4m3fn: "f8e4m3",
     torch.float8_e5m2: "f8e5m2",
 }
-_BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
+BY_NAME = {name: dtype for dtype, name in DTYPES.items()}
 
 
 class UnsupportedError(Exception):
@@ -75,7 +75,7 @@ class Value:
 
     def __init__(self, g: Builder, typed: tuple[int, str, list[Dim]]) -> None:
         self.g, self.index = g, typed[0]
-        self.dtype: torch.dtype = _BY_NAME[typed[1]]
+        self.dtype: torch.dtype = BY_NAME[typed[1]]
         self.shape: Shape = tuple(typed[2])
         self.is_input = False
         # Whether it stands for a Python number, which counts for less in promotion.
@@ -251,14 +251,14 @@ class Builder:
         operands = [*carried, *fixed]
         types = [Type(torch.int64, ()), *(Type(x.dtype, x.shape) for x in operands)]
         results = body(*(inner.input(f"x{number}", ty) for number, ty in enumerate(types)))
-        made = self.graph.add_loop(
-            inner.graph,
-            [result.index for result in results],
-            [operand.index for operand in operands],
-            trips,
-            len(carried),
-        )
+        made = self.graph.add_loop(inner.region(results, operands), trips, len(carried), False)
         return [Value(self, typed) for typed in made]
+
+    def region(
+        self, results: Sequence[Value], operands: Sequence[Value]
+    ) -> tuple[Graph, list[int], list[int]]:
+        """This graph as a branch or a loop's body, whose inputs take the outer `operands`."""
+        return self.graph, [y.index for y in results], [x.index for x in operands]
 
     def gradients(self, f: Callable[..., Value], args: Sequence[Value], dy: Value) -> list[Value]:
         """The gradients of `f`'s arguments by opweld's own rules, for that of its result."""

@@ -10,6 +10,7 @@ import torch
 from .. import _native, _settings
 from .._settings import listed
 from .builder import DTYPES
+from .dump import Folder, write_graph
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -28,6 +29,7 @@ class Settings:
     backend: str | None = None
     tune: bool = False
     tune_seconds: float | None = None
+    dump: Folder | None = None
 
 
 @cache
@@ -82,6 +84,7 @@ class Runner:
             tune_seconds=settings.tune_seconds,
             threads=None if is_interpreted else torch.get_num_threads(),
         )
+        self._dump = settings.dump
         self._gpu = device.index if device.type == "cuda" else None
         self.inputs = graph.input_names()
         # The tuner and `auto` measure their choices on the inputs of the first call.
@@ -89,8 +92,10 @@ class Runner:
         self._code = graph if measures else self._compile(graph, {})
 
     def _compile(self, graph: _native.Graph, inputs: dict[str, torch.Tensor]) -> _native.Engine:
-        engine, _ = _native.prepare(graph, self._settings, {}, inputs).build()
-        return engine
+        prepared = _native.prepare(graph, self._settings, {}, inputs)
+        if self._dump is not None:
+            write_graph(self._dump, graph, prepared.primal())
+        return prepared.build()
 
     def __call__(
         self, *inputs: torch.Tensor, into: Sequence[torch.Tensor] = ()

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .._native import Error
 from . import control, fallback, layout, release
 from .builder import UnsupportedError, inverse
+from .inlining import stays_a_call
 from .layout import memory_order
 from .ops import LOWERINGS
 from .runner import Runner, Settings, serves
@@ -167,12 +168,12 @@ class _Translator:
             if target in control.OPS:
                 self.lower_control(node)
                 return True
-            if target in _CHORES or getattr(target, "is_view", False):
+            if target in _CHORES or getattr(target, "is_view", False) or stays_a_call(node):
                 return False
             segment.add(node)
         # A symbolic number where opweld needs a fixed one is a `TypeError`.
         except (UnsupportedError, Error, TypeError) as error:
-            fallback.report(self.settings, str(target), str(error))
+            fallback.report(self.settings, str(target), str(error), fallback.place_of(node))
             return False
         return True
 
