@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Error
-from . import control, fallback, layout, release
+from . import collectives, control, fallback, layout, release
 from .builder import UnsupportedError, inverse
 from .inlining import stays_a_call
 from .layout import memory_order
@@ -128,7 +128,8 @@ class _Translator:
                 self.assertions.append(node)
             elif not self.lower(node):
                 must_wait = self.segment.updates or self.assertions or _writes(node)
-                if must_wait or self.needs_segment(node):
+                overlaps = collectives.can_overlap(node, self.segment.computed)
+                if must_wait or overlaps or self.needs_segment(node):
                     self.flush()
                 self.copy(node)
             elif is_sized_by_data(node):
@@ -169,6 +170,8 @@ class _Translator:
                 self.lower_control(node)
                 return True
             if target in _CHORES or getattr(target, "is_view", False) or stays_a_call(node):
+                return False
+            if collectives.is_collective(node):
                 return False
             segment.add(node)
         # A symbolic number where opweld needs a fixed one is a `TypeError`.
