@@ -25,8 +25,10 @@ from .weights import Weights, turned, weights_of
 _FEW_ROWS_PER_GROUP = 2
 # Packing a matrix takes a CPU about as long as multiplying so many rows by it.
 _PACKING_IN_ROWS = 32
-# The heights that a CPU chooses among. A register tile has 4 to 12 rows, and a block 192.
-_HEIGHTS = (*range(4, 48, 4), *range(48, 192, 12), *range(192, 2048, 192))
+# A CPU chooses among the multiples of the one up to the other, the rows of a product's block. For
+# taller tiles the product would pack all the gathered matrices ahead, and so store them.
+_HEIGHT_STEP = 4
+_TALLEST = 192
 # On a GPU, a height lies between those of the tensor cores' least and usual tiles.
 _GPU_HEIGHTS = (16, 128)
 
@@ -52,46 +54,65 @@ class _Groups(NamedTuple):
         return group.min(self.ends.shape[0] - 1), group < self.ends.shape[0]
 
 
-def by_group(g: Context, x: Value, ends: Value, function: ByTile) -> Value:
-    """Applies `function` to the rows of `x`. Those after the last group give zeros."""
-    rows = x.shape[0]
-    groups = _Groups.of(ends, rows)
-    # If the row count is a symbol, the graph has both forms, and a call gives one of them no rows.
-    has_many = Size.min(Size.max(rows - _FEW_ROWS_PER_GROUP * ends.shape[0], 0), 1)
-    parts = []
-    if has_many != 1:
-        parts.append(_row_by_row(x, rows * (1 - has_many), groups, function))
-    if has_many != 0:
-        parts.append(_in_tiles(g, x, rows * has_many, groups, function))
-    return g.add("concat", *parts, axis=0).reshape(rows, parts[0].shape[1])
+class _RowByRow:
+    def __init__(self, groups: _Groups, rows: Dim) -> None:
+        self.rows = rows
+        self.group, self.is_in_one = groups.holding(rows)
+
+    def apply(self, x: Value, function: ByTile) -> Value:
+        y = function(x.slice(0, 0, self.rows).with_axes(1, 0, 1), self.group)
+        return self.is_in_one.along(0, 2).select(y.with_axes(1, 1), 0)
 
 
-def _row_by_row(x: Value, rows: Dim, groups: _Groups, function: ByTile) -> Value:
-    group, is_in_one = groups.holding(rows)
-    y = function(x.slice(0, 0, rows).with_axes(1, 0, 1), group)
-    return is_in_one.along(0, 2).select(y.with_axes(1, 1), 0)
+class _InTiles:
+    def __init__(self, g: Context, groups: _Groups, rows: Dim) -> None:
+        counts = groups.ends - groups.starts
+        tiles, height = _tiling(g, counts, rows)
+        tile_counts = (counts + (height - 1)) / g.operand(height, torch.int64).max(1)
+        tile_ends = tile_counts.op("cumsum")
+        tile_starts = tile_ends - tile_counts
+        # What is added to a row's number to give its place among the rows of all the tiles.
+        shifts = tile_starts * height - groups.starts
+
+        # For each tile its group, and for each place in it the row that goes there, if one does.
+        self.group, _ = _Groups(tile_starts, tile_ends).holding(tiles)
+        places = g.iota(tiles).along(0, 2) * height + g.iota(height)
+        sources = places - shifts.op("gather", self.group).along(0, 2)
+        self.is_filled = sources < groups.ends.op("gather", self.group).along(0, 2)
+        self.sources = self.is_filled.select(sources, 0)
+
+        # For each row its place, if it is in a group.
+        group, self.is_in_one = groups.holding(rows)
+        self.places = self.is_in_one.select(g.iota(rows) + shifts.op("gather", group), 0)
+
+    def apply(self, x: Value, function: ByTile) -> Value:
+        tiled = self.is_filled.with_axes(2, 0, 1).select(x.op("gather", self.sources), 0)
+        y = function(tiled, self.group).with_axes(0, 2, self.sources.count)
+        return self.is_in_one.along(0, 2).select(y.op("gather", self.places), 0)
 
 
-def _in_tiles(g: Context, x: Value, rows: Dim, groups: _Groups, function: ByTile) -> Value:
-    counts = groups.ends - groups.starts
-    tiles, height = _tiling(g, counts, rows)
-    tile_counts = (counts + (height - 1)) / g.operand(height, torch.int64).max(1)
-    tile_ends = tile_counts.op("cumsum")
-    tile_starts = tile_ends - tile_counts
-    # What is added to a row's number to give its place among the rows of all the tiles.
-    shifts = tile_starts * height - groups.starts
+class Grouping:
+    """How so many rows, whose groups end at `ends`, are cut into tiles."""
 
-    group, _ = _Groups(tile_starts, tile_ends).holding(tiles)
-    places = g.iota(tiles).along(0, 2) * height + g.iota(height)
-    sources = places - shifts.op("gather", group).along(0, 2)
-    is_row = sources < groups.ends.op("gather", group).along(0, 2)
-    tiled = is_row.with_axes(2, 0, 1).select(x.op("gather", is_row.select(sources, 0)), 0)
-    y = function(tiled, group)
+    def __init__(self, g: Context, ends: Value, rows: Dim) -> None:
+        groups = _Groups.of(ends, rows)
+        # If the row count is a symbol, the graph has both forms, and a call gives one no rows.
+        has_many = exceeds(rows, _FEW_ROWS_PER_GROUP * ends.shape[0])
+        self._forms: list[_RowByRow | _InTiles] = []
+        if has_many != 1:
+            self._forms.append(_RowByRow(groups, rows * (1 - has_many)))
+        if has_many != 0:
+            self._forms.append(_InTiles(g, groups, rows * has_many))
 
-    group, is_in_one = groups.holding(rows)
-    places = is_in_one.select(g.iota(rows) + shifts.op("gather", group), 0)
-    y = y.with_axes(0, 2, tiles * height).op("gather", places)
-    return is_in_one.along(0, 2).select(y, 0)
+    def apply(self, x: Value, function: ByTile) -> Value:
+        """The rows after the last group give zeros."""
+        first, *others = (form.apply(x, function) for form in self._forms)
+        return first.op("concat", *others, axis=0).reshape(x.shape[0], first.shape[1])
+
+
+def exceeds(size: Dim, limit: Dim) -> Dim:
+    """1 if it does, and otherwise 0."""
+    return Size.min(Size.max(size - limit, 0), 1)
 
 
 def _tiling(g: Context, counts: Value, rows: Dim) -> tuple[Dim, Dim]:
@@ -101,9 +122,9 @@ def _tiling(g: Context, counts: Value, rows: Dim) -> tuple[Dim, Dim]:
         least, most = _GPU_HEIGHTS
         height = Size.min(Size.max(rows // counts.shape[0] // least * least, least), most)
         return Size.min(rows // height + counts.shape[0], rows), height
-    heights = g.constant(torch.tensor(_HEIGHTS, device="cpu"))
+    heights = (g.iota(_TALLEST // _HEIGHT_STEP) + 1) * _HEIGHT_STEP
     column = heights.along(0, 2)
-    tiles = ((counts + (column - 1)) / column).reduce("sum", [1]).reshape(len(_HEIGHTS))
+    tiles = ((counts + (column - 1)) / column).reduce("sum", [1]).reshape(heights.count)
     best = (tiles * (heights + _PACKING_IN_ROWS)).op("argmin", axis=0)
     count = tiles.op("gather", best).max(1).min(rows)
     return g.bind_size(count), g.bind_size(heights.op("gather", best))
@@ -123,7 +144,8 @@ def _rows_by_group(g: Context, a: Value, b: Value, ends: Value) -> Value:
     if g.tensor_of(b) is not None:
         # Gathered floats are not packed when compiling, so constants too are read as they lie.
         weights = weights._replace(lies_in_rows=True)
-    return by_group(g, a, ends, lambda tiles, group: times_picked(tiles, weights, group))
+    grouping = Grouping(g, ends, a.shape[0])
+    return grouping.apply(a, lambda tiles, group: times_picked(tiles, weights, group))
 
 
 def _sums_by_group(g: Context, a: Value, b: Value, ends: Value) -> Value:

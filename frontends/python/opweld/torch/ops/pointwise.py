@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims  # It defines `prims::fma`.
 
 from ..._native import Size
 from ..builder import Operand, Value, wide
 from . import division
-from .table import Context, lowers
+from .table import LOWERINGS, Context, lowers
 
 
 def promoted(g: Context, x: Operand) -> Value:
@@ -55,7 +54,6 @@ _pointwise("rsqrt", lambda x: 1 / x.op("sqrt"))
 _pointwise("sign", lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 _pointwise("mul.Tensor mul.Scalar", _primitive("mul"))
 _pointwise("div.Tensor div.Scalar true_divide.Tensor", _primitive("div"))
-_pointwise("prims::fma", lambda a, b, c: a * b + c)
 _pointwise("maximum", _primitive("max"))
 _pointwise("minimum", _primitive("min"))
 _pointwise("fmod.Tensor fmod.Scalar", division.fmod)
@@ -71,6 +69,14 @@ _pointwise(
     "softplus",
     lambda x, beta, limit: (x * beta > limit).select(x, (x * beta).op("softplus") / beta),
 )
+
+
+def multiply_add(g: Context, a: Operand, b: Operand, c: Operand) -> Value:
+    return promoted(g, a) * promoted(g, b) + promoted(g, c)
+
+
+# Inductor defines it, and takes over a second to import.
+LOWERINGS["prims.fma.default"] = multiply_add
 
 
 def scaled(g: Context, x: Operand, factor: Operand) -> Value:
