@@ -84,6 +84,11 @@ impl Source {
                 "owa" => {
                     bail!("expected a graph (.ow, .json or .onnx), but {} is an artifact", name())
                 }
+                "pt2" => bail!(
+                    "{} is a PyTorch program, which only PyTorch can read; run this command as \
+                     `python -m opweld`, with opweld's Python package and torch installed",
+                    name()
+                ),
                 _ => bail!("expected a graph (.ow, .json or .onnx), but found {}", name()),
             },
             Origin::Text(text)

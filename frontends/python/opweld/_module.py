@@ -2,33 +2,27 @@
 
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from . import _native
-from ._builder import Graph
 from ._callee import Callee
 from ._native import Engine, Error, Primal
 from ._profile import profile
+from ._reread import Reread
 from ._session import Session
 from ._settings import Settings, listed
+from ._source import Origin, Source, is_exported, path_of, read
 
 # A graph with up to so many bytes of weights is kept even in a process without PyTorch.
 _SMALL_WEIGHTS = 64 << 20
 # One with up to so many is kept, to be explained or inlined, even if it is to have no gradient.
 _TINY_WEIGHTS = 1 << 20
-
-
-class OnnxModel(Protocol):
-    def SerializeToString(self) -> bytes: ...  # noqa: N802
-
-
-_Origin = str | Path | _native.Onnx | _native.Graph
 
 
 class Module:
@@ -49,8 +43,7 @@ class Module:
         self._engine = engine
         self._threads = threads
         self._callee = Callee.of_module(engine, primal, is_differentiable)
-        # Gets the graph from its source again, if it was too large to keep.
-        self._reread: Callable[[], Primal] | None = None
+        self._reread: Reread | None = None
         self._inputs, self._outputs = map(dict, engine.ports())
         self._has_state = engine.has_state()
 
@@ -102,7 +95,7 @@ class Module:
 
     def explain(self) -> dict[str, Any]:
         """What was fused, what was not, and why: the object that `opweld explain --json` prints."""
-        primal = self._callee.primal or (self._reread and self._reread())
+        primal = self._callee.primal or (self._reread and self._reread.primal())
         if not primal:
             raise Error(
                 "this module has kept no graph to explain; get it from `opweld.compile`, with"
@@ -184,7 +177,7 @@ class _Loaded(Module):
 class _Recipe:
     """The arguments of `compile`. For an ONNX model it refers to no file or array of the caller."""
 
-    origin: _Origin
+    origin: Origin
     settings: Settings
     weights: dict[str, _native.Weight]
     differentiable: bool | None
@@ -193,24 +186,24 @@ class _Recipe:
         return _native.prepare(self.origin, self.settings, self.weights, dict(inputs))
 
     def build(self, inputs: Mapping[str, Any]) -> Module:
-        return _build(self.prepare(inputs), self.settings.threads, self.differentiable)
+        return _build(self.prepare(inputs), self.settings, self.differentiable)
 
     def has_optional_inputs(self) -> bool:
         return isinstance(self.origin, _native.Onnx) and bool(self.origin.optional_inputs())
 
 
-def _build(prepared: _native.Prepared, threads: int | None, differentiable: bool | None) -> Module:
+def _build(prepared: _native.Prepared, settings: Settings, differentiable: bool | None) -> Module:
     primal = prepared.primal()
+    # A session has no gradient.
+    has_gradient = differentiable is not False and not settings.state and primal.has_float_input()
     # The most weights with which the graph is kept.
     if differentiable is not None:
         kept_bytes = sys.maxsize if differentiable else _TINY_WEIGHTS
-    elif "torch" in sys.modules and primal.has_float_input():
-        kept_bytes = sys.maxsize
     else:
-        kept_bytes = _SMALL_WEIGHTS
+        kept_bytes = sys.maxsize if has_gradient and "torch" in sys.modules else _SMALL_WEIGHTS
     kept = primal if primal.weight_bytes() <= kept_bytes else None
     del primal
-    return Module(prepared.build(), threads, kept, differentiable is not False)
+    return Module(prepared.build(), settings.threads, kept, has_gradient)
 
 
 class _Recompiling(Module):
@@ -293,7 +286,7 @@ class _Recompiling(Module):
 
 
 def compile(
-    source: str | bytes | PathLike[str] | OnnxModel | Graph,
+    source: Source,
     *,
     target: str | Sequence[str] = (),
     backend: str | None = None,
@@ -316,7 +309,8 @@ def compile(
     threads: int | None = None,
     differentiable: bool | None = None,
 ) -> Module:
-    """Compiles a file (.ow, .json or .onnx), a graph's text or JSON, or an ONNX model or its bytes.
+    """Compiles a file (.ow, .json, .onnx or .pt2), a graph's text or JSON, a `Graph`, an ONNX
+    model or its bytes, or a program of `torch.export`.
 
     The options are those of the command, with tensors by name where it takes files.
     `differentiable` says whether the module keeps its graph, and so its weights, for autograd.
@@ -342,23 +336,38 @@ def compile(
         cache=not no_cache,
         threads=threads,
     )
-    recipe = _Recipe(_origin(source), settings, _copies(weights or {}), differentiable)
-    if settings.state:
-        # A session has no gradient, and its inputs are fixed.
-        prepared = recipe.prepare(inputs or {})
-        del recipe
-        return _build(prepared, threads, differentiable=False)
-    samples = dict(inputs or {})
+    module = _compiled(source, settings, inputs or {}, weights or {}, differentiable)
+    # A file can be read again, and a program shares its weights with the caller's model.
+    can_reread = path_of(source) or (is_exported(source) and differentiable is not False)
+    is_graph_lost = "_callee" in vars(module) and module._callee.primal is None
+    if is_graph_lost and can_reread and not weights:
+        module._reread = Reread(source, settings, _copies(inputs or {}))
+    return module
+
+
+def _compiled(
+    source: Source,
+    settings: Settings,
+    inputs: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    differentiable: bool | None,
+) -> Module:
+    origin, settings, samples = read(source, settings, inputs)
+    recipe = _Recipe(origin, settings, _copies(weights), differentiable)
+    del origin
     try:
         prepared = recipe.prepare(samples)
     except _native.NeedsValue as error:
+        # A session's inputs are fixed.
+        if settings.state:
+            raise
         return _Recompiling(recipe, str(error))
-    if not recipe.has_optional_inputs():
+    if settings.state or not recipe.has_optional_inputs():
         # Its weights can then be freed as they are packed.
         del recipe
-        return _build(prepared, threads, differentiable)
+        return _build(prepared, settings, differentiable)
 
-    module = _build(prepared, threads, differentiable)
+    module = _build(prepared, settings, differentiable)
     model = recipe.origin
     assert isinstance(model, _native.Onnx)
     # What was bound stays bound, and the plan that was saved stays that of this module.
@@ -375,22 +384,6 @@ def load(path: str | PathLike[str], *, threads: int | None = None, mmap: bool = 
     """
     read = _native.map if mmap else _native.load
     return _Loaded(read(Path(path), threads), threads)
-
-
-def _origin(source: str | bytes | PathLike[str] | OnnxModel | Graph) -> _Origin:
-    if isinstance(source, Graph):
-        return source._finished()
-    # Both forms of a graph have braces, and a file's name ends in its format.
-    if isinstance(source, str) and "{" in source and not source.endswith((".ow", ".json", ".onnx")):
-        return source
-    if isinstance(source, str | PathLike):
-        path = Path(source)
-        return _native.Onnx(path) if path.suffix.lower() == ".onnx" else path
-    if isinstance(source, bytes):
-        return _native.Onnx(source)
-    if hasattr(source, "SerializeToString"):
-        return _native.Onnx(source.SerializeToString())
-    raise TypeError(f"expected a path, a graph's text or an ONNX model, but found {type(source)}")
 
 
 def _copies(tensors: Mapping[str, Any]) -> dict[str, _native.Weight]:

@@ -12,6 +12,8 @@ import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
+from compiling import command
+
 ROOT = Path(__file__).resolve().parents[3]
 
 
@@ -23,6 +25,12 @@ def after(block, **given):
     names = {"opweld": opweld, "torch": torch, **given}
     exec(block, names)
     return names
+
+
+def run_commands(page, monkeypatch):
+    """Those that need files which Python has made. The command's own tests run the `sh` blocks."""
+    for line in "".join(blocks(page, "shell")).splitlines():
+        assert command(monkeypatch, *line.split()[1:]) == 0
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +45,8 @@ def folder(tmp_path, monkeypatch):
 
 def test_no_page_is_left_out():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    assert {page.stem for page in pages if blocks(page)} == {"README", "python", "pytorch"}
+    tested = {"README", "export", "fused-op", "python", "pytorch"}
+    assert {page.stem for page in pages if blocks(page)} == tested
 
 
 def test_the_readme():
@@ -49,7 +58,9 @@ def test_the_readme():
 
 
 def test_the_package():
-    compiling, updating, differentiating = blocks("docs/python.md")
+    compiling, updating, differentiating, explaining, profiling = blocks("docs/python.md")
+    trace = after(explaining + profiling)["trace"]
+    assert "opweld::row y" in {event.name for event in trace.events()}
     assert after(differentiating)["leaf"].grad.tolist() == [2, 2, 2]
     ids, mask = np.array([[1, 0, 3]]), np.array([[1, 1, 0]])
     names, inputs = after(compiling, ids=ids, mask=mask), {"input_ids": ids, "attention_mask": mask}
@@ -71,3 +82,36 @@ def test_the_back_end():
         assert_close(after(line, model=model)["model"](x), model(x))
         assert opweld.stats()["compiles"] == before + 1
     assert_close(after(importing)["LayerNorm"](4)(x), functional.layer_norm(x, [4]))
+
+
+def test_shipping_a_model(monkeypatch):
+    exporting, with_keywords, saving, remembering = blocks("docs/export.md")
+    names = after(exporting + with_keywords + saving)
+    x, expected = names["x"], names["model"](names["x"]).detach()
+    assert_close(names["module"](x), expected)
+    for found, exact in ((names["small"](x), expected), (names["single"](x[:1]), expected[:1])):
+        assert 0 < (found - exact).norm() < 0.03 * exact.norm()
+
+    np.savez("inputs.npz", input=x)
+    run_commands("docs/export.md", monkeypatch)
+    assert_close(torch.from_numpy(np.load("outputs.npz")["output"]), expected)
+    assert after(remembering)["mean"].tolist() == [0.75] * 16
+
+
+def test_writing_a_fused_op(monkeypatch):
+    Path("gated_norm.ow").write_text(blocks("docs/fused-op.md", "ow")[0])
+    calling, building, tracing, dumping = blocks("docs/fused-op.md")
+    names = after(calling)
+    x, residual, gate, gain = inputs = [names[name] for name in ("x", "residual", "gate", "gain")]
+
+    def eager(x):
+        return functional.rms_norm(x + residual, [64], gain, 1e-6) * functional.silu(gate)
+
+    assert_close(names["y"], eager(x))
+    assert_close((gain.grad,), torch.autograd.grad(eager(x).sum(), gain))
+    assert len(names["gated_norm"].explain()["launches"]) == 1
+
+    names = after(building + tracing + dumping, **names)
+    assert_close(names["with_opweld"](*inputs), eager(x * 0.5).tanh())
+    assert "1 launch " in Path("dump/graph_0.explain.txt").read_text()
+    run_commands("docs/fused-op.md", monkeypatch)

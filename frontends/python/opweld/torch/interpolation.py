@@ -157,15 +157,30 @@ def interpolate(
 
     # PyTorch's result is not used, but it checks the arguments and shows the type and layout.
     like = functional.interpolate(x, *settings)
+    scales = None if recompute_scale_factor else factors
+    y = resized(x.to(wide(like.dtype)), like.shape[2:], scales, mode, align_corners, antialias)
+    return y.to(like.dtype).contiguous(memory_format=suggest_memory_format(like))
+
+
+def resized(
+    x: torch.Tensor,
+    sizes: Sequence[int],
+    factors: Sequence[float] | None,
+    mode: str,
+    align_corners: bool | None,
+    antialias: bool,
+) -> torch.Tensor:
+    """Linear or cubic interpolation of wide floats, to these sizes of the last axes."""
     is_cubic = mode == "bicubic"
-    y = x.to(wide(like.dtype))
+    y = x
     # The last axis takes gathers, so it goes when the image is smallest.
-    shrinks = statically_known_true(like.numel() < x.numel())
+    shrinks = statically_known_true(math.prod(sizes) < math.prod(x.shape[2:]))
     for axis in sorted(range(2, x.dim()), reverse=not shrinks):
-        old, new = x.shape[axis], like.shape[axis]
+        old = x.shape[axis]
+        new = sizes[axis - 2]
         if align_corners:
             scale = (old - 1) / torch.sym_max(new - 1, 1)
-        elif factors is None or recompute_scale_factor:
+        elif factors is None:
             scale = old / new
         elif (antialias or not is_cubic) and x.is_cpu and old == new:
             # These kernels copy an axis that keeps its size, whatever the factor.
@@ -180,4 +195,4 @@ def interpolate(
         else:
             tables = _taps(places, old, scale, is_cubic, bool(align_corners))
         y = torch.ops.opweld.resize(y, *tables, axis)
-    return y.to(like.dtype).contiguous(memory_format=suggest_memory_format(like))
+    return y

@@ -64,7 +64,7 @@ class Segment:
             return self.value(node.args[0])[node.args[1]]
         if node.target not in LOWERINGS:
             raise UnsupportedError("")
-        example = None if is_sized_by_data(node) else node.meta.get("val")
+        example = self._example(node)
         several = isinstance(example, list | tuple)
         examples = list(example or ()) if several else [example]
         types = [self._type(x) if isinstance(x, torch.Tensor) else None for x in examples]
@@ -85,6 +85,10 @@ class Segment:
                     raise UnsupportedError(f"its result {position}")
                 made[position] = _conformed(results[position], ty)
         return made
+
+    def _example(self, node: fx.Node) -> Any:
+        """What PyTorch has traced of the node's results, unless only its lowering has the sizes."""
+        return None if is_sized_by_data(node) else node.meta.get("val")
 
     def _type(self, example: torch.Tensor) -> Type:
         if not serves(example) or example.is_neg():

@@ -159,8 +159,11 @@ class Symbols:
                 return reduce(Size.min, parts())
             case functions.Max() | sympy.Max():
                 return reduce(Size.max, parts())
-        # Python computes the rest, and opweld sees a symbol.
-        if is_at_least(0, expression):
+        return self._opaque(expression, shapes)
+
+    def _opaque(self, expression: sympy.Expr, shapes: Any) -> Dim:
+        """Python computes what has no formula, and opweld sees a symbol."""
+        if shapes.bound_sympy(expression).lower >= 0:
             return self._symbol(expression)
         # opweld's symbols are never negative.
         above, below = (functions.Max(part, 0) for part in (expression, -expression))
