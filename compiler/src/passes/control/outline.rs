@@ -2,6 +2,7 @@
 //!
 //! Each value is made in the first part that can make it, so there are as few parts as there can be.
 //! Views, and what depends on constants and sizes alone, are made again by each part that reads them.
+//! Inputs are cast or dequantised in the first part that reads the result, whose kernels can then fuse that.
 
 use indexmap::IndexSet;
 use itertools::Itertools;
@@ -65,7 +66,36 @@ impl<'g> Cuts<'g> {
             is_fixed.push(fixed);
             is_remade.push(fixed || op.is_view());
         }
-        Self { source, is_live: source.liveness(), stages, is_remade }
+        let mut cuts = Self { source, is_live: source.liveness(), stages, is_remade };
+        cuts.postpone_decoding();
+        cuts
+    }
+
+    /// Otherwise the first part would store the decoded weights of all the others.
+    fn postpone_decoding(&mut self) {
+        let source = self.source;
+        let mut is_of_inputs: Vec<bool> = Vec::new();
+        for Node { op, args, .. } in source.values().map(|value| source.node(value)) {
+            let decodes = op.is_elementwise()
+                || op.is_view()
+                || matches!(op, Op::Dequantize { .. } | Op::Concat { .. });
+            let has_such_args = args.iter().all(|arg| is_of_inputs[arg.index()]);
+            is_of_inputs.push(op.is_given() || decodes && has_such_args);
+        }
+        let mut first_read = vec![usize::MAX; self.stages.len()];
+        for (_, output) in source.outputs() {
+            first_read[output.index()] = self.stages[output.index()];
+        }
+        for value in source.values().rev().filter(|value| self.is_live[value.index()]) {
+            let node = source.node(value);
+            let own = value.index();
+            if is_of_inputs[own] && !node.op.is_given() && first_read[own] != usize::MAX {
+                self.stages[own] = first_read[own];
+            }
+            for arg in &node.args {
+                first_read[arg.index()] = first_read[arg.index()].min(self.stages[own]);
+            }
+        }
     }
 
     fn live(&self) -> impl Iterator<Item = Value> {
