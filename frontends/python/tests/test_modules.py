@@ -145,6 +145,11 @@ def test_a_mixture_of_experts():
         expected = with_gradients(mixed(layer, x, index, shares), x, shares)
         assert_close(with_gradients(layer(x, index, shares), x, shares), expected)
     assert compiles() == before + 2
+
+
+def test_an_expert_that_does_not_exist_is_an_error():
+    layer, _ = experts("affine4", group=32)
+    x, index, shares = routed(3)
     for wrong in (-1, 5):
         with pytest.raises(opweld.Error, match="out of range"):
             layer(x, index.fill_(wrong), shares)

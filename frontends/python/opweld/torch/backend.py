@@ -63,6 +63,7 @@ def backend(
 
     def compile_forward(graph: fx.GraphModule, _: Sequence[Any]) -> Boxed:
         updated.update(overlap.updated_inputs(input_count))
+        offsets.cancel(graph.graph)
         run = translate(graph, settings, {})
         return _boxed(lambda args: run(*args))
 

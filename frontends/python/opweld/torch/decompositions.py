@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch.fx.experimental.symbolic_shapes import guard_int
 
 from . import foreach
 from .ops import LOWERINGS
@@ -32,4 +33,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         return NotImplemented if mode == BILINEAR else table[sampler](x, grid, mode, *settings)
 
     unlowered = {op: decomposition for op, decomposition in table.items() if op not in LOWERINGS}
-    return unlowered | {sampler: sample}
+    int4_product = torch.ops.aten._weight_int4pack_mm_for_cpu.default
+    return unlowered | {sampler: sample, int4_product: _fix_int4_channels}
+
+
+def _fix_int4_channels(x: torch.Tensor, packed: torch.Tensor, *_: Any) -> Any:
+    """The packing depends on the number of channels, so the graph is guarded on that."""
+    guard_int(packed.shape[0])
+    return NotImplemented

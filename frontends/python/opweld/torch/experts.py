@@ -1,6 +1,6 @@
 """The experts of a mixture, whose weights stay quantised and are gathered as they are used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from .._native import Error
 from . import formulas
-from .builder import DTYPES, Value
-from .formulas import as_rows, check_choice
+from .builder import DTYPES, Dim, Value
+from .formulas import as_rows, check_choice, with_leading_axes
 from .ops import Context
-from .ops.groups import Grouping, times_picked
+from .ops.groups import Grouping
+from .ops.products import times
 from .ops.weights import Weights
 
 # The tensors that each format has, in the order that `dequantize` takes them.
@@ -39,24 +40,24 @@ def _quantize(g: Context, x: Value, format: str, group: int | None) -> list[Valu
     return [*(x.op("quantize", *whole, part=part, **attributes) for part in blocked), *whole]
 
 
-def _weights(
-    g: Context, parts: Any, length: Any, dtype: torch.dtype, *format_and_group: Any
-) -> Weights:
-    codes, *others = (part for part in parts if part is not None)
+def _present(parts: Sequence[Value | None]) -> list[Value]:
+    return [part for part in parts if part is not None]
+
+
+def _decoded(parts: list[Value], length: Dim, dtype: torch.dtype, *format_and_group: Any) -> Value:
+    codes, *others = parts
     attributes = _attributes(*format_and_group)
-    rows = codes.op("dequantize", *others, len=length, to=DTYPES[dtype], **attributes)
-    # Constants are packed when compiling.
-    return Weights(rows, lies_in_rows=g.tensor_of(codes) is None)
+    return codes.op("dequantize", *others, len=length, to=DTYPES[dtype], **attributes)
 
 
 def _dequantize(g: Context, *args: Any) -> list[Value]:
-    return [_weights(g, args[:3], args[3], torch.float32, *args[4:]).rows]
+    return [_decoded(_present(args[:3]), args[3], torch.float32, *args[4:])]
 
 
 class _Routing:
     """Sorts the choices that the tokens have made by expert."""
 
-    def __init__(self, g: Context, experts: Value, count: Any) -> None:
+    def __init__(self, g: Context, experts: Value, count: Dim) -> None:
         self.picks = experts.shape[1]
         # This gather fails the call if an expert is out of range.
         chosen = g.iota(count).op("gather", experts.reshape(experts.count).to(torch.uint64))
@@ -69,18 +70,27 @@ class _Routing:
 
 def _mixer(g: Context, experts: Value, *args: Any) -> Callable[[Value, Value], Value]:
     """The function from `x` and the experts' shares to the result. Only that is differentiated."""
-    gate_up, down = args[:3], args[3:6]
+    gate_up = _present(args[:3])
+    down = _present(args[3:6])
     format, group, activation = args[6:]
     count, doubled, _ = gate_up[0].shape
     inner = doubled // 2
     routing = _Routing(g, experts, count)
 
+    def linear(tiles: Value, parts: list[Value], expert: Value) -> Value:
+        how = tiles.shape[2], tiles.dtype, format, group
+        if g.tensor_of(parts[0]) is not None:
+            # In this form, constants are packed when compiling.
+            weights = Weights(_decoded(parts, *how), lies_in_rows=False).picked(expert)
+        else:
+            own = [part.op("gather", expert) if part.rank else part for part in parts]
+            weights = Weights(_decoded(own, *how), lies_in_rows=True)
+        return times(tiles, weights, tiles.dtype)
+
     def feed(tiles: Value, expert: Value) -> Value:
-        first = _weights(g, gate_up, tiles.shape[2], tiles.dtype, format, group)
-        second = _weights(g, down, inner, tiles.dtype, format, group)
-        both = times_picked(tiles, first, expert)
+        both = linear(tiles, gate_up, expert)
         hidden = both.slice(2, 0, inner).op(activation) * both.slice(2, inner, inner)
-        return times_picked(hidden, second, expert)
+        return linear(hidden, down, expert)
 
     def mix(x: Value, shares: Value) -> Value:
         tokens = routing.order / max(routing.picks, 1)
@@ -200,7 +210,7 @@ class MixtureOfExperts(nn.Module):
             first.group,
             self.activation,
         )[0]
-        return y.view(x.shape)
+        return with_leading_axes(y, x)
 
 
 def _check_routing(x: Tensor, index: Tensor, weights: Tensor) -> None:

@@ -150,6 +150,11 @@ def as_rows(x: Tensor, width: int, what: str) -> Tensor:
     return x.unsqueeze(0).flatten(0, -2)
 
 
+def with_leading_axes(rows: Tensor, x: Tensor) -> Tensor:
+    """A new tensor of rows, with the leading axes of `x`. As with `matmul`, it is no view."""
+    return torch.ops.aten._unsafe_view(rows, [*x.shape[:-1], rows.shape[-1]])
+
+
 def check_choice(what: str, given: str, known: Collection[str]) -> None:
     if given not in known:
         raise Error(f"expected `{what}` to be one of [{', '.join(known)}], but found `{given}`")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._native import Error, Graph
 from . import formulas
 from .builder import DTYPES, Value, wide
-from .formulas import as_rows, check_choice
+from .formulas import as_rows, check_choice, with_leading_axes
 from .ops import Context
 from .ops.groups import exceeds
 from .ops.products import before_bias
@@ -83,7 +83,7 @@ class _StraightThrough(torch.autograd.Function):
         if scales.dim() > 0:
             scales = as_rows(scales, scales.shape[-1], "scales")
         values: Tensor = _DEQUANTIZE(rows, scales, format, proxy.dtype)[0]
-        return values.view(codes.shape)
+        return with_leading_axes(values, codes)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None, None]:
@@ -116,7 +116,7 @@ def _quantized(norm: nn.RMSNorm | nn.LayerNorm, x: Tensor, format: str) -> Quant
     with torch.no_grad():
         codes, scales = _QUANTIZED_NORM(*args, format)
     if scales.dim() > 0:
-        scales = scales.view(*x.shape[:-1], scales.shape[-1])
+        scales = with_leading_axes(scales, x)
     return Quantized(codes.view(x.shape), scales, format, _Proxy.apply(*args).view(x.shape))
 
 
@@ -204,7 +204,7 @@ class _NormLinear(nn.Module):
         linear = self.linear
         norm = _norm_arguments(self.norm, x)
         y: Tensor = _NORM_LINEAR(*norm, linear.weight, linear.bias, self.precision)[0]
-        return y.view(*x.shape[:-1], linear.out_features)
+        return with_leading_axes(y, x)
 
     def extra_repr(self) -> str:
         return f"precision={self.precision}"

@@ -19,7 +19,7 @@ from ..._native import Size
 from ..builder import Dim, UnsupportedError, Value
 from .products import times
 from .table import LOWERINGS, Context, lowers
-from .weights import Weights, turned, weights_of
+from .weights import turned, weights_of
 
 # Up to so many rows for each group, reading a matrix for each row is quicker than packing it.
 _FEW_ROWS_PER_GROUP = 2
@@ -100,7 +100,11 @@ class Grouping:
         has_many = exceeds(rows, _FEW_ROWS_PER_GROUP * ends.shape[0])
         self._forms: list[_RowByRow | _InTiles] = []
         if has_many != 1:
-            self._forms.append(_RowByRow(groups, rows * (1 - has_many)))
+            few = rows * (1 - has_many)
+            if isinstance(few, Size) and g.device.type == "cpu":
+                # As a formula it might be expected to be 0, and any kernel would then seem free.
+                few = g.bind_size(g.operand(few, torch.int64))
+            self._forms.append(_RowByRow(groups, few))
         if has_many != 0:
             self._forms.append(_InTiles(g, groups, rows * has_many))
 
@@ -130,14 +134,6 @@ def _tiling(g: Context, counts: Value, rows: Dim) -> tuple[Dim, Dim]:
     return g.bind_size(count), g.bind_size(heights.op("gather", best))
 
 
-def times_picked(a: Value, weights: Weights, group: Value) -> Value:
-    """Each matrix of the batch `a`, times the one of the weights that `group` names."""
-    rows, lies_in_rows, scale = weights
-    if scale is not None:
-        scale = scale.broadcast([*rows.shape[:-1], 1]).op("gather", group)
-    return times(a, Weights(rows.op("gather", group), lies_in_rows, scale), a.dtype)
-
-
 def _rows_by_group(g: Context, a: Value, b: Value, ends: Value) -> Value:
     """[rows, k] and [groups, k, n] give [rows, n]."""
     weights = weights_of(g, b)
@@ -145,7 +141,7 @@ def _rows_by_group(g: Context, a: Value, b: Value, ends: Value) -> Value:
         # Gathered floats are not packed when compiling, so constants too are read as they lie.
         weights = weights._replace(lies_in_rows=True)
     grouping = Grouping(g, ends, a.shape[0])
-    return grouping.apply(a, lambda tiles, group: times_picked(tiles, weights, group))
+    return grouping.apply(a, lambda tiles, group: times(tiles, weights.picked(group), a.dtype))
 
 
 def _sums_by_group(g: Context, a: Value, b: Value, ends: Value) -> Value:

@@ -10,7 +10,7 @@ from .weights import Weights, turned, weights_of
 
 def times(a: Value, weights: Weights, dtype: torch.dtype) -> Value:
     """The product of `a` with the weights, both cast to `dtype`."""
-    rows, lies_in_rows, scale = weights
+    rows, lies_in_rows, scale, _ = weights
     rows = rows.reshape(*a.shape[:-2], rows.shape[-2], a.shape[-1])
     is_one_row = a.shape[-2] == 1
     # Codes are decoded to f32. Narrowing them again pays only where several rows share that work.

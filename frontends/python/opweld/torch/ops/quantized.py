@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..builder import UnsupportedError, Value
+from ..builder import UnsupportedError, Value, product
 from .creation import convert
 from .products import times
 from .table import Context, lowers
@@ -19,7 +19,7 @@ _MIDDLE = 8
 
 @lowers("_int_mm")
 def integer_product(g: Context, a: Value, b: Value) -> Value:
-    if b.stored is None:
+    if not g.swaps_last_axes(b) or g.tensor_of(b) is not None:
         return a.to(torch.int32).op("matmul", b.to(torch.int32))
     # A left operand is packed along its rows, which is how these weights lie.
     return turned(turned(b).to(torch.int32).op("matmul", turned(a).to(torch.int32)))
@@ -45,8 +45,9 @@ def scaled_product(
     scale_result: Value | None,
     *_: Any,
 ) -> Value:
-    for scale, by_row in ((scale_a, a.shape[0]), (scale_b, b.shape[1])):
-        if scale.dtype != torch.float32 or scale.count not in (1, by_row):
+    for scale, shape in ((scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))):
+        is_plain = scale.count == 1 or scale.shape in (shape, (product(shape),))
+        if scale.dtype != torch.float32 or not is_plain:
             raise UnsupportedError("with scales for blocks")
     result = _in_float32(g, a, b) * scale_a.reshape(scale_a.count, 1)
     result *= scale_b.reshape(1, scale_b.count)

@@ -22,17 +22,6 @@ _HALVES = (torch.float16, torch.bfloat16)
 _EXACT = (*_HALVES, torch.float32, torch.int16, torch.int32, torch.int64)
 
 
-class Weights(NamedTuple):
-    """A product's right operand, or a batch of them."""
-
-    # With a row for each column of the operand, as `nn.Linear` has it: [.., n, k].
-    rows: Value
-    # Whether the kernel will find those rows in memory one after the other.
-    lies_in_rows: bool
-    # What is still to multiply each column of the product: [.., n, 1].
-    scale: Value | None = None
-
-
 class _Coded(NamedTuple):
     """`(codes - zero) * scale`, rounded to `dtype`."""
 
@@ -42,6 +31,33 @@ class _Coded(NamedTuple):
     zero: Value | None
     scale: Value | None
     dtype: torch.dtype
+
+
+class Weights(NamedTuple):
+    """A product's right operand, or a batch of them."""
+
+    # With a row for each column of the operand, as `nn.Linear` has it: [.., n, k].
+    rows: Value
+    # Whether the kernel will find those rows in memory one after the other.
+    lies_in_rows: bool
+    # What is still to multiply each column of the product: [.., n, 1].
+    scale: Value | None = None
+    # What the rows are decoded from, where the compiler is free to store them.
+    coded: _Coded | None = None
+
+    def picked(self, group: Value) -> "Weights":
+        """The matrices that `group` names. Codes are gathered first, so only those are decoded."""
+
+        def pick(part: Value) -> Value:
+            return part if part.shape[0] == 1 else part.op("gather", group)
+
+        scale = None if self.scale is None else pick(self.scale)
+        if self.coded is None:
+            return Weights(self.rows.op("gather", group), self.lies_in_rows, scale)
+        codes, *parameters, dtype = self.coded
+        zero, factor = (None if part is None else pick(part) for part in parameters)
+        coded = _Coded(codes.op("gather", group), zero, factor, dtype)
+        return Weights(_decoded(coded), self.lies_in_rows, scale)
 
 
 def turned(x: Value) -> Value:
@@ -57,7 +73,8 @@ def weights_of(g: Context, operand: Value) -> Weights:
         return Weights(turned(operand), _is_turned(g, operand))
     parts = [part for part in (coded.codes, coded.zero, coded.scale) if part is not None]
     if any(g.tensor_of(part) is None for part in parts):
-        return Weights(_decoded(coded), not _is_turned(g, _merged(coded.codes)))
+        lies_in_rows = not _is_turned(g, _merged(coded.codes))
+        return Weights(_decoded(coded), lies_in_rows, coded=coded)
     if coded.codes.dtype in _FP8_FORMATS:
         return _constant_floats(g, coded)
     return _constant_integers(g, coded)
