@@ -64,7 +64,10 @@ class Module:
         torch = sys.modules.get("torch")
         if torch is None:
             results = self._engine.run(inputs)
-        elif _is_traced(torch, inputs):
+        elif (
+            # PyTorch is making a graph of the call, or is watching its ops in some other way.
+            torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        ) and _suits_an_op(torch, inputs):
             from .torch.custom_op import CALL
 
             results = tuple(CALL(list(inputs), self._callee.key))
@@ -130,9 +133,9 @@ class Module:
         return f"<opweld.Module ({spelled(self._inputs)}) -> ({spelled(self._outputs)})>"
 
 
-def _is_traced(torch: Any, inputs: Sequence[Any]) -> bool:
-    """Whether PyTorch is making a graph of the call, or is watching its ops in some other way."""
-    if not torch.compiler.is_compiling() and not torch._C._len_torch_dispatch_stack():
+def _suits_an_op(torch: Any, inputs: Sequence[Any]) -> bool:
+    """A custom op takes only tensors, and has no rules for `torch.func`."""
+    if torch._C._are_functorch_transforms_active():
         return False
     return len(inputs) > 0 and all(isinstance(x, torch.Tensor) for x in inputs)
 
