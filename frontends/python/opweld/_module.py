@@ -1,25 +1,28 @@
 """Compiled graphs, and the ways to get one."""
 
+import json
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from . import _native
+from ._callee import Callee
 from ._native import Engine, Error, Primal
+from ._profile import profile
+from ._reread import Reread
 from ._session import Session
 from ._settings import Settings, listed
+from ._source import Origin, Source, is_exported, path_of, read
 
-# Up to so many bytes of weights are kept for gradients even in a process without PyTorch.
+# A graph with up to so many bytes of weights is kept even in a process without PyTorch.
 _SMALL_WEIGHTS = 64 << 20
-
-
-class OnnxModel(Protocol):
-    def SerializeToString(self) -> bytes: ...  # noqa: N802
+# One with up to so many is kept, to be explained or inlined, even if it is to have no gradient.
+_TINY_WEIGHTS = 1 << 20
 
 
 class Module:
@@ -27,14 +30,20 @@ class Module:
 
     It takes NumPy arrays, PyTorch tensors and other DLPack tensors, by position or by name. It
     returns one output as it is and several as a tuple: PyTorch's tensors if any input is one, and
-    otherwise NumPy's arrays. PyTorch's autograd differentiates through a call.
+    otherwise NumPy's arrays. To autograd and `torch.compile`, a call is one of PyTorch's ops.
     """
 
-    def __init__(self, engine: Engine, threads: int | None, primal: Primal | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        threads: int | None,
+        primal: Primal | None = None,
+        is_differentiable: bool = True,
+    ) -> None:
         self._engine = engine
         self._threads = threads
-        self._primal = primal
-        self._gradients: dict[tuple[tuple[str, ...], tuple[str, ...]], Module] = {}
+        self._callee = Callee.of_module(engine, primal, is_differentiable)
+        self._reread: Reread | None = None
         self._inputs, self._outputs = map(dict, engine.ports())
         self._has_state = engine.has_state()
 
@@ -52,10 +61,20 @@ class Module:
         if self._has_state:
             return self.session()(*args, **named)
         inputs = self._arranged(args, named) if named else args
-        if _is_recorded(inputs):
+        torch = sys.modules.get("torch")
+        if torch is None:
+            results = self._engine.run(inputs)
+        elif (
+            # PyTorch is making a graph of the call, or is watching its ops in some other way.
+            torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+        ) and _suits_an_op(torch, inputs):
+            from .torch.custom_op import CALL
+
+            results = tuple(CALL(list(inputs), self._callee.key))
+        elif _is_recorded(torch, inputs):
             from ._autograd import Call
 
-            results = Call.apply(self, *inputs)
+            results = Call.apply(self._callee, *inputs)
         else:
             results = self._engine.run(inputs)
         return results[0] if len(results) == 1 else results
@@ -77,6 +96,22 @@ class Module:
         """A sequence of calls that keeps the module's state, which starts empty."""
         return Session(self._engine.session(), self._arranged)
 
+    def explain(self) -> dict[str, Any]:
+        """What was fused, what was not, and why: the object that `opweld explain --json` prints."""
+        primal = self._callee.primal or (self._reread and self._reread.primal())
+        if not primal:
+            raise Error(
+                "this module has kept no graph to explain; get it from `opweld.compile`, with"
+                " `differentiable=True`, or list its launches with `profile`"
+            )
+        _, as_json = primal.explain()
+        return dict(json.loads(as_json))
+
+    def profile(self, /, *args: Any, **named: Any) -> list[dict[str, Any]]:
+        """Times each launch of a call on these inputs: the `launches` of `opweld bench --json`."""
+        inputs = self._arranged(args, named) if named else args
+        return profile(self._engine, tuple(map(_on_cpu, inputs)))
+
     def save(self, path: str | PathLike[str]) -> None:
         """Writes an artifact, for `load`, the command and the runtimes."""
         self._engine.save(path)
@@ -87,20 +122,9 @@ class Module:
             self._engine.check_names([*list(self._inputs)[: len(args)], *named])
         return (*args, *(named[name] for name in rest))
 
-    def _gradient(self, wrt: tuple[str, ...], used: tuple[str, ...]) -> "Module":
-        """Takes the inputs, then each float output's gradient. Its last outputs are for `wrt`."""
-        if self._primal is None:
-            raise Error(
-                "this module has no graph to differentiate; get it from `opweld.compile`, with"
-                " `differentiable=True`, or detach its inputs"
-            )
-        if (wrt, used) not in self._gradients:
-            engine, primal = self._primal.gradient(wrt, used)
-            self._gradients[wrt, used] = Module(engine, self._threads, primal)
-        return self._gradients[wrt, used]
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._engine.to_bytes(), self._threads, self._primal)
+        graph = self._callee.primal, self._callee.is_differentiable
+        return _unpickle, (self._engine.to_bytes(), self._threads, *graph)
 
     def __repr__(self) -> str:
         def spelled(ports: dict[str, str]) -> str:
@@ -109,11 +133,15 @@ class Module:
         return f"<opweld.Module ({spelled(self._inputs)}) -> ({spelled(self._outputs)})>"
 
 
-def _is_recorded(tensors: Sequence[Any]) -> bool:
-    """Whether PyTorch's autograd has to see a call on these."""
-    torch = sys.modules.get("torch")
-    if torch is None:
+def _suits_an_op(torch: Any, inputs: Sequence[Any]) -> bool:
+    """A custom op takes only tensors, and has no rules for `torch.func`."""
+    if torch._C._are_functorch_transforms_active():
         return False
+    return len(inputs) > 0 and all(isinstance(x, torch.Tensor) for x in inputs)
+
+
+def _is_recorded(torch: Any, tensors: Sequence[Any]) -> bool:
+    """Whether PyTorch's autograd has to see a call on these."""
     for tensor in tensors:
         if getattr(tensor, "requires_grad", False):
             return bool(torch.is_grad_enabled())
@@ -123,7 +151,7 @@ def _is_recorded(tensors: Sequence[Any]) -> bool:
 
 def _announce_writing(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
     """Autograd then refuses any of the outputs that it had saved before this call."""
-    if _is_recorded([*inputs, *outputs]):
+    if _is_recorded(sys.modules["torch"], [*inputs, *outputs]):
         raise Error(
             "`run_into` has no gradient, but a tensor requires one; call the module instead,"
             " or run this under `torch.no_grad()`"
@@ -152,7 +180,7 @@ class _Loaded(Module):
 class _Recipe:
     """The arguments of `compile`. For an ONNX model it refers to no file or array of the caller."""
 
-    origin: str | Path | _native.Onnx
+    origin: Origin
     settings: Settings
     weights: dict[str, _native.Weight]
     differentiable: bool | None
@@ -161,19 +189,24 @@ class _Recipe:
         return _native.prepare(self.origin, self.settings, self.weights, dict(inputs))
 
     def build(self, inputs: Mapping[str, Any]) -> Module:
-        return _build(self.prepare(inputs), self.settings.threads, self.differentiable)
+        return _build(self.prepare(inputs), self.settings, self.differentiable)
 
     def has_optional_inputs(self) -> bool:
         return isinstance(self.origin, _native.Onnx) and bool(self.origin.optional_inputs())
 
 
-def _build(prepared: _native.Prepared, threads: int | None, differentiable: bool | None) -> Module:
-    # The most weights with which the graph is kept for its gradients.
-    kept_bytes = sys.maxsize if differentiable else None
-    if differentiable is None:
-        kept_bytes = sys.maxsize if "torch" in sys.modules else _SMALL_WEIGHTS
-    engine, primal = prepared.build(kept_bytes)
-    return Module(engine, threads, primal)
+def _build(prepared: _native.Prepared, settings: Settings, differentiable: bool | None) -> Module:
+    primal = prepared.primal()
+    # A session has no gradient.
+    has_gradient = differentiable is not False and not settings.state and primal.has_float_input()
+    # The most weights with which the graph is kept.
+    if differentiable is not None:
+        kept_bytes = sys.maxsize if differentiable else _TINY_WEIGHTS
+    else:
+        kept_bytes = sys.maxsize if has_gradient and "torch" in sys.modules else _SMALL_WEIGHTS
+    kept = primal if primal.weight_bytes() <= kept_bytes else None
+    del primal
+    return Module(prepared.build(), settings.threads, kept, has_gradient)
 
 
 class _Recompiling(Module):
@@ -195,12 +228,12 @@ class _Recompiling(Module):
         # By the names that a call gave, then by those that were bound, and then by their values.
         self._modules: dict[frozenset[str], dict[tuple[str, ...], dict[Any, Module]]] = {}
         if isinstance(first, Module):
-            super().__init__(first._engine, first._threads, first._primal)
+            vars(self).update(vars(first))
             self._positional = list(first._inputs)
             self._modules[frozenset(first._inputs)] = {(): {(): first}}
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_engine", "_inputs", "_outputs"):
+        if name in ("_engine", "_callee", "_inputs", "_outputs"):
             raise Error(f"{self._first}, which in Python is `inputs=`")
         raise AttributeError(name)
 
@@ -211,6 +244,10 @@ class _Recompiling(Module):
     def run_into(self, outputs: Mapping[str, Any], /, *args: Any, **named: Any) -> Any:
         module, inputs = self._resolved(args, named)
         return module.run_into(outputs, *inputs)
+
+    def profile(self, /, *args: Any, **named: Any) -> list[dict[str, Any]]:
+        module, inputs = self._resolved(args, named)
+        return module.profile(*inputs)
 
     def _resolved(
         self, args: tuple[Any, ...], named: dict[str, Any]
@@ -252,7 +289,7 @@ class _Recompiling(Module):
 
 
 def compile(
-    source: str | bytes | PathLike[str] | OnnxModel,
+    source: Source,
     *,
     target: str | Sequence[str] = (),
     backend: str | None = None,
@@ -275,7 +312,8 @@ def compile(
     threads: int | None = None,
     differentiable: bool | None = None,
 ) -> Module:
-    """Compiles a file (.ow, .json or .onnx), a graph's text or JSON, or an ONNX model or its bytes.
+    """Compiles a file (.ow, .json, .onnx or .pt2), a graph's text or JSON, a `Graph`, an ONNX
+    model or its bytes, or a program of `torch.export`.
 
     The options are those of the command, with tensors by name where it takes files.
     `differentiable` says whether the module keeps its graph, and so its weights, for autograd.
@@ -301,23 +339,38 @@ def compile(
         cache=not no_cache,
         threads=threads,
     )
-    recipe = _Recipe(_origin(source), settings, _copies(weights or {}), differentiable)
-    if settings.state:
-        # A session has no gradient, and its inputs are fixed.
-        prepared = recipe.prepare(inputs or {})
-        del recipe
-        return _build(prepared, threads, differentiable=False)
-    samples = dict(inputs or {})
+    module = _compiled(source, settings, inputs or {}, weights or {}, differentiable)
+    # A file can be read again, and a program shares its weights with the caller's model.
+    can_reread = path_of(source) or (is_exported(source) and differentiable is not False)
+    is_graph_lost = "_callee" in vars(module) and module._callee.primal is None
+    if is_graph_lost and can_reread and not weights:
+        module._reread = Reread(source, settings, _copies(inputs or {}))
+    return module
+
+
+def _compiled(
+    source: Source,
+    settings: Settings,
+    inputs: Mapping[str, Any],
+    weights: Mapping[str, Any],
+    differentiable: bool | None,
+) -> Module:
+    origin, settings, samples = read(source, settings, inputs)
+    recipe = _Recipe(origin, settings, _copies(weights), differentiable)
+    del origin
     try:
         prepared = recipe.prepare(samples)
     except _native.NeedsValue as error:
+        # A session's inputs are fixed.
+        if settings.state:
+            raise
         return _Recompiling(recipe, str(error))
-    if not recipe.has_optional_inputs():
+    if settings.state or not recipe.has_optional_inputs():
         # Its weights can then be freed as they are packed.
         del recipe
-        return _build(prepared, threads, differentiable)
+        return _build(prepared, settings, differentiable)
 
-    module = _build(prepared, threads, differentiable)
+    module = _build(prepared, settings, differentiable)
     model = recipe.origin
     assert isinstance(model, _native.Onnx)
     # What was bound stays bound, and the plan that was saved stays that of this module.
@@ -336,20 +389,6 @@ def load(path: str | PathLike[str], *, threads: int | None = None, mmap: bool = 
     return _Loaded(read(Path(path), threads), threads)
 
 
-def _origin(source: str | bytes | PathLike[str] | OnnxModel) -> str | Path | _native.Onnx:
-    # Both forms of a graph have braces, and a file's name ends in its format.
-    if isinstance(source, str) and "{" in source and not source.endswith((".ow", ".json", ".onnx")):
-        return source
-    if isinstance(source, str | PathLike):
-        path = Path(source)
-        return _native.Onnx(path) if path.suffix.lower() == ".onnx" else path
-    if isinstance(source, bytes):
-        return _native.Onnx(source)
-    if hasattr(source, "SerializeToString"):
-        return _native.Onnx(source.SerializeToString())
-    raise TypeError(f"expected a path, a graph's text or an ONNX model, but found {type(source)}")
-
-
 def _copies(tensors: Mapping[str, Any]) -> dict[str, _native.Weight]:
     return {name: _native.Weight.of(name, tensor) for name, tensor in tensors.items()}
 
@@ -358,5 +397,5 @@ def _on_cpu(tensor: Any) -> Any:
     return tensor.detach().cpu() if hasattr(tensor, "__torch_dispatch__") else tensor
 
 
-def _unpickle(artifact: bytes, threads: int | None, primal: Primal | None = None) -> Module:
-    return Module(_native.load(artifact, threads), threads, primal)
+def _unpickle(artifact: bytes, threads: int | None, *graph: Any) -> Module:
+    return Module(_native.load(artifact, threads), threads, *graph)

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims  # It defines `prims::fma`.
 
 from ..._native import Size
 from ..builder import Operand, Value, wide
 from . import division
-from .table import Context, lowers
+from .table import LOWERINGS, Context, lowers
 
 
 def promoted(g: Context, x: Operand) -> Value:
@@ -55,7 +54,6 @@ _pointwise("rsqrt", lambda x: 1 / x.op("sqrt"))
 _pointwise("sign", lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 _pointwise("mul.Tensor mul.Scalar", _primitive("mul"))
 _pointwise("div.Tensor div.Scalar true_divide.Tensor", _primitive("div"))
-_pointwise("prims::fma", lambda a, b, c: a * b + c)
 _pointwise("maximum", _primitive("max"))
 _pointwise("minimum", _primitive("min"))
 _pointwise("fmod.Tensor fmod.Scalar", division.fmod)
@@ -71,6 +69,14 @@ _pointwise(
     "softplus",
     lambda x, beta, limit: (x * beta > limit).select(x, (x * beta).op("softplus") / beta),
 )
+
+
+def multiply_add(g: Context, a: Operand, b: Operand, c: Operand) -> Value:
+    return promoted(g, a) * promoted(g, b) + promoted(g, c)
+
+
+# Inductor defines it, and takes over a second to import.
+LOWERINGS["prims.fma.default"] = multiply_add
 
 
 def scaled(g: Context, x: Operand, factor: Operand) -> Value:
@@ -191,3 +197,30 @@ for _op in ("eq", "ne", "lt", "le", "gt", "ge"):
 for _op in ("and", "or", "xor"):
     _bitwise(f"bitwise_{_op}.Tensor bitwise_{_op}.Scalar logical_{_op}", _op)
 _bitwise("bitwise_not logical_not", "not")
+
+
+def _shift_factor(g: Context, count: Operand) -> tuple[Value, Value]:
+    """Whether a shift by `count` keeps any bit, and two to that power if it does."""
+    dtype = g.result.dtype
+    count = g.operand(count, dtype)
+    is_within = (count >= 0) & (count < torch.iinfo(dtype).bits)
+    return is_within, g.elementwise("pow", g.operand(2, dtype), is_within.select(count, 0))
+
+
+@lowers("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar")
+@lowers("bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar")
+def shift_left(g: Context, x: Operand, count: Operand) -> Value:
+    is_within, factor = _shift_factor(g, count)
+    return g.operand(x, g.result.dtype) * is_within.select(factor, 0)
+
+
+@lowers("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar")
+@lowers("bitwise_right_shift.Scalar_Tensor __rshift__.Tensor __rshift__.Scalar")
+def shift_right(g: Context, x: Operand, count: Operand) -> Value:
+    is_within, factor = _shift_factor(g, count)
+    x = g.operand(x, g.result.dtype)
+    if not x.dtype.is_signed:
+        return is_within.select(x / factor, 0)
+    # A negative number is shifted as its complement, whose quotient rounds the right way.
+    sign = -(x < 0).to(x.dtype)
+    return is_within.select((x ^ sign) / factor, 0) ^ sign
