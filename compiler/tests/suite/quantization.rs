@@ -249,7 +249,7 @@ fn with_weights(text: &str, sizes: &[(&str, usize)], weights: impl Fn(&Tensor) -
 fn products_decode_constant_weights() {
     for (number, (format, parts)) in FORMATS.into_iter().enumerate() {
         let dtype = ["f32", "bf16", "f32"][number % 3];
-        let (k, n) = [(77, 53), (1300, 17), (128, 48)][number / 3];
+        let (k, n) = [(77, 53), (1300, 17), (128, 48)][number / 3 % 3];
         let forms = [("k, n", 0, "d"), ("n, k", 1, "transpose(d, perm=[1, 0])")];
         for (shape, axis, right) in forms {
             let text = format!(

@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::{env, fs};
 
-use opweld::{Graph, Module, Options, Tensor};
+use opweld::{Cancellation, Graph, Module, Options, State, Tensor, View, ViewMut};
 
 type Result = std::result::Result<(), Box<dyn Error + Send + Sync>>;
 
@@ -14,7 +14,8 @@ fn the_manuals_rust_runs() -> Result {
     let folder = tempfile::tempdir()?;
     env::set_current_dir(&folder)?;
     fs::write("model.onnx", include_bytes!("fixtures/model.onnx"))?;
-    readme()?;
+    calls()?;
+    sessions()?;
     onnx()?;
     artifacts()?;
     #[cfg(all(feature = "llvm", feature = "cuda"))]
@@ -28,12 +29,42 @@ fn assert_near(found: &Tensor, expected: &[f64]) {
     assert!(pairs.all(|(found, expected)| (found - expected).abs() < 1e-5), "{found:?}");
 }
 
-fn readme() -> Result {
+fn calls() -> Result {
     let graph: Graph = "graph f(x: f32[..., n]) -> (y) { y = softmax(x) }".parse()?;
     let module = Module::new(opweld::compile(&graph, &Options::default())?)?;
     let outputs = module.run(&[&Tensor::new(&[1, 2], &[3f32, 4.0])?])?;
 
     assert_near(&outputs[0], &[1.0, -1.0].map(|gap: f64| 1.0 / (1.0 + gap.exp())));
+
+    let x = [3f32, 4.0, 0.0, 0.0];
+    let shapes = module.shapes_for(&[&[2, 2]])?;
+    let mut y = vec![0f32; shapes[0].iter().product()];
+    module.run_views(None, &[View::new(&[2, 2], &x)?], &mut [ViewMut::new(&mut y)])?;
+
+    assert_eq!(y[2..], [0.5, 0.5]);
+
+    module.set_memory_limit(Some(module.memory_needed(&[&[1024, 2]])?));
+    let cancellation = Cancellation::default(); // give a clone to whoever may cancel
+    let mut outputs = Vec::new();
+    module.run_until(&cancellation, &[&Tensor::new(&[1, 2], &[3f32, 4.0])?], &mut outputs)?;
+    module.release_memory();
+
+    assert_near(&outputs[0], &[y[0].into(), y[1].into()]);
+    Ok(())
+}
+
+#[rustfmt::skip]
+fn sessions() -> Result {
+    let graph: Graph = "graph total(x: f32[n], past: f32[t]) -> (y, present) {
+        present = concat(past, x, axis=0)
+        y = reduce_sum(present)
+    }".parse()?;
+    let module = Module::new(opweld::compile(&graph, &Options::default().state(State::Auto))?)?;
+    let mut session = module.session()?;
+    session.run(&[&Tensor::new(&[2], &[1f32, 2.0])?])?;
+    let outputs = session.run(&[&Tensor::new(&[1], &[4f32])?])?; // 7
+
+    assert_near(&outputs[0], &[7.0]);
     Ok(())
 }
 

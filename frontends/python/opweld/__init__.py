@@ -9,10 +9,12 @@ array([[0.5, 0.5]], dtype=float32)
 from . import _native
 from ._builder import Graph, Value
 from ._module import Module, compile, load
-from ._native import Error, Size, synchronize
+from ._native import Cancellation, Cancelled, Error, Size, synchronize
 from ._session import Session
 
 __all__ = [
+    "Cancellation",
+    "Cancelled",
     "Error",
     "Graph",
     "Module",

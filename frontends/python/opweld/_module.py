@@ -15,7 +15,7 @@ from ._callee import Callee
 from ._native import Engine, Error, Primal
 from ._profile import profile
 from ._reread import Reread
-from ._session import Session
+from ._session import Session, shapes_of
 from ._settings import Settings, listed
 from ._source import Origin, Source, is_exported, path_of, read
 
@@ -32,6 +32,8 @@ class Module:
     returns one output as it is and several as a tuple: PyTorch's tensors if any input is one, and
     otherwise NumPy's arrays. To autograd and `torch.compile`, a call is one of PyTorch's ops.
     """
+
+    _limit: int | None = None
 
     def __init__(
         self,
@@ -111,6 +113,36 @@ class Module:
         """Times each launch of a call on these inputs: the `launches` of `opweld bench --json`."""
         inputs = self._arranged(args, named) if named else args
         return profile(self._engine, tuple(map(_on_cpu, inputs)))
+
+    def memory_needed(self, /, *args: Any, **named: Any) -> int:
+        """The bytes of a call's intermediates and outputs. It takes the inputs or their shapes."""
+        return self._engine.memory_needed(shapes_of(self._arranged(args, named)))
+
+    @property
+    def memory_limit(self) -> int | None:
+        """A call that needs more bytes than this raises `Error`, before it has taken them."""
+        return self._limit
+
+    @memory_limit.setter
+    def memory_limit(self, limit: int | None) -> None:
+        if limit is not None and not (isinstance(limit, int) and 0 <= limit < 1 << 63):
+            raise Error(f"expected a whole number of bytes or None, but found {limit!r}")
+        self._limit = limit
+        for engine in self._engines():
+            engine.set_memory_limit(limit)
+
+    @property
+    def memory_held(self) -> int:
+        """The bytes that finished calls have left for the next ones."""
+        return sum(engine.memory_held() for engine in self._engines())
+
+    def release_memory(self) -> None:
+        """Gives those back. Calls that are running keep theirs, and so do sessions."""
+        for engine in self._engines():
+            engine.release_memory()
+
+    def _engines(self) -> list[Engine]:
+        return [self._engine]
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes an artifact, for `load`, the command and the runtimes."""
@@ -266,6 +298,10 @@ class _Recompiling(Module):
         module = self._module_for(tensors)
         return module, [tensors[name] for name in module._inputs]
 
+    def _engines(self) -> list[Engine]:
+        by_values = [modules for own in self._modules.values() for modules in own.values()]
+        return [module._engine for modules in by_values for module in modules.values()]
+
     def _module_for(self, tensors: dict[str, Any]) -> Module:
         def values(names: tuple[str, ...]) -> tuple[Any, ...]:
             arrays = (np.asarray(_on_cpu(tensors[name])) for name in names)
@@ -276,6 +312,8 @@ class _Recompiling(Module):
             if module := modules.get(values(bound)):
                 return module
         module = self._recipe.build({name: _on_cpu(tensor) for name, tensor in tensors.items()})
+        if self._limit is not None:
+            module.memory_limit = self._limit
         bound = tuple(sorted(name for name in tensors if name not in module._inputs))
         return by_bound.setdefault(bound, {}).setdefault(values(bound), module)
 

@@ -10,6 +10,15 @@ from . import _native
 Arrange = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]]
 
 
+def shapes_of(inputs: tuple[Any, ...]) -> list[list[int]]:
+    """Each input is a tensor, or just a shape."""
+    shapes = [list(getattr(given, "shape", given)) for given in inputs]
+    for shape in shapes:
+        if not all(0 <= size < 1 << 63 for size in shape):
+            raise _native.Error(f"expected a tensor or its shape, but found {shape}")
+    return shapes
+
+
 class Session:
     """One sequence of calls. It is called as its module is, and its calls take turns."""
 
@@ -25,6 +34,12 @@ class Session:
         with self._turn:
             results = self._state.run(inputs)
         return results[0] if len(results) == 1 else results
+
+    def memory_needed(self, /, *args: Any, **named: Any) -> int:
+        """The bytes of its next call, with all its state. It takes the inputs or their shapes."""
+        shapes = shapes_of(self._arrange(args, named))
+        with self._turn:
+            return self._state.memory_needed(shapes)
 
     @property
     def length(self) -> int:

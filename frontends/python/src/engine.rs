@@ -166,6 +166,7 @@ enum Code {
 struct Compiled {
     artifact: Artifact,
     threads: Option<NonZero<usize>>,
+    limit: Mutex<Option<usize>>,
     /// By the device that a call's tensors are on.
     modules: Mutex<Vec<(Device, Arc<Module>)>>,
 }
@@ -183,8 +184,15 @@ impl Engine {
     fn new(artifact: Artifact, threads: Option<NonZero<usize>>) -> Self {
         let signature = artifact.signature().clone();
         let code =
-            Code::Compiled(Box::new(Compiled { artifact, threads, modules: Mutex::default() }));
+            Code::Compiled(Box::new(Compiled { artifact, threads, limit: Mutex::default(), modules: Mutex::default() }));
         Self { signature, code }
+    }
+
+    fn with_memory(&self) -> PyResult<&Compiled> {
+        match &self.code {
+            Code::Compiled(compiled) => Ok(compiled),
+            Code::Interpreted(..) => Err(error("the interpreter plans no memory; choose another backend")),
+        }
     }
 
     fn artifact(&self) -> PyResult<&Artifact> {
@@ -220,7 +228,13 @@ impl Compiled {
             gpu => Module::on(self.artifact.clone(), gpu)?,
         };
         let threads = self.threads.map_or(module.threads(), NonZero::get);
+        module.set_memory_limit(*self.limit.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(module.with_threads(threads))
+    }
+
+    fn loaded(&self) -> Vec<Arc<Module>> {
+        let modules = self.modules.lock().unwrap_or_else(PoisonError::into_inner);
+        modules.iter().map(|(_, module)| module.clone()).collect()
     }
 }
 
@@ -260,6 +274,27 @@ impl Engine {
         };
         let call = Call::new(&self.signature, inputs, &[], false, None)?;
         profile::launches(&call, &*compiled.module_on(inputs.py(), Device::Cpu)?)
+    }
+
+    fn memory_needed(&self, py: Python<'_>, shapes: Vec<Vec<usize>>) -> PyResult<usize> {
+        let module = self.with_memory()?.module_on(py, Device::Cpu)?;
+        module.memory_needed(&shapes.iter().map(Vec::as_slice).collect_vec()).map_err(error)
+    }
+
+    fn set_memory_limit(&self, limit: Option<usize>) -> PyResult<()> {
+        let compiled = self.with_memory()?;
+        *compiled.limit.lock().unwrap_or_else(PoisonError::into_inner) = limit;
+        compiled.loaded().iter().for_each(|module| module.set_memory_limit(limit));
+        Ok(())
+    }
+
+    fn memory_held(&self) -> PyResult<usize> {
+        Ok(self.with_memory()?.loaded().iter().map(|module| module.memory_held()).sum())
+    }
+
+    fn release_memory(&self) -> PyResult<()> {
+        self.with_memory()?.loaded().iter().for_each(|module| module.release_memory());
+        Ok(())
     }
 
     fn has_state(&self) -> bool {

@@ -24,6 +24,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 pyo3::create_exception!(opweld, Error, PyRuntimeError, "A bad graph, option, artifact or call.");
+pyo3::create_exception!(opweld, Cancelled, Error, "A `Cancellation` has stopped the work.");
 pyo3::create_exception!(opweld._native, NeedsValue, Error, "An input's value decides a shape.");
 
 fn error(cause: impl Display) -> PyErr {
@@ -69,11 +70,11 @@ mod _native {
     use super::threads::borrow_threads;
     #[pymodule_export]
     use super::{
-        Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, is_worth_saving,
+        Cancelled, Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, is_worth_saving,
         size::Size,
     };
     #[pymodule_export]
-    use super::{in_flight::synchronize, primal::Primal};
+    use super::{in_flight::synchronize, interrupt::Cancellation, primal::Primal};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

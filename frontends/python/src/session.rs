@@ -61,6 +61,10 @@ impl Session {
         PyTuple::new(objects.py(), outputs)
     }
 
+    fn memory_needed(&self, shapes: Vec<Vec<usize>>) -> PyResult<usize> {
+        self.0.memory_needed(&shapes.iter().map(Vec::as_slice).collect_vec()).map_err(error)
+    }
+
     fn length(&self) -> usize {
         self.0.len()
     }

@@ -52,8 +52,14 @@
 // In a port's shape, `...`: any number of axes.
 #define OPWELD_LEADING -2
 
+// A request to stop, which any thread may make.
+typedef struct OpweldCancellation OpweldCancellation;
+
 // A loaded artifact, which any number of threads may run at once.
 typedef struct OpweldModule OpweldModule;
+
+// The state of one sequence of calls. One thread may use it at a time.
+typedef struct OpweldSession OpweldSession;
 
 // An input or an output. The strings live as long as the module.
 typedef struct OpweldPort {
@@ -140,6 +146,66 @@ bool opweld_run_allocating(const struct OpweldModule *module,
                            size_t output_count,
                            void *(*allocate)(void *context, size_t bytes),
                            void *context);
+
+struct OpweldCancellation *opweld_cancellation_new(void);
+
+// NULL is allowed. A thread that watches it may go on doing so.
+void opweld_cancellation_free(struct OpweldCancellation *cancellation);
+
+// Makes this thread's calls fail once it has been cancelled. NULL ends that.
+void opweld_watch(const struct OpweldCancellation *cancellation);
+
+// Any thread may call this, and so may a signal's handler.
+void opweld_cancel(const struct OpweldCancellation *cancellation);
+
+// The bytes of the intermediates and outputs of a call on inputs of these shapes. No `data` is used.
+bool opweld_memory_needed(const struct OpweldModule *module,
+                          const struct OpweldTensor *inputs,
+                          size_t input_count,
+                          size_t *bytes);
+
+// The same for a session's next call, with all its state.
+bool opweld_session_memory_needed(const struct OpweldSession *session,
+                                  const struct OpweldTensor *inputs,
+                                  size_t input_count,
+                                  size_t *bytes);
+
+// Makes a call fail if it needs more bytes than this. SIZE_MAX is no limit.
+bool opweld_set_memory_limit(const struct OpweldModule *module, size_t bytes);
+
+// The bytes that finished calls have left for the next ones.
+size_t opweld_memory_held(const struct OpweldModule *module);
+
+// Gives those back. Other threads may be running the module.
+bool opweld_release_memory(const struct OpweldModule *module);
+
+// A session with empty state, or NULL. Until it is freed, its module may neither be freed nor have its
+// threads set.
+struct OpweldSession *opweld_session_new(const struct OpweldModule *module);
+
+// A session that goes on from here by itself, or NULL.
+struct OpweldSession *opweld_session_copy(const struct OpweldSession *session);
+
+// NULL is allowed.
+void opweld_session_free(struct OpweldSession *session);
+
+// How many entries its caches have: for a decoder, the tokens so far.
+size_t opweld_session_length(const struct OpweldSession *session);
+
+// Forgets all its state.
+bool opweld_session_reset(struct OpweldSession *session);
+
+// Cuts its caches back to their first `length` entries.
+bool opweld_session_truncate(struct OpweldSession *session, size_t length);
+
+// Like `opweld_run_allocating`, with the session's state, which is neither passed nor returned.
+bool opweld_session_run(struct OpweldSession *session,
+                        const struct OpweldTensor *inputs,
+                        size_t input_count,
+                        struct OpweldTensor *outputs,
+                        size_t output_count,
+                        void *(*allocate)(void *context, size_t bytes),
+                        void *context);
 
 #ifdef __cplusplus
 }  // extern "C"
