@@ -67,7 +67,7 @@ def test_a_norm_gives_codes_and_scales(kind, format):
     counts = []
     for rows in LEADING_AXES:
         x = torch.randn(*rows, 72, requires_grad=True)
-        exact = kind.__base__.forward(norm, x)
+        exact = kind.__bases__[-1].forward(norm, x)
         codes, scales, values = quantized(exact.detach(), format)
         result = norm(x)
         assert_close(list(result), [codes, scales])
@@ -199,6 +199,7 @@ def test_frozen_experts():
 def test_bad_arguments_are_named():
     layer, (gate_up, down) = experts()
     x, index, shares = routed(3)
+    (slope,) = torch.autograd.grad(RMSNormLinear(72, 8)(x).sum(), x, create_graph=True)
     for call, words in [
         (lambda: QuantizedRMSNorm(8, format="int4"), "one of .mxfp8"),
         (lambda: QuantizedRMSNorm(8)(x), "last axis of 8"),
@@ -206,6 +207,8 @@ def test_bad_arguments_are_named():
         (lambda: RMSNormLinear(72, 8)(x.double()), "cast the input"),
         (lambda: MixtureOfExperts(down, gate_up), "experts, 2 . inner, width"),
         (lambda: MixtureOfExperts(gate_up, down, group=48), "48"),
+        (slope.sum().backward, "no second derivative"),
+        (lambda: torch.func.jvp(RMSNormLinear(72, 8), (x,), (x,)), "no forward-mode"),
         (lambda: layer(x, shares, shares), "integers in `top_k_index`"),
         (lambda: layer(x[:2], index, shares), "leading axes of `x`"),
     ]:

@@ -68,7 +68,7 @@ def test_torchaos_weights(name, dtype, freeze, tmp_path):
     assert_decodes_as_it_multiplies(tmp_path)
 
 
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 2])
 @pytest.mark.parametrize("freeze", [False, True])
 @torch.no_grad()
 def test_products_of_codes(rows, freeze):
@@ -79,19 +79,36 @@ def test_products_of_codes(rows, freeze):
     floats = parameter(torch.randn(19, 48).to(FP8))
     scales = parameter(torch.rand(19) / 100)
 
-    def products(x, x_bytes, x_floats, x_scales):
-        scaled = x_floats, floats.T, x_scales, scales[None]
+    def products(x, x_bytes, x_floats, x_scale):
         return (
             torch._int_mm(x_bytes, codes.T),
             torch._int_mm(x_bytes[:, :19], codes),
             aten._weight_int8pack_mm(x, codes, scales),
-            torch._scaled_mm(*scaled, bias=scales, out_dtype=torch.float32),
-            torch._scaled_mm(x_floats, floats.T, x_scales[0], scales[0], out_dtype=FP8).float(),
+            torch._scaled_mm(x_floats, floats.T, x_scale, scales[0], out_dtype=FP8).float(),
         )
 
-    x = torch.randn(rows, 48)
-    inputs = x, (x * 40).to(torch.int8), x.to(FP8), torch.rand(rows, 1)
+    def scaled_by_row(x_floats, x_scales):
+        operands = x_floats, floats.T, x_scales, scales[None]
+        return torch._scaled_mm(*operands, bias=scales, out_dtype=torch.float32)
+
+    x, x_scales = torch.randn(rows, 48), torch.rand(rows, 1)
+    inputs = x, (x * 40).to(torch.int8), x.to(FP8), x_scales[0]
     assert_close(compiled(products, freeze=freeze)(*inputs), products(*inputs))
+    # PyTorch 2.11 has this form only on a GPU.
+    expected = x.to(FP8).float() @ floats.float().T * x_scales * scales + scales
+    assert_close(compiled(scaled_by_row, freeze=freeze)(x.to(FP8), x_scales), expected)
+
+
+def test_one_row_times_large_weights_is_one_pass(tmp_path):
+    def products(x, codes, scales):
+        weights = (codes.view(1027, 8, 128) * scales).view(codes.shape)
+        return x @ weights.T, torch._int_mm(x.to(torch.int8), codes.T)
+
+    codes = torch.randint(-128, 128, (1027, 1024), dtype=torch.int8)
+    inputs = torch.randn(1, 1024), codes, torch.rand(1027, 8, 1) / 1000
+    assert_close(compiled(products, dump=tmp_path)(*inputs), products(*inputs))
+    launches = json.loads((tmp_path / "graph_0.explain.json").read_text())["launches"]
+    assert [launch["kind"] for launch in launches].count("row") <= 2
 
 
 def test_packed_int4_of_any_size():
@@ -114,14 +131,16 @@ def test_shifts(dtype):
 
 
 @torch.no_grad()
-def test_experts_are_decoded_after_they_are_gathered(tmp_path):
+def test_weights_are_decoded_by_the_products_of_a_mixture(tmp_path):
     def product(x, codes, scales, ends):
-        return torch._grouped_mm(x, (codes.bfloat16() * scales).mT, ends)
+        y = torch._grouped_mm(x, (codes.bfloat16() * scales).mT, ends)
+        # The graph is cut where the sizes of the groups are read, and this comes after the cut.
+        return y @ (codes[0].bfloat16() * scales[0])
 
     codes = torch.randint(-128, 128, (3, 64, 96), dtype=torch.int8)
     x, scales = torch.randn(20, 96).bfloat16(), torch.rand(3, 64, 1).bfloat16()
     inputs = x, codes, scales, torch.tensor([9, 9, 20], dtype=torch.int32)
     assert_close(compiled(product, dump=tmp_path)(*inputs), product(*inputs))
     launches = json.loads((tmp_path / "graph_0.explain.json").read_text())["launches"]
-    (computes,) = (launch["computes"] for launch in launches if launch["kind"] == "contraction")
-    assert "mul" in computes
+    products = [launch["computes"] for launch in launches if launch["kind"] == "contraction"]
+    assert ["mul" in computes for computes in products] == [True, True]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._native import Error
+from .._native import Error, Size
 from . import formulas
 from .builder import DTYPES, Dim, Value
 from .formulas import as_rows, check_choice, with_leading_axes
@@ -93,7 +93,7 @@ def _mixer(g: Context, experts: Value, *args: Any) -> Callable[[Value, Value], V
         return linear(hidden, down, expert)
 
     def mix(x: Value, shares: Value) -> Value:
-        tokens = routing.order / max(routing.picks, 1)
+        tokens = routing.order / Size.max(routing.picks, 1)
         y = routing.grouping.apply(x.op("gather", tokens), feed).op("gather", routing.places)
         weighted = y.wide() * shares.with_axes(2, 0, 1)
         return weighted.reduce("sum", [1]).reshape(*x.shape).to(x.dtype)
@@ -105,7 +105,7 @@ def _mixture(g: Context, x: Value, shares: Value, *args: Any) -> Value:
     return _mixer(g, *args)(x, shares)
 
 
-def _gradients(g: Context, dy: Value, x: Value, shares: Value, *args: Any) -> list[Value]:
+def _gradients(g: Context, dy: Value, x: Value, shares: Value, *args: Any) -> Sequence[Value]:
     *operands, wanted = args
     mix = _mixer(g, *operands)
     return formulas.gradients_of(lambda _, *own: mix(*own))(g, dy, x, shares, wanted)

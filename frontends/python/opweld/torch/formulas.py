@@ -81,8 +81,14 @@ def define(name: str, signature: str, formula: Formula, with_rows: int = 1) -> A
             for dtype, shape in program_for(args).results
         ]
 
+    def run(*args: Any) -> list[Tensor]:
+        # PyTorch would drop the tangents in silence.
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise Error(f"`opweld::{name}` has no forward-mode derivative; use `backward` instead")
+        return program_for(args).run(args)
+
     _LIBRARY.define(f"{name}({signature}) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-    _LIBRARY.impl(name, lambda *args: program_for(args).run(args), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.opweld, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     LOWERINGS[op] = formula
@@ -106,9 +112,14 @@ def gradients_of(function: Function) -> Formula:
 
 def define_gradient(name: str, signature: str, formula: Formula, with_rows: int = 1) -> Any:
     """Defines the op that gives the gradients of one with this signature, for `pull_back`."""
-    return define(
-        f"{name}_backward", f"Tensor dy, {signature}, int[] wanted", formula, with_rows + 1
-    )
+    own_signature = f"Tensor dy, {signature}, int[] wanted"
+    op = define(f"{name}_backward", own_signature, formula, with_rows + 1)
+
+    def refuse(*_: Any) -> None:
+        raise Error(f"`opweld::{name}` has no second derivative; use `torch.nn`'s layers for that")
+
+    torch.library.register_autograd(op, refuse, lib=_LIBRARY)
+    return op
 
 
 def remember(ctx: Any, args: Sequence[Any]) -> None:

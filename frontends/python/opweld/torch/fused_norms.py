@@ -13,12 +13,10 @@ from .builder import DTYPES, Value, wide
 from .formulas import as_rows, check_choice, with_leading_axes
 from .ops import Context
 from .ops.groups import exceeds
-from .ops.products import before_bias
+from .ops.products import FEW_ROWS, before_bias
 from .ops.weights import turned
 
 _FORMATS = ("mxfp8", "mxfp8_e5m2", "fp8", "fp8_e5m2")
-# Up to so many rows, a CPU reads the weights for each sooner than it packs them.
-_FEW_ROWS = 2
 
 _NORM = "Tensor x, Tensor? gain, Tensor? shift, str op, float eps"
 
@@ -111,37 +109,30 @@ class Quantized:
         return _StraightThrough.apply(self.proxy, self.codes, self.scales, self.format)
 
 
-def _quantized(norm: nn.RMSNorm | nn.LayerNorm, x: Tensor, format: str) -> Quantized:
-    args = _norm_arguments(norm, x)
-    with torch.no_grad():
-        codes, scales = _QUANTIZED_NORM(*args, format)
-    if scales.dim() > 0:
-        scales = with_leading_axes(scales, x)
-    return Quantized(codes.view(x.shape), scales, format, _Proxy.apply(*args).view(x.shape))
+class _Quantizing(nn.Module):
+    """It goes before one of `torch.nn`'s norms among a class's bases."""
+
+    def __init__(self, width: int, *args: Any, format: str = "mxfp8", **options: Any) -> None:
+        super().__init__([width], *args, **options)
+        check_choice("format", format, _FORMATS)
+        self.format = format
+
+    def forward(self, x: Tensor) -> Quantized:
+        args = _norm_arguments(self, x)
+        with torch.no_grad():
+            codes, scales = _QUANTIZED_NORM(*args, self.format)
+        if scales.dim() > 0:
+            scales = with_leading_axes(scales, x)
+        proxy = _Proxy.apply(*args).view(x.shape)
+        return Quantized(codes.view(x.shape), scales, self.format, proxy)
 
 
-class QuantizedRMSNorm(nn.RMSNorm):
+class QuantizedRMSNorm(_Quantizing, nn.RMSNorm):
     """`torch.nn.RMSNorm` over the last axis, which gives its result in MXFP8 or FP8."""
 
-    def __init__(self, width: int, *args: Any, format: str = "mxfp8", **options: Any) -> None:
-        super().__init__([width], *args, **options)
-        check_choice("format", format, _FORMATS)
-        self.format = format
 
-    def forward(self, x: Tensor) -> Quantized:
-        return _quantized(self, x, self.format)
-
-
-class QuantizedLayerNorm(nn.LayerNorm):
+class QuantizedLayerNorm(_Quantizing, nn.LayerNorm):
     """`torch.nn.LayerNorm` over the last axis, which gives its result in MXFP8 or FP8."""
-
-    def __init__(self, width: int, *args: Any, format: str = "mxfp8", **options: Any) -> None:
-        super().__init__([width], *args, **options)
-        check_choice("format", format, _FORMATS)
-        self.format = format
-
-    def forward(self, x: Tensor) -> Quantized:
-        return _quantized(self, x, self.format)
 
 
 def _linear(g: Context, x: Value, weight: Value, bias: Value | None) -> Value:
@@ -163,7 +154,7 @@ def _norm_linear_for_any_rows(g: Context, *args: Any) -> Value:
     is_plain = precision in (None, "fp32") and g.device.type == "cpu" and weight.is_input
     if isinstance(rows, int) or not is_plain:
         return _norm_linear(g, *args)
-    many = rows * exceeds(rows, _FEW_ROWS)
+    many = rows * exceeds(rows, FEW_ROWS)
     by_product = _norm_linear(g, x.slice(0, 0, many), *norm, weight, bias, precision)
     columns = _norm(g, x.slice(0, 0, rows - many), *norm).with_axes(2, 0, 1)
     sums = weight.to(x.dtype).wide().op("matmul", columns.wide()).with_axes(2, 1)

@@ -7,7 +7,7 @@ import torch
 
 from ..builder import UnsupportedError, Value, product
 from .creation import convert
-from .products import times
+from .products import in_streams, times
 from .table import Context, lowers
 from .weights import Weights, group_for, packed, turned, weights_of
 
@@ -21,8 +21,14 @@ _MIDDLE = 8
 def integer_product(g: Context, a: Value, b: Value) -> Value:
     if not g.swaps_last_axes(b) or g.tensor_of(b) is not None:
         return a.to(torch.int32).op("matmul", b.to(torch.int32))
-    # A left operand is packed along its rows, which is how these weights lie.
-    return turned(turned(b).to(torch.int32).op("matmul", turned(a).to(torch.int32)))
+
+    def multiply(rows: Value) -> Value:
+        # A left operand is packed along its rows, which is how these weights lie.
+        return rows.to(torch.int32).op("matmul", turned(a).to(torch.int32))
+
+    if a.shape[0] == 1:
+        return turned(in_streams(Weights(turned(b), lies_in_rows=True), multiply))
+    return turned(multiply(turned(b)))
 
 
 def _in_float32(g: Context, a: Value, codes: Value) -> Value:
@@ -69,26 +75,30 @@ def scaled_product_by_recipe(g: Context, a: Value, b: Value, *args: Any) -> Valu
 
 
 class _Panels(NamedTuple):
-    """A run of output channels in PyTorch's int4 packing, whose bytes are [count, k, width / 2]."""
+    """Output channels in PyTorch's int4 packing, whose bytes are [number, k, width / 2]."""
 
     first: int
-    count: int
+    number: int
     width: int
     # Whether byte j has channels j and j + width / 2. Otherwise it has 2j and 2j + 1.
     is_in_halves: bool
 
+    @property
+    def channels(self) -> int:
+        return self.number * self.width
+
     def of(self, x: Value, axis: int) -> Value:
-        """Its part of an axis of channels, as the axes [count, nibble, byte]."""
-        x = x.slice(axis, self.first, self.count * self.width)
+        """Its part of an axis of channels, as the axes [number, nibble, byte]."""
+        x = x.slice(axis, self.first, self.channels)
         if self.is_in_halves:
-            return x.with_axes(axis, 1, self.count, 2, self.width // 2)
-        x = x.with_axes(axis, 1, self.count, self.width // 2, 2)
+            return x.with_axes(axis, 1, self.number, 2, self.width // 2)
+        x = x.with_axes(axis, 1, self.number, self.width // 2, 2)
         return x.permute([*range(axis + 1), axis + 2, axis + 1, *range(axis + 3, x.rank)])
 
     def in_order(self, y: Value) -> Value:
-        """From [rows, count, nibble, byte] to [rows, channels]."""
+        """From [rows, number, nibble, byte] to [rows, channels]."""
         y = y if self.is_in_halves else y.permute([0, 1, 3, 2])
-        return y.with_axes(1, 3, self.count * self.width)
+        return y.with_axes(1, 3, self.channels)
 
 
 @cache
@@ -106,7 +116,7 @@ def _panels(channels: int) -> list[_Panels]:
     width, is_in_halves = _whole_panel()
     count, rest = divmod(channels, width)
     both = _Panels(0, count, width, is_in_halves), _Panels(count * width, 1, rest, False)
-    return [panels for panels in both if panels.count and panels.width]
+    return [panels for panels in both if panels.channels]
 
 
 @lowers("_weight_int4pack_mm_for_cpu")
@@ -132,8 +142,8 @@ def _repacked(g: Context, stored: torch.Tensor, parameters: torch.Tensor) -> Val
     depth = 2 * stored.shape[1]
     rows = []
     for panels in _panels(len(stored)):
-        pairs = stored[panels.first :][: panels.count * panels.width]
-        pairs = pairs.reshape(panels.count, depth, panels.width // 2).mT
+        pairs = stored[panels.first :][: panels.channels]
+        pairs = pairs.reshape(panels.number, depth, panels.width // 2).mT
         codes = torch.stack([pairs & 15, pairs >> 4], 1 if panels.is_in_halves else 2)
         rows.append(codes.reshape(-1, depth))
     scale, zero = parameters.float().permute(2, 1, 0)
@@ -143,10 +153,10 @@ def _repacked(g: Context, stored: torch.Tensor, parameters: torch.Tensor) -> Val
 def _times_panels(
     g: Context, x: Value, stored: Value, group: int, parameters: Value, panels: _Panels
 ) -> Value:
-    """The tensors of weights in here have the axes [count, groups, entries, nibble, byte]."""
+    """The tensors of weights in here have the axes [number, groups, entries, nibble, byte]."""
     groups = parameters.shape[0]
-    pairs = stored.slice(0, panels.first, panels.count * panels.width)
-    pairs = pairs.reshape(panels.count, groups, group, 1, panels.width // 2)
+    pairs = stored.slice(0, panels.first, panels.channels)
+    pairs = pairs.reshape(panels.number, groups, group, 1, panels.width // 2)
     nibbles = [nibble.to(torch.float32) - _MIDDLE for nibble in (pairs & 15, pairs / 16)]
     both = panels.of(parameters, 1).permute([1, 0, 4, 2, 3]).wide()
     scale = both.slice(2, 0, 1)
@@ -159,6 +169,6 @@ def _times_panels(
         y = (sums * scale + zero * entries.reduce("sum", [1])).reduce("sum", [1])
     else:
         weights = g.add("concat", *nibbles, axis=3) * scale + zero
-        weights = weights.permute([1, 2, 0, 3, 4]).reshape(x.shape[1], panels.count * panels.width)
+        weights = weights.permute([1, 2, 0, 3, 4]).reshape(x.shape[1], panels.channels)
         y = x.op("matmul", weights)
-    return panels.in_order(y.reshape(x.shape[0], panels.count, 2, panels.width // 2))
+    return panels.in_order(y.reshape(x.shape[0], panels.number, 2, panels.width // 2))

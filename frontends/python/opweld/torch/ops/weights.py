@@ -5,6 +5,7 @@ views. Constant weights in that form are put in one of the IR's formats, which t
 Weights that are inputs are read as they lie, and decoded inside the product's kernel.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -45,19 +46,22 @@ class Weights(NamedTuple):
     # What the rows are decoded from, where the compiler is free to store them.
     coded: _Coded | None = None
 
-    def picked(self, group: Value) -> "Weights":
-        """The matrices that `group` names. Codes are gathered first, so only those are decoded."""
+    def part(self, select: Callable[[Value], Value]) -> "Weights":
+        """What `select` takes along the first axis. It takes codes, so only those are decoded."""
 
-        def pick(part: Value) -> Value:
-            return part if part.shape[0] == 1 else part.op("gather", group)
+        def of_parameter(x: Value | None) -> Value | None:
+            return x if x is None or x.shape[0] == 1 else select(x)
 
-        scale = None if self.scale is None else pick(self.scale)
+        scale = of_parameter(self.scale)
         if self.coded is None:
-            return Weights(self.rows.op("gather", group), self.lies_in_rows, scale)
-        codes, *parameters, dtype = self.coded
-        zero, factor = (None if part is None else pick(part) for part in parameters)
-        coded = _Coded(codes.op("gather", group), zero, factor, dtype)
+            return Weights(select(self.rows), self.lies_in_rows, scale)
+        codes, zero, factor, dtype = self.coded
+        coded = _Coded(select(codes), of_parameter(zero), of_parameter(factor), dtype)
         return Weights(_decoded(coded), self.lies_in_rows, scale)
+
+    def picked(self, group: Value) -> "Weights":
+        """The matrices of the batch that `group` names."""
+        return self.part(lambda x: x.op("gather", group))
 
 
 def turned(x: Value) -> Value:
@@ -71,13 +75,17 @@ def weights_of(g: Context, operand: Value) -> Weights:
     coded = _coded(g, operand)
     if coded is None:
         return Weights(turned(operand), _is_turned(g, operand))
-    parts = [part for part in (coded.codes, coded.zero, coded.scale) if part is not None]
-    if any(g.tensor_of(part) is None for part in parts):
-        lies_in_rows = not _is_turned(g, _merged(coded.codes))
-        return Weights(_decoded(coded), lies_in_rows, coded=coded)
-    if coded.codes.dtype in _FP8_FORMATS:
-        return _constant_floats(g, coded)
-    return _constant_integers(g, coded)
+    codes = g.tensor_of(coded.codes)
+    parameters = [g.tensor_of(own) for own in (coded.zero, coded.scale) if own is not None]
+    if codes is None or codes.numel() == 0 or any(own is None for own in parameters):
+        return _as_it_lies(coded, in_rows=not _is_turned(g, _merged(coded.codes)))
+    if codes.dtype in _FP8_FORMATS:
+        return _constant_floats(g, coded, codes)
+    return _constant_integers(g, coded, codes)
+
+
+def _as_it_lies(coded: _Coded, *, in_rows: bool = True) -> Weights:
+    return Weights(_decoded(coded), in_rows, coded=coded)
 
 
 def group_for(entries: int, count: int) -> int | None:
@@ -114,12 +122,10 @@ def packed(
     return g.add("dequantize", *parts, format=name, group=group, len=depth, to=DTYPES[to])
 
 
-def _constant_integers(g: Context, coded: _Coded) -> Weights:
-    codes = g.tensor_of(coded.codes)
-    assert codes is not None, "the caller has checked"
+def _constant_integers(g: Context, coded: _Coded, codes: torch.Tensor) -> Weights:
     *outer, count, entries = codes.shape
-    if codes.numel() == 0 or group_for(entries, count) is None:
-        return Weights(_decoded(coded._replace(codes=_unfolded(g, codes))), lies_in_rows=True)
+    if group_for(entries, count) is None:
+        return _as_it_lies(coded._replace(codes=_unfolded(g, codes)))
 
     def by_group(parameter: Value | None, default: float) -> torch.Tensor:
         tensor = None if parameter is None else g.tensor_of(parameter)
@@ -138,15 +144,13 @@ def _constant_integers(g: Context, coded: _Coded) -> Weights:
     return Weights(packed(g, codes, scale, bias, coded.dtype), lies_in_rows=False)
 
 
-def _constant_floats(g: Context, coded: _Coded) -> Weights:
-    codes = g.tensor_of(coded.codes)
-    assert codes is not None, "the caller has checked"
+def _constant_floats(g: Context, coded: _Coded, codes: torch.Tensor) -> Weights:
     if coded.scale is None:
         return Weights(_unfolded(g, codes.flatten(-2)), lies_in_rows=False)
     # A scale can wait for the sum if it serves the whole of it, and nothing is rounded before.
     if codes.shape[-2] == 1 and coded.dtype == torch.float32:
         return Weights(_unfolded(g, codes.flatten(-2)), False, _merged(coded.scale).wide())
-    return Weights(_decoded(coded._replace(codes=_unfolded(g, codes))), lies_in_rows=True)
+    return _as_it_lies(coded._replace(codes=_unfolded(g, codes)))
 
 
 def _unfolded(g: Context, codes: torch.Tensor) -> Value:
@@ -157,8 +161,6 @@ def _unfolded(g: Context, codes: torch.Tensor) -> Value:
     rows = codes.flatten(-2)
     ones = torch.ones((*rows.shape[:-1], 1), dtype=torch.float32, device="cpu")
     zeros = torch.zeros_like(ones) if codes.dtype == torch.uint8 else None
-    if codes.numel() == 0:
-        return g.constant(codes)
     return packed(g, rows, ones, zeros, torch.float32).reshape(*codes.shape)
 
 
