@@ -1,6 +1,4 @@
-"""Grouped products, and the mixtures of experts that are made of them, against eager PyTorch."""
-
-import copy
+"""The ops of a mixture of experts against eager. `test_manual.py` trains a whole model."""
 
 import pytest
 import torch
@@ -50,25 +48,3 @@ def test_histograms():
 
     x = torch.randn(300)
     assert_close(compiled(counted)(x), counted(x))
-
-
-def test_a_hugging_face_mixture_of_experts_compiles_whole():
-    transformers = pytest.importorskip("transformers")
-    config = transformers.MixtralConfig(
-        vocab_size=32,
-        hidden_size=16,
-        intermediate_size=24,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        num_local_experts=4,
-    )
-    eager = transformers.MixtralForCausalLM(config)
-    model = copy.deepcopy(eager)
-    ours = torch.compile(model, backend="opweld", fullgraph=True, options={"fallback": False})
-    tokens = torch.randint(32, (2, 13))
-    results = []
-    for call in (ours, eager):
-        output = call(tokens, labels=tokens, use_cache=False)
-        results.append([output.logits, *torch.autograd.grad(output.loss, [*call.parameters()])])
-    assert_close(*results)

@@ -9,10 +9,13 @@ import onnx.reference
 import opweld
 import pytest
 import torch
+from opweld.torch import MixtureOfExperts
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn import functional
 from torch.testing import assert_close
 
 from compiling import command
+from test_distributed import Block
 
 ROOT = Path(__file__).resolve().parents[3]
 
@@ -45,7 +48,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_no_page_is_left_out():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    tested = {"README", "export", "fused-op", "python", "pytorch"}
+    tested = {"README", "export", "fused-op", "modules", "python", "pytorch"}
     assert {page.stem for page in pages if blocks(page)} == tested
 
 
@@ -73,15 +76,88 @@ def test_the_package():
     assert_close([names["y"], keys[:, :1], values[:, :1]], [v, k, v])
 
 
-@torch.no_grad()
+def under(page, heading):
+    """The Python of one section."""
+    section = (ROOT / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"^```python\n(.*?)^```", section, re.M | re.S)
+
+
+@pytest.mark.filterwarnings("ignore:.*[Pp]rofiler")
 def test_the_back_end():
-    compiling, importing = blocks("docs/pytorch.md")
     model, x = torch.nn.Linear(4, 3), torch.randn(2, 4)
-    for line in compiling.splitlines():
+
+    def result_of(heading):
         before = opweld.stats()["compiles"]
-        assert_close(after(line, model=model)["model"](x), model(x))
-        assert opweld.stats()["compiles"] == before + 1
-    assert_close(after(importing)["LayerNorm"](4)(x), functional.layer_norm(x, [4]))
+        names = after(*under("docs/pytorch.md", heading), model=model, x=x)
+        assert opweld.stats()["compiles"] > before
+        torch._dynamo.reset()
+        return names.get("y")
+
+    assert_close(result_of("Compile a model"), model(x))
+    assert_close(result_of("Run inference"), model(x))
+    assert_close(result_of("Find what was not compiled"), 2 * model(x))
+    assert Path("dump/fallbacks.txt").read_text() == ""
+    rounded = functional.linear(x.bfloat16().float(), model.weight.bfloat16().float(), model.bias)
+    assert_close(result_of("Trade precision for speed"), rounded)
+    loss = model(x).square().mean()
+    result_of("Train")
+    assert model(x).square().mean() < loss
+
+
+def test_quantised_weights():
+    pytest.importorskip("torchao")
+    model, x = torch.nn.Linear(4, 3), torch.randn(2, 4)
+    (block,) = under("docs/pytorch.md", "Run quantised weights")
+    assert_close(after(block, model=model, x=x)["y"], model(x))
+
+
+def test_several_processes(tmp_path, monkeypatch):
+    """Here there is one. `test_distributed.py` has two."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, x = torch.nn.Sequential(Block()), torch.randn(2, 16)
+    expected = model(x)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("dp", "tp"))
+        after(*under("docs/pytorch.md", "Use several processes"), model=model, mesh=mesh)
+        assert_close(model(x), expected)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_modules():
+    *calls, _ = blocks("docs/modules.md")
+    names = after("".join(calls))
+    x, norm, layer = names["x"], names["norm"], names["layer"]
+    for found, exact in (
+        (names["result"].dequantize(), functional.rms_norm(x, [512], eps=1e-6)),
+        (layer(x), layer.linear(layer.norm(x))),
+    ):
+        assert 0 < (found - exact).norm() < 0.05 * exact.norm()
+    assert all(own.weight.grad.any() for own in (norm, layer.linear, names["router"]))
+
+
+def test_a_mixture_of_experts():
+    """It compiles whole, and has eager's gradients. Then its experts are quantised."""
+    config = pytest.importorskip("transformers").MixtralConfig(
+        vocab_size=32,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        num_local_experts=4,
+    )
+    tokens = torch.randint(32, (2, 13))
+    (block,) = under("docs/pytorch.md", "Run a mixture of experts")
+    strict = block.replace("fullgraph=True", 'fullgraph=True, options={"fallback": False}')
+    model = after(strict, config=config, tokens=tokens)["model"]
+    eager = model(tokens, labels=tokens)
+    parameters = tuple(model.parameters())
+    assert_close([own.grad for own in parameters], torch.autograd.grad(eager.loss, parameters))
+
+    after(blocks("docs/modules.md")[-1], model=model, MixtureOfExperts=MixtureOfExperts)
+    assert 0 < (model(tokens).logits - eager.logits).norm() < 0.01 * eager.logits.norm()
 
 
 def test_shipping_a_model(monkeypatch):
