@@ -183,15 +183,21 @@ impl Engine {
 
     fn new(artifact: Artifact, threads: Option<NonZero<usize>>) -> Self {
         let signature = artifact.signature().clone();
-        let code =
-            Code::Compiled(Box::new(Compiled { artifact, threads, limit: Mutex::default(), modules: Mutex::default() }));
+        let code = Code::Compiled(Box::new(Compiled {
+            artifact,
+            threads,
+            limit: Mutex::default(),
+            modules: Mutex::default(),
+        }));
         Self { signature, code }
     }
 
     fn with_memory(&self) -> PyResult<&Compiled> {
         match &self.code {
             Code::Compiled(compiled) => Ok(compiled),
-            Code::Interpreted(..) => Err(error("the interpreter plans no memory; choose another backend")),
+            Code::Interpreted(..) => {
+                Err(error("the interpreter plans no memory; choose another backend"))
+            }
         }
     }
 

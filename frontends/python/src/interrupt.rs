@@ -72,7 +72,8 @@ pub(crate) fn cancellable<T: Send>(py: Python, work: impl FnOnce() -> T + Send) 
 
             let mut signals = Ok(());
             while signals.is_ok() && ended.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                signals = check_cancellations().and_then(|()| Python::attach(|py| py.check_signals()));
+                signals =
+                    check_cancellations().and_then(|()| Python::attach(|py| py.check_signals()));
             }
             cancellation.cancel();
             let result = worker.join();

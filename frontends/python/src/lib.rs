@@ -70,8 +70,8 @@ mod _native {
     use super::threads::borrow_threads;
     #[pymodule_export]
     use super::{
-        Cancelled, Error, NeedsValue, command, cuda_target, graph::Graph, is_faster, is_worth_saving,
-        size::Size,
+        Cancelled, Error, NeedsValue, command, cuda_target, graph::Graph, is_faster,
+        is_worth_saving, size::Size,
     };
     #[pymodule_export]
     use super::{in_flight::synchronize, interrupt::Cancellation, primal::Primal};

@@ -48,7 +48,7 @@ def folder(tmp_path, monkeypatch):
 
 def test_no_page_is_left_out():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    tested = {"README", "export", "fused-op", "modules", "python", "pytorch"}
+    tested = {"README", "export", "fused-op", "modules", "python", "pytorch", "language-models", "serving"}
     assert {page.stem for page in pages if blocks(page)} == tested
 
 
@@ -191,3 +191,36 @@ def test_writing_a_fused_op(monkeypatch):
     assert_close(names["with_opweld"](*inputs), eager(x * 0.5).tanh())
     assert "1 launch " in Path("dump/graph_0.explain.txt").read_text()
     run_commands("docs/fused-op.md", monkeypatch)
+
+
+def test_serving():
+    opweld.compile("model.onnx").save("model.owa")
+    ids, mask = np.array([[1, 0, 3]]), np.array([[1, 1, 0]])
+    names = after("".join(blocks("docs/serving.md")), ids=ids, mask=mask)
+    assert names["needed"] >= 8 * 512 * 2 * 4
+    assert_close(names["y"], names["module"](ids, mask))
+
+
+def test_a_language_model():
+    # Its next token is the sum of all so far, modulo 7.
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21]>
+        g (int64[b, s] input_ids, int64[b, all] attention_mask, int64[b, t] past)
+            => (float[b, s, 7] logits, int64[b, ?] present)
+        <int64 one = {1}, int64[1] ones = {1}, int64 seven = {7}, float[2] values = {0, 1}> {
+            present = Concat<axis=1>(past, input_ids)
+            before = ReduceSum(past, ones)
+            running = CumSum(input_ids, one)
+            sums = Add(before, running)
+            next = Mod(sums, seven)
+            logits = OneHot(next, seven, values)
+        }"""
+    )
+    Path("smollm2").mkdir()
+    onnx.save(model, "smollm2/model.onnx")
+    names = after("".join(blocks("docs/language-models.md")))
+    tokens = [504, 1296, 4314]
+    for _ in range(20):
+        tokens.append(sum(tokens) % 7)
+    assert names["text"] == tokens[3:]
+    assert [names["session"].length, names["other"].length] == [3, 0]
