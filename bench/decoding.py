@@ -87,7 +87,7 @@ def race(rounds: int) -> None:
 
     llama_cpp.prepare()
     genai = genai_model("smollm2-int4")
-    options = {"state": "auto", "last_position": "logits", "threads": THREADS}
+    options: dict[str, Any] = {"state": "auto", "last_position": "logits", "threads": THREADS}
     wide, narrow = (
         opweld.compile(path_of("smollm2-int4"), state_dtype=dtype, **options)
         for dtype in (None, "f16")
@@ -129,7 +129,7 @@ def perplexities() -> None:
     tokenizer = Tokenizer.from_file(str(smollm_folder() / "tokenizer.json"))
     ids = np.array([tokenizer.encode(" ".join(TEXT.read_text().split())).ids[:1024]])
     print("\n| Model | Options | Perplexity |\n| --- | --- | --: |")
-    for name, options in [
+    choices: list[tuple[str, dict[str, Any]]] = [
         ("smollm2-f32", {}),
         ("smollm2-f32", {"state_dtype": "f16"}),
         ("smollm2-f32", {"quantize": "int8"}),
@@ -138,9 +138,10 @@ def perplexities() -> None:
         ("smollm2-f32", {"quantize": "int4"}),
         ("smollm2-f32", {"quantize": "int4", "precision": ["matmul=int8"]}),
         ("smollm2-int4", {}),
-    ]:
+    ]
+    for name, options in choices:
         session = opweld.compile(path_of(name), state="auto", **options).session()
-        logits = np.float64(feed(session, ids)[0, :-1])
+        logits = feed(session, ids)[0, :-1].astype(np.float64)
         losses = np.logaddexp.reduce(logits, 1) - logits[np.arange(len(logits)), ids[0, 1:]]
         print(f"| {name} | {options or ''} | {np.exp(losses.mean()):.2f} |", flush=True)
 
@@ -157,7 +158,7 @@ def check_example() -> None:
     for _ in range(TOKENS):
         generator.generate_next_token()
     expected = tokenizer.decode(list(generator.get_sequence(0))[len(ids) :])
-    example = [ROOT / "examples/generate.py", folder, prompt, "--tokens", TOKENS]
+    example = [ROOT / "examples/generate_text.py", folder, prompt, "--tokens", TOKENS]
     found = common.output_of(sys.executable, *example)
     if found.strip() != expected.strip():
         sys.exit(f"expected GenAI's {expected!r}, but the example wrote {found!r}")

@@ -74,7 +74,7 @@ def quantised_resnet(path: Path) -> None:
     import torch
     from onnxruntime import quantization
 
-    class Images(quantization.CalibrationDataReader):  # type: ignore[misc]
+    class Images(quantization.CalibrationDataReader):
         def __init__(self) -> None:
             self.left: Iterator[Arrays] = iter({"x": noise(n, 3, 224, 224)} for n in (1, 2, 3))
 
@@ -196,7 +196,7 @@ def piper_phonemes() -> list[Arrays]:
 
 
 def kokoro_tokens() -> list[Arrays]:
-    voice = {"style": noise(1, 256) / 50, "speed": np.ones(1, np.float32)}
+    voice: Arrays = {"style": noise(1, 256) / 50, "speed": np.ones(1, np.float32)}
     return [{"input_ids": tokens(1, 170, 1, n), **voice} for n in (20, 7)]
 
 

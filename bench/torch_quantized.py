@@ -30,8 +30,8 @@ def milliseconds(layer: torch.nn.Module, x: torch.Tensor, freeze: bool) -> float
     return 1e3 * statistics.median(times)
 
 
-@torch.no_grad()
 def main() -> None:
+    torch.set_grad_enabled(False)
     print("| Outputs x inputs | Weights | ms | With `freeze`, ms |\n|---|---|--:|--:|")
     for outputs, inputs in SHAPES:
         floats = torch.nn.Linear(inputs, outputs)

@@ -178,12 +178,12 @@ impl Artifact {
 
     /// What a [`Session`](crate::Session) keeps of it.
     pub fn state(&self) -> Option<&State> {
-        self.manifest.state.as_ref()
+        self.manifest.state.as_deref()
     }
 
     /// With `None`, it is the plain step that its sessions run.
     pub fn with_state(mut self, state: Option<State>) -> Self {
-        self.manifest.state = state;
+        self.manifest.state = state.map(Box::new);
         self
     }
 

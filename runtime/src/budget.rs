@@ -28,11 +28,8 @@ impl Module {
         &self,
         shapes: &[&'s [usize]],
     ) -> impl ExactSizeIterator<Item = (DType, &'s [usize])> + Clone {
-        let dtype = |index| {
-            self.signature()
-                .inputs()
-                .get(index)
-                .map_or(DType::U8, |port: &crate::Port| port.ty.dtype)
+        let dtype = |index: usize| {
+            self.signature().inputs().get(index).map_or(DType::U8, |port| port.ty.dtype)
         };
         shapes.iter().enumerate().map(move |(index, &shape)| (dtype(index), shape))
     }

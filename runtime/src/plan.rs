@@ -26,7 +26,7 @@ pub struct Manifest {
     pub flow: Option<Flow>,
     /// If there is any, the rest is of one step of a session, whose ports include its buffers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub state: Option<State>,
+    pub state: Option<Box<State>>,
 }
 
 /// What a session keeps from call to call.

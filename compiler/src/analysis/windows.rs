@@ -3,6 +3,9 @@
 use itertools::Itertools;
 use opweld_ir::{DType, Graph, GraphError, Node, Op, Reduction, Size, Value};
 
+/// The most places whose terms a filter's gradient sums in registers, as a product does those of a k-block.
+pub(crate) const BAND_PLACES: i64 = 512;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Convolution,

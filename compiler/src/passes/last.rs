@@ -41,69 +41,97 @@ pub fn last_position(source: &Graph, output: &str) -> Result<Graph, GraphError> 
             "output `{output}` is {ty}, but a last position needs an axis of positions before the last one"
         )));
     };
-    let len = &ty.shape[axis];
+    let positions = Positions::wanted_for(source, output, root, axis);
+    positions.rebuilt(output, axis)
+}
 
-    let mut wanted = vec![Wanted::Nothing; source.values().len()];
-    wanted[root.index()] = Wanted::Last(axis);
-    for (_, value) in source.outputs().iter().filter(|(name, _)| name != output) {
-        wanted[value.index()] = Wanted::All;
-    }
-    let mut operands = vec![None; wanted.len()];
-    for value in source.values().rev() {
-        let node = source.node(value);
-        if let Wanted::Last(axis) = wanted[value.index()] {
-            operands[value.index()] = wanted_of_operands(source, node, axis, len);
-        }
-        for (position, arg) in node
-            .args
-            .iter()
-            .enumerate()
-            .filter(|_| wanted[value.index()] != Wanted::Nothing)
-            .collect_vec()
-        {
-            let own =
-                operands[value.index()].as_ref().map_or(Wanted::All, |all: &Vec<_>| all[position]);
-            let known = &mut wanted[arg.index()];
-            *known = if [Wanted::Nothing, own].contains(known) { own } else { Wanted::All };
-        }
-        // What binds a size is kept whole, whoever wants that size.
-        for binder in source.binders_of(&node.op) {
-            wanted[binder.index()] = Wanted::All;
-        }
-    }
+/// What the backward sweep has found, for each value.
+struct Positions<'g> {
+    source: &'g Graph,
+    /// The positions in a sequence.
+    len: &'g Size,
+    wanted: Vec<Wanted>,
+    /// If its last positions can be computed by themselves, what that takes of each operand.
+    operands: Vec<Option<Vec<Wanted>>>,
+}
 
-    let mut graph = Graph::new(source.name());
-    let mut new = Vec::new();
-    let last = |graph: &mut Graph, new: &[Value], value: Value, axis: usize| match operands
-        [value.index()]
-    {
-        Some(_) => Ok(new[value.index()]),
-        None => cut(graph, new[value.index()], axis, len),
-    };
-    for value in source.values() {
-        let node = source.node(value);
-        graph.label(&node.name);
-        graph.precision(node.precision);
-        let mut args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
-        new.push(match (wanted[value.index()], &operands[value.index()]) {
-            (Wanted::Nothing, _) if !node.op.is_given() => new[0],
-            (Wanted::Last(axis), Some(wishes)) => {
-                for (position, &wish) in wishes.iter().enumerate() {
-                    if let Wanted::Last(own) = wish {
-                        args[position] = last(&mut graph, &new, node.args[position], own)?;
-                    }
-                }
-                graph.add(narrowed(&node.op, axis, len), &args)?
+impl<'g> Positions<'g> {
+    fn wanted_for(source: &'g Graph, output: &str, root: Value, axis: usize) -> Self {
+        let len = &source.ty(root).shape[axis];
+        let mut wanted = vec![Wanted::Nothing; source.values().len()];
+        wanted[root.index()] = Wanted::Last(axis);
+        for (_, value) in source.outputs().iter().filter(|(name, _)| name != output) {
+            wanted[value.index()] = Wanted::All;
+        }
+        let mut operands = vec![None; wanted.len()];
+        for value in source.values().rev() {
+            let node = source.node(value);
+            // What binds a size is kept whole, whoever wants that size.
+            for binder in source.binders_of(&node.op) {
+                wanted[binder.index()] = Wanted::All;
             }
-            _ => graph.copy(node, &args),
-        });
+            let wishes = match wanted[value.index()] {
+                Wanted::Nothing => continue,
+                Wanted::Last(axis) => wanted_of_operands(source, node, axis, len),
+                Wanted::All => None,
+            };
+            for (position, arg) in node.args.iter().enumerate() {
+                let wish = wishes.as_ref().map_or(Wanted::All, |wishes| wishes[position]);
+                let known = &mut wanted[arg.index()];
+                *known = if [Wanted::Nothing, wish].contains(known) { wish } else { Wanted::All };
+            }
+            operands[value.index()] = wishes;
+        }
+        Self { source, len, wanted, operands }
     }
-    for (name, value) in source.outputs() {
-        let value =
-            if name == output { last(&mut graph, &new, root, axis)? } else { new[value.index()] };
-        graph.output(name, value);
+
+    fn rebuilt(&self, output: &str, axis: usize) -> Result<Graph, GraphError> {
+        let Self { source, len, wanted, operands } = self;
+        let mut graph = Graph::new(source.name());
+        let mut new = Vec::new();
+        for value in source.values() {
+            let node = source.node(value);
+            graph.label(&node.name);
+            graph.precision(node.precision);
+            let mut args = node.args.iter().map(|arg| new[arg.index()]).collect_vec();
+            new.push(match (wanted[value.index()], &operands[value.index()]) {
+                // Nothing will read it, so any value can hold its place.
+                (Wanted::Nothing, _) if !node.op.is_given() => new[0],
+                (Wanted::Last(axis), Some(wishes)) => {
+                    for (position, &wish) in wishes.iter().enumerate() {
+                        if let Wanted::Last(own) = wish {
+                            args[position] =
+                                self.last(&mut graph, node.args[position], args[position], own)?;
+                        }
+                    }
+                    graph.add(narrowed(&node.op, axis, len), &args)?
+                }
+                _ => graph.copy(node, &args),
+            });
+        }
+        for (name, value) in source.outputs() {
+            let copy = new[value.index()];
+            let result =
+                if name == output { self.last(&mut graph, *value, copy, axis)? } else { copy };
+            graph.output(name, result);
+        }
+        Ok(graph)
     }
-    Ok(graph)
+
+    /// The last positions of `value`, whose `copy` may have only those already.
+    fn last(
+        &self,
+        graph: &mut Graph,
+        value: Value,
+        copy: Value,
+        axis: usize,
+    ) -> Result<Value, GraphError> {
+        if self.operands[value.index()].is_some() {
+            Ok(copy)
+        } else {
+            cut(graph, copy, axis, self.len)
+        }
+    }
 }
 
 /// `None` if the op mixes positions, or is not known to keep them apart.

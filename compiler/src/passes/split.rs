@@ -69,12 +69,11 @@ pub(crate) fn split_sums(source: &Graph, machine: &Machine) -> Result<Graph> {
             return Ok(splitter.0.copy(node, args));
         };
         let is_second_stage = rows.count() == 1 && counts.contains(&rows.elements());
+        let is_small = is_second_stage && !machine.is_gpu() && rows.run.as_constant().is_none();
+        let stands_alone = !is_second_stage && !statistics.contains(&rows);
         let cut = match kind {
-            _ if is_second_stage && !machine.is_gpu() && rows.run.as_constant().is_none() => None,
-            Reduction::Sum | Reduction::Mean => cut(&rows, &statistics, machine),
-            Reduction::Min | Reduction::Max
-                if node.ty.dtype.is_float() && !is_second_stage && !statistics.contains(&rows) =>
-            {
+            Reduction::Sum | Reduction::Mean if !is_small => cut(&rows, &statistics, machine),
+            Reduction::Min | Reduction::Max if stands_alone && node.ty.dtype.is_float() => {
                 plain_cut(&rows, machine)
             }
             _ => None,

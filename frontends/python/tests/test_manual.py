@@ -48,7 +48,16 @@ def folder(tmp_path, monkeypatch):
 
 def test_no_page_is_left_out():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    tested = {"README", "export", "fused-op", "modules", "python", "pytorch", "language-models", "serving"}
+    tested = {
+        "README",
+        "export",
+        "fused-op",
+        "modules",
+        "python",
+        "pytorch",
+        "language-models",
+        "serving",
+    }
     assert {page.stem for page in pages if blocks(page)} == tested
 
 

@@ -9,6 +9,7 @@ import opweld
 import pytest
 import torch
 from onnx.reference import ReferenceEvaluator
+
 from test_onnx_runtime import f32, i32, i64, model_of
 
 GROUPED = model_of(

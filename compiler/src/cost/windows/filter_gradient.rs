@@ -4,15 +4,13 @@ use opweld_ir::DType;
 
 use super::{BAND_OVERLAP, Method, Plan, Pricing, RUN, SUMS_IN_FLIGHT, is_at_most, number};
 use crate::analysis::access::Load;
-use crate::analysis::windows::Windows;
+use crate::analysis::windows::{BAND_PLACES, Windows};
 use crate::cost::Arithmetic;
 use crate::cost::loads::GATHER;
 use crate::cost::product::{BLOCK_ROWS, COPY, packings};
 
 /// Starting a register tile on another line takes about as long as so many places do.
 const LINE_START: f64 = 0.5;
-/// The most places that the direct method sums in registers.
-const BAND_PLACES: f64 = 512.0;
 /// Its sums are cleared, read back, turned and stored, which takes as long as so many copies.
 const MERGING: f64 = 6.0;
 
@@ -50,7 +48,7 @@ impl Pricing<'_> {
         let dy = self.count * self.vectors(self.outputs) * COPY;
         // Each band adds to all the sums, and the second launch goes over those of each part.
         let sums = self.taps * self.channels * self.vectors(self.outputs) * COPY;
-        let adding = sums * ((self.count / BAND_PLACES).ceil() + MERGING / self.images);
+        let adding = sums * ((self.count / BAND_PLACES as f64).ceil() + MERGING / self.images);
         let rest = fmas + self.groups * (band + dy + adding);
         let arithmetic = Arithmetic { products: 0.0, rest };
         Some(Plan { method: Method::Direct, arithmetic, demand: [BAND_OVERLAP, 1.0] })

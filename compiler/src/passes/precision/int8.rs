@@ -1,7 +1,8 @@
 //! The roundings of the `int8` policy that have one scale for a whole channel or image.
 
-use crate::passes::integers::repeated;
 use opweld_ir::{Binary, DType, Format, Formula, Graph, GraphError, Op, Reduction, Unary, Value};
+
+use crate::passes::integers::repeated;
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
 

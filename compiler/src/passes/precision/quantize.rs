@@ -1,5 +1,7 @@
 //! Stores a model's constant weights in a narrower format.
 
+use std::collections::hash_map::Entry;
+
 use opweld_ir::{Binary, DType, Format, Graph, GraphError, Op, Part, Precision, ScaleRule, Value};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -94,11 +96,12 @@ pub(super) fn quantize_weights(source: Graph, plan: &PrecisionPlan) -> Result<Gr
         if let Some((position, axis)) =
             weights.filter(|&(position, axis)| is_worth_it(graph, args[position], axis))
         {
-            let key = (args[position], axis);
-            if !done.contains_key(&key) {
-                done.insert(key, through(graph, args[position], axis, format)?);
-            }
-            args[position] = done[&key];
+            args[position] = match done.entry((args[position], axis)) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(place) => {
+                    *place.insert(through(graph, args[position], axis, format)?)
+                }
+            };
         }
         Ok(graph.copy(node, &args))
     })

@@ -115,8 +115,8 @@ impl<'a> Few<'a> {
         let zero = cx.b.index(0);
         let (first, end) = cx.tiles();
         cx.b.repeat(first, end, 1, |part| {
-            let head = &cx
-                .unflatten(&cx.uniform(part.floor_div(parts), &self.heads), attention.batch_shape);
+            let number = cx.uniform(part.floor_div(parts), &self.heads);
+            let head = &cx.unflatten(&number, attention.batch_shape);
             let len = keys.ceil_div(parts).ceil_div(cx.lanes as i64) * cx.lanes as i64;
             let key = (part.floor_mod(parts) * len).min(keys);
             let seen = attention.end_in_part(cx, head, (key, (key + len).min(keys))) - key;
@@ -138,9 +138,8 @@ impl<'a> Few<'a> {
                         sums.at(column).store(scratch.sums.row(query).at(column).load(cx.lanes))
                     });
                     figures.at(PEAK).store(scratch.peaks.at(query).load(1));
-                    figures
-                        .at(TOTAL)
-                        .store(scratch.totals.row(query).load(cx.lanes).fold_lanes(|a, b| a + b));
+                    let totals = scratch.totals.row(query).load(cx.lanes);
+                    figures.at(TOTAL).store(totals.fold_lanes(|a, b| a + b));
                 });
             });
         });
@@ -192,16 +191,13 @@ impl<'a> Few<'a> {
                     let factors = scratch.queries.row(query).at(step.first).load(cx.lanes);
                     for (lane, sum) in (0_i64..).zip(&sums) {
                         let place = (group + lane).min(tile.keys - 1);
-                        let more = factors
-                            .mul_add(self.entries(cx, tile, args[1], place, &step), sum.get());
+                        let entries = self.entries(cx, tile, args[1], place, &step);
+                        let more = factors.mul_add(entries, sum.get());
                         sum.set(step.tail.map_or(more, |tail| tail.select(more, sum.get())));
                     }
                 });
-                scratch
-                    .scores
-                    .row(query)
-                    .at(group)
-                    .store(sums_of_lanes(sums.iter().map(|sum| sum.get()).collect()));
+                let scores = sums_of_lanes(sums.iter().map(|sum| sum.get()).collect());
+                scratch.scores.row(query).at(group).store(scores);
             });
         });
     }

@@ -40,25 +40,28 @@ impl Attention<'_> {
         self.greatest_end(cx, (zero, cx.size(self.queries)), part.1, |query| {
             let end = cx.b.variable(self.last_shown(cx, head, query, part));
             cx.b.when(end.get().eq(0) & cx.size(self.keys).gt(0), || {
-                // The first key is nearly always shown, which spares the search.
-                cx.b.when(
-                    !self.is_shown(cx, head, query, cx.uniform(zero, self.keys), None).lane(0),
-                    || {
-                        let visible = if self.causal {
-                            cx.size(self.keys).min(query + 1)
-                        } else {
-                            cx.size(self.keys)
-                        };
-                        end.set(
-                            self.last_shown(cx, head, query, (zero, visible))
-                                .gt(0)
-                                .select(zero, part.1),
-                        );
-                    },
-                );
+                self.when_none_is_shown(cx, head, query, || end.set(part.1));
             });
             end.get()
         })
+    }
+
+    /// There must be a key.
+    fn when_none_is_shown<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        head: &[Size],
+        query: Val<'b>,
+        then: impl FnOnce(),
+    ) {
+        let zero = cx.b.index(0);
+        // The first key is nearly always shown, which spares the search.
+        let shows_first = self.is_shown(cx, head, query, cx.uniform(zero, self.keys), None).lane(0);
+        cx.b.when(!shows_first, || {
+            let keys = cx.size(self.keys);
+            let visible = if self.causal { keys.min(query + 1) } else { keys };
+            cx.b.when(self.last_shown(cx, head, query, (zero, visible)).eq(0), then);
+        });
     }
 
     /// Without a mask it is `all`.
@@ -99,11 +102,8 @@ impl Attention<'_> {
                     let is_shown = self.is_shown(cx, head, query, step.index, step.tail);
                     let count = cx.b.lane_numbers(Scalar::I32, cx.lanes)
                         + (step.first - start + 1).to(Scalar::I32);
-                    counts.set(
-                        step.tail
-                            .map_or(is_shown, |tail| tail & is_shown)
-                            .select(count, counts.get()),
-                    );
+                    let is_shown = step.tail.map_or(is_shown, |tail| tail & is_shown);
+                    counts.set(is_shown.select(count, counts.get()));
                 });
                 let count = counts.get().fold_lanes(Val::max).to(Scalar::I64);
                 end.set(count.gt(0).select(start + count, 0));

@@ -21,6 +21,7 @@ use opweld_ir::kernel::{Pointer, Scalar, Val};
 
 use super::band::Band;
 use super::{Direct, ceil_div};
+use crate::analysis::windows::BAND_PLACES;
 use crate::schedule::cpu::axis::{each_place, known};
 use crate::schedule::cpu::pack::Matrix;
 use crate::schedule::cpu::tile::{Run, Tile};
@@ -29,8 +30,6 @@ use crate::schedule::emit::index::{Range, Spread};
 use crate::schedule::emit::scalar;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Task};
 
-/// The most places in a band, whose terms are summed in registers as those of a k-block are.
-const BAND_PLACES: i64 = 512;
 /// The tiles of work that there are to be, for a large machine.
 const WANTED_TILES: i64 = 64;
 /// A part has so many places or more, so that adding up the parts is a few percent of the work.

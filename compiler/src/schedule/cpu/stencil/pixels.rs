@@ -27,6 +27,9 @@ const ABREAST: i64 = 7;
 /// The fewest lines in a band, since each band copies the lines that it shares with the next.
 const BAND: i64 = 7;
 
+/// Channels in eight cache lines, which still are read as a stream.
+const SMALL_IMAGE_BLOCK: i64 = 128;
+
 /// What a tile covers, and its memory, which has `pitch` channels at each place.
 struct Tile<'b> {
     image: Size,
@@ -59,6 +62,9 @@ impl Stencil<'_> {
             .floor_div(across.span(&strip).maximum(1) * down.reach() * 64)
             .maximum(2)
             * 16;
+        // An image of few bands is cut by its channels instead.
+        let is_small = height.as_constant().is_some_and(|height| height < 4 * BAND);
+        let most = if is_small { most.minimum(SMALL_IMAGE_BLOCK) } else { most };
         let block = (part(channels, &channels.ceil_div(most)).ceil_div(16) * 16)
             .minimum(channels.ceil_div(lanes).maximum(1) * lanes);
         let for_threads = (Size::symbol(THREADS) * 2).ceil_div((images * &strips).maximum(1));

@@ -64,7 +64,7 @@ pub(super) fn schedule(task: Task, frame: &Frame) -> Schedule {
         variants.add(1.into(), || across_band(task, frame, &shape, number));
         stages.extend(Schedule::from(variants).stages);
     }
-    Schedule { stages, panels: Some(PanelSource::Temporary(handed)), ..Variants::new().into() }
+    Schedule { stages, panels: Some(PanelSource::Temporary(handed)) }
 }
 
 /// The launch for one of the tensors that are quantised across the rows.

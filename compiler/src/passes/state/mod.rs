@@ -9,8 +9,7 @@
 //!
 //! The runtime then gives the scatter one buffer as its operand and its result.
 
-use std::fmt;
-use std::str::FromStr;
+mod pairing;
 
 use itertools::Itertools;
 use opweld_ir::{
@@ -20,46 +19,10 @@ use opweld_runtime::plan::{self, Growth, Keeping, Slot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::analysis::values::base;
+pub use pairing::State;
+use pairing::{paired_positions, refused};
 
 type Result<T = Value> = std::result::Result<T, GraphError>;
-
-/// What an input's name has where its output's name has the second. The first that gives a name is taken.
-const USUAL_NAMES: [(&str, &str); 10] = [
-    ("past_key_values", "present"),
-    ("past_key_values", "present_key_values"),
-    ("past", "present"),
-    ("_in", "_out"),
-    ("in_", "out_"),
-    ("old_", "new_"),
-    ("", "new_"),
-    ("", "next_"),
-    ("", "updated_"),
-    ("state", "stateN"),
-];
-
-/// Which output is the next call's input. It parses from `IN=OUT` or `auto`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum State {
-    /// Pairs `past_key_values.*` with `present.*`, and the like.
-    Auto,
-    Pair {
-        input: String,
-        output: String,
-    },
-}
-
-impl FromStr for State {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> std::result::Result<Self, Self::Err> {
-        match text.split_once('=') {
-            Some((input, output)) => Ok(Self::Pair { input: input.into(), output: output.into() }),
-            None if text == "auto" => Ok(Self::Auto),
-            None => Err("expected auto, or an input and an output such as past=present"),
-        }
-    }
-}
 
 /// A cache that grows along `axis`.
 struct Appended {
@@ -79,8 +42,16 @@ struct Pair {
     appended: Option<Appended>,
 }
 
-fn refused(message: impl fmt::Display) -> GraphError {
-    GraphError::Signature(format!("state: {message}"))
+impl Pair {
+    fn at(graph: &Graph, (input, output): (usize, usize)) -> Self {
+        Self {
+            input,
+            output,
+            past: graph.inputs()[input],
+            present: graph.outputs()[output].1,
+            appended: None,
+        }
+    }
 }
 
 /// The graph of one step of a session, and what the runtime has to know of it. Caches of f32 that grow are
@@ -90,7 +61,10 @@ pub(crate) fn with_state(
     wanted: &[State],
     narrow: Option<DType>,
 ) -> Result<(Graph, plan::State)> {
-    let mut pairs = pairs(source, wanted)?;
+    let mut pairs = paired_positions(source, wanted)?
+        .into_iter()
+        .map(|own| Pair::at(source, own))
+        .collect_vec();
     let source = &with_implied_sizes(source, &pairs);
     let mut capacities = Vec::new();
     // Between the parts of a flow a cache would be copied, capacity and all.
@@ -108,9 +82,8 @@ pub(crate) fn with_state(
     for (position, &input) in source.inputs().iter().enumerate() {
         let Node { name, ty, .. } = source.node(input);
         let mut ty = ty.clone();
-        if let Some(Appended { axis, capacity, .. }) =
-            growing(&pairs).find(|(pair, _)| pair.input == position).map(|own| own.1)
-        {
+        let grown = growing(&pairs).find(|(pair, _)| pair.input == position);
+        if let Some((_, Appended { axis, capacity, .. })) = grown {
             ty.shape[*axis] = capacity.clone();
             ty.dtype = narrow.filter(|_| ty.dtype == DType::F32).unwrap_or(ty.dtype);
         }
@@ -163,11 +136,8 @@ fn with_implied_sizes(graph: &Graph, pairs: &[Pair]) -> Graph {
     let is_given = |size: &Size| size.symbols().iter().all(|symbol| given.contains(symbol));
     let of_state: FxHashSet<_> = graph.symbols().filter(|symbol| !given.contains(symbol)).collect();
     let mut implied = FxHashMap::default();
-    for node in graph
-        .values()
-        .map(|value| graph.node(value))
-        .filter(|node| matches!(node.op, Op::Reshape { .. }))
-    {
+    for node in graph.values().map(|value| graph.node(value)) {
+        let Op::Reshape { .. } = node.op else { continue };
         let from = &graph.ty(node.args[0]).shape;
         let changed = from.iter().zip(&node.ty.shape).filter(|(a, b)| a != b).exactly_one();
         let Some((a, b)) = changed.ok().filter(|_| from.len() == node.ty.rank()) else { continue };
@@ -184,71 +154,6 @@ fn with_implied_sizes(graph: &Graph, pairs: &[Pair]) -> Graph {
 
 fn growing(pairs: &[Pair]) -> impl Iterator<Item = (&Pair, &Appended)> {
     pairs.iter().filter_map(|pair| Some((pair, pair.appended.as_ref()?)))
-}
-
-fn pairs(graph: &Graph, wanted: &[State]) -> Result<Vec<Pair>> {
-    let inputs = graph.inputs().iter().map(|&input| &*graph.node(input).name).collect_vec();
-    let outputs = graph.outputs().iter().map(|(name, _)| name.as_str()).collect_vec();
-    let find = |kind: &str, names: &[&str], name: &str| {
-        let hint = opweld_ir::suggestion(name, names.iter().copied());
-        names
-            .iter()
-            .position(|own| *own == name)
-            .ok_or_else(|| refused(format!("there is no {kind} `{name}`{hint}")))
-    };
-    let mut positions = Vec::new();
-    for state in wanted {
-        match state {
-            State::Pair { input, output } => {
-                positions.push((find("input", &inputs, input)?, find("output", &outputs, output)?))
-            }
-            State::Auto => positions.extend(
-                (0..)
-                    .zip(&inputs)
-                    .filter_map(|(position, name)| Some((position, usual_output(name, &outputs)?))),
-            ),
-        }
-    }
-    if positions.is_empty() {
-        return Err(refused(
-            "no input and output are named like `past_key_values.0.key` and `present.0.key`; name each pair as IN=OUT",
-        ));
-    }
-    let positions = positions.into_iter().unique().collect_vec();
-    let twice = positions
-        .iter()
-        .map(|own| inputs[own.0])
-        .duplicates()
-        .chain(positions.iter().map(|own| outputs[own.1]).duplicates());
-    if let Some(name) = twice.into_iter().next() {
-        return Err(refused(format!("`{name}` is in two pairs; keep one")));
-    }
-
-    let pair = |(input, output): (usize, usize)| {
-        let past = graph.inputs()[input];
-        let present = graph.outputs()[output].1;
-        let [from, to] = [present, past].map(|value| graph.ty(value));
-        let differ =
-            |(a, b): (&Size, &Size)| a != b && a.as_constant().and(b.as_constant()).is_some();
-        if (from.dtype, from.rank()) != (to.dtype, to.rank())
-            || from.shape.iter().zip(&to.shape).any(differ)
-        {
-            return Err(refused(format!(
-                "output `{}` is {from}, which input `{}` of {to} cannot take",
-                outputs[output], inputs[input]
-            )));
-        }
-        Ok(Pair { input, output, past, present, appended: None })
-    };
-    positions.into_iter().map(pair).collect()
-}
-
-fn usual_output(input: &str, outputs: &[&str]) -> Option<usize> {
-    let mut names = USUAL_NAMES
-        .iter()
-        .filter(|(own, _)| input.contains(own))
-        .map(|(own, other)| input.replacen(own, other, 1));
-    names.find_map(|name| outputs.iter().position(|own| *own == name))
 }
 
 /// The output is the input with entries after it, or spliced into it once it has been lengthened.
