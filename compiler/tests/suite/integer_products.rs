@@ -3,8 +3,8 @@
 
 use itertools::{Itertools, iproduct};
 use opweld::{
-    DType, Graph, Module, Options, Precision, PrecisionPlan, Stage, Target, Tensor, WeightFormat,
-    emit, interpret, rounded,
+    DType, Graph, Module, Options, Precision, PrecisionPlan, Target, Tensor, WeightFormat,
+    interpret, rounded,
 };
 
 use crate::harness::{artifact_bytes, compare, frozen, inputs, kinds, module, parse, with_gpu};
@@ -115,6 +115,8 @@ fn a_quantised_layer_is_one_launch_on_small_weights() {
 #[test]
 #[cfg(feature = "llvm")]
 fn each_target_takes_its_own_instruction() {
+    use opweld::{Stage, emit};
+
     let graph = with_weights(QDQ, &[1]);
     for (target, instruction) in [
         (Target::X86_64V4Vnni, "vpdpbusd"),
