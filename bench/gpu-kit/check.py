@@ -35,10 +35,12 @@ PHASES = [
         Stage("random", "check_graphs.py", 110),
         Stage("torch", "check_torch.py", 110),
         Stage("sanitizer", "check_graphs.py", 110),
+        Stage("hopper", "check_graphs.py", 110),
     ],
-    [Stage("race", "race_gpu.py", 130)],
-    [Stage("steps", "race_steps.py", 100)],
-    [Stage("cpu", "race_cpu.py", 130)],
+    [Stage("race", "race_gpu.py", 100)],
+    [Stage("hopper-race", "race_hopper.py", 100)],
+    [Stage("steps", "race_steps.py", 80)],
+    [Stage("cpu", "race_cpu.py", 80)],
 ]
 
 # The emulator is far slower than a GPU.

@@ -48,17 +48,17 @@ def check_random(graph: Path, target: str, options: tuple[str, ...]) -> None:
         raise AssertionError(failure)
 
 
-def gpu_target(settings: Settings) -> str:
-    if settings.rehearses:
-        return "cuda:sm_90"
-    import torch
-
-    major, minor = torch.cuda.get_device_capability()
-    return _native.cuda_target(10 * major + minor) or sys.exit("opweld serves no GPU this old")
+def check_on_hopper(settings: Settings, graph: Path) -> None:
+    if not settings.has_hopper():
+        raise SkippedError("only sm_90 runs code for sm_90a")
+    check_golden(graph, "cuda:sm_90a")
 
 
 def cases(settings: Settings) -> dict[str, Case]:
-    target = gpu_target(settings)
+    if settings.stage == "hopper":
+        graphs = sorted(HERE.glob("hopper/*.ow"))
+        return {graph.stem: partial(check_on_hopper, settings, graph) for graph in graphs}
+    target = _native.cuda_target(settings.capability()) or sys.exit("opweld serves no GPU this old")
     if settings.stage == "random":
         graphs = sorted(HERE.glob("random/*.ow"))[
             : REHEARSED_GRAPHS if settings.rehearses else None

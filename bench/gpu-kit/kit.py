@@ -44,6 +44,18 @@ class Settings:
         """PyTorch's, whose own CUDA runtime cannot run on the emulator."""
         return "cpu" if self.rehearses else "cuda"
 
+    def capability(self) -> int:
+        """The GPU's, times ten. The emulated one is an H100."""
+        if self.rehearses:
+            return 90
+        import torch
+
+        major, minor = torch.cuda.get_device_capability()
+        return 10 * major + minor
+
+    def has_hopper(self) -> bool:
+        return self.capability() == 90
+
 
 @dataclass(frozen=True)
 class Result:

@@ -17,6 +17,8 @@ ROUNDS = 7
 QUEUED_CALLS = 20
 
 Call = Callable[[], list[Tensor]]
+# Those of `torch.compile`.
+Options = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Workload:
 
     def inputs(self, device: str) -> list[Tensor]:
         torch.manual_seed(0)
-        inputs = [torch.randn(shape, dtype=self.dtype, device=device) for shape in self.shapes]
+        inputs = [torch.randn(shape, device=device).to(self.dtype) for shape in self.shapes]
         if self.indexes:
             inputs[0] = torch.randint(self.indexes, self.shapes[0], device=device)
         return [x.requires_grad_(self.trains and x.is_floating_point()) for x in inputs]
@@ -122,20 +124,22 @@ def seconds(call: Callable[[], object], settings: Settings) -> float:
     return (time.perf_counter() - start) / count
 
 
-def run(workload: Workload, settings: Settings) -> str:
+def run(workload: Workload, settings: Settings, contenders: dict[str, Options]) -> str:
+    """Each contender is opweld with other options, and the one of that name is compared."""
     torch.compiler.reset()
     inputs = workload.inputs(settings.device)
 
-    def compiled(backend: str) -> Call:
-        function = torch.compile(workload.function, backend=backend, dynamic=False)
+    def compiled(backend: str, options: Options | None = None) -> Call:
+        function = torch.compile(workload.function, backend=backend, dynamic=False, options=options)
         return workload.call(function, inputs)
 
-    ours = compiled("opweld")
     eager = workload.call(workload.function, inputs)
-    outputs = ours()
-    require_accuracy(outputs, eager(), workload.call(workload.function, [*map(widened, inputs)])())
-
-    calls: dict[str, Callable[[], object]] = {"opweld": ours, "eager": eager}
+    exact = workload.call(workload.function, [*map(widened, inputs)])()
+    calls: dict[str, Callable[[], object]] = {"eager": eager}
+    for name, options in contenders.items():
+        calls[name] = ours = compiled("opweld", options)
+        outputs = ours()
+        require_accuracy(outputs, eager(), exact)
     if not settings.is_quick:
         calls["Inductor"] = compiled("inductor")
     if workload.streams:
@@ -151,4 +155,4 @@ def run(workload: Workload, settings: Settings) -> str:
 if __name__ == "__main__":
     own = Settings.of_process()
     chosen = workloads(shrink=32 if own.rehearses else 1)
-    run_cases(own, {name: partial(run, workload, own) for name, workload in chosen.items()})
+    run_cases(own, {name: partial(run, case, own, {"opweld": {}}) for name, case in chosen.items()})

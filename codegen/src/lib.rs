@@ -70,8 +70,13 @@ pub enum Processor {
     X86_64V3,
     X86_64V4,
     Aarch64,
-    /// An NVIDIA GPU of this compute capability, times ten. Only LLVM serves it.
-    Cuda(u32),
+    /// An NVIDIA GPU. Only LLVM serves it.
+    Cuda {
+        /// Times ten.
+        capability: u32,
+        /// Whether it has the instructions that later GPUs lack, as sm_90a does.
+        is_specific: bool,
+    },
 }
 
 impl Processor {
@@ -79,7 +84,7 @@ impl Processor {
         match self {
             Self::X86_64V3 | Self::X86_64V4 => "x86_64-unknown-linux-gnu",
             Self::Aarch64 => "aarch64-unknown-linux-gnu",
-            Self::Cuda(_) => "nvptx64-nvidia-cuda",
+            Self::Cuda { .. } => "nvptx64-nvidia-cuda",
         }
     }
 
@@ -88,7 +93,7 @@ impl Processor {
         match self {
             Self::X86_64V3 => Some("x86-64-v3"),
             Self::X86_64V4 => Some("x86-64-v4"),
-            Self::Aarch64 | Self::Cuda(_) => None,
+            Self::Aarch64 | Self::Cuda { .. } => None,
         }
     }
 }
@@ -141,7 +146,7 @@ pub fn compile(
         let recipe = llvm::recipe(kernel, processor)?;
         store.get(&recipe).map_or_else(|| generate().inspect(|code| store.put(&recipe, code)), Ok)
     };
-    if let Processor::Cuda(_) = processor {
+    if let Processor::Cuda { .. } = processor {
         let modules = in_parallel(kernels, |kernel| {
             let text =
                 stored(kernel, &|| llvm::assembly(kernel, processor).map(String::into_bytes))?;

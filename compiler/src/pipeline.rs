@@ -17,6 +17,7 @@ use crate::passes::canonical::separate_outputs;
 use crate::passes::concat::split_long_concats;
 use crate::passes::control::{Part, outlined, parts, settled};
 use crate::passes::crop::crop_early;
+use crate::passes::depth_last::put_depth_last;
 use crate::passes::fold::fold;
 use crate::passes::gemv::sum_along_rows;
 use crate::passes::heads::group_heads;
@@ -76,6 +77,7 @@ pub(crate) fn lower_for(
         (fuses && has_bf16, "narrow", &narrow_operands),
         (fuses && !is_gpu, "narrow", &narrow_weights),
         (fuses, "narrow", &narrow_bytes),
+        (fuses && machine.has_warpgroups(), "depth last", &put_depth_last),
         (true, "split concats", &split_long_concats),
         (true, "separate outputs", &separate_outputs),
     ];

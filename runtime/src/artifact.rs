@@ -128,10 +128,11 @@ impl Artifact {
         };
         program.fallback.iter().all(|fallback| self.has_all_parts_of(&fallback.program))
             && self.blobs.get(program.code).is_some_and(|code| {
-                program
-                    .launches
-                    .iter()
-                    .all(|launch| launch.entry < code.len() && launch.buffers.iter().all(exists))
+                program.launches.iter().all(|launch| {
+                    launch.entry < code.len()
+                        && launch.buffers.iter().all(exists)
+                        && launch.tensor_maps.iter().all(|map| map.buffer < launch.buffers.len())
+                })
             })
     }
 

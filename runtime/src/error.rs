@@ -28,7 +28,7 @@ pub enum ArtifactError {
     #[non_exhaustive]
     Unsupported { targets: String, missing: String },
     #[error(
-        "expected a target (cpu, cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16, cpu:aarch64, cpu:aarch64-dotprod, or cuda:sm_80, sm_89, sm_90, sm_100 or sm_120), but found `{0}`"
+        "expected a target (cpu, cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16, cpu:aarch64, cpu:aarch64-dotprod, or cuda:sm_80, sm_89, sm_90, sm_90a, sm_100 or sm_120), but found `{0}`"
     )]
     UnknownTarget(String),
     #[error("cannot map the artifact's code as executable: {0}")]
@@ -61,6 +61,11 @@ pub enum GpuError {
     )]
     #[non_exhaustive]
     OldDevice { ordinal: usize, found: u32, needed: u32 },
+    #[error(
+        "cuda:{ordinal} is sm_{found}, but only sm_90 runs code for sm_90a; compile it for cuda:sm_90 too"
+    )]
+    #[non_exhaustive]
+    NotHopper { ordinal: usize, found: u32 },
     #[error(
         "cuda:{ordinal} has no room for {bytes} bytes; free some of its memory, or use smaller inputs or weights"
     )]

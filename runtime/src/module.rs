@@ -421,21 +421,19 @@ fn cpu_program(artifact: &Artifact) -> Result<usize, ArtifactError> {
     })
 }
 
-/// A GPU runs the PTX of its own generation and of all before it.
 fn gpu_program(artifact: &Artifact, ordinal: usize) -> Result<usize, ArtifactError> {
-    let needs = || {
-        artifact
-            .targets()
-            .zip(0..)
-            .filter_map(|(target, program)| Some((target.capability()?, program)))
-    };
-    let Some((needed, _)) = needs().min() else {
+    let Some(needed) = artifact.targets().filter_map(Target::capability).min() else {
         let targets = artifact.targets().join(" and ");
         return Err(ArtifactError::OtherDevice { targets, device: Device::Cuda(ordinal) });
     };
     let found = cuda::capability(ordinal).map_err(ArtifactError::Gpu)?;
-    let best = needs().filter(|&(needed, _)| needed <= found).max();
-    Ok(best.ok_or(ArtifactError::Gpu(GpuError::OldDevice { ordinal, found, needed }))?.1)
+    let mut runnable = Target::CUDA.iter().filter(|target| target.runs_on(found));
+    let best = runnable.find_map(|&best| artifact.targets().position(|target| target == best));
+    best.ok_or(ArtifactError::Gpu(if found < needed {
+        GpuError::OldDevice { ordinal, found, needed }
+    } else {
+        GpuError::NotHopper { ordinal, found }
+    }))
 }
 
 impl std::fmt::Debug for Module {

@@ -195,6 +195,26 @@ pub struct Launch {
     /// Whether it is reported as the launch before it, whose work it does for other sizes, or finishes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_variant: bool,
+    /// On a GPU, present if a block stays to take tile after tile: the blocks in a cluster. The launch
+    /// then has no more blocks than the GPU has multiprocessors.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub persistent_cluster: Option<u32>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tensor_maps: Vec<TensorMap>,
+}
+
+/// How a GPU's tensor memory accelerator is to see a buffer: as matrices, which it reads in swizzled
+/// boxes of one band by some lines. It holds the buffer's address, so it is made at each launch.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TensorMap {
+    /// A position in the launch's buffers.
+    pub buffer: usize,
+    pub element_bytes: u32,
+    /// The elements in a line, the lines in a matrix, and the places where a matrix may start.
+    pub extents: [Size; 3],
+    /// The bytes from one line to the next, and from one such place to the next.
+    pub strides: [Size; 2],
+    pub box_lines: u32,
 }
 
 /// An op that can fail a call, by the name of its node.

@@ -44,6 +44,9 @@ pub enum Target {
     /// Blackwell for desktops, such as the RTX 5090, and later.
     #[serde(rename = "cuda:sm_120")]
     Sm120,
+    /// Hopper alone, with its warpgroup products and its tensor memory accelerator.
+    #[serde(rename = "cuda:sm_90a")]
+    Sm90a,
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -68,7 +71,8 @@ impl Target {
     ];
 
     /// Every GPU target, the latest first. Compiling for them takes LLVM, but no GPU or toolkit.
-    pub const CUDA: &[Target] = &[Self::Sm120, Self::Sm100, Self::Sm90, Self::Sm89, Self::Sm80];
+    pub const CUDA: &[Target] =
+        &[Self::Sm120, Self::Sm100, Self::Sm90a, Self::Sm90, Self::Sm89, Self::Sm80];
 
     /// The fastest CPU target that this machine runs, or the plainest if it runs none.
     pub fn host() -> Self {
@@ -78,8 +82,16 @@ impl Target {
     /// Whether this machine's CPU, or else its first GPU, runs it.
     pub fn runs_here(self) -> bool {
         match self.capability() {
-            Some(needed) => cuda::capability(0).is_ok_and(|found| found >= needed),
+            Some(_) => cuda::capability(0).is_ok_and(|found| self.runs_on(found)),
             None => self.missing_features().is_empty(),
+        }
+    }
+
+    /// Whether a GPU of this compute capability, times ten, runs it.
+    pub fn runs_on(self, capability: u32) -> bool {
+        match self {
+            Self::Sm90a => capability == 90,
+            _ => self.capability().is_some_and(|needed| needed <= capability),
         }
     }
 
@@ -88,7 +100,7 @@ impl Target {
         match self {
             Self::Sm80 => Some(80),
             Self::Sm89 => Some(89),
-            Self::Sm90 => Some(90),
+            Self::Sm90 | Self::Sm90a => Some(90),
             Self::Sm100 => Some(100),
             Self::Sm120 => Some(120),
             _ => None,
@@ -164,6 +176,7 @@ impl fmt::Display for Target {
             Self::Sm80 => "cuda:sm_80",
             Self::Sm89 => "cuda:sm_89",
             Self::Sm90 => "cuda:sm_90",
+            Self::Sm90a => "cuda:sm_90a",
             Self::Sm100 => "cuda:sm_100",
             Self::Sm120 => "cuda:sm_120",
         })

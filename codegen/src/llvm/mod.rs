@@ -74,8 +74,11 @@ fn with_module<T>(
 
     // PTX 8.4 is the first with FP8 products, and Blackwell needs a later one.
     let (model, features, passes) = match processor {
-        Processor::Cuda(sm @ ..100) => (format!("sm_{sm}"), "+ptx84", nvptx::PASSES),
-        Processor::Cuda(sm) => (format!("sm_{sm}"), "+ptx87", nvptx::PASSES),
+        Processor::Cuda { capability, is_specific } => {
+            let suffix = if is_specific { "a" } else { "" };
+            let version = if capability < 100 { "+ptx84" } else { "+ptx87" };
+            (format!("sm_{capability}{suffix}"), version, nvptx::PASSES)
+        }
         _ => (processor.level().unwrap_or("generic").into(), "", PASSES),
     };
     let triple = TargetTriple::create(processor.triple());

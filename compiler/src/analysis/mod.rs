@@ -1,6 +1,7 @@
 //! Questions about a graph that passes, costs and schedules all ask. Nothing here changes one.
 
 pub(crate) mod access;
+pub(crate) mod copies;
 pub(crate) mod exact;
 pub(crate) mod rows;
 pub(crate) mod sites;

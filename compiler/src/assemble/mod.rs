@@ -105,6 +105,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
     let name = body.name().into();
     let kind = stage.skeleton.name().into();
     let checks = if stage.has_checks { checks(body) } else { Vec::new() };
+    let persistent = stage.kernel.block.filter(|_| stage.is_persistent);
     Launch {
         name,
         kind,
@@ -121,5 +122,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         only_copies: stage.skeleton == Skeleton::Copy,
         threads: stage.kernel.block.map(|block| block.threads as u32),
         is_variant: stage.is_variant,
+        persistent_cluster: persistent.map(|block| block.cluster as u32),
+        tensor_maps: stage.tensor_maps.clone(),
     }
 }

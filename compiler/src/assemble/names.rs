@@ -15,7 +15,9 @@ pub(super) fn name_sizes(program: &mut Program) {
     for launch in &mut program.launches {
         let sizes =
             [&mut launch.tiles, &mut launch.scratch, &mut launch.flops, &mut launch.traffic];
-        for size in sizes.into_iter().chain(&mut launch.cost) {
+        let maps = launch.tensor_maps.iter_mut();
+        let of_maps = maps.flat_map(|map| map.extents.iter_mut().chain(&mut map.strides));
+        for size in sizes.into_iter().chain(&mut launch.cost).chain(of_maps) {
             *size = names.size(size);
         }
     }

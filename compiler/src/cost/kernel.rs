@@ -11,6 +11,8 @@ use super::loads::AccessCost;
 use super::windows::{Method, Operands, Plan};
 use super::{Arithmetic, instructions, product, summing_flops};
 use crate::analysis::access::{Access, IndexMap};
+use crate::analysis::copies::has_few_rows;
+use crate::analysis::exact::is_decoded;
 use crate::analysis::rows::Rows;
 use crate::analysis::values::{behind, constant, widens_bytes};
 use crate::analysis::windows::{Kind, Windows};
@@ -189,9 +191,7 @@ impl OpCost {
         let count = node.ty.count().expected().max(1.0);
         let (arithmetic, operands) = match node.op {
             Op::Matmul => matmul(graph, node, machine),
-            Op::Attention { .. } | Op::AttentionGradient { .. } => {
-                attention(graph, node, &machine.rates)
-            }
+            Op::Attention { .. } | Op::AttentionGradient { .. } => attention(graph, node, machine),
             _ if let Some(windows) = Windows::of(graph, node) => {
                 sliding(graph, node, &windows, machine)
             }
@@ -243,16 +243,18 @@ fn matmul(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Eva
     let widening = node.ty.dtype.widened().bytes() as f64 / size_of::<f32>() as f64;
     let arithmetic = product::arithmetic(machine, [rows, depth, columns], unpacked) * widening;
     let rates = &machine.rates;
-    (
-        arithmetic,
-        vec![
-            packed(left, rows * depth * product::packings_of(rows, columns, rates), rates),
-            packed(right, entries, rates),
-        ],
-    )
+    let mut packings = [product::packings_of(rows, columns, rates), 1.0];
+    // Codes reach the tensor cores as they are.
+    let has_codes = node.args.iter().any(|&operand| is_decoded(graph, operand));
+    if machine.has_warpgroups() && !has_few_rows(node) && !has_codes {
+        packings = [columns, rows * depth * columns / entries.max(1.0)].map(product::stagings);
+    }
+    let left = packed(left, rows * depth * packings[0], rates);
+    (arithmetic, vec![left, packed(right, entries * packings[1], rates)])
 }
 
-fn attention(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Evaluated>) {
+fn attention(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Evaluated>) {
+    let rates = &machine.rates;
     let args = types(graph, node);
     // The gradient has one more matrix, and packs each both ways.
     let (count, packings) =
@@ -263,6 +265,11 @@ fn attention(graph: &Graph, node: &Node, rates: &Rates) -> (Arithmetic, Vec<Eval
     let mut operands =
         matrices.iter().map(|ty| packed(ty, packings * ty.count().expected(), rates)).collect_vec();
     let copied: f64 = operands.iter().map(|(evaluations, _)| evaluations).sum();
+    if machine.has_warpgroups() {
+        // The forward pass stages each query once. Every block stages the other matrices again.
+        let met = operands.iter_mut().skip(usize::from(count == 3));
+        met.for_each(|(evaluations, _)| *evaluations *= product::stagings(from_end(&node.ty, 2)));
+    }
     for mask in masks {
         operands.push((scores, Reading::Apart(Directions::in_order(mask))));
     }

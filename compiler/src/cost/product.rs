@@ -14,6 +14,11 @@ pub(super) const BLOCK_ROWS: f64 = 192.0;
 /// A left operand is packed, and its prologue run, once for about this many columns.
 const COLUMNS_PER_PACKING: f64 = 512.0;
 
+/// The side of a tile whose operands a producer warpgroup computes.
+const STAGED_SIDE: f64 = 128.0;
+/// That warpgroup is a third of its block, and alone hides little latency. This is not measured.
+const PRODUCER_SLOWDOWN: f64 = 3.0;
+
 /// The tile with clearly the least padding for `m` rows and `n` columns, as far as they are known.
 /// Padding columns are fetched as well as computed, so with few rows they count for more than rows.
 pub(crate) fn least_padded_tile(
@@ -76,6 +81,11 @@ pub(super) fn packings_of(rows: f64, columns: f64, rates: &Rates) -> f64 {
     } else {
         packings(columns)
     }
+}
+
+/// The same for an operand of a warpgroup's product, if the other has so many rows or columns.
+pub(super) fn stagings(others: f64) -> f64 {
+    (others / STAGED_SIDE).ceil().max(1.0) * PRODUCER_SLOWDOWN
 }
 
 /// Of `rows` by `depth` times `depth` by `columns`. `packed` entries of the right operand are not constants.

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use frame::{Band, BlockSum, Frame, Role};
 
-use crate::analysis::sites::{Site, operand_sites, own_site};
+use crate::analysis::sites::{Site, own_site};
 use crate::analysis::values::base;
 use crate::cost::Arithmetic;
 use crate::passes::canonical::deduplicated;
@@ -50,7 +50,7 @@ pub(crate) struct Group {
 
 /// The graph must be canonical. With `enabled` off, each op but a reshape gets a kernel.
 pub(crate) fn fuse(graph: Graph, machine: &Machine, enabled: bool) -> Fused {
-    let egraph = space::space(&graph, enabled);
+    let egraph = space::space(&graph, machine, enabled);
     let mut pricing = Pricing::new(&egraph, machine);
     let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
     let best_ns = pricing.total_ns(&mut selection);
@@ -61,10 +61,10 @@ pub(crate) fn fuse(graph: Graph, machine: &Machine, enabled: bool) -> Fused {
         for (class, value, site) in
             loads.into_iter().filter(|&(_, value, _)| !is_given(&graph, value))
         {
-            let reason = match operand_sites(&graph, base(&graph, value), &site) {
+            let reason = match egraph.analysis.obstacle(base(&graph, value), &site) {
                 _ if !enabled => "fusion is off".into(),
-                Err(reason) => reason.into(),
-                Ok(_) => {
+                Some(reason) => reason.into(),
+                None => {
                     let undo = selection.apply(&[(class, egraph[class].len() - 1)]);
                     let loss_ns = pricing.total_ns(&mut selection) - best_ns;
                     selection.apply(&undo);

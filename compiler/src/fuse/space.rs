@@ -5,10 +5,13 @@
 
 use egg::{Analysis, DidMerge, Id, Language};
 use opweld_ir::{Graph, Op, Value};
+use rustc_hash::FxHashSet;
 
+use crate::analysis::copies::to_be_copied;
 use crate::analysis::sites::{Site, hosts, operand_sites, own_site};
 use crate::analysis::values::further_results;
 use crate::search::{Proposal, Rule, saturate};
+use crate::target::Machine;
 
 pub(super) type EGraph = egg::EGraph<Way, Program>;
 
@@ -63,22 +66,33 @@ pub(super) struct Program {
     pub stored: Vec<Id>,
     pub further_results: Vec<Vec<Value>>,
     hosts: Vec<[Option<Site>; 2]>,
+    /// The values that products copy from memory.
+    copied: FxHashSet<Value>,
 }
 
 impl Default for Program {
     fn default() -> Self {
-        Self::of(&Graph::new(""))
+        Self::of(&Graph::new(""), FxHashSet::default())
     }
 }
 
 impl Program {
-    fn of(graph: &Graph) -> Self {
+    fn of(graph: &Graph, copied: FxHashSet<Value>) -> Self {
         Self {
             graph: graph.clone(),
             stored: Vec::new(),
             further_results: further_results(graph),
             hosts: hosts(graph),
+            copied,
         }
+    }
+
+    /// Why `value` cannot be computed at `site`, if it cannot.
+    pub fn obstacle(&self, value: Value, site: &Site) -> Option<&'static str> {
+        if *site == Site::Anywhere && self.copied.contains(&value) {
+            return Some("TMA copies it to the product, and can neither round nor transpose");
+        }
+        operand_sites(&self.graph, value, site).err()
     }
 }
 
@@ -101,7 +115,7 @@ const RULES: &[Rule<Way, Program, Offer>] =
 fn inline(egraph: &EGraph, class: Id) -> Vec<Offer> {
     match &egraph[class].nodes[..] {
         [Way { value, how: How::Load(site), .. }]
-            if operand_sites(&egraph.analysis.graph, *value, site).is_ok() =>
+            if egraph.analysis.obstacle(*value, site).is_none() =>
         {
             vec![(*value, How::Inline(site.clone()))]
         }
@@ -146,8 +160,9 @@ fn add(egraph: &mut EGraph, value: Value, how: How) -> Option<Id> {
 }
 
 /// With `fuse` off, each class has one node: the program with a kernel for each op.
-pub(super) fn space(graph: &Graph, fuse: bool) -> EGraph {
-    let mut egraph = EGraph::new(Program::of(graph));
+pub(super) fn space(graph: &Graph, machine: &Machine, fuse: bool) -> EGraph {
+    let copied = if machine.has_warpgroups() { to_be_copied(graph) } else { FxHashSet::default() };
+    let mut egraph = EGraph::new(Program::of(graph, copied));
     for value in graph.values() {
         let how = match graph.node(value).op {
             Op::Input(_) | Op::Constant(_) => How::Given,

@@ -108,8 +108,8 @@ fn the_extractor_finds_what_brute_force_does() {
         .cartesian_product(models)
     {
         let graph = graph(outputs, body);
-        let egraph = space::space(&graph, true);
         let machine = Machine { rates, ..Machine::of(Target::X86_64V4) };
+        let egraph = space::space(&graph, &machine, true);
         let mut pricing = Pricing::new(&egraph, &machine);
         let mut selection = extract(&mut pricing, moves::Classes::of(&egraph).start());
         let found = pricing.total_ns(&mut selection);
@@ -136,8 +136,9 @@ fn residual_layers(layers: usize) -> Graph {
 #[test]
 fn residuals_are_shared_and_the_space_grows_linearly() {
     assert_eq!(kernels(residual_layers(70), usual()).len(), 140);
+    let machine = Machine::of(Target::X86_64V4);
     let [small, large] =
-        [20, 80].map(|layers| space::space(&residual_layers(layers), true).total_size());
+        [20, 80].map(|layers| space::space(&residual_layers(layers), &machine, true).total_size());
     assert!(large <= 4 * small, "{small} nodes became {large}");
 }
 

@@ -10,6 +10,7 @@ mod lower;
 
 use opweld_ir::kernel::Kernel;
 use opweld_ir::{Graph, GraphError, Op, Size, Value};
+use opweld_runtime::plan::TensorMap;
 
 pub(crate) use cpu::Panels;
 pub(crate) use emit::checks::checks;
@@ -124,6 +125,9 @@ pub(crate) struct Stage {
     pub is_variant: bool,
     /// The operands that a result may lie on, as [`Launch`](opweld_runtime::plan::Launch) has them.
     pub overwritable: Vec<usize>,
+    /// Whether a GPU's block takes tile after tile, and how its TMA sees the operands.
+    pub is_persistent: bool,
+    pub tensor_maps: Vec<TensorMap>,
 }
 
 impl Stage {

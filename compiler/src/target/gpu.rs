@@ -9,6 +9,8 @@ use super::{Hardware, Machine, Rates, Speedup};
 pub(crate) struct Gpu {
     /// Times ten.
     pub capability: u32,
+    /// Whether it has Hopper's warpgroup products, and TMA to feed them.
+    pub has_warpgroups: bool,
 }
 
 /// An H100 without its tensor cores, at about three quarters of NVIDIA's peak rates. None is measured.
@@ -50,14 +52,25 @@ const CONVERTED_FP8: &[Speedup] = &[
     Speedup { precision: Precision::Fp8, products: 4.0, attention: 1.0 },
 ];
 
+/// `wgmma` has the whole peak, of which `mma.sync` has two thirds, and takes FP8 as it is. MXFP8 waits
+/// for the FMAs that apply its scales.
+const WARPGROUPS: &[Speedup] = &[
+    Speedup { precision: Precision::Tf32, products: 4.5, attention: 2.0 },
+    Speedup { precision: Precision::Bf32, products: 7.5, attention: 6.0 },
+    Speedup { precision: Precision::Mxfp8, products: 5.0, attention: 2.0 },
+    Speedup { precision: Precision::Fp8, products: 11.0, attention: 1.0 },
+];
+
 impl Gpu {
     pub(super) fn machine(self) -> Machine {
         let speedups = match self.capability {
+            _ if self.has_warpgroups => WARPGROUPS,
             80 => WITHOUT_FP8,
             90 | 100 => CONVERTED_FP8,
             _ => NATIVE_FP8,
         };
-        let processor = Processor::Cuda(self.capability);
+        let processor =
+            Processor::Cuda { capability: self.capability, is_specific: self.has_warpgroups };
         Machine {
             backend: Backend::Llvm,
             processor,

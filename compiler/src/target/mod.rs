@@ -60,13 +60,19 @@ impl Machine {
     /// As LLVM serves it.
     pub fn of(target: Target) -> Self {
         match target.capability() {
-            Some(capability) => Gpu { capability }.machine(),
+            Some(capability) => {
+                Gpu { capability, has_warpgroups: target == Target::Sm90a }.machine()
+            }
             None => cpu::machine(target),
         }
     }
 
     pub fn is_gpu(&self) -> bool {
         matches!(self.hardware, Hardware::Gpu(_))
+    }
+
+    pub fn has_warpgroups(&self) -> bool {
+        matches!(self.hardware, Hardware::Gpu(gpu) if gpu.has_warpgroups)
     }
 
     /// For the code that only a CPU reaches.

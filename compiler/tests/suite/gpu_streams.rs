@@ -157,6 +157,23 @@ fn a_bad_index_is_reported_once_with_the_bound_of_its_own_call() {
 }
 
 #[test]
+fn a_captured_call_keeps_its_own_tensor_maps() {
+    let text = "graph g(x: bf16[m, k], w: bf16[k, 64]) -> (y) { y = matmul(x, w) }";
+    let mut bench = Bench::new(text);
+    let artifact = compile(&parse(text), &Options::default().target(Target::Sm90a)).unwrap();
+    bench.module = Module::on(artifact, bench.module.device()).unwrap();
+    let (inputs, output, expected) = bench.call(&[70, 72]);
+    let replay = bench.capture(|| bench.enqueue(&inputs, &output).unwrap());
+
+    let (others, other_output, _) = bench.call(&[33, 136]);
+    bench.enqueue(&others, &other_output).unwrap();
+    bench.gpu.take_log();
+    replay();
+    assert!(bench.gpu.take_log().launches[0].executions("cp.async.bulk.tensor") > 0);
+    bench.assert_holds(&output, &expected);
+}
+
+#[test]
 fn a_captured_call_outlives_the_growth_of_the_arena() {
     let bench = Bench::new(LOOK_UP);
     let (inputs, output, expected) = bench.call(&[5, 7]);

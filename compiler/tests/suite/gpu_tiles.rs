@@ -20,13 +20,17 @@ pub struct Subject {
 
 impl Subject {
     pub fn new(graph: Graph, target: Target) -> Self {
-        let gpu = Gpu::new(target.capability().unwrap());
-        let artifact = compile(&graph, &Options::default().target(target)).unwrap();
+        Self::with(graph, &Options::default().target(target))
+    }
+
+    pub fn with(graph: Graph, options: &Options) -> Self {
+        let artifact = compile(&graph, options).unwrap();
+        let gpu = Gpu::new(artifact.targets().find_map(Target::capability).unwrap());
         Self { graph, module: Module::on(artifact, Device::Cuda(gpu.ordinal())).unwrap(), gpu }
     }
 
     /// `tolerance` is a share of each output's largest element. It gives the main launch.
-    fn check(&self, inputs: &[Tensor], tolerance: f64) -> Traffic {
+    pub fn check(&self, inputs: &[Tensor], tolerance: f64) -> Traffic {
         let inputs = &Vec::from_iter(inputs);
         let graph = &self.graph;
         let found = opweld_stand_in::call(&self.module, inputs)
@@ -48,9 +52,15 @@ impl Subject {
         main_launch(launches)
     }
 
-    /// On small powers of two, which every format holds and whose sums are exact in any order. A few
-    /// stand out, so that neighbouring blocks have different scales.
     fn check_product(&self, sizes: &[usize], tolerance: f64) -> Traffic {
+        let launch = self.check(&self.exact_inputs(sizes), tolerance);
+        assert_wraps(&launch, sizes);
+        launch
+    }
+
+    /// Small powers of two, which every format holds and whose sums are exact in any order. A few
+    /// stand out, so that neighbouring blocks have different scales.
+    pub fn exact_inputs(&self, sizes: &[usize]) -> Vec<Tensor> {
         let mut rng = fastrand::Rng::with_seed(7);
         let whole = |tensor: Tensor| {
             let entry =
@@ -58,10 +68,7 @@ impl Subject {
             let values = Vec::from_iter(tensor.to_f64().into_iter().map(entry));
             Tensor::from_f64(tensor.dtype(), tensor.shape(), &values).unwrap()
         };
-        let launch = self
-            .check(&Vec::from_iter(inputs(&self.graph, sizes).into_iter().map(whole)), tolerance);
-        assert_wraps(&launch, sizes);
-        launch
+        inputs(&self.graph, sizes).into_iter().map(whole).collect()
     }
 }
 
@@ -69,7 +76,9 @@ impl Subject {
 pub fn main_launch(launches: Vec<Traffic>) -> Traffic {
     launches
         .into_iter()
-        .max_by_key(|launch| (launch.executions("mma"), launch.total().shared_phases))
+        .max_by_key(|launch| {
+            (launch.executions("wgmma"), launch.executions("mma"), launch.total().shared_phases)
+        })
         .unwrap()
 }
 
@@ -79,11 +88,11 @@ fn assert_wraps(launch: &Traffic, sizes: &[usize]) {
     assert!(turns > STAGES, "the pipeline does not wrap at {sizes:?}");
 }
 
-fn product(dtype: &str, body: &str) -> Graph {
+pub fn product(dtype: &str, body: &str) -> Graph {
     parse(&format!("graph g{}", body.replace('T', dtype)))
 }
 
-const PLAIN: &str = "(x: T[m, k], w: T[k, n]) -> (y) { y = matmul(x, w) }";
+pub const PLAIN: &str = "(x: T[m, k], w: T[k, n]) -> (y) { y = matmul(x, w) }";
 
 /// A few rows, more, sizes that break every vector, and a sum that is cut into parts.
 const PRODUCTS: [[usize; 3]; 4] = [[5, 456, 264], [136, 456, 72], [67, 453, 131], [24, 2120, 72]];
@@ -152,7 +161,7 @@ fn products_under_each_policy() {
 }
 
 /// A unit in the last place.
-fn tolerance(dtype: DType) -> f64 {
+pub fn tolerance(dtype: DType) -> f64 {
     match dtype {
         DType::BF16 => 2f64.powi(-7),
         DType::F16 => 2f64.powi(-10),

@@ -29,6 +29,8 @@ mod gpu_tiles;
 mod gpu_traffic;
 mod gradients;
 mod harness;
+#[cfg(all(feature = "llvm", feature = "cuda"))]
+mod hopper;
 mod instructions;
 mod integer_products;
 mod integers;

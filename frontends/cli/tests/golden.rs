@@ -50,6 +50,9 @@ fn main() -> Result<ExitCode> {
     let variants = variants.chain(assembled.copied().map(Variant::Assembled));
     let contracting =
         graphs.iter().filter(|path| mentions(path, &["matmul(", "conv(", "attention("])).cloned();
+    // Only products differ there.
+    let on_hopper = Variant::Compiled { backend: Backend::Llvm, target: Target::Sm90a, fuse: true };
+    let on_hopper = iproduct!(contracting.clone().filter(|_| HAS_GPUS), [on_hopper]).collect_vec();
     let rounded = iproduct!(contracting, Precision::ALL[1..].iter().copied().map(Variant::Rounded))
         .collect_vec();
     // GPU targets differ only in what they have for FP8.
@@ -61,6 +64,7 @@ fn main() -> Result<ExitCode> {
     let trials = iproduct!(graphs, variants)
         .chain(rounded)
         .chain(narrow)
+        .chain(on_hopper)
         .map(|(path, variant)| trial(path, variant));
     let trials = trials
         .chain(emulation::loading::trials())

@@ -37,10 +37,11 @@ fn command(py: Python<'_>, arguments: Vec<OsString>) -> bool {
     py.detach(|| opweld_cli::run(arguments.into_iter()))
 }
 
-/// The latest target that a GPU of this compute capability, times ten, runs.
+/// The latest target that a GPU of this compute capability, times ten, runs. Until its kernels have
+/// passed on hardware, sm_90a has to be named.
 #[pyfunction]
 fn cuda_target(capability: u32) -> Option<String> {
-    let fits = |target: &&Target| target.capability() <= Some(capability);
+    let fits = |target: &&Target| target.runs_on(capability) && **target != Target::Sm90a;
     Target::CUDA.iter().find(fits).map(Target::to_string)
 }
 

@@ -4,15 +4,18 @@
 //! `FirstTile` is its number, and `Scratch` is the block's shared memory. Buffers are aligned to 16
 //! bytes, and a vector is moved in the widest pieces that its address is provably aligned to.
 
-use super::{Builder, Conversion, Instruction, Operand, Pointer, Scalar, Statement, Ty, Val};
+use super::{
+    Builder, Conversion, HopperEffect, HopperOp, Instruction, Operand, Pointer, Scalar, Statement,
+    Ty, Val,
+};
 
 /// The threads that run in step.
 pub const WARP: i64 = 32;
 
 pub(super) const BUFFER_ALIGNMENT: usize = 16;
 
-/// How a GPU kernel is launched. Its parameters are 64 bits each: the tile of the first block, the
-/// address of the fault word, the sizes, and the buffers.
+/// How a GPU kernel is launched. Its parameters are its tensor maps, if it has any, and then 64 bits
+/// each: the tile of the first block, the address of the fault word, the sizes, and the buffers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Block {
     /// The compute capability that it may count on, times ten.
@@ -21,6 +24,8 @@ pub struct Block {
     /// How many blocks must fit in a multiprocessor's registers at once.
     pub resident: usize,
     pub sizes: usize,
+    /// So many successive blocks run together, and can reach each other's shared memory.
+    pub cluster: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -46,11 +51,14 @@ pub enum GpuOp {
     /// A scalar from the thread of the warp with this number.
     ShuffleFrom,
     /// Four matrices of eight rows of 16 bytes, each thread giving the address of one row.
-    LoadMatrices { transposed: bool },
+    LoadMatrices {
+        transposed: bool,
+    },
     /// The third operand plus the product of 16 rows by 8 columns, each of 32 bytes.
     Mma(MmaFormat),
     /// The same, with two more operands: the scale of an MX block of each. It needs sm_120a.
     ScaledMma(MmaFormat),
+    Hopper(HopperOp),
 }
 
 impl GpuOp {
@@ -63,6 +71,7 @@ impl GpuOp {
                 | Self::LoadMatrices { .. }
                 | Self::Mma(_)
                 | Self::ScaledMma(_)
+                | Self::Hopper(HopperOp::Multiply(_) | HopperOp::AwaitSums(_))
         )
     }
 }
@@ -89,6 +98,7 @@ pub enum GpuEffect {
     CommitCopies,
     /// Waits until at most so many groups are unfinished.
     AwaitCopies(usize),
+    Hopper(HopperEffect),
 }
 
 impl Builder {
@@ -108,7 +118,7 @@ impl Builder {
         self.push(Statement::Gpu(GpuEffect::AwaitCopies(unfinished), Vec::new()));
     }
 
-    fn gpu(&self, op: GpuOp, ty: Ty, operands: &[Val<'_>]) -> Val<'_> {
+    pub(super) fn gpu(&self, op: GpuOp, ty: Ty, operands: &[Val<'_>]) -> Val<'_> {
         let instruction = Instruction::Gpu(op, operands.iter().map(|value| value.reg).collect());
         if op.is_collective() {
             self.ordered(instruction, ty)

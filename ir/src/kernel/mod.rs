@@ -5,6 +5,7 @@
 
 mod builder;
 mod gpu;
+mod hopper;
 mod math;
 mod pointer;
 mod power;
@@ -16,6 +17,10 @@ mod value;
 
 pub use builder::{Builder, Variable};
 pub use gpu::{Block, GpuEffect, GpuOp, MmaFormat, WARP};
+pub use hopper::{
+    BAND_BYTES, HopperEffect, HopperOp, LeftMatrix, PhaseBarrier, SWIZZLE_ALIGNMENT, Swizzled,
+    WARPGROUP, WarpgroupProduct,
+};
 pub use pointer::Pointer;
 pub use value::{Operand, Val};
 

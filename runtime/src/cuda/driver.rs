@@ -18,7 +18,7 @@ pub(super) const MOST_BLOCKS: usize = i32::MAX as usize;
 /// Room for what the driver's compiler says of a module that it refuses.
 const LOG_BYTES: usize = 8 << 10;
 
-fn check(status: CUresult) -> Result {
+pub(super) fn check(status: CUresult) -> Result {
     use CUresult::*;
     status.result().map_err(|error| match status {
         CUDA_ERROR_STUB_LIBRARY => GpuError::NoDriver,
@@ -53,15 +53,17 @@ fn device(ordinal: usize) -> Result<sys::CUdevice> {
     }
 }
 
+fn attribute(device: sys::CUdevice, attribute: CUdevice_attribute) -> Result<u32> {
+    // SAFETY: the driver checks the device, and writes one number.
+    Ok(output(0, |to| unsafe { sys::cuDeviceGetAttribute(to, attribute, device) })? as u32)
+}
+
 /// A GPU's compute capability, times ten.
 pub(crate) fn capability(ordinal: usize) -> Result<u32> {
     use CUdevice_attribute::*;
     let device = device(ordinal)?;
-    // SAFETY: the driver gave this device.
-    let get =
-        |attribute| output(0, |to| unsafe { sys::cuDeviceGetAttribute(to, attribute, device) });
-    let major = get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-    Ok((10 * major + get(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32)
+    let major = attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok(10 * major + attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
 }
 
 /// A driver's object. It may be used from any thread.
@@ -118,6 +120,10 @@ impl Context {
         stream.handle = output(null_mut(), |to| unsafe { sys::cuStreamCreate(to, flags) })?;
         stream.is_own = true;
         Ok(stream)
+    }
+
+    pub fn multiprocessors(&self) -> Result<u32> {
+        attribute(self.device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
     /// Waits for all its streams.

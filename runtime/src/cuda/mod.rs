@@ -3,6 +3,7 @@
 mod arena;
 mod driver;
 mod faults;
+mod tensor_map;
 
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -23,6 +24,7 @@ use crate::{Artifact, GpuError, LaunchProfile};
 pub(crate) struct Gpu {
     program: Program,
     context: Arc<Context>,
+    multiprocessors: u32,
     _code: Code,
     /// One for each launch.
     functions: Vec<Function>,
@@ -39,6 +41,7 @@ struct Queue {
     /// The last call's sizes, kept only for the kernels of version 1, which report no bounds.
     bindings: Option<Bindings>,
     /// Those of the launch that is being queued.
+    maps: Vec<tensor_map::Encoded>,
     parameters: Vec<u64>,
     pointers: Vec<usize>,
 }
@@ -89,12 +92,14 @@ impl Gpu {
         let queue = Queue {
             arena: Arena::new(&stream)?,
             bindings: needs_bindings.then(Bindings::default),
+            maps: Vec::new(),
             parameters: Vec::new(),
             pointers: Vec::new(),
         };
         Ok(Self {
             program: program.clone(),
             context: context.clone(),
+            multiprocessors: context.multiprocessors()?,
             _code: code,
             functions,
             weights,
@@ -307,7 +312,7 @@ impl Gpu {
     /// # Safety
     /// That of [`Self::launch_all`].
     unsafe fn launch(&self, call: Placed, queue: &mut Queue, index: usize) -> Result<(), GpuError> {
-        let Queue { parameters, pointers, .. } = queue;
+        let Queue { maps, parameters, pointers, .. } = queue;
         let launch = &self.program.launches[index];
         let buffer = |&place: &Place| call.buffer(place, self);
         if let Some([operand, result]) = launch.in_place
@@ -317,20 +322,30 @@ impl Gpu {
             return Ok(());
         }
         let fault = self.faults.as_ref().map_or(0, |faults| faults.address(index));
-        let tiles = call.workspace.steps[index].tiles;
-        for first in (0..tiles).step_by(MOST_BLOCKS) {
+        let mut blocks = call.workspace.steps[index].tiles;
+        if let Some(cluster) = launch.persistent_cluster {
+            let clusters = (self.multiprocessors / cluster.max(1)).max(1);
+            blocks = blocks.min((clusters * cluster) as usize);
+        }
+        maps.clear();
+        for map in launch.tensor_maps.iter().filter(|_| blocks > 0) {
+            let address = buffer(&launch.buffers[map.buffer]);
+            maps.push(tensor_map::encode(map, address, &call.workspace.bindings)?);
+        }
+        for first in (0..blocks).step_by(MOST_BLOCKS) {
             let sizes = call.workspace.sizes.iter().map(|&size| size as u64);
             let buffers = launch.buffers.iter().map(buffer);
             parameters.clear();
             parameters.extend(chain!([first as u64, fault], sizes, buffers));
             pointers.clear();
+            pointers.extend(maps.iter().map(|map| std::ptr::from_ref(map).expose_provenance()));
             pointers.extend(
                 parameters.iter().map(|value| std::ptr::from_ref(value).expose_provenance()),
             );
-            let blocks = (tiles - first).min(MOST_BLOCKS) as u32;
+            let grid = (blocks - first).min(MOST_BLOCKS) as u32;
             // SAFETY: these are the parameters that `Block` describes, and each buffer has the size
             // that the plan gives it.
-            unsafe { call.stream.launch(&self.functions[index], blocks, pointers) }?;
+            unsafe { call.stream.launch(&self.functions[index], grid, pointers) }?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What decides how an access is written on a GPU: where its address points, and who writes there.
 
-use opweld_ir::kernel::{Argument, Instruction, Kernel, Reg, Statement};
+use opweld_ir::kernel::{Argument, GpuEffect, HopperEffect, Instruction, Kernel, Reg, Statement};
 
 #[derive(Clone, Copy, Default)]
 struct Fact {
@@ -16,6 +16,8 @@ pub(in crate::llvm) struct Facts {
     written: Vec<Option<Argument>>,
     /// One more than the greatest number of a buffer that the kernel uses.
     pub buffers: usize,
+    /// The same for tensor maps.
+    pub maps: usize,
 }
 
 impl Facts {
@@ -52,6 +54,9 @@ impl Facts {
                     }
                 }
                 Statement::Store { address, .. } => self.written.push(self.origin(*address)),
+                Statement::Gpu(GpuEffect::Hopper(HopperEffect::CopyBox { map, .. }), _) => {
+                    self.maps = self.maps.max(map + 1);
+                }
                 Statement::Loop { body, .. } => self.learn(kernel, body),
                 Statement::If { then, otherwise, .. } => {
                     self.learn(kernel, then);

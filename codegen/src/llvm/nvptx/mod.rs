@@ -4,37 +4,51 @@
 //! that the schedule gave, so to LLVM an address is only a number.
 
 mod facts;
+mod hopper;
 mod memory;
 mod ops;
 
 use itertools::{Itertools, chain};
-use opweld_ir::kernel::{Argument, Block, GpuEffect, Instruction, Reg, Scalar, Statement, Ty};
+use opweld_ir::kernel::{
+    Argument, Block, GpuEffect, Instruction, Reg, SWIZZLE_ALIGNMENT, Scalar, Statement, Ty,
+};
 
 pub(super) use facts::Facts;
 
 use super::spelling::type_name;
 use super::translate::Function;
+use crate::Processor;
 
 /// Vectors only say what is moved together. Each lane is a register.
 pub(super) const PASSES: &str = "sroa,scalarizer,early-cse,simplifycfg,adce";
 
 impl Function<'_> {
     /// The module, once the body has been translated.
-    pub(super) fn gpu_module(&self, Block { threads, resident, sizes, .. }: Block) -> String {
-        let parameters = chain!(
+    pub(super) fn gpu_module(&self, block: Block) -> String {
+        let Block { threads, resident, sizes, cluster, .. } = block;
+        let maps = (0..self.facts.maps).map(|number| {
+            format!(r#"ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %map{number}"#)
+        });
+        let words = chain!(
             ["first".into(), "fault".into()],
             (0..sizes).map(|number| format!("size{number}")),
             (0..self.facts.buffers).map(|number| format!("buffer{number}")),
         );
+        let parameters = maps.chain(words.map(|name| format!("i64 %{name}"))).join(", ");
         // Without a least number of blocks, ptxas spills to keep many of them resident.
+        let mut bounds = format!(r#""nvvm.reqntid"="{threads}" "nvvm.minctasm"="{resident}""#);
+        if cluster > 1 {
+            bounds += &format!(r#" "nvvm.cluster_dim"="{cluster},1,1""#);
+        }
+        let alignment = match self.processor {
+            Processor::Cuda { is_specific: true, .. } => SWIZZLE_ALIGNMENT,
+            _ => 128,
+        };
         format!(
-            "@memory = external addrspace(3) global [0 x i8], align 128\n\
-             define ptx_kernel void @{}({}) convergent nounwind \
-             \"nvvm.reqntid\"=\"{threads}\" \"nvvm.minctasm\"=\"{resident}\" {{\n{}ret void\n}}\n\
+            "@memory = external addrspace(3) global [0 x i8], align {alignment}\n\
+             define ptx_kernel void @{}({parameters}) convergent nounwind {bounds} {{\n{}ret void\n}}\n\
              !0 = distinct !{{!0, !1}}\n!1 = !{{!\"llvm.loop.unroll.disable\"}}\n",
-            self.kernel.name,
-            parameters.map(|name| format!("i64 %{name}")).join(", "),
-            self.text
+            self.kernel.name, self.text
         )
     }
 
@@ -85,6 +99,7 @@ impl Function<'_> {
     fn effect(&mut self, effect: GpuEffect, operands: &[Reg]) {
         let mut typed = operands.iter().map(|&reg| self.typed(reg)).collect_vec();
         let (text, constraints) = match effect {
+            GpuEffect::Hopper(effect) => return self.hopper_effect(effect, operands),
             GpuEffect::Barrier => ("bar.sync 0;".into(), ""),
             GpuEffect::CopyAsync => {
                 typed[2] =
@@ -137,6 +152,10 @@ impl Function<'_> {
         let ty = self.ty(reg);
         let vector = self.operands[reg.0].clone();
         format!("{} {}", type_name(Ty { lanes: 1, ..ty }), self.lane(ty, &vector, lane))
+    }
+
+    fn typed_lanes(&mut self, reg: Reg) -> Vec<String> {
+        (0..self.ty(reg).lanes).map(|lane| self.typed_lane(reg, lane)).collect()
     }
 
     fn vector(&mut self, scalar: Scalar, lanes: &[String]) -> String {

@@ -7,7 +7,7 @@ use crate::llvm::spelling::type_name;
 use crate::llvm::translate::Function;
 
 /// The name of a format in PTX, and how many of it make 32 bytes.
-fn spelled(format: MmaFormat) -> (&'static str, usize) {
+pub(super) fn spelled(format: MmaFormat) -> (&'static str, usize) {
     match format {
         MmaFormat::Tf32 => ("tf32", 8),
         MmaFormat::F16 => ("f16", 16),
@@ -20,11 +20,9 @@ fn spelled(format: MmaFormat) -> (&'static str, usize) {
 
 impl Function<'_> {
     pub(super) fn gpu_op(&mut self, op: GpuOp, operands: &[Reg], ty: Ty) -> String {
-        let mut lanes = Vec::new();
-        for &reg in operands {
-            lanes.extend((0..self.ty(reg).lanes).map(|lane| self.typed_lane(reg, lane)));
-        }
+        let lanes = operands.iter().flat_map(|&reg| self.typed_lanes(reg)).collect_vec();
         let results = match op {
+            GpuOp::Hopper(op) => return self.hopper_op(op, operands, ty),
             GpuOp::Thread => return self.special("tid.x"),
             GpuOp::ShuffleXor => return self.exchange("bfly", &lanes, ty.scalar),
             GpuOp::ShuffleFrom => return self.exchange("idx", &lanes, ty.scalar),

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use itertools::Itertools;
 use opweld_ir::kernel::{Argument, Builder, Pointer, Scalar, Val};
 use opweld_ir::{Buffer, Graph, Size, Value};
+use opweld_runtime::plan::TensorMap;
 
 use super::index::Variable;
 use super::scalar;
@@ -23,6 +24,7 @@ pub(crate) struct Emitter<'b> {
     scratch: Rc<RefCell<Size>>,
     /// Whether the kernel can fail the call.
     pub has_checks: Rc<Cell<bool>>,
+    tensor_maps: Rc<RefCell<Vec<TensorMap>>>,
 }
 
 impl Task<'_> {
@@ -52,6 +54,7 @@ impl Task<'_> {
         let tiles = emit(&emitter);
         let scratch = emitter.scratch.take();
         let has_checks = emitter.has_checks.get();
+        let tensor_maps = emitter.tensor_maps.take();
         Stage {
             skeleton,
             kernel: builder.finish(skeleton.name()),
@@ -61,14 +64,26 @@ impl Task<'_> {
             has_checks,
             is_variant: false,
             overwritable: Vec::new(),
+            is_persistent: false,
+            tensor_maps,
         }
     }
 }
 
 impl<'b> Emitter<'b> {
     fn new(b: &'b Builder, task: Task<'b>, lanes: usize) -> Self {
-        let (variables, penalty, scratch, has_checks) = Default::default();
-        Self { b, task, body: task.body, lanes, variables, penalty, scratch, has_checks }
+        let (variables, penalty, scratch, has_checks, tensor_maps) = Default::default();
+        Self {
+            b,
+            task,
+            body: task.body,
+            lanes,
+            variables,
+            penalty,
+            scratch,
+            has_checks,
+            tensor_maps,
+        }
     }
 
     /// The same kernel, for a part whose vectors have another length.
@@ -140,6 +155,21 @@ impl<'b> Emitter<'b> {
             .scratch
             .replace_with(|used| &*used + (len.into() * of.bytes() as i64).ceil_div(line) * line);
         self.b.memory(Argument::Scratch, Scalar::I8).at(self.size(&start)).cast(of)
+    }
+
+    /// The same, from a multiple of `alignment` bytes on.
+    pub fn aligned_scratch(&self, of: Scalar, len: i64, alignment: i64) -> Pointer<'b> {
+        self.scratch.replace_with(|used| used.ceil_div(alignment) * alignment);
+        self.scratch(of, len)
+    }
+
+    /// Its number among the kernel's.
+    pub fn tensor_map(&self, map: TensorMap) -> usize {
+        let mut maps = self.tensor_maps.borrow_mut();
+        maps.iter().position(|known| *known == map).unwrap_or_else(|| {
+            maps.push(map);
+            maps.len() - 1
+        })
     }
 
     /// An array that lies over all the others.

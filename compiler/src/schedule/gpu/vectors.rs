@@ -46,11 +46,23 @@ impl Task<'_> {
         lanes: i64,
         emit: impl FnOnce(&Emitter) -> Size,
     ) -> Stage {
+        self.clustered_stage(skeleton, [threads, 1], lanes, emit)
+    }
+
+    /// The same, for clusters of so many blocks.
+    pub(super) fn clustered_stage(
+        self,
+        skeleton: Skeleton,
+        [threads, cluster]: [i64; 2],
+        lanes: i64,
+        emit: impl FnOnce(&Emitter) -> Size,
+    ) -> Stage {
         let block = Block {
             capability: self.machine.gpu().capability,
             threads: threads as usize,
             resident: 1,
             sizes: self.symbols.len(),
+            cluster: cluster as usize,
         };
         self.stage_with(Builder::new(Some(block)), skeleton, lanes as usize, emit)
     }

@@ -102,7 +102,7 @@ fn everywhere(seed: u64) -> Vec<(String, Options)> {
         }
     }
     if cfg!(all(feature = "llvm", feature = "cuda")) {
-        let gpu = [Target::Sm80, Target::Sm89, Target::Sm120, Target::Sm90][seed as usize / 2 % 4];
+        let gpu = [Target::Sm80, Target::Sm89, Target::Sm120, Target::Sm90a][seed as usize / 2 % 4];
         ways.push(way(&gpu.to_string(), Options::default().target(gpu), !is_even));
     }
     ways

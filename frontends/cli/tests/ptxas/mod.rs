@@ -29,23 +29,48 @@ const CROWDED: [(&str, &str, &str); 13] = [
     ("bytes", "x: i8[m, k], w: i8[k, n]", "matmul(cast(x, to=i32), cast(w, to=i32))"),
 ];
 
+/// Those for each kernel of sm_90a.
+const ON_WARPGROUPS: [(&str, &str, &str); 12] = [
+    ("tf32", FLOATS, "matmul(x, w, precision=tf32)"),
+    ("fp8", FLOATS, "gelu(matmul(x, w, precision=fp8))"),
+    ("mxfp8", FLOATS, "matmul(x, w, precision=mxfp8)"),
+    ("epilogue", "x: bf16[m, k], w: bf16[k, n], r: bf16[m, n]", "mul(gelu(matmul(x, w)), r)"),
+    ("prologue", "x: bf16[m, 256], w: bf16[256, 128]", "matmul(relu(x), w)"),
+    ("windows", "x: f16[b, 64, 58, 58], w: f16[128, 64, 3, 3]", "conv(x, w)"),
+    ("heads_128", HEADS_128, "attention(q, k, v, causal=true)"),
+    ("rounded_heads_128", HEADS_128, "attention(q, k, v, causal=true, precision=bf32)"),
+    ("masked_heads", "q: f16[s, 128], k: f16[t, 128], mask: f16[s, t]", "attention(q, k, k, mask)"),
+    (
+        "grad_heads_64",
+        "q: bf16[h, s, 64], k: bf16[h, t, 64], v: bf16[h, t, 64]",
+        "attention(q, k, v)",
+    ),
+    ("grad_heads_128", HEADS_128, "attention(q, k, v, causal=true)"),
+    ("grad_rounded_heads_128", HEADS_128, "attention(q, k, v, causal=true, precision=bf32)"),
+];
+const FLOATS: &str = "x: f32[m, k], w: f32[k, n]";
+const HEADS_128: &str = "q: bf16[h, s, 128], k: bf16[h, t, 128], v: bf16[h, t, 128]";
+
 pub fn trials() -> impl Iterator<Item = Trial> {
     let targets = Target::CUDA.iter().filter(|_| cfg!(feature = "llvm"));
-    iproduct!(CROWDED, targets).map(|((name, inputs, result), &target)| {
-        let run = move || {
-            let mut graph: Graph =
-                format!("graph {name}({inputs}) -> (y) {{ y = {result} }}").parse()?;
-            if name.starts_with("grad_") {
-                let signature = graph.signature();
-                let names = Vec::from_iter(signature.inputs().iter().map(|port| &*port.name));
-                graph = opweld::differentiate(&graph, &names)?;
-            }
-            check(&graph, target)
-        };
-        Trial::ignorable_test(format!("crowded_{name}::ptxas::{target}"), move || {
-            Ok(run().map_err(|error| format!("{error:#}"))?)
-        })
-    })
+    let hopper = targets.clone().filter(|&&target| target == Target::Sm90a);
+    iproduct!(CROWDED, targets).chain(iproduct!(ON_WARPGROUPS, hopper)).map(
+        |((name, inputs, result), &target)| {
+            let run = move || {
+                let mut graph: Graph =
+                    format!("graph {name}({inputs}) -> (y) {{ y = {result} }}").parse()?;
+                if name.starts_with("grad_") {
+                    let signature = graph.signature();
+                    let names = Vec::from_iter(signature.inputs().iter().map(|port| &*port.name));
+                    graph = opweld::differentiate(&graph, &names)?;
+                }
+                check(&graph, target)
+            };
+            Trial::ignorable_test(format!("crowded_{name}::ptxas::{target}"), move || {
+                Ok(run().map_err(|error| format!("{error:#}"))?)
+            })
+        },
+    )
 }
 
 /// No kernel may spill or use local memory, and a block of each must fit on every GPU that would run it.
@@ -77,9 +102,16 @@ pub fn check(graph: &Graph, target: Target) -> Result<Completion> {
         report.lines().filter(|line| line.starts_with("ptxas") && !line.starts_with("ptxas info"));
     ensure!(output.status.success(), "{}", complaints.collect::<Vec<_>>().join("\n"));
 
-    let gpus =
-        Target::CUDA.iter().map(|gpu| gpu.capability()).filter(|&gpu| gpu >= target.capability());
-    let room = gpus.flatten().map(|gpu| Model::new(gpu).shared_limit()).min().unwrap_or(0);
+    // It says so, and goes on, where it makes warpgroups wait or ignores their shares of registers.
+    let loss = report.lines().find(|line| line.contains("Potential Performance Loss"));
+    ensure!(loss.is_none(), "{}", loss.unwrap_or_default());
+
+    let gpus = Target::CUDA.iter().filter_map(|gpu| gpu.capability());
+    let room = gpus
+        .filter(|&gpu| target.runs_on(gpu))
+        .map(|gpu| Model::new(gpu).shared_limit())
+        .min()
+        .unwrap_or(0);
     for launch in &program.launches {
         let (name, rest) =
             ptx[launch.entry..].split_once('(').context("a kernel has no parameters")?;
@@ -95,6 +127,13 @@ pub fn check(graph: &Graph, target: Target) -> Result<Completion> {
         ensure!(
             registers.next_multiple_of(8) * threads <= REGISTERS,
             "`{name}` has {threads} threads of {registers} registers"
+        );
+        // A warpgroup would wait for ever for registers that its block was never given.
+        let shares_registers =
+            rest.split(".entry").next().is_some_and(|own| own.contains("setmaxnreg"));
+        ensure!(
+            !shares_registers || (registers + 8) * threads > REGISTERS,
+            "`{name}` shares out more than its {registers} registers"
         );
         // A gradient has its sums too, and must still leave a multiprocessor 16 warps.
         let is_row_of_gradient = launch.kind == "row"

@@ -27,6 +27,7 @@ class Settings:
     precision: str | Sequence[str] | None = None
     tolerance: float | None = None
     backend: str | None = None
+    target: str | None = None
     tune: bool = False
     tune_seconds: float | None = None
     dump: Folder | None = None
@@ -74,8 +75,11 @@ class Runner:
     ) -> None:
         precision = settings.precision or permitted_precision(device)
         is_interpreted = settings.backend == "interp"
+        # One model may have graphs on both kinds of device.
+        is_named = settings.target and settings.target.startswith("cuda") == (device.type == "cuda")
+        target = settings.target if is_named else target_of(device)
         self._settings = _settings.Settings(
-            target=listed(None if is_interpreted else target_of(device)),
+            target=listed(None if is_interpreted else target),
             backend=listed(settings.backend),
             precision=listed(precision),
             tolerance=settings.tolerance,

@@ -11,16 +11,18 @@
 //!     run the epilogue, or store the part's sums
 //! ```
 
-use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::kernel::{Scalar, Val, WARPGROUP};
 use opweld_ir::{DType, Size, Value};
 
 use super::coded::Coded;
 use super::engine::Tiling;
-use super::epilogue::{self, Finished, Vectors, Waiting};
+use super::epilogue::{self, Finished, Vectors};
 use super::format::Format;
 use super::gemv;
-use super::pipeline::{DEPTH_BYTES, Pipeline};
+use super::hopper::{Roles, WARPGROUP_ROWS, fit_tensor_maps};
+use super::pipeline::{DEPTH_BYTES, Job, Pipeline};
 use super::staging::Operand;
+use crate::analysis::copies::FEW_ROWS;
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::quantized::block;
 use crate::schedule::emit::scalar;
@@ -32,6 +34,13 @@ use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task, batch_rank};
 
 /// With fewer large tiles than this, smaller ones do better.
 const LEAST_LARGE_TILES: i64 = 64;
+
+/// A warpgroup's large tile is as two of those, and its block has a multiprocessor to itself.
+const LEAST_LARGE_TILES_ON_WARPGROUPS: i64 = 192;
+
+/// The rows and columns that the tuner tries there. The defaults are first.
+const LARGE_TILES: [[i64; 2]; 4] = [[128, 256], [128, 128], [64, 256], [128, 64]];
+const MEDIUM_TILES: [[i64; 2]; 4] = [[64, 128], [64, 64], [128, 64], [128, 128]];
 
 /// A part of a sum is at least long enough to pay for its launch, and never too long for f32.
 const SHORTEST_PART: i64 = 512;
@@ -46,6 +55,8 @@ enum Class {
     Flat,
     Medium,
     Large,
+    /// For whatever sizes the others leave.
+    Any,
 }
 
 impl Class {
@@ -54,13 +65,34 @@ impl Class {
             |rows, columns, threads, warp_columns| Tiling { rows, columns, threads, warp_columns };
         match self {
             Self::Flat => tiling(16, 128, 128, 4),
-            Self::Medium => tiling(64, 64, 128, 2),
+            Self::Medium | Self::Any => tiling(64, 64, 128, 2),
             // A warp with 64 by 64 sums has no registers left for a prologue or for scales.
             Self::Large if format.mma.is_some() && format.bytes() > 1 && are_regular => {
                 tiling(128, 128, 128, 2)
             }
             Self::Large => tiling(128, 128, 256, 4),
         }
+    }
+
+    /// Absent if this class is left to single warps.
+    fn on_warpgroups(self, task: Task, product: &Product, roles: Roles) -> Option<(Tiling, Roles)> {
+        let [rows, mut columns] = match self {
+            Self::Flat | Self::Any => return None,
+            Self::Medium => task.knobs.pick("medium_tile", 0, &MEDIUM_TILES),
+            Self::Large => task.knobs.pick("large_tile", 0, &LARGE_TILES),
+        };
+        // FP8 has its sums twice, and a producer with work to do keeps its registers.
+        let format = product.left.format;
+        if format.dtype.is_float() && format.bytes() == 1 || !roles.uses_only_tma() {
+            columns = columns.min(128);
+        }
+        while columns > 64 && product.n.at_most(columns / 2) == 1 {
+            columns /= 2;
+        }
+        let cluster = if roles.uses_only_tma() { task.knobs.get("cluster", 1, [2]) } else { 1 };
+        let consumers = rows / WARPGROUP_ROWS;
+        let tiling = Tiling { rows, columns, threads: consumers * WARPGROUP, warp_columns: 1 };
+        Some((tiling, roles.with_consumers(consumers).with_cluster(cluster)))
     }
 }
 
@@ -84,7 +116,7 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
         .as_ref()
         .map_or((task, None), |(body, coded)| (Task { body, ..task }, Some(*coded)));
     let product = &Product::of(task, value, coded);
-    let Product { left, right, batch, m, n, parts, .. } = product;
+    let Product { left, right, batch, m, k, n, parts, .. } = product;
     let count = batch * m * n;
     let [(left_axis, unit), (right_axis, _)] = [left, right].map(|operand| operand.alignment(task));
     let aligned = Aligned::of(
@@ -94,7 +126,9 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
 
     let large_tiles = batch * m.ceil_div(128) * n.ceil_div(128) * parts;
     let fits_registers = Size::from(i64::from(left.format.bytes() <= 4));
-    let least = task.knobs.get("least_large_tiles", LEAST_LARGE_TILES, [1, i64::from(i32::MAX)]);
+    let has_warpgroups = task.machine.has_warpgroups() && left.format.mma.is_some();
+    let least = if has_warpgroups { LEAST_LARGE_TILES_ON_WARPGROUPS } else { LEAST_LARGE_TILES };
+    let least = task.knobs.get("least_large_tiles", least, [1, i64::from(i32::MAX)]);
     let is_large = m
         .minimum(n)
         .exceeds(64)
@@ -107,15 +141,18 @@ pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
             gemv::stage(task, &Product::of(task, value, None))
         });
     }
-    for (class, condition) in
-        [(Class::Flat, m.at_most(16)), (Class::Large, is_large), (Class::Medium, 1.into())]
-    {
+    let fits = fit_tensor_maps(task, &[m, k, n]);
+    for (class, condition) in [
+        (Class::Flat, m.at_most(FEW_ROWS)),
+        (Class::Large, is_large.minimum(&fits)),
+        (Class::Medium, fits),
+    ] {
         let task = aligned.task(task);
         variants.add(aligned.condition.minimum(condition), || {
             Product::of(task, value, coded).stage(task, class)
         });
     }
-    variants.add(1.into(), || product.stage(task, Class::Medium));
+    variants.add(1.into(), || product.stage(task, Class::Any));
 
     let mut schedule = Schedule::from(variants);
     let is_cut = parts.exceeds(1);
@@ -174,6 +211,7 @@ impl Product {
         let format = self.left.format;
         let mut sources = Vec::from(operands.map(|operand| operand.clone().source(task)));
         let tiling = class.tiling(format, sources.iter().all(|source| source.is_regular));
+        let mut roles = Roles::of(task, &sources);
         let scales =
             Format::plain(if task.machine.gpu().scales_blocks() { DType::U8 } else { DType::F32 });
         for (side, coded) in self.coded.into_iter().flatten().enumerate() {
@@ -189,40 +227,60 @@ impl Product {
                 .scalar_source(is_along_depth)
             }));
         }
-        let pipeline = Pipeline { sources, format, tiling };
+        if sources.len() > operands.len() {
+            roles = roles.map(Roles::with_scales);
+        }
+        let pipeline = match roles.and_then(|roles| class.on_warpgroups(task, self, roles)) {
+            Some((tiling, roles)) => Pipeline { sources, format, tiling, roles: Some(roles) },
+            None => Pipeline { sources, format, tiling, roles: None },
+        };
         let lanes = lanes_dividing(&self.n, full_lanes(task.body, &self.count()));
+        let block = [pipeline.roles.map_or(tiling.threads, Roles::threads), pipeline.cluster()];
         let stage = task
-            .gpu_stage(Skeleton::Contraction, tiling.threads, lanes, |cx| self.emit(cx, &pipeline));
-        Stage { speedup: format.speedup(task.machine), ..stage }
+            .clustered_stage(Skeleton::Contraction, block, lanes, |cx| self.emit(cx, &pipeline));
+        let is_persistent = pipeline.roles.is_some();
+        Stage { speedup: format.speedup(task.machine), is_persistent, ..stage }
     }
 
-    fn emit(&self, cx: &Emitter, pipeline: &Pipeline) -> Size {
-        let Pipeline { tiling, format, .. } = pipeline;
-        let down = self.m.ceil_div(tiling.rows);
-        let across = self.n.ceil_div(tiling.columns);
-        let (layer, tile) = cx.split(cx.tile(), &(&self.batch * &self.parts), &(&down * &across));
-        let (matrix, part) = cx.split(layer, &self.batch, &self.parts);
-        let matrix = &cx.uniform(matrix, &self.batch);
-        let [row, column] = banded(tile, cx.size(&down), cx.size(&across));
-        let corner = [row * tiling.rows, column * tiling.columns];
-
-        let steps = self.k.ceil_div(DEPTH_BYTES / format.bytes());
-        let span = cx.size(&steps.ceil_div(&self.parts));
-        let first = if self.parts == 1 { cx.b.index(0) } else { part * span };
-        let (engine, sums) =
-            pipeline.run(cx, matrix, corner, (first, (first + span).min(cx.size(&steps))));
-        let tile = Finished { matrix, m: &self.m, n: &self.n, corner };
-        Waiting::new(cx, &engine, sums).each(cx, &tile, |mut vectors| {
-            for coded in self.coded.into_iter().flatten().filter(|coded| !coded.format.is_mx()) {
-                let scale = cx.point(None).at(coded.scales, Vec::new());
-                let multiplier = block::multiplier(coded.format, None, Some(scale));
-                for (sums, ..) in vectors.iter_mut() {
-                    *sums = *sums * multiplier;
-                }
+    fn emit<'b>(&self, cx: &Emitter<'b>, pipeline: &Pipeline) -> Size {
+        let rows = pipeline.tiling.rows * pipeline.cluster();
+        let columns = pipeline.tiling.columns;
+        let down = self.m.ceil_div(rows);
+        let across = self.n.ceil_div(columns);
+        let layers = &self.batch * &self.parts;
+        let count = &layers * &down * &across;
+        let steps = self.k.ceil_div(DEPTH_BYTES / pipeline.format.bytes());
+        let job = |number: Val<'b>| {
+            let (layer, tile) = cx.split(number, &layers, &(&down * &across));
+            let (matrix, part) = cx.split(layer, &self.batch, &self.parts);
+            let [row, column] = banded(tile, cx.size(&down), cx.size(&across));
+            let span = cx.size(&steps.ceil_div(&self.parts));
+            let first = if self.parts == 1 { cx.b.index(0) } else { part * span };
+            Job {
+                matrix: cx.uniform(matrix, &self.batch),
+                corner: [row * rows, column * columns],
+                part,
+                steps: (first, (first + span).min(cx.size(&steps))),
             }
-            self.finish(cx, part, vectors)
+        };
+        pipeline.run(cx, &count, job, |engine, job, sums| {
+            let tile = Finished { matrix: &job.matrix, m: &self.m, n: &self.n, corner: job.corner };
+            epilogue::finish(engine, sums, &tile, |vectors| {
+                self.finish(cx, job.part, self.with_tensor_scales(cx, vectors))
+            });
         });
-        &self.batch * &self.parts * down * across
+        count * pipeline.cluster()
+    }
+
+    fn with_tensor_scales<'b>(&self, cx: &Emitter<'b>, mut vectors: Vectors<'b>) -> Vectors<'b> {
+        for coded in self.coded.into_iter().flatten().filter(|coded| !coded.format.is_mx()) {
+            let scale = cx.point(None).at(coded.scales, Vec::new());
+            let multiplier = block::multiplier(coded.format, None, Some(scale));
+            for (sums, ..) in vectors.iter_mut() {
+                *sums = *sums * multiplier;
+            }
+        }
+        vectors
     }
 
     /// Runs the epilogue, or sets the sums aside if they are only a part.

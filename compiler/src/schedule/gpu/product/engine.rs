@@ -57,6 +57,8 @@ pub(super) struct Engine<'e, 'b> {
     pub tiling: Tiling,
     pub rows: Share<'b>,
     pub columns: Share<'b>,
+    /// Whether whole warpgroups multiply. Each warp then has 16 rows, and all the columns.
+    pub is_of_warpgroups: bool,
 }
 
 impl<'e, 'b> Engine<'e, 'b> {
@@ -94,7 +96,7 @@ impl<'e, 'b> Engine<'e, 'b> {
                 share(right, columns, FMA_COLUMNS, thread & (FMA_COLUMNS - 1)),
             )
         };
-        Self { cx, format, tiling, rows, columns }
+        Self { cx, format, tiling, rows, columns, is_of_warpgroups: right.is_banded }
     }
 
     /// The threads of a warp that have the same rows.
@@ -223,7 +225,7 @@ impl<'e, 'b> Engine<'e, 'b> {
     }
 }
 
-fn added<'b>(earlier: Sums<'b>, own: Sums<'b>) -> Sums<'b> {
+pub(super) fn added<'b>(earlier: Sums<'b>, own: Sums<'b>) -> Sums<'b> {
     let rows = earlier.into_iter().zip(own);
     rows.map(|(sums, own)| sums.into_iter().zip(own).map(|(sum, own)| sum + own).collect())
         .collect()

@@ -2,10 +2,10 @@
 //! and its loads and stores are whole vectors in the order of the result.
 
 use itertools::Itertools;
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::kernel::{HopperEffect, Pointer, Val, WARP};
 use opweld_ir::{Size, Value};
 
-use super::engine::{Engine, Sums, Tiling};
+use super::engine::{Engine, Share, Sums, Tiling};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
 use crate::schedule::gpu::vectors::store_all;
@@ -15,6 +15,9 @@ const SKEW: i64 = 8;
 
 /// The vectors that a thread finishes at a time.
 const TOGETHER: i64 = 4;
+
+/// The columns that a warp finishes at a time, if it does so alone: two sectors of half floats.
+const STRIP: i64 = 32;
 
 /// Sums, each with its offset in the result and whether it is in range.
 pub(super) type Vectors<'b> = Vec<(Val<'b>, Size, Val<'b>)>;
@@ -27,39 +30,81 @@ pub(super) struct Finished<'a, 'b> {
     pub corner: [Val<'b>; 2],
 }
 
-/// Sums that wait in shared memory.
-pub(super) struct Waiting<'b> {
+/// Gives `visit` the sums of a tile, a few vectors at a time.
+pub(super) fn finish<'b>(
+    engine: &Engine<'_, 'b>,
+    sums: Sums<'b>,
+    tile: &Finished<'_, 'b>,
+    visit: impl FnOnce(Vectors<'b>),
+) {
+    if engine.is_of_warpgroups {
+        return finish_by_warps(engine, sums, tile, visit);
+    }
+    // They take the place of the operands.
+    let Engine { cx, format, tiling, .. } = *engine;
+    let room = cx.reused_scratch(format.wide(), tiling.rows * (tiling.columns + SKEW));
+    let waiting = Waiting { sums: room, tiling };
+    cx.b.await_copies(0);
+    cx.b.barrier();
+    waiting.put([engine.rows, engine.columns], &sums);
+    cx.b.barrier();
+    waiting.each(cx, tile, visit);
+}
+
+/// The stages are being filled again, so each warp has a little room of its own, for a strip of its rows.
+fn finish_by_warps<'b>(
+    engine: &Engine<'_, 'b>,
+    sums: Sums<'b>,
+    tile: &Finished<'_, 'b>,
+    visit: impl FnOnce(Vectors<'b>),
+) {
+    let Engine { cx, format, tiling, rows, columns, .. } = *engine;
+    let b = cx.b;
+    let stride = STRIP + SKEW;
+    let room = cx.scratch(format.wide(), tiling.rows * stride).at(rows.origin * stride);
+    let height = tiling.rows * WARP / tiling.threads;
+    let own = Tiling { rows: height, columns: STRIP, threads: WARP, ..tiling };
+    let waiting = Waiting { sums: room, tiling: own };
+    let count = columns.count * STRIP / tiling.columns;
+    let shares = [Share { first: rows.first - rows.origin, ..rows }, Share { count, ..columns }];
+
+    let [top, left] = tile.corner;
+    b.repeat(0, (cx.size(tile.n) - left).min(tiling.columns), STRIP, |skipped| {
+        // Registers cannot be indexed, and the epilogue is too long to unroll.
+        for strip in 0..tiling.columns / STRIP {
+            let of_row = |row: &Vec<_>| row[(strip * count) as usize..][..count as usize].to_vec();
+            let sums = sums.iter().map(of_row).collect();
+            b.when(skipped.eq(strip * STRIP), || waiting.put(shares, &sums));
+        }
+        b.hopper(HopperEffect::WarpBarrier, &[]);
+        waiting.each(cx, &Finished { corner: [top + rows.origin, left + skipped], ..*tile }, visit);
+        b.hopper(HopperEffect::WarpBarrier, &[]);
+    });
+}
+
+/// Sums that wait in shared memory, for the threads of a block or of a warp.
+struct Waiting<'b> {
     sums: Pointer<'b>,
     tiling: Tiling,
 }
 
 impl<'b> Waiting<'b> {
-    /// They take the place of the operands.
-    pub fn new(cx: &Emitter<'b>, engine: &Engine<'_, 'b>, sums: Sums<'b>) -> Self {
-        let tiling = engine.tiling;
-        let run = engine.columns.run as usize;
-        let stride = tiling.columns + SKEW;
-        let start = cx.reused_scratch(engine.format.wide(), tiling.rows * stride);
-        cx.b.await_copies(0);
-        cx.b.barrier();
-        for (row, sums) in engine.rows.positions().zip(sums) {
-            for (column, sums) in engine.columns.positions().step_by(run).zip(sums.chunks(run)) {
-                start
-                    .at(row.0 * stride + column.0)
-                    .at(row.1 * stride + column.1)
-                    .store(Val::vector(sums));
+    fn put(&self, [rows, columns]: [Share<'b>; 2], sums: &Sums<'b>) {
+        let run = columns.run as usize;
+        let stride = self.tiling.columns + SKEW;
+        for (row, sums) in rows.positions().zip(sums) {
+            for (column, sums) in columns.positions().step_by(run).zip(sums.chunks(run)) {
+                let place = self.sums.at(row.0 * stride + column.0).at(row.1 * stride + column.1);
+                place.store(Val::vector(sums));
             }
         }
-        cx.b.barrier();
-        Self { sums: start, tiling }
     }
 
-    /// Visits a few vectors at a time.
-    pub fn each(&self, cx: &Emitter<'b>, tile: &Finished<'_, 'b>, visit: impl FnOnce(Vectors<'b>)) {
+    fn each(&self, cx: &Emitter<'b>, tile: &Finished<'_, 'b>, visit: impl FnOnce(Vectors<'b>)) {
         let Tiling { rows, columns, threads, .. } = self.tiling;
         let lanes = cx.lanes as i64;
         let across = columns / lanes;
-        let thread = cx.b.thread();
+        let thread = cx.b.thread() & (threads - 1);
         let step = threads / across;
         let own = (thread & (across - 1)) * lanes;
         let count = (rows / step).clamp(1, TOGETHER);

@@ -47,7 +47,7 @@ impl<'b> Share<'b> {
 }
 
 impl<'b> Engine<'_, 'b> {
-    fn mma(&self) -> MmaFormat {
+    pub fn mma(&self) -> MmaFormat {
         self.format.mma.expect("only tensor cores have fragments")
     }
 
@@ -112,8 +112,7 @@ impl<'b> Engine<'_, 'b> {
                 sums.plus_scaled_product(self.mma(), [lefts[patch.left as usize], right], scales)
             });
         }
-        let [of_rows, of_columns] = [(0, self.rows), (1, self.columns)]
-            .map(|(side, share)| share.positions().map(|outer| scale(side, outer)).collect_vec());
+        let [of_rows, of_columns] = self.scales(scales);
         let nothing = self.cx.b.float(Scalar::F32, 0.0).splat(4);
         self.each_patch(sums, right, 0, |sums, patch, right| {
             let factors =
@@ -122,6 +121,14 @@ impl<'b> Engine<'_, 'b> {
                 .plus_product(self.mma(), lefts[patch.left as usize], right)
                 .mul_add(factors, sums)
         });
+    }
+
+    /// Those of this thread's rows, and of its columns, for the first block.
+    pub fn scales(&self, [left, right]: [SharedTile<'b>; 2]) -> [Vec<Val<'b>>; 2] {
+        let first = (self.cx.b.index(0), 0);
+        [(left, self.rows), (right, self.columns)].map(|(tile, share)| {
+            share.positions().map(|outer| tile.at(outer, first).load(1)).collect()
+        })
     }
 
     /// `update` gets a patch's four sums and its half of a right fragment.

@@ -8,6 +8,7 @@ mod epilogue;
 mod format;
 mod fragments;
 mod gemv;
+mod hopper;
 mod pipeline;
 mod shared;
 mod staging;

@@ -6,6 +6,7 @@ use opweld_ir::kernel::Val;
 
 use super::engine::{Engine, Sums, Tiling};
 use super::format::Format;
+use super::hopper::Roles;
 use super::staging::{Pending, Source};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
@@ -24,35 +25,67 @@ pub(super) struct Pipeline {
     pub sources: Vec<Source>,
     pub format: Format,
     pub tiling: Tiling,
+    /// Present if warpgroups multiply.
+    pub roles: Option<Roles>,
+}
+
+/// A tile of the result, and the steps along the depth that it takes in one part of the sum.
+pub(super) struct Job<'b> {
+    pub matrix: Size,
+    pub corner: [Val<'b>; 2],
+    pub part: Val<'b>,
+    pub steps: Range<'b>,
 }
 
 impl Pipeline {
     /// The rows or columns, and the depth, of the tiles of one source.
-    fn extent(&self, number: usize) -> [i64; 2] {
+    pub fn extent(&self, number: usize) -> [i64; 2] {
         let depth = if number < 2 { DEPTH_BYTES / self.format.bytes() } else { BLOCKS };
         [[self.tiling.rows, self.tiling.columns][number % 2], depth]
     }
 
+    pub fn stage_bytes(&self) -> i64 {
+        let sources = self.sources.iter().enumerate();
+        sources.map(|(number, source)| source.bytes(self.extent(number))).sum()
+    }
+
+    pub fn cluster(&self) -> i64 {
+        self.roles.map_or(1, |roles| roles.cluster)
+    }
+
+    /// Gives `finish` the sums of each job that falls to this block, of `count` that `job` numbers.
+    pub fn run<'b>(
+        &self,
+        cx: &Emitter<'b>,
+        count: &Size,
+        job: impl Fn(Val<'b>) -> Job<'b>,
+        finish: impl FnOnce(&Engine<'_, 'b>, &Job<'b>, Sums<'b>),
+    ) {
+        if let Some(roles) = self.roles {
+            return self.run_persistently(cx, roles, count, job, finish);
+        }
+        let job = job(cx.tile());
+        let (engine, sums) = self.run_in_lockstep(cx, &job);
+        finish(&engine, &job, sums);
+    }
+
     /// Copies run ahead by themselves. Anything else waits in registers, and so is one tile ahead.
     fn stages(&self) -> i64 {
-        let sources = self.sources.iter().enumerate();
-        let bytes: i64 = sources.map(|(number, source)| source.bytes(self.extent(number))).sum();
         if self.sources.iter().any(|source| source.is_copied) {
-            (SHARED_BYTES / bytes).min(4)
+            (SHARED_BYTES / self.stage_bytes()).min(4)
         } else {
             2
         }
     }
 
-    /// The sums of the tile at `corner`, over these `steps` along the depth.
-    pub fn run<'e, 'b>(
+    /// Every thread both fetches and multiplies.
+    fn run_in_lockstep<'e, 'b>(
         &self,
         cx: &'e Emitter<'b>,
-        matrix: &Size,
-        corner: [Val<'b>; 2],
-        (first, end): Range<'b>,
+        job: &Job<'b>,
     ) -> (Engine<'e, 'b>, Sums<'b>) {
         let b = cx.b;
+        let &Job { ref matrix, corner, steps: (first, end), .. } = job;
         let stages = self.stages();
         let sources = || self.sources.iter().enumerate();
         let tiles = sources()

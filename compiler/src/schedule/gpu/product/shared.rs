@@ -1,6 +1,6 @@
 //! A tile of an operand in shared memory.
 
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use opweld_ir::kernel::{BAND_BYTES, Pointer, SWIZZLE_ALIGNMENT, Scalar, Val};
 
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::gpu::vectors::VECTOR_BYTES;
@@ -30,6 +30,8 @@ pub(super) struct SharedTile<'b> {
     was_along_depth: bool,
     /// Whether its elements are to be rounded to tf32 as they are read.
     pub is_unrounded: bool,
+    /// Whether it lies in [bands](BAND_BYTES), as TMA writes it and a warpgroup reads it.
+    pub is_banded: bool,
 }
 
 impl<'b> SharedTile<'b> {
@@ -51,7 +53,20 @@ impl<'b> SharedTile<'b> {
             is_along_depth,
             was_along_depth: is_along_depth,
             is_unrounded: false,
+            is_banded: false,
         }
+    }
+
+    /// Its lines are whole bands long.
+    pub fn banded(
+        cx: &Emitter<'b>,
+        of: Scalar,
+        [outer, depth]: [i64; 2],
+        is_along_depth: bool,
+        stages: i64,
+    ) -> Self {
+        let start = cx.aligned_scratch(of, stages * outer * depth, SWIZZLE_ALIGNMENT);
+        Self { start, is_banded: true, ..Self::new(cx, of, [outer, depth], is_along_depth, 0) }
     }
 
     /// The same memory, for a product that sums over its other axis.
@@ -82,6 +97,23 @@ impl<'b> SharedTile<'b> {
     pub fn at(self, outer: Position<'b>, depth: Position<'b>) -> Pointer<'b> {
         let depth = (depth.0 + self.skipped, depth.1);
         let [line, place] = self.ordered([outer, depth]);
+        let (near, far) =
+            if self.is_banded { self.in_bands(line, place) } else { self.in_lines(line, place) };
+        self.start.at(near).at(self.offset).at(far)
+    }
+
+    fn in_bands(self, line: Position<'b>, place: Position<'b>) -> Position<'b> {
+        let [lines, _] = self.ordered([self.outer, self.depth]);
+        let width = BAND_BYTES / self.of.bytes() as i64;
+        let near_line = line.0 + line.1 % BANK_VECTORS;
+        let near_place = place.0 + place.1 % width;
+        let within = (near_place & (width - 1)) ^ ((near_line & (BANK_VECTORS - 1)) * self.lanes());
+        let near = (near_place.floor_div(width) * lines + near_line) * width + within;
+        let far = (place.1 / width * lines + line.1 - line.1 % BANK_VECTORS) * width;
+        (near, far)
+    }
+
+    fn in_lines(self, line: Position<'b>, place: Position<'b>) -> Position<'b> {
         let [_, len] = self.ordered([self.outer, self.depth]);
         let vectors = (len / self.lanes()).clamp(1, BANK_VECTORS);
         let period = BANK_VECTORS * self.lanes();
@@ -108,6 +140,6 @@ impl<'b> SharedTile<'b> {
             _ => near_line.floor_div(BANK_VECTORS / vectors),
         };
         let near = near_line * len + (near_place ^ ((twist & (vectors - 1)) * self.lanes()));
-        self.start.at(near).at(self.offset).at(far)
+        (near, far)
     }
 }

@@ -4,6 +4,7 @@ use opweld_ir::kernel::{Comparison, Pointer, Scalar, Val};
 use opweld_ir::{Size, Value};
 
 use super::format::{Format, Stored};
+use super::hopper::Boxes;
 use super::shared::{Position, SharedTile};
 use crate::schedule::Task;
 use crate::schedule::emit::emitter::Emitter;
@@ -28,14 +29,16 @@ pub(super) struct Operand {
 
 /// An operand with the best way to read it.
 pub(super) struct Source {
-    operand: Operand,
+    pub operand: Operand,
     pub is_along_depth: bool,
-    lanes: i64,
+    pub lanes: i64,
     /// Whether it goes straight from one memory to the other, while the threads carry on.
     pub is_copied: bool,
     /// Whether it is copied from evenly spaced lines, whose addresses take no registers.
     pub is_regular: bool,
-    is_unrounded: bool,
+    pub is_unrounded: bool,
+    /// Present if the GPU has TMA, and that can copy it.
+    pub boxes: Option<Boxes>,
 }
 
 /// What has been loaded, and where it is to go.
@@ -57,7 +60,7 @@ impl Pending<'_> {
 }
 
 impl Operand {
-    fn outer(&self) -> Size {
+    pub fn outer(&self) -> Size {
         Size::product(&self.outer_shape)
     }
 
@@ -107,7 +110,9 @@ impl Operand {
         let found = if source.lanes == whole { task.trial(whole, find) } else { None };
         match found {
             Some((is_regular, is_unrounded)) => {
-                Source { is_copied: true, is_regular, is_unrounded, ..source }
+                let boxes =
+                    if task.machine.has_warpgroups() { Boxes::of(task, &source) } else { None };
+                Source { is_copied: true, is_regular, is_unrounded, boxes, ..source }
             }
             None => {
                 let source = Source { lanes: source.lanes.min(MOST_LANES), ..source };
@@ -130,6 +135,7 @@ impl Operand {
             is_copied: false,
             is_regular: false,
             is_unrounded: false,
+            boxes: None,
         }
     }
 }
@@ -196,8 +202,8 @@ impl Source {
         is_whole.then_some((stored, stride))
     }
 
-    /// Starts to fill `tile` from `corner` on, with zeros past the edges of the matrix, and with
-    /// nothing else unless it `is_wanted`.
+    /// So many `threads` start to fill `tile` from `corner` on, with zeros past the edges of the matrix,
+    /// and with nothing else unless it `is_wanted`.
     pub fn fetch<'b>(
         &self,
         cx: &Emitter<'b>,
@@ -213,7 +219,7 @@ impl Source {
         let [top, left] = tile.ordered(corner);
         let [height, width] = tile.ordered([self.operand.outer(), self.operand.depth.clone()]);
         let across = len / self.lanes;
-        let thread = cx.b.thread();
+        let thread = cx.b.thread() & (threads - 1);
         let step = threads / across;
         let own_line = thread.floor_div(across);
         let place = (thread & (across - 1)) * self.lanes;

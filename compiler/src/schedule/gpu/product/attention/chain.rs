@@ -7,6 +7,7 @@ use opweld_ir::{DType, Value};
 use crate::schedule::Task;
 use crate::schedule::gpu::product::engine::{Engine, Sums};
 use crate::schedule::gpu::product::format::Format;
+use crate::schedule::gpu::product::hopper::InFlight;
 use crate::schedule::gpu::product::shared::SharedTile;
 
 /// How the weights are given to the second product.
@@ -77,6 +78,42 @@ impl<'e, 'b> Chain<'e, 'b> {
         Self { scorer, rounding, shared }
     }
 
+    /// One part of half floats' weights, for one fragment of rows and one step along the keys.
+    fn fragment(&self, weights: &Sums<'b>, part: usize, number: usize, step: usize) -> Val<'b> {
+        let word = |(down, along): (usize, usize)| {
+            let pair = Val::vector(&weights[2 * number + down][4 * step + 2 * along..][..2]);
+            self.scorer.format.encode(self.rounding.parts(pair)[part]).packed(Scalar::I32)
+        };
+        Val::vector(&[(0, 0), (1, 0), (0, 1), (1, 1)].map(word))
+    }
+
+    /// The left operands of a warpgroup's products: one for each part of the weights.
+    pub fn words(&self, weights: &Sums<'b>) -> Vec<Val<'b>> {
+        let of_part = |part| {
+            let steps = 0..weights[0].len() / 4;
+            Val::vector(&steps.map(|step| self.fragment(weights, part, 0, step)).collect_vec())
+        };
+        (0..=usize::from(self.rounding.is_split)).map(of_part).collect()
+    }
+
+    /// Starts those products.
+    pub fn start(
+        adder: &Engine<'_, 'b>,
+        sums: &Sums<'b>,
+        words: &[Val<'b>],
+        values: SharedTile<'b>,
+    ) -> InFlight<'b> {
+        let start = |sums, &words| adder.start_from_registers(sums, words, values);
+        words.iter().fold(InFlight::of(sums), start)
+    }
+
+    /// Waits until all threads are done with the last product's weights, if they share them.
+    pub fn make_room(&self) {
+        if self.shared.is_some() {
+            self.scorer.cx.b.barrier();
+        }
+    }
+
     /// Adds `weights` times `values`. No thread may still be in the last such product.
     pub fn add_product(
         &self,
@@ -86,19 +123,14 @@ impl<'e, 'b> Chain<'e, 'b> {
         values: SharedTile<'b>,
     ) -> Sums<'b> {
         let Engine { cx, format, rows, columns, .. } = *self.scorer;
+        if adder.is_of_warpgroups {
+            return Self::start(adder, &sums, &self.words(&weights), values).awaited(0);
+        }
         let Some(shared) = self.shared else {
-            let fragment = |part: usize, number: usize, step: usize| {
-                let word = |(down, along): (usize, usize)| {
-                    let pair =
-                        Val::vector(&weights[2 * number + down][4 * step + 2 * along..][..2]);
-                    format.encode(self.rounding.parts(pair)[part]).packed(Scalar::I32)
-                };
-                Val::vector(&[(0, 0), (1, 0), (0, 1), (1, 1)].map(word))
-            };
             for step in 0..adder.steps(values) {
                 let lefts =
                     iproduct!(0..=usize::from(self.rounding.is_split), 0..weights.len() / 2)
-                        .map(|(part, number)| fragment(part, number, step as usize));
+                        .map(|(part, number)| self.fragment(&weights, part, number, step as usize));
                 adder.add_products(&mut sums, &lefts.collect_vec(), values, step);
             }
             return sums;

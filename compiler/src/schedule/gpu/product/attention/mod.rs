@@ -1,9 +1,8 @@
 //! The attention skeleton: a block takes one head's queries past its keys, a tile at a time, with the
 //! scores and sums in registers.
 //!
-//! The values arrive while the scores are made, and the next keys while the values are weighed. Keys
-//! that are deeper than a tile take several turns, and wider values are shared out among blocks, each
-//! of which makes the scores. For few queries, so are the [keys](key_parts).
+//! Wide values are shared out among blocks, each of which makes the scores. For few queries, so are the
+//! [keys](key_parts). The loop over the keys runs in [lockstep], or on warpgroups [overlapped].
 //!
 //! ```text
 //! for each head, tile of queries, and share of the values' width, in parallel:
@@ -17,25 +16,30 @@
 mod chain;
 mod gradient;
 mod key_parts;
+mod lockstep;
+mod overlapped;
 mod scores;
 mod weights;
 
 use itertools::{Itertools, izip};
-use opweld_ir::kernel::{Scalar, Val};
+use opweld_ir::kernel::{BAND_BYTES, Scalar, Val};
 use opweld_ir::{DType, Graph, GraphError, Node, Op, Size, Value, expand};
 
 use super::engine::{Engine, Sums, Tiling};
-use super::epilogue::{self, Finished, Waiting};
+use super::epilogue::{self, Finished};
+use super::hopper::{Roles, WARPGROUP_ROWS, fit_tensor_maps};
+use super::shared::SharedTile;
 use super::staging::{Operand, Source};
 use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Range;
 use crate::schedule::gpu::variants::{Aligned, Variants};
 use crate::schedule::gpu::vectors::{MOST_LANES, full_lanes, lanes_dividing};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
-use chain::{Chain, Rounding};
+use chain::Rounding;
 pub(in crate::schedule::gpu) use gradient::schedule as gradient;
 use key_parts::KeyParts;
 use scores::{Place, Scores};
-use weights::Weights;
+use weights::{Decay, Weights};
 
 /// Four warps, as FlashAttention-2 has.
 const THREADS: i64 = 128;
@@ -77,16 +81,34 @@ struct Attention<'a> {
     is_wide: bool,
     rounding: Rounding,
     parts: KeyParts,
+    /// The queries, the keys and the values.
+    sources: [Source; 3],
+    /// Of the result.
+    tiling: Tiling,
+    /// A tile of keys has `step` of them, to this `depth`.
+    depth: i64,
+    step: i64,
+}
+
+/// What a block has to do.
+struct Job<'b> {
+    head: Size,
+    /// Its first query, and its first column of the values.
+    top: Val<'b>,
+    left: Val<'b>,
+    part: Val<'b>,
+    keys: Range<'b>,
 }
 
 pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     let scores = Scores::of(task.body, value);
-    let Scores { depth, width, .. } = scores;
+    let Scores { queries, keys, depth, width, .. } = scores;
+    let is_mapped = fit_tensor_maps(task, &[queries, keys, depth, width]);
     let aligned = Aligned::of(task.body, &[(depth, MOST_LANES), (width, MOST_LANES)]);
     let mut variants = Variants::new();
     for bound in [WIDEST / 2, WIDEST] {
         let fits = aligned.condition.minimum(depth.maximum(width).at_most(bound));
-        variants.add(fits, || stage(aligned.task(task), value, Some(bound)));
+        variants.add(fits.minimum(&is_mapped), || stage(aligned.task(task), value, Some(bound)));
     }
     variants.add(1.into(), || stage(task, value, None));
 
@@ -137,105 +159,118 @@ fn stage(task: Task, value: Value, bound: Option<i64>) -> Stage {
         if has_room && queries.as_constant().is_none_or(|queries| queries > 64) { 128 } else { 64 };
     let is_crowded = is_deep || rows * format.bytes() * tile_depth.max(columns) > 16 << 10;
     let step = if is_crowded { 32 } else { 64 };
-    let attention = Attention {
+    let mut attention = Attention {
         value,
         scores,
         is_deep,
         is_wide: bound.is_none(),
         rounding,
         parts: KeyParts::of(body, value),
+        sources,
+        tiling: Tiling { rows, columns, threads: THREADS, warp_columns: 1 },
+        depth: tile_depth,
+        step,
     };
-    let tiling = Tiling { rows, columns, threads: THREADS, warp_columns: 1 };
+    let roles =
+        Roles::of(task, &attention.sources).filter(|_| bound.is_some() && format.bytes() == 2);
+    let roles = roles.map(|roles| attention.move_to_warpgroups(task, roles));
     let lanes = lanes_dividing(width, full_lanes(body, &node.ty.count()));
-    let stage = task.gpu_stage(Skeleton::Attention, THREADS, lanes, |cx| {
-        attention.emit(cx, &sources, tiling, [tile_depth, step])
+    let threads = roles.map_or(THREADS, Roles::threads);
+    let stage = task.gpu_stage(Skeleton::Attention, threads, lanes, |cx| {
+        let (job, count) = attention.job(cx);
+        match roles {
+            Some(roles) => attention.run_overlapped(cx, roles, &job),
+            None => attention.run_in_lockstep(cx, &job),
+        }
+        count
     });
     Stage { speedup: format.speedup(task.machine), ..stage }
 }
 
 impl Attention<'_> {
-    /// A tile of keys has `step` of them, to this `depth`.
-    fn emit(
-        &self,
-        cx: &Emitter,
-        [q, k, v]: &[Source; 3],
-        tiling: Tiling,
-        [depth, step]: [i64; 2],
-    ) -> Size {
-        let b = cx.b;
+    /// Takes the tiles that suit them, and gives the roles for those.
+    fn move_to_warpgroups(&mut self, task: Task, roles: Roles) -> Roles {
+        let are_few = self.scores.queries.at_most(WARPGROUP_ROWS) == 1;
+        let roles =
+            roles.with_consumers(task.knobs.get("consumers", if are_few { 1 } else { 2 }, [1]));
+        let band = BAND_BYTES / self.rounding.format.bytes();
+        self.depth = self.depth.max(band);
+        self.tiling = Tiling {
+            rows: roles.consumers * WARPGROUP_ROWS,
+            columns: self.tiling.columns.max(band),
+            threads: roles.consumer_threads(),
+            warp_columns: 1,
+        };
+        // One tile's scores are made while the last one's weights are still in registers.
+        let is_plain = self.scores.mask.is_none() && self.scores.keep.is_none();
+        let has_room = roles.uses_only_tma() && is_plain && !self.rounding.is_split;
+        self.step = task.knobs.get("keys", if has_room { 128 } else { 64 }, [64]);
+        roles
+    }
+
+    /// This block's, and how many there are.
+    fn job<'b>(&self, cx: &Emitter<'b>) -> (Job<'b>, Size) {
+        let Tiling { rows, columns, .. } = self.tiling;
         let heads = Size::product(self.scores.batch_shape);
-        let blocks = self.scores.queries.ceil_div(tiling.rows);
-        let strips =
-            if self.is_wide { self.scores.width.ceil_div(tiling.columns) } else { 1.into() };
+        let blocks = self.scores.queries.ceil_div(rows);
+        let strips = if self.is_wide { self.scores.width.ceil_div(columns) } else { 1.into() };
         let tiles = &heads * &blocks * &strips;
         let (part, tile) = cx.split(cx.tile(), &self.parts.count, &tiles);
         let (block, strip) = cx.split(tile, &(&heads * &blocks), &strips);
         let (head, block) = cx.split(block, &heads, &blocks);
         // Under a causal mask the last queries have the most to do, so they start first.
-        let head = &cx.uniform(head, &heads);
-        let top = (cx.size(&blocks) - 1 - block) * tiling.rows;
-        let zero = b.index(0);
-        let left = if strips == 1 { zero } else { strip * tiling.columns };
-        let (first, end) = self.parts.range(cx, part, step);
-        let end = if self.scores.causal { end.min(top + tiling.rows) } else { end };
-        let whole_depth = if self.is_deep { cx.size(self.scores.depth) } else { b.index(depth) };
-        let always = zero.eq(0);
-        let has_depth = cx.size(self.scores.depth).gt(0);
+        let top = (cx.size(&blocks) - 1 - block) * rows;
+        let left = if strips == 1 { cx.b.index(0) } else { strip * columns };
+        let (first, end) = self.parts.range(cx, part, self.step);
+        let end = if self.scores.causal { end.min(top + rows) } else { end };
+        let job = Job { head: cx.uniform(head, &heads), top, left, part, keys: (first, end) };
+        (job, tiles * &self.parts.count)
+    }
 
-        let [queries, keys, values] = [
-            q.tile(cx, [tiling.rows, depth], 1),
-            k.tile(cx, [step, depth], 1),
-            v.tile(cx, [tiling.columns, step], 1),
-        ];
-        let format = self.rounding.format;
+    /// Those that make the scores, and that add up the values.
+    fn engines<'e, 'b>(
+        &self,
+        cx: &'e Emitter<'b>,
+        [queries, keys, values]: [SharedTile<'b>; 3],
+    ) -> [Engine<'e, 'b>; 2] {
+        let Self { tiling, step, rounding: Rounding { format, .. }, .. } = *self;
         let scorer = Engine::new(cx, format, Tiling { columns: step, ..tiling }, [queries, keys]);
-        let adder = Engine::new(cx, format, tiling, [queries, values]);
-        let softmax = self.scores.softmax(cx);
-        let weights = Weights::new(&scorer, softmax);
-        let chain = Chain::new(&scorer, self.rounding);
-        let fetch = |source: &Source, tile, corner, is_wanted| {
-            let pending = source.fetch(cx, THREADS, tile, head, corner, is_wanted);
-            b.commit_copies();
-            pending
-        };
-        let arrive = || {
-            b.await_copies(0);
-            b.barrier();
-        };
-        let multiply = |products| scorer.multiply(products, &[queries, keys], &|| ());
+        [scorer, Engine::new(cx, format, tiling, [queries, values])]
+    }
 
-        fetch(q, queries, [top, zero], has_depth).store();
-        fetch(k, keys, [first, zero], first.lt(end) & has_depth).store();
-        let mut sums = adder.carry(adder.zeros(), (first, end, step), |mut sums, key| {
-            arrive();
-            let pending = fetch(v, values, [left, key], always);
-            let products = multiply(scorer.zeros());
-            pending.store();
-            let rest = (b.index(depth), whole_depth, depth);
-            let products = scorer.carry(products, rest, |products, start| {
-                b.barrier();
-                fetch(q, queries, [top, start], always).store();
-                fetch(k, keys, [key, start], always).store();
-                arrive();
-                multiply(products)
+    /// The weights of the tile from `key` on, after dropout.
+    fn weigh<'b>(
+        &self,
+        job: &Job<'b>,
+        weights: &Weights<'_, 'b>,
+        products: Sums<'b>,
+        key: Val<'b>,
+    ) -> (Sums<'b>, Decay<'b>) {
+        let scorer = weights.scorer;
+        let cx = scorer.cx;
+        let head = &cx.unflatten(&job.head, self.scores.batch_shape);
+        let (mut own, decay) = weights.of(self.masked(cx, scorer, products, head, [job.top, key]));
+        if let Some(keep) = self.scores.keep {
+            own = scorer.map_sums(own, [job.top, key], |[query, key], weight| {
+                self.scores.entry_of(cx, keep, Place { head, query, key }).select(weight, 0)
             });
-            arrive();
-            let has_more = (key + step).lt(end) & has_depth;
-            b.when(whole_depth.gt(depth), || fetch(q, queries, [top, zero], has_more).store());
-            let pending = fetch(k, keys, [key + step, zero], has_more);
-            let head = &cx.unflatten(head, self.scores.batch_shape);
-            let mut own =
-                weights.of(self.masked(cx, &scorer, products, head, [top, key]), &mut sums);
-            if let Some(keep) = self.scores.keep {
-                own = scorer.map_sums(own, [top, key], |[query, key], weight| {
-                    self.scores.entry_of(cx, keep, Place { head, query, key }).select(weight, 0)
-                });
-            }
-            let sums = chain.add_product(&adder, sums, own, values);
-            pending.store();
-            sums
-        });
+        }
+        (own, decay)
+    }
 
+    /// Normalises the sums and runs the epilogue, or sets them aside if they are only a part.
+    fn finish<'b>(
+        &self,
+        job: &Job<'b>,
+        weights: &Weights<'_, 'b>,
+        adder: &Engine<'_, 'b>,
+        mut sums: Sums<'b>,
+    ) {
+        let &Job { ref head, top, left, part, .. } = job;
+        let scorer = weights.scorer;
+        let cx = scorer.cx;
+        let b = cx.b;
+        let softmax = self.scores.softmax(cx);
         let is_whole = cx.size(&self.parts.count).eq(1);
         for (state, (own, constant), sums) in
             izip!(weights.states(), scorer.rows.positions(), &mut sums)
@@ -262,14 +297,13 @@ impl Attention<'_> {
             n: self.scores.width,
             corner: [top, left],
         };
-        Waiting::new(cx, &adder, sums).each(cx, &tile, |vectors| {
+        epilogue::finish(adder, sums, &tile, |vectors| {
             b.branch(
                 is_whole,
                 || epilogue::store(cx, self.value, vectors.clone()),
                 || epilogue::set_aside(cx, self.parts.sums(cx, part), &vectors),
             )
         });
-        tiles * &self.parts.count
     }
 
     /// Masks the products of the queries from `top` on with the keys from `key` on.

@@ -56,6 +56,18 @@ fn power_of_two(exponent: Val<'_>) -> Val<'_> {
     exponent.on_gpu(GpuOp::Exp2, Scalar::F32)
 }
 
+/// A factor for each of a thread's queries.
+pub(super) struct Decay<'b>(Vec<Val<'b>>);
+
+impl<'b> Decay<'b> {
+    pub fn of(&self, sums: Sums<'b>) -> Sums<'b> {
+        let of_query = |(sums, &decay): (Vec<Val<'b>>, &Val<'b>)| {
+            sums.into_iter().map(|sum| sum * decay).collect()
+        };
+        sums.into_iter().zip(&self.0).map(of_query).collect()
+    }
+}
+
 /// What a thread knows of one of its queries.
 struct Query<'b> {
     peak: Variable<'b>,
@@ -64,7 +76,7 @@ struct Query<'b> {
 }
 
 pub(super) struct Weights<'e, 'b> {
-    scorer: &'e Engine<'e, 'b>,
+    pub scorer: &'e Engine<'e, 'b>,
     softmax: Softmax<'b>,
     queries: Vec<Query<'b>>,
 }
@@ -78,9 +90,10 @@ impl<'e, 'b> Weights<'e, 'b> {
         Self { scorer, softmax, queries }
     }
 
-    /// Turns scores into weights, and makes the earlier sums decay to match.
-    pub fn of(&self, mut scores: Sums<'b>, sums: &mut Sums<'b>) -> Sums<'b> {
-        for (query, scores, sums) in izip!(&self.queries, &mut scores, sums) {
+    /// Turns scores into weights. The earlier sums have to decay to match.
+    pub fn of(&self, mut scores: Sums<'b>) -> (Sums<'b>, Decay<'b>) {
+        let mut decays = Vec::new();
+        for (query, scores) in izip!(&self.queries, &mut scores) {
             // A NaN is passed over here, and reaches the sums through its own weight.
             let old = query.peak.get();
             let greater = Val::greatest_number;
@@ -101,11 +114,9 @@ impl<'e, 'b> Weights<'e, 'b> {
             for score in scores.iter_mut() {
                 *score = self.softmax.scrubbed(weight(*score));
             }
-            for sum in sums.iter_mut() {
-                *sum = *sum * decay;
-            }
+            decays.push(decay);
         }
-        scores
+        (scores, Decay(decays))
     }
 
     /// The peak and the total of each of this thread's queries.

@@ -9,7 +9,8 @@ use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::index::Range;
 use crate::schedule::gpu::product::attention::scores::Place;
 use crate::schedule::gpu::product::engine::{Engine, Sums, Tiling};
-use crate::schedule::gpu::product::epilogue::{Finished, Vectors, Waiting};
+use crate::schedule::gpu::product::epilogue::{self, Finished, Vectors};
+use crate::schedule::gpu::product::hopper::Ring;
 use crate::schedule::gpu::product::shared::SharedTile;
 use crate::schedule::gpu::product::staging::Source;
 
@@ -19,6 +20,9 @@ pub(super) enum Side {
     Queries,
     Keys,
 }
+
+/// Of the tiles that a block meets, where a producer fetches them.
+const STAGES: i64 = 3;
 
 pub(super) struct Block<'a, 'b> {
     cx: &'a Emitter<'b>,
@@ -34,8 +38,11 @@ pub(super) struct Block<'a, 'b> {
     len: &'a Size,
     /// Its own rows of q and dy, or of k and v; and those of the other pair that it meets.
     own: [SharedTile<'b>; 2],
-    pub met: [SharedTile<'b>; 2],
+    met: [SharedTile<'b>; 2],
+    own_sources: &'a [Source; 2],
     met_sources: &'a [Source; 2],
+    /// On warpgroups, those two pairs are the first stages of these.
+    rings: Option<[Ring<'a, 'b>; 2]>,
     /// They multiply its own tiles by those that it meets, and what comes of that by the latter again.
     pub scorer: Engine<'a, 'b>,
     pub adder: Engine<'a, 'b>,
@@ -62,7 +69,6 @@ pub(super) struct Statistics<'b> {
 }
 
 impl<'a, 'b> Block<'a, 'b> {
-    /// Starts to fetch its own tiles.
     pub fn new(cx: &'a Emitter<'b>, gradient: &'a Gradient, side: Side) -> Self {
         let Gradient { scores, tiling, step, by_query, by_key, .. } = gradient;
         let (len, own_sources, met_sources) = match side {
@@ -77,10 +83,20 @@ impl<'a, 'b> Block<'a, 'b> {
             number = cx.size(&blocks) - 1 - number;
         }
         let head = cx.uniform(head, &heads);
-        let own = own_sources.each_ref().map(|own| own.tile(cx, [tiling.rows, tiling.columns], 1));
-        let met = met_sources.each_ref().map(|met| met.tile(cx, [*step, tiling.columns], 1));
+        let pairs = [(own_sources, tiling.rows, 1), (met_sources, *step, STAGES)];
+        let rings = gradient.roles.map(|roles| {
+            pairs.map(|(pair, rows, stages)| {
+                Ring::new(cx, roles, pair, |_| [rows, tiling.columns], stages)
+            })
+        });
+        let [own, met] = match &rings {
+            Some(rings) => rings.each_ref().map(|ring| [ring.tiles[0], ring.tiles[1]]),
+            None => pairs.map(|(pair, rows, _)| {
+                pair.each_ref().map(|source| source.tile(cx, [rows, tiling.columns], 1))
+            }),
+        };
         let format = gradient.rounding.format;
-        let block = Self {
+        Self {
             cx,
             gradient,
             side,
@@ -91,12 +107,33 @@ impl<'a, 'b> Block<'a, 'b> {
             len,
             own,
             met,
+            own_sources,
             met_sources,
+            rings,
             scorer: Engine::new(cx, format, Tiling { columns: *step, ..*tiling }, [own[0], met[0]]),
             adder: Engine::new(cx, format, *tiling, [own[0], met[0].transposed()]),
+        }
+    }
+
+    /// Fetches its own tiles for `work`, which goes over `range` of the other side so many `times`.
+    pub fn run(&self, (first, end): Range<'b>, times: i64, work: impl FnOnce()) {
+        let (Some(roles), Some([own, met])) = (self.gradient.roles, &self.rings) else {
+            self.fetch(self.own_sources, self.own, self.top);
+            return work();
         };
-        block.fetch(own_sources, own, block.top);
-        block
+        let b = self.cx.b;
+        let zero = b.index(0);
+        let fill = |ring: &Ring<'_, 'b>, top| ring.fill(&self.head, |_| [top, zero], zero.eq(0));
+        let produce = || {
+            fill(own, self.top);
+            b.repeat(0, times, 1, |_| {
+                b.repeat(first, end, self.gradient.step, |top| fill(met, top))
+            });
+        };
+        roles.split(self.cx, &[own, met], produce, || {
+            own.acquire();
+            work();
+        });
     }
 
     fn fetch(&self, sources: &[Source; 2], tiles: [SharedTile<'b>; 2], top: Val<'b>) {
@@ -114,28 +151,44 @@ impl<'a, 'b> Block<'a, 'b> {
         self.cx.size(&(&self.head * self.gradient.scores.queries)) + query
     }
 
-    /// Goes over this range of the other side. `add` gets the sums so far, and a thread's entries, with a
-    /// row for each of its own queries or keys.
+    /// Goes over this range of the other side. `add` gets the sums so far, a thread's entries, with a row
+    /// for each of its own queries or keys, and the tiles that were met, turned for its products.
     pub fn each_tile(
         &self,
         sums: Sums<'b>,
         (first, end): Range<'b>,
-        add: impl FnOnce(Sums<'b>, Vec<Vec<Entry<'_, 'b>>>) -> Sums<'b>,
+        add: impl FnOnce(Sums<'b>, Vec<Vec<Entry<'_, 'b>>>, [SharedTile<'b>; 2]) -> Sums<'b>,
     ) -> Sums<'b> {
-        let Self { cx, scorer, .. } = self;
         self.adder.carry(sums, (first, end, self.gradient.step), |sums, start| {
-            cx.b.barrier();
-            self.fetch(self.met_sources, self.met, start);
-            cx.b.await_copies(0);
-            cx.b.barrier();
-            let [products, d_weights] = [0, 1].map(|number| {
-                scorer.multiply(scorer.zeros(), &[self.own[number], self.met[number]], &|| ())
-            });
+            let (met, [products, d_weights]) = self.meet(start);
             let rows = products.into_iter().zip(d_weights);
             let pairs = rows.map(|(a, b)| a.into_iter().zip(b).collect_vec()).collect();
             let entry = |place, (product, d_weight)| self.entry(place, product, d_weight);
-            add(sums, scorer.map_sums(pairs, [self.top, start], entry))
+            let entries = self.scorer.map_sums(pairs, [self.top, start], entry);
+            let sums = add(sums, entries, met.map(SharedTile::transposed));
+            if let Some([_, met]) = &self.rings {
+                met.release();
+            }
+            sums
         })
+    }
+
+    /// The other side's tiles from `start` on, and their products with its own.
+    fn meet(&self, start: Val<'b>) -> ([SharedTile<'b>; 2], [Sums<'b>; 2]) {
+        let Self { cx, scorer, own, .. } = self;
+        if let Some([_, ring]) = &self.rings {
+            let met = ring.acquire();
+            let products = [0, 1].map(|number| scorer.start(None, own[number], met[number]));
+            return ([met[0], met[1]], products.map(|products| products.awaited(0)));
+        }
+        cx.b.barrier();
+        self.fetch(self.met_sources, self.met, start);
+        cx.b.await_copies(0);
+        cx.b.barrier();
+        let product = |number: usize| {
+            scorer.multiply(scorer.zeros(), &[own[number], self.met[number]], &|| ())
+        };
+        (self.met, [0, 1].map(product))
     }
 
     fn entry(
@@ -178,6 +231,6 @@ impl<'a, 'b> Block<'a, 'b> {
     pub fn finish(&self, sums: Sums<'b>, columns: &Size, store: impl FnOnce(Vectors<'b>)) {
         let corner = [self.top, self.cx.b.index(0)];
         let tile = Finished { matrix: &self.head, m: self.len, n: columns, corner };
-        Waiting::new(self.cx, &self.adder, sums).each(self.cx, &tile, store);
+        epilogue::finish(&self.adder, sums, &tile, store);
     }
 }

@@ -14,8 +14,8 @@
 
 mod block;
 
-use itertools::{Itertools, izip};
-use opweld_ir::kernel::{Pointer, Scalar, Val};
+use itertools::{Itertools, chain, izip};
+use opweld_ir::kernel::{BAND_BYTES, Pointer, Scalar, Val};
 use opweld_ir::{Size, Value};
 
 use super::THREADS;
@@ -23,9 +23,12 @@ use super::chain::{Chain, Rounding};
 use super::scores::Scores;
 use super::weights::Weights;
 use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Range;
 use crate::schedule::gpu::product::engine::{Sums, Tiling};
 use crate::schedule::gpu::product::epilogue;
+use crate::schedule::gpu::product::hopper::{Roles, WARPGROUP_ROWS, fit_tensor_maps};
 use crate::schedule::gpu::product::staging::{Operand, Source};
+use crate::schedule::gpu::variants::Variants;
 use crate::schedule::gpu::vectors::{full_lanes, lanes_dividing};
 use crate::schedule::{PanelSource, Schedule, Skeleton, Stage, Task};
 use block::{Block, Entry, Side, Statistics};
@@ -48,24 +51,25 @@ struct Gradient<'a> {
     /// q and dy, which have a row for each query; and k and v.
     by_query: [Source; 2],
     by_key: [Source; 2],
+    /// Present if warpgroups multiply.
+    roles: Option<Roles>,
 }
 
 pub(in crate::schedule::gpu) fn schedule(task: Task, value: Value) -> Schedule {
     let gradient = Gradient::of(task, value);
-    let Scores { batch_shape, queries, depth, width, .. } = gradient.scores;
-    let most_lanes = full_lanes(task.body, &task.body.ty(value).count());
-    let lanes = lanes_dividing(depth, lanes_dividing(width, most_lanes));
-    let stage = |emit: fn(&Gradient, &Emitter) -> Size| Stage {
-        speedup: gradient.rounding.format.speedup(task.machine),
-        ..task.gpu_stage(Skeleton::Attention, gradient.tiling.threads, lanes, |cx| {
-            emit(&gradient, cx)
-        })
-    };
-    let bytes = Size::product(batch_shape) * queries * STATISTICS_LEN * size_of::<f32>() as i64;
-    Schedule {
-        stages: vec![stage(of_queries), stage(of_keys)],
-        panels: Some(PanelSource::Temporary(bytes)),
+    let on_warpgroups = Gradient::of(task, value).on_warpgroups(task);
+    let Scores { batch_shape, queries, keys, .. } = gradient.scores;
+    let mut stages = Vec::new();
+    for emit in [of_queries, of_keys] {
+        let mut variants = Variants::new();
+        if let Some(gradient) = &on_warpgroups {
+            variants.add(fit_tensor_maps(task, &[queries, keys]), || gradient.stage(task, emit));
+        }
+        variants.add(1.into(), || gradient.stage(task, emit));
+        stages.extend(Schedule::from(variants).stages);
     }
+    let bytes = Size::product(batch_shape) * queries * STATISTICS_LEN * size_of::<f32>() as i64;
+    Schedule { stages, panels: Some(PanelSource::Temporary(bytes)) }
 }
 
 impl<'a> Gradient<'a> {
@@ -104,42 +108,72 @@ impl<'a> Gradient<'a> {
             step,
             by_query: [source(1, queries, depth), source(0, queries, width)],
             by_key: [source(2, keys, depth), source(3, keys, width)],
+            roles: None,
         }
+    }
+
+    /// The same with the tiles that suit warpgroups, if those can make it.
+    fn on_warpgroups(self, task: Task) -> Option<Self> {
+        let format = self.rounding.format;
+        let roles = Roles::of(task, chain(&self.by_query, &self.by_key));
+        let roles = roles.filter(|_| format.bytes() == 2)?;
+        // Two consumers need the registers that a producer with work to do would keep.
+        let most = if roles.uses_only_tma() { 2 } else { 1 };
+        let roles = roles.with_consumers(task.knobs.get("consumers", most, [1]));
+        let tiling = Tiling {
+            rows: roles.consumers * WARPGROUP_ROWS,
+            columns: self.tiling.columns.max(BAND_BYTES / format.bytes()),
+            threads: roles.consumer_threads(),
+            warp_columns: 1,
+        };
+        Some(Self { tiling, roles: Some(roles), ..self })
+    }
+
+    fn stage(&self, task: Task, emit: fn(&Gradient, &Emitter) -> Size) -> Stage {
+        let Scores { depth, width, .. } = self.scores;
+        let most_lanes = full_lanes(task.body, &task.body.ty(self.value).count());
+        let lanes = lanes_dividing(depth, lanes_dividing(width, most_lanes));
+        let threads = self.roles.map_or(self.tiling.threads, Roles::threads);
+        let stage = task.gpu_stage(Skeleton::Attention, threads, lanes, |cx| emit(self, cx));
+        Stage { speedup: self.rounding.format.speedup(task.machine), ..stage }
     }
 }
 
 /// The first launch. Gives its number of blocks.
-fn of_queries<'b>(gradient: &Gradient, cx: &Emitter<'b>) -> Size {
+fn of_queries(gradient: &Gradient, cx: &Emitter) -> Size {
     let Gradient { scores, tiling, .. } = gradient;
     let block = Block::new(cx, gradient, Side::Queries);
-    let chain = Chain::new(&block.scorer, gradient.rounding);
-    // The gradient of a hidden score is zero, but that has to be stored too.
-    let d_scores = cx.further_result(3);
     let mut end = cx.size(scores.keys);
-    if scores.causal && d_scores.is_none() {
+    // The gradient of a hidden score is zero, but if those are wanted it has to be stored too.
+    if scores.causal && cx.further_result(3).is_none() {
         end = end.min(block.top + tiling.rows);
     }
-    let range = (cx.b.index(0), end);
-    let statistics = find_statistics(cx, gradient, &block, end);
+    block.run((cx.b.index(0), end), 2, || sum_over_keys(cx, gradient, &block, end));
+    block.count
+}
 
-    let sums = block.each_tile(block.adder.zeros(), range, |sums, entries| {
+fn sum_over_keys<'b>(cx: &Emitter<'b>, gradient: &Gradient, block: &Block<'_, 'b>, end: Val<'b>) {
+    let scores = &gradient.scores;
+    let chain = Chain::new(&block.scorer, gradient.rounding);
+    let statistics = find_statistics(cx, gradient, block, end);
+    let range = (cx.b.index(0), end);
+    let sums = block.each_tile(block.adder.zeros(), range, |sums, entries, [keys, _]| {
         let of_query = |(entries, &statistics): (Vec<_>, &Statistics<'b>)| {
             entries.into_iter().map(|entry| block.weigh(entry, statistics).1).collect_vec()
         };
         let places = entries.iter().flatten().map(|entry| entry.place).collect_vec();
         let slopes = entries.into_iter().zip(&statistics).map(of_query).collect_vec();
-        if let Some(result) = d_scores {
+        if let Some(result) = cx.further_result(3) {
             for (&place, &slope) in places.iter().zip(slopes.iter().flatten()) {
                 let row = result.at(block.query_number(place.query) * cx.size(scores.keys));
                 row.at(place.key).store_masked(slope, Some(scores.exists(cx, place)));
             }
         }
-        chain.add_product(&block.adder, sums, slopes, block.met[0].transposed())
+        chain.add_product(&block.adder, sums, slopes, keys)
     });
     block.finish(scaled(cx, scores, sums), scores.depth, |vectors| {
         epilogue::store(cx, gradient.value, vectors)
     });
-    block.count
 }
 
 /// Those of each of a thread's queries, which are also left for the second launch.
@@ -154,9 +188,10 @@ fn find_statistics<'b>(
     let softmax = scores.softmax(cx);
     let online = Weights::new(scorer, softmax);
     let zeros = vec![vec![cx.b.float(Scalar::F32, 0.0)]; scorer.rows.count as usize];
-    let sums = block.each_tile(zeros, (cx.b.index(0), end), |mut sums, entries| {
+    let sums = block.each_tile(zeros, (cx.b.index(0), end), |sums, entries, _| {
         let all_scores = entries.iter().map(|row| row.iter().map(|entry| entry.score).collect());
-        let weights = online.of(all_scores.collect(), &mut sums);
+        let (weights, decay) = online.of(all_scores.collect());
+        let mut sums = decay.of(sums);
         for (sum, weights, entries) in izip!(&mut sums, weights, entries) {
             for (weight, entry) in weights.into_iter().zip(entries) {
                 sum[0] = weight.mul_add(entry.d_weight, sum[0]);
@@ -182,26 +217,36 @@ fn find_statistics<'b>(
 fn of_keys(gradient: &Gradient, cx: &Emitter) -> Size {
     let scores = &gradient.scores;
     let block = Block::new(cx, gradient, Side::Keys);
-    let chain = Chain::new(&block.scorer, gradient.rounding);
     let first = if scores.causal { block.top } else { cx.b.index(0) };
     let range = (first, cx.size(scores.queries));
+    block.run(range, 1, || sum_over_queries(cx, gradient, &block, range));
+    block.count
+}
 
+fn sum_over_queries<'b>(
+    cx: &Emitter<'b>,
+    gradient: &Gradient,
+    block: &Block<'_, 'b>,
+    range: Range<'b>,
+) {
+    let scores = &gradient.scores;
+    let chain = Chain::new(&block.scorer, gradient.rounding);
     // The rows of dk, and then those of dv.
     let zeros = [block.adder.zeros(), block.adder.zeros()].concat();
-    let mut key_sums = block.each_tile(zeros, range, |mut key_sums, entries| {
-        let value_sums = key_sums.split_off(key_sums.len() / 2);
-        let statistics =
-            entries[0].iter().map(|entry| stored_statistics(cx, scores, &block, entry));
-        let statistics = statistics.collect_vec();
-        let of_key = |entries: Vec<_>| -> (Vec<_>, Vec<_>) {
-            izip!(entries, &statistics).map(|(entry, &own)| block.weigh(entry, own)).unzip()
-        };
-        let (weights, slopes) = entries.into_iter().map(of_key).unzip();
-        let [queries, upstream] = block.met.map(|tile| tile.transposed());
-        let value_sums = chain.add_product(&block.adder, value_sums, weights, upstream);
-        cx.b.barrier();
-        [chain.add_product(&block.adder, key_sums, slopes, queries), value_sums].concat()
-    });
+    let mut key_sums =
+        block.each_tile(zeros, range, |mut key_sums, entries, [queries, upstream]| {
+            let value_sums = key_sums.split_off(key_sums.len() / 2);
+            let statistics =
+                entries[0].iter().map(|entry| stored_statistics(cx, scores, block, entry));
+            let statistics = statistics.collect_vec();
+            let of_key = |entries: Vec<_>| -> (Vec<_>, Vec<_>) {
+                izip!(entries, &statistics).map(|(entry, &own)| block.weigh(entry, own)).unzip()
+            };
+            let (weights, slopes) = entries.into_iter().map(of_key).unzip();
+            let value_sums = chain.add_product(&block.adder, value_sums, weights, upstream);
+            chain.make_room();
+            [chain.add_product(&block.adder, key_sums, slopes, queries), value_sums].concat()
+        });
     let value_sums = key_sums.split_off(key_sums.len() / 2);
 
     let results = [(1, scaled(cx, scores, key_sums), scores.depth), (2, value_sums, scores.width)];
@@ -210,7 +255,6 @@ fn of_keys(gradient: &Gradient, cx: &Emitter) -> Size {
             block.finish(sums, columns, |vectors| epilogue::set_aside(cx, result, &vectors));
         }
     }
-    block.count
 }
 
 fn statistics_at<'b>(cx: &Emitter<'b>, block: &Block<'_, 'b>, query: Val<'b>) -> Pointer<'b> {
