@@ -19,7 +19,7 @@ from accuracy import relative_error
 from kit import Case, Settings, race, run_cases
 
 THREADS = (1, 4, 16)
-DOWNLOADED = ("minilm", "distilgpt2", "smollm2", "resnet18")
+DOWNLOADED = ("minilm", "distilgpt2", "smollm2", "resnet18", "other-")
 
 ROUNDS = 3
 TURN_SECONDS = 0.1

@@ -1,7 +1,6 @@
 //! The kernels of sm_90a, on the emulator: over more tiles than blocks and more steps than stages, with
 //! every axis ending inside a tile.
 
-use itertools::iproduct;
 use opweld::{DType, Device, Graph, Module, Options, Target, Tuning, compile, explain, interpret};
 use opweld_stand_in::{Gpu, Traffic};
 
