@@ -4,6 +4,7 @@
 use std::slice;
 
 use crate::fault::{Fault, Result, ensure, fault};
+use crate::flights::Uses;
 use crate::format::{Format, Rounding};
 use crate::kernel::Op;
 use crate::memory::Space;
@@ -15,6 +16,8 @@ use crate::warp::{Address, Condition, Slot};
 pub struct Decoder<'a, 'b> {
     pub names: &'b mut Names<'a>,
     pub target: Target,
+    /// Kept only for a target that has `wgmma`.
+    pub uses: Uses,
     modifiers: Vec<&'a str>,
     operands: slice::Iter<'b, Operand<'a>>,
 }
@@ -42,14 +45,14 @@ impl<'a, 'b> Decoder<'a, 'b> {
         modifiers: Vec<&'a str>,
         operands: &'b [Operand<'a>],
     ) -> Self {
-        Self { names, target, modifiers, operands: operands.iter() }
+        Self { names, target, uses: Uses::default(), modifiers, operands: operands.iter() }
     }
 
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(self) -> Result<Uses> {
         let left = self.modifiers.join(".");
         ensure!(left.is_empty(), UnknownInstruction, "`.{left}` is not known here");
         ensure!(self.operands_left() == 0, UnknownInstruction, "it has too many operands");
-        Ok(())
+        Ok(self.uses)
     }
 
     pub fn needs(&self, capability: u32) -> Result<()> {
@@ -63,6 +66,23 @@ impl<'a, 'b> Decoder<'a, 'b> {
         let has = reach != Reach::Later && majors.contains(&(capability / 10));
         ensure!(has, Architecture, "it needs a specific target such as sm_{}0a", majors[0]);
         Ok(())
+    }
+
+    /// For an instruction that synchronises more finely than a whole block or a whole warp.
+    pub fn needs_views(&mut self) {
+        self.names.layout.needs_views = true;
+    }
+
+    fn keeps_uses(&self) -> bool {
+        self.target.capability == 90 && self.target.reach == Reach::Exact
+    }
+
+    /// A register, a special register, or a variable's address.
+    fn value(&mut self, name: &'a str, bits: u32) -> Result<Slot> {
+        if self.keeps_uses() {
+            self.uses.reads.extend(self.names.register(name));
+        }
+        self.names.value(name, bits)
     }
 
     /// Takes the first modifier that `read` understands.
@@ -126,7 +146,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
             _ => Err(fault!(Malformed, "{value} is not of the instruction's type")),
         };
         let code = match *operand {
-            Operand::Name(name) => return fitted(self.names.value(name, ty.width())?, ty, fit),
+            Operand::Name(name) => return fitted(self.value(name, ty.width())?, ty, fit),
             Operand::Integer(value) if ty == Type::PREDICATE => u64::from(value != 0),
             Operand::Integer(value) if ty.format().is_none() => value,
             Operand::Single(code) if ty.width() == 32 => code.into(),
@@ -144,6 +164,9 @@ impl<'a, 'b> Decoder<'a, 'b> {
             Operand::Name(name) => self.names.register(name),
             _ => None,
         };
+        if self.keeps_uses() {
+            self.uses.writes.extend(slot);
+        }
         fitted(slot.ok_or_else(|| fault!(Malformed, "{operand:?} is not a register"))?, ty, fit)
     }
 
@@ -203,11 +226,19 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     pub fn address(&mut self, space: Space) -> Result<Address> {
-        let Operand::Address(base, offset) = self.operand()? else {
+        let operand = self.operand()?;
+        self.address_of(operand, space)
+    }
+
+    pub fn address_of(&mut self, operand: &Operand<'a>, space: Space) -> Result<Address> {
+        if space == Space::Cluster {
+            self.needs(90)?;
+        }
+        let Operand::Address(base, offset) = operand else {
             return Err(fault!(Malformed, "an address is missing"));
         };
         let base = match **base {
-            Operand::Name(name) => self.names.value(name, 64)?,
+            Operand::Name(name) => self.value(name, 64)?,
             ref constant => self.read(constant, Type::untyped(64), Fit::Exact)?,
         };
         let least = if matches!(space, Space::Generic | Space::Global) { 64 } else { 32 };

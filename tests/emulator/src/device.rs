@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::block::Blocks;
+use crate::cluster::Cluster;
 use crate::fault::{Result, ensure, fault};
 use crate::kernel::Kernel;
 use crate::memory::{Memory, Region, Regions, Space};
 use crate::names::Placed;
 use crate::syntax::{self, Variable};
 use crate::traffic::{Counts, LineTraffic, Traffic};
+use crate::warp::LANES;
 
 /// A kind of GPU, with its driver.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -27,16 +28,35 @@ pub struct Model {
     pub patience: u64,
     /// If present, a launch runs only so many blocks at each end of its grid's first axis.
     pub ends: Option<u32>,
+    /// What the driver reports. It changes nothing of how a launch runs.
+    #[serde(default = "few_multiprocessors")]
+    pub multiprocessors: u32,
+}
+
+/// So that a persistent block has several tiles even of a small problem.
+const fn few_multiprocessors() -> u32 {
+    4
 }
 
 impl Model {
     pub const GRID_LIMIT: [u32; 3] = [i32::MAX as u32, 65535, 65535];
     pub const BLOCK_LIMIT: [u32; 3] = [1024, 1024, 64];
+    /// The most blocks that every GPU with clusters allows in one.
+    pub const CLUSTER_LIMIT: usize = 8;
+    /// Of a multiprocessor.
+    pub const REGISTERS: u32 = 1 << 16;
     /// The shared memory that a block can have without asking for more.
     pub const DEFAULT_SHARED: usize = 48 << 10;
 
     pub const fn new(capability: u32) -> Self {
-        Self { capability, memory: 16 << 30, ptx_version: 99, patience: 1 << 28, ends: None }
+        Self {
+            capability,
+            memory: 16 << 30,
+            ptx_version: 99,
+            patience: 1 << 28,
+            ends: None,
+            multiprocessors: few_multiprocessors(),
+        }
     }
 
     /// The most shared memory that a block can ask for.
@@ -76,6 +96,10 @@ impl Launch<'_> {
         self.block.iter().map(|&size| size as usize).product()
     }
 
+    pub(crate) fn warps(&self) -> usize {
+        self.threads().div_ceil(LANES)
+    }
+
     fn check(&self, kernel: &Kernel, model: &Model) -> Result<()> {
         let Self { grid, block, dynamic_shared, .. } = *self;
         let within = |extent: [u32; 3], limit: [u32; 3]| {
@@ -86,8 +110,27 @@ impl Launch<'_> {
         let threads = self.threads();
         let limit = kernel.thread_limit() as usize;
         ensure!(threads <= limit, BadLaunch, "{threads} threads are more than {limit}");
-        let required = kernel.required_threads.unwrap_or(block);
+        let required = kernel.bounds.required_threads.unwrap_or(block);
         ensure!(block == required, BadLaunch, "a block must be {required:?}, not {block:?}");
+        let registers = kernel.registers().unwrap_or(0) as usize * self.warps() * LANES;
+        let fits = registers <= Model::REGISTERS as usize;
+        ensure!(
+            fits || !kernel.sets_registers(),
+            BadLaunch,
+            "a block cannot have {registers} registers"
+        );
+
+        let cluster = kernel.cluster_shape();
+        let has_shape = kernel.bounds.cluster.is_some() || !kernel.bounds.needs_cluster;
+        ensure!(
+            has_shape,
+            BadLaunch,
+            "`.explicitcluster` needs `.reqnctapercluster` in this launch"
+        );
+        let is_portable = (1..=Model::CLUSTER_LIMIT).contains(&kernel.cluster_size());
+        ensure!(is_portable, BadLaunch, "a cluster cannot be {cluster:?}");
+        let divides = (0..3).all(|axis| grid[axis] % cluster[axis] == 0);
+        ensure!(divides, BadLaunch, "a grid of {grid:?} is not made of clusters of {cluster:?}");
 
         let fixed = kernel.static_shared();
         let allowed = self.allowed_shared.unwrap_or(Model::DEFAULT_SHARED - fixed);
@@ -208,14 +251,15 @@ impl Device {
         launch
             .check(kernel, &self.model)
             .map_err(|fault| fault.at(format!("`{}`", kernel.name)))?;
-        let mut blocks = Blocks::new(kernel, launch, Memory::new(&mut self.memory, kernel, launch));
-        let outcome = blocks.run(&self.model);
-        let buffers = blocks.memory.finish();
+        let mut cluster =
+            Cluster::new(kernel, launch, Memory::new(&mut self.memory, kernel, launch));
+        let outcome = cluster.run_all(&self.model);
+        let buffers = cluster.memory.finish();
         outcome?;
 
         let mut lines = Vec::new();
         let mut opcodes = BTreeMap::new();
-        for (instruction, tally) in kernel.code.iter().zip(blocks.tallies) {
+        for (instruction, tally) in kernel.code.iter().zip(cluster.tallies) {
             let counts @ Counts { executions, sectors, shared_phases, .. } = tally.counts;
             if executions > 0 {
                 *opcodes.entry(instruction.opcode()).or_default() += executions;

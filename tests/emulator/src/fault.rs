@@ -36,6 +36,8 @@ pub enum Cause {
     Race,
     #[error("divergence")]
     Divergence,
+    #[error("deadlock")]
+    Deadlock,
     #[error("undefined behaviour")]
     Undefined,
     #[error("trap")]

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 
 use crate::fault::{Result, ensure, fault};
 use crate::memory::Space;
+use crate::swizzle::DESCRIPTOR_REACH;
 use crate::syntax::Variable;
 use crate::types::low_bits;
 use crate::warp::Slot;
@@ -13,10 +14,18 @@ use crate::warp::Slot;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Preset {
     Constant(u64),
+    /// The address of a variable in the block's own shared memory.
+    Shared(u64),
     Thread(usize),
     Threads(usize),
     Block(usize),
     Blocks(usize),
+    Cluster(usize),
+    Clusters(usize),
+    BlockInCluster(usize),
+    BlocksInCluster(usize),
+    Rank,
+    Ranks,
     Lane,
     Warp,
     DynamicShared,
@@ -37,19 +46,27 @@ pub struct Layout {
     pub slots: u32,
     pub presets: FxHashMap<Preset, u32>,
     pub variables: Vec<Placed>,
+    /// It synchronises more finely than by whole blocks and whole warps.
+    pub needs_views: bool,
+    pub has_products: bool,
 }
+
+/// The position in the code of each label that a scope declares.
+pub type Labels<'a> = FxHashMap<&'a str, usize>;
 
 #[derive(Default)]
 struct Scope<'a> {
     registers: FxHashMap<&'a str, (u32, Option<u32>)>,
     slots: FxHashMap<&'a str, Slot>,
+    labels: Labels<'a>,
 }
 
 pub struct Names<'a> {
     scopes: Vec<Scope<'a>>,
     /// Those that no instruction has named yet, and which so take no memory.
     unplaced: FxHashMap<&'a str, Variable<'a>>,
-    pub labels: FxHashMap<&'a str, usize>,
+    /// Where the last static variable in shared memory starts, as a matrix descriptor would say.
+    shared_top: u64,
     pub layout: Layout,
 }
 
@@ -59,15 +76,19 @@ const GAP: u64 = 1 << 18;
 impl<'a> Names<'a> {
     pub fn new(globals: &[Placed]) -> Self {
         Self {
-            scopes: vec![Scope::default()],
+            scopes: Vec::new(),
             unplaced: FxHashMap::default(),
-            labels: FxHashMap::default(),
+            shared_top: DESCRIPTOR_REACH,
             layout: Layout { variables: globals.to_vec(), ..Layout::default() },
         }
     }
 
-    pub fn open(&mut self) {
-        self.scopes.push(Scope::default());
+    pub fn open(&mut self, labels: Labels<'a>) {
+        self.scopes.push(Scope { labels, ..Scope::default() });
+    }
+
+    pub fn label(&self, name: &str) -> Option<usize> {
+        self.scopes.iter().rev().find_map(|scope| scope.labels.get(name).copied())
     }
 
     pub fn close(&mut self) {
@@ -104,7 +125,7 @@ impl<'a> Names<'a> {
         let stem = name.trim_end_matches(|last: char| last.is_ascii_digit());
         let number = name[stem.len()..].parse::<u32>().ok();
         for depth in (0..self.scopes.len()).rev() {
-            let Scope { registers, slots } = &self.scopes[depth];
+            let Scope { registers, slots, .. } = &self.scopes[depth];
             if let Some(&slot) = slots.get(name) {
                 return Some(slot);
             }
@@ -128,9 +149,10 @@ impl<'a> Names<'a> {
         if let Some(special) = special(name) {
             return Ok(self.preset(special, 32));
         }
-        let address = self.place(name)?.address;
+        let &Placed { space, address, .. } = self.place(name)?;
         ensure!(address <= low_bits(bits), Malformed, "`{name}`'s address needs 64 bits");
-        Ok(self.constant(address, bits))
+        let preset = if space == Space::Shared { Preset::Shared } else { Preset::Constant };
+        Ok(self.preset(preset(address), bits))
     }
 
     pub fn place(&mut self, name: &str) -> Result<&Placed> {
@@ -139,7 +161,17 @@ impl<'a> Names<'a> {
             let mut others = placed.iter().filter(|other| other.space == space);
             let dynamic = others.clone().find(|other| size.is_none() && other.size.is_none());
             // An odd multiple of the alignment: a kernel may count on no more than it declares.
-            let next = || (others.by_ref().count() as u64 + 1) * 2 * GAP + alignment;
+            let mut offset = alignment;
+            if let (Space::Shared, Some(size)) = (space, size) {
+                // A matrix descriptor drops the high bits, so the low bits must tell variables apart.
+                // Dynamic memory has those from the bottom, and the rest take theirs from the top.
+                let grain = (2 * alignment).max(256);
+                let highest = self.shared_top.saturating_sub(size as u64 + alignment);
+                self.shared_top = highest - highest % grain;
+                offset += self.shared_top;
+            }
+            // Bit 19 is always set, which spoils a descriptor that has not dropped it.
+            let next = || (4 * others.by_ref().count() as u64 + 2) * GAP + offset;
             let address = dynamic.map(|first| first.address).unwrap_or_else(next);
             ensure!(size.unwrap_or(0) as u64 <= GAP, BadLaunch, "`{name}` is too large");
             placed.push(Placed { name: name.into(), space, address, size });
@@ -157,6 +189,12 @@ fn special(name: &str) -> Option<Preset> {
         "%ntid" => Preset::Threads(axis?),
         "%ctaid" => Preset::Block(axis?),
         "%nctaid" => Preset::Blocks(axis?),
+        "%clusterid" => Preset::Cluster(axis?),
+        "%nclusterid" => Preset::Clusters(axis?),
+        "%cluster_ctaid" => Preset::BlockInCluster(axis?),
+        "%cluster_nctaid" => Preset::BlocksInCluster(axis?),
+        "%cluster_ctarank" => Preset::Rank,
+        "%cluster_nctarank" => Preset::Ranks,
         "%laneid" => Preset::Lane,
         "%warpid" => Preset::Warp,
         "%dynamic_smem_size" => Preset::DynamicShared,

@@ -136,6 +136,23 @@ pub(crate) struct Touch {
     pub stores: bool,
 }
 
+impl Touch {
+    /// A span of global memory that a tensor copy moves.
+    pub fn by_sector(
+        address: u64,
+        size: usize,
+        region: usize,
+        stores: bool,
+    ) -> impl Iterator<Item = Self> {
+        let end = address + size as u64;
+        (address / SECTOR..end.div_ceil(SECTOR)).map(move |sector| {
+            let address = address.max(sector * SECTOR);
+            let size = end.min((sector + 1) * SECTOR) - address;
+            Self { address, size, lane: 0, region, stores }
+        })
+    }
+}
+
 impl Counts {
     /// The bytes of the sectors that were moved.
     pub fn moved(&self) -> u64 {

@@ -3,10 +3,14 @@
 use std::{array, iter};
 
 use crate::fault::{Result, ensure};
-use crate::memory::{Memory, Request, Space};
+use crate::flights::Flights;
+use crate::instructions::Operands;
+use crate::memory::{Memory, Party, Request, Space};
 use crate::types::low_bits;
 
 pub const LANES: usize = 32;
+/// In warps.
+pub const WARPGROUP: usize = 4;
 
 /// A set of lanes.
 pub type Mask = u32;
@@ -54,21 +58,35 @@ pub struct Address {
 pub struct Registers {
     pub values: Vec<Lanes>,
     pub defined: Vec<Mask>,
+    pub flights: Flights,
 }
 
 /// One instruction, as some lanes of a warp run it.
 pub struct Step<'a, 'b> {
     pub registers: &'a mut Registers,
     pub memory: &'a mut Memory<'b>,
+    pub operands: &'a mut [Operands],
+    /// Warps and threads are numbered through the cluster.
     pub warp: usize,
     pub active: Mask,
     /// The lanes that have not exited.
     pub live: Mask,
+    /// The mbarrier and the parity that the instruction has polled in vain.
+    pub awaited: Option<(usize, u64)>,
 }
 
 impl Step<'_, '_> {
     pub fn thread(&self, lane: usize) -> usize {
         self.warp * LANES + lane
+    }
+
+    /// The number of its first warp.
+    pub fn warpgroup(&self) -> u16 {
+        (self.warp - self.warp % self.memory.warps_per_block % WARPGROUP) as u16
+    }
+
+    pub fn party(&self, lanes: Mask) -> Party {
+        Party { warp: self.warp, lanes, is_whole: lanes == self.live }
     }
 
     pub fn request(&self, lane: usize, space: Space, address: u64, size: usize) -> Request {
@@ -93,6 +111,15 @@ impl Step<'_, '_> {
 
     pub fn known(&self, slot: Slot, role: &str) -> Result<&Lanes> {
         self.known_in(slot, self.active, role)
+    }
+
+    /// A value that the active lanes must agree on.
+    pub fn uniform(&self, slot: Slot, role: &str) -> Result<u64> {
+        let values = self.known(slot, role)?;
+        let first = values[self.active.trailing_zeros() as usize];
+        let agree = self.active & mask_where(|lane| values[lane] != first) == 0;
+        ensure!(agree, Divergence, "the lanes of warp {} disagree on {role}", self.warp);
+        Ok(first)
     }
 
     pub fn truth(&self, condition: Condition) -> Mask {

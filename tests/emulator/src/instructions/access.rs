@@ -136,7 +136,6 @@ fn add_floats(format: Format, a: u64, b: u64) -> u64 {
 }
 
 pub fn copy(d: &mut Decoder) -> Result<Op> {
-    d.require(&["async"])?;
     d.needs(80)?;
     let (commits, latest) = match d.one_of(&["commit_group", "wait_group", "wait_all"]) {
         Some("commit_group") => (true, None),

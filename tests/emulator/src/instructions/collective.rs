@@ -11,20 +11,62 @@ use crate::warp::{LANES, Mask, has, lanes, mask_where};
 const WORD: Type = Type::WORD;
 
 pub fn barrier(d: &mut Decoder) -> Result<Op> {
-    d.require(&["sync"])?;
     if !d.flag("warp") {
-        d.flag("cta");
-        d.flag("aligned");
-        let number = d.immediate()?;
-        only_if(number < 16)?;
-        return Ok(Op::Barrier(number));
+        return named_barrier(d);
     }
+    d.require(&["sync"])?;
     let members = d.source(WORD)?;
     Ok(Op::collective(Members::Mask(members), move |step| {
         let whole =
             lanes(step.active).all(|lane| step.live & !(step.values(members)[lane] as Mask) == 0);
         ensure!(whole, UnknownInstruction, "a barrier for part of a warp is not emulated");
         step.memory.clock.pass_warp_barrier(step.warp);
+        Ok(())
+    }))
+}
+
+fn named_barrier(d: &mut Decoder) -> Result<Op> {
+    let waits = d.choose(&[("sync", true), ("arrive", false)]).ok_or_else(unknown)?;
+    d.flag("cta");
+    d.flag("aligned");
+    let name = d.source(WORD)?;
+    let mut threads = None;
+    if !waits || d.operands_left() > 0 {
+        d.needs_views();
+        threads = Some(d.source(WORD)?);
+    }
+    Ok(Op::Barrier { name, threads, waits })
+}
+
+pub fn cluster_barrier(d: &mut Decoder) -> Result<Op> {
+    d.needs(90)?;
+    d.needs_views();
+    d.flag("aligned");
+    if d.flag("wait") {
+        d.flag("acquire");
+        return Ok(Op::ClusterWait);
+    }
+    d.require(&["arrive"])?;
+    Ok(Op::ClusterArrive { releases: d.one_of(&["release", "relaxed"]) != Some("relaxed") })
+}
+
+/// Chooses the lowest lane. The ISA promises only that the choice is always the same.
+pub fn elect(d: &mut Decoder) -> Result<Op> {
+    d.require(&["sync"])?;
+    d.needs(90)?;
+    let (leader, is_leader) = d.destination_pair(WORD)?;
+    let is_leader = is_leader.ok_or_else(unknown)?;
+    let members = d.source(WORD)?;
+    Ok(Op::collective(Members::Mask(members), move |step| {
+        let active = step.active;
+        let (leaders, _) =
+            step.compute([members], |[mask]| (mask as Mask & active).trailing_zeros().into());
+        step.write(leader, &leaders, Mask::MAX);
+        step.write(
+            is_leader,
+            &array::from_fn(|lane| (leaders[lane] == lane as u64).into()),
+            Mask::MAX,
+        );
         Ok(())
     }))
 }

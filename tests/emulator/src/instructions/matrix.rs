@@ -36,8 +36,9 @@ impl Tiles {
         let addresses = step.addresses(address, Mask::MAX >> (LANES - 8 * self.count))?;
         let row = |lane: usize| {
             let (space, address) = self.space.resolve(addresses[lane]);
-            ensure!(space == Space::Shared, Undefined, "a row is not in shared memory");
-            Ok(step.request(lane, space, address, 16))
+            let is_shared = matches!(space, Space::Shared | Space::Cluster);
+            ensure!(is_shared, Undefined, "a row is not in shared memory");
+            Ok(step.request(lane, Space::Shared, address, 16))
         };
         (0..8 * self.count).map(row).collect()
     }
@@ -247,7 +248,8 @@ pub fn multiply(d: &mut Decoder) -> Result<Op> {
 }
 
 /// The ISA leaves the rounding of `mma` open, so it is given the less forgiving one: toward zero.
-fn truncate(value: f64) -> u64 {
+#[inline]
+pub fn truncate(value: f64) -> u64 {
     let nearest = value as f32;
     let too_large = nearest.is_finite() && f64::from(nearest.abs()) > value.abs();
     u64::from(if value.is_nan() { u32::MAX >> 1 } else { nearest.to_bits() - u32::from(too_large) })

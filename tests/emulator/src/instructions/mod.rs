@@ -6,10 +6,16 @@ mod bits;
 mod collective;
 mod compare;
 mod convert;
+mod descriptor;
 mod float;
 mod integer;
 mod matrix;
+mod mbarrier;
 mod movement;
+mod tensor;
+mod warpgroup;
+
+pub use warpgroup::Operands;
 
 use crate::decoder::{Decoder, unknown};
 use crate::fault::{Result, fault};
@@ -38,12 +44,25 @@ pub fn decode(name: &str, d: &mut Decoder) -> Result<Op> {
         "cvt" => convert::decode(d),
         "mov" => movement::mov(d),
         "cvta" => movement::convert_address(d),
+        "mapa" => movement::map_address(d),
         "ld" => access::load(d),
         "st" => access::store(d),
         "atom" | "red" => access::atomic(name, d),
-        "cp" => access::copy(d),
+        "cp" => {
+            d.require(&["async"])?;
+            match d.one_of(&["bulk", "mbarrier"]) {
+                Some("bulk") => tensor::decode(d),
+                Some(_) => mbarrier::arrive_after_copies(d),
+                None => access::copy(d),
+            }
+        }
+        "prefetch" if d.flag("tensormap") => tensor::prefetch(d),
         "prefetch" => access::prefetch(d),
+        "mbarrier" => mbarrier::decode(d),
+        "fence" => mbarrier::fence(d),
+        "barrier" if d.flag("cluster") => collective::cluster_barrier(d),
         "bar" | "barrier" => collective::barrier(d),
+        "elect" => collective::elect(d),
         "shfl" => collective::shuffle(d),
         "vote" => collective::vote(d),
         "redux" => collective::reduce(d),
@@ -51,6 +70,8 @@ pub fn decode(name: &str, d: &mut Decoder) -> Result<Op> {
         "ldmatrix" => matrix::load(d),
         "stmatrix" => matrix::store(d),
         "mma" => matrix::multiply(d),
+        "wgmma" => warpgroup::decode(d),
+        "setmaxnreg" => warpgroup::set_registers(d),
         "bra" => branch(d),
         "ret" | "exit" => Ok(Op::Exit),
         "trap" => Ok(Op::Trap),
@@ -61,7 +82,6 @@ pub fn decode(name: &str, d: &mut Decoder) -> Result<Op> {
 fn branch(d: &mut Decoder) -> Result<Op> {
     let uniform = d.flag("uni");
     let Operand::Name(label) = d.operand()? else { return Err(unknown()) };
-    let target =
-        d.names.labels.get(label).ok_or_else(|| fault!(Malformed, "no label is `{label}`"))?;
-    Ok(Op::Branch { target: *target, uniform })
+    let target = d.names.label(label).ok_or_else(|| fault!(Malformed, "no label is `{label}`"))?;
+    Ok(Op::Branch { target, uniform })
 }

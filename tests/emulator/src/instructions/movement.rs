@@ -3,10 +3,10 @@
 use crate::decoder::{Decoder, Fit, only_if};
 use crate::fault::Result;
 use crate::kernel::Op;
-use crate::memory::Space;
+use crate::memory::{Space, in_block};
 use crate::syntax::Operand;
 use crate::types::{Kind, Type};
-use crate::warp::{LANES, lanes};
+use crate::warp::{LANES, lanes, mask_where};
 
 pub fn mov(d: &mut Decoder) -> Result<Op> {
     let ty = d.ty()?;
@@ -32,7 +32,9 @@ pub fn mov(d: &mut Decoder) -> Result<Op> {
     let Some((count, part)) = parts(d)? else {
         // Special registers may be read into 16 bits.
         let fit = if ty.bits == 16 { Fit::Loose } else { Fit::Exact };
-        return Ok(Op::map(result, [d.sources(1, ty, fit)?[0]], |[a]| a));
+        let source = d.sources(1, ty, fit)?[0];
+        d.uses.is_rename = d.uses.reads.len() == 1;
+        return Ok(Op::map(result, [source], |[a]| a));
     };
     let sources = d.sources(count, part, Fit::Exact)?;
     Ok(Op::plain(move |step| {
@@ -63,4 +65,22 @@ pub fn convert_address(d: &mut Decoder) -> Result<Op> {
     only_if(space != Space::Generic && ty.bits == 64)?;
     let shift = if from_generic { space.window().wrapping_neg() } else { space.window() };
     d.lanewise(ty, [ty], move |[address]| address.wrapping_add(shift))
+}
+
+/// `mapa`.
+pub fn map_address(d: &mut Decoder) -> Result<Op> {
+    d.needs(90)?;
+    let space = d.space();
+    let ty = d.ty()?;
+    only_if(ty.kind == Kind::Unsigned)?;
+    only_if(matches!((space, ty.bits), (Space::Cluster, 32 | 64) | (Space::Generic, 64)))?;
+    let (result, sources @ [_, rank]) = d.result_and_sources(ty, [ty, Type::WORD])?;
+    Ok(Op::plain(move |step| {
+        let ranks = step.values(rank);
+        let (values, defined) = step.compute(sources, |[address, rank]| in_block(address, rank));
+        // Compilers map an address in lanes that do not go on to use it.
+        let exists = mask_where(|lane| ranks[lane] < step.memory.block_count() as u64);
+        step.write(result, &values, defined & exists);
+        Ok(())
+    }))
 }

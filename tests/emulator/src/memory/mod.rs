@@ -1,13 +1,25 @@
 //! The state spaces of a launch. Every access is checked here, and counted.
 
+mod bulk;
+mod clock;
+mod cluster;
+mod mbarrier;
 mod order;
 mod region;
+mod views;
 
 use std::ops::Range;
 
-pub use order::{Access, Actor};
-use order::{Clock, History};
+use bulk::Stores;
+pub use clock::{Actor, Clock, Party, Stamp};
+use cluster::Block;
+pub use cluster::{RANK_SHIFT, in_block};
+use mbarrier::Mbarrier;
+pub use order::Access;
+use order::{History, Record};
 pub use region::{Region, Regions};
+use rustc_hash::FxHashMap;
+pub use views::View;
 
 use crate::device::Launch;
 use crate::fault::{Result, ensure, fault};
@@ -22,6 +34,8 @@ pub enum Space {
     /// Constants are here too.
     Global,
     Shared,
+    /// The shared memory of any block of the cluster.
+    Cluster,
     Local,
     Parameter,
 }
@@ -31,6 +45,7 @@ impl Space {
         match name {
             "global" | "const" => Some(Self::Global),
             "shared" | "shared::cta" => Some(Self::Shared),
+            "shared::cluster" => Some(Self::Cluster),
             "local" => Some(Self::Local),
             "param" | "param::entry" => Some(Self::Parameter),
             _ => None,
@@ -41,7 +56,7 @@ impl Space {
     pub fn window(self) -> u64 {
         match self {
             Self::Generic | Self::Global => 0,
-            Self::Shared => 1 << 32,
+            Self::Shared | Self::Cluster => 1 << 32,
             Self::Local => 2 << 32,
             Self::Parameter => 3 << 32,
         }
@@ -53,7 +68,7 @@ impl Space {
         if self != Self::Generic {
             return (self, address);
         }
-        let mut windowed = [Self::Shared, Self::Local, Self::Parameter].into_iter();
+        let mut windowed = [Self::Cluster, Self::Local, Self::Parameter].into_iter();
         let space =
             windowed.find(|space| space.window() >> 32 == address >> 32).unwrap_or(Self::Global);
         (space, address - space.window())
@@ -78,11 +93,17 @@ struct Copies {
 
 pub struct Memory<'a> {
     global: &'a mut Regions,
-    shared: Regions,
+    blocks: Vec<Block>,
+    /// The rank of the one that is running.
+    pub block: usize,
+    pub warps_per_block: usize,
     local: Regions,
     parameters: Regions,
     pub clock: Clock,
     copies: Vec<Copies>,
+    /// By thread.
+    stores: FxHashMap<usize, Stores>,
+    mbarriers: Vec<Mbarrier>,
     /// By the instruction that is running.
     global_touches: Vec<Touch>,
     shared_touches: Vec<Touch>,
@@ -107,24 +128,33 @@ impl<'a> Memory<'a> {
         for (region, bytes) in parameters.0.iter_mut().zip(launch.arguments) {
             region.write(0, bytes);
         }
+        let warps = kernel.cluster_size() * launch.warps();
         Self {
             global,
-            shared: regions(Space::Shared, 1),
-            local: regions(Space::Local, launch.threads()),
+            blocks: (0..kernel.cluster_size())
+                .map(|_| Block::new(regions(Space::Shared, 1)))
+                .collect(),
+            block: 0,
+            warps_per_block: launch.warps(),
+            local: regions(Space::Local, warps * LANES),
             parameters,
-            clock: Clock::default(),
-            copies: vec![Copies::default(); launch.threads()],
+            clock: Clock::new(warps, kernel.layout.needs_views),
+            copies: vec![Copies::default(); warps * LANES],
+            stores: FxHashMap::default(),
+            mbarriers: Vec::new(),
             global_touches: Vec::new(),
             shared_touches: Vec::new(),
         }
     }
 
-    pub fn start_block(&mut self) {
-        self.clock.start_block();
+    pub fn start_cluster(&mut self) {
+        self.clock.start_cluster();
         self.copies.fill(Copies::default());
-        for region in self.shared.0.iter_mut().chain(&mut self.local.0) {
-            region.written.fill(0);
-            region.history.forget();
+        self.stores.clear();
+        self.forget_mbarriers();
+        self.local.forget();
+        for rank in 0..self.blocks.len() {
+            self.start_block(rank);
         }
     }
 
@@ -163,14 +193,21 @@ impl<'a> Memory<'a> {
         actor: Actor,
         access: impl FnOnce(&Region, Range<usize>) -> Access,
     ) -> Result<(&mut Region, Range<usize>)> {
-        let (space, address) = space.resolve(address);
+        let by = |fault: crate::Fault| fault.at(actor);
+        let (space, mut address) = space.resolve(address);
+        let mut block = self.block;
+        if self.blocks.len() > 1 && matches!(space, Space::Shared | Space::Cluster) {
+            (block, address) = self.locate(space, address).map_err(by)?;
+            self.visit(block, actor).map_err(by)?;
+        }
         let (regions, touches) = match space {
             Space::Generic | Space::Global => (&mut *self.global, Some(&mut self.global_touches)),
-            Space::Shared => (&mut self.shared, Some(&mut self.shared_touches)),
+            Space::Shared | Space::Cluster => {
+                (&mut self.blocks[block].shared, Some(&mut self.shared_touches))
+            }
             Space::Local => (&mut self.local, None),
             Space::Parameter => (&mut self.parameters, None),
         };
-        let by = |fault: crate::Fault| fault.at(actor);
         let (index, mut span) = regions.find(address, size).map_err(by)?;
         if address & (size.next_power_of_two() as u64 - 1) != 0 {
             return Err(by(fault!(Misaligned, "{size} bytes at {}", regions.describe(address))));
@@ -180,11 +217,11 @@ impl<'a> Memory<'a> {
             span = span.start + copy..span.end + copy;
         }
         let access = access(&regions.0[index], span.clone());
-        let stores = !matches!(access, Access::Read | Access::CachedRead);
+        let stores = access.stores();
         ensure!(!stores || space != Space::Parameter, Undefined, "a parameter is written");
         if let Some(touches) = touches {
-            let recorded =
-                regions.0[index].history.record(span.start, size, &self.clock, actor, access);
+            let update = |old: Record| old.after(&mut self.clock, actor, access);
+            let recorded = regions.0[index].history.record(span.start, size, update);
             recorded.map_err(|fault| by(fault.at(regions.describe(address))))?;
             if access != Access::Land {
                 touches.push(Touch {
@@ -246,6 +283,14 @@ impl<'a> Memory<'a> {
         let due = pending.partition_point(|&(group, _)| group + latest < *committed);
         for (_, request) in pending.drain(..due).collect::<Vec<_>>() {
             self.touch(request, request.actor(), |_, _| Access::Land)?;
+        }
+        Ok(())
+    }
+
+    /// Leaves all of a thread's copies for an mbarrier to wait for.
+    pub fn hand_over_copies(&mut self, thread: usize, mbarrier: usize) -> Result<()> {
+        for (_, request) in std::mem::take(&mut self.copies[thread].pending) {
+            self.touch(request, Actor::Copies(mbarrier as u16), |_, _| Access::Land)?;
         }
         Ok(())
     }

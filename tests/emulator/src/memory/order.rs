@@ -1,20 +1,8 @@
 //! Finds races. Each byte remembers its last write and its last reads, and an access is a race unless
 //! barriers, or being the same thread, put every access that it conflicts with before it.
 
-use std::fmt;
-
+use super::clock::{Actor, Clock, NEVER, Stamp};
 use crate::fault::{Result, ensure, fault};
-use crate::warp::LANES;
-
-/// Who made an access, or several that no barrier separates.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Actor {
-    Thread(u16),
-    Warp(u16),
-    #[default]
-    Block,
-    Atomics,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -25,33 +13,24 @@ pub enum Access {
     /// Of what the bytes hold already, as when every lane stores a row's sum.
     Rewrite,
     Atomic,
-    /// An asynchronous copy starts, and nothing may touch the bytes until it has landed.
+    /// A `cp.async` starts, and nothing may touch the bytes until it has landed.
     Issue,
+    /// The bytes become an mbarrier, and nothing may touch them until it is invalidated.
+    Reserve,
+    /// Ends either of those.
     Land,
+    /// Through the async proxy. It goes on until this actor is known to have finished.
+    AsyncRead(Actor),
+    AsyncWrite(Actor),
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Stamp {
-    time: u32,
-    actor: Actor,
-}
-
-const NEVER: u32 = 0;
 const IN_FLIGHT: u32 = u32::MAX;
+const RESERVED: u32 = u32::MAX - 1;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct Record {
+pub struct Record {
     write: Stamp,
     read: Stamp,
-}
-
-/// Ticks at each barrier of a launch.
-#[derive(Default)]
-pub struct Clock {
-    now: u32,
-    block_start: u32,
-    barrier: u32,
-    warp_barriers: [u32; 32],
 }
 
 const PAGE: usize = 1024;
@@ -60,109 +39,68 @@ const PAGE: usize = 1024;
 #[derive(Default)]
 pub struct History(Vec<Option<Box<[Record; PAGE]>>>);
 
-impl Actor {
-    fn warp(self) -> Option<usize> {
-        match self {
-            Self::Thread(thread) => Some(usize::from(thread) / LANES),
-            Self::Warp(warp) => Some(warp.into()),
-            Self::Block | Self::Atomics => None,
-        }
+impl Access {
+    pub fn stores(self) -> bool {
+        !matches!(self, Self::Read | Self::CachedRead | Self::AsyncRead(_))
     }
 }
 
-impl fmt::Display for Actor {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Thread(thread) => write!(f, "thread {thread}"),
-            Self::Warp(warp) => write!(f, "warp {warp}"),
-            Self::Block => write!(f, "several warps"),
-            Self::Atomics => write!(f, "an atomic"),
+impl Record {
+    /// Checks an access that `actor` makes or starts, and adds it.
+    #[inline]
+    pub fn after(self, clock: &mut Clock, actor: Actor, access: Access) -> Result<Self> {
+        let Self { write, read } = self;
+        let stamp = clock.stamp(actor);
+        if access == Access::Land {
+            return Ok(Self { write: stamp, read });
         }
-    }
-}
+        ensure!(write.time != IN_FLIGHT, Race, "{} has not waited for its copy to it", write.actor);
+        ensure!(write.time != RESERVED, Undefined, "it holds an mbarrier");
 
-impl Clock {
-    pub fn start_block(&mut self) {
-        self.pass_barrier();
-        self.block_start = self.now;
-    }
-
-    pub fn pass_barrier(&mut self) {
-        self.now += 1;
-        self.barrier = self.now;
-    }
-
-    pub fn pass_warp_barrier(&mut self, warp: usize) {
-        self.now += 1;
-        self.warp_barriers[warp] = self.now;
-    }
-
-    fn precedes(&self, earlier: Stamp, actor: Actor) -> bool {
-        if earlier.time < self.barrier {
-            return earlier.time == NEVER || earlier.time >= self.block_start;
+        let joins_atomics = access == Access::Atomic && write.actor == Actor::Atomics;
+        let joins_writers = access == Access::Rewrite && !write.actor.is_asynchronous();
+        if !joins_atomics && !joins_writers {
+            require(clock, write, actor, "written")?;
         }
-        let Some(warp) = actor.warp().filter(|&warp| earlier.actor.warp() == Some(warp)) else {
-            return false;
-        };
-        earlier.time < self.warp_barriers[warp]
-            || earlier.actor == actor && matches!(actor, Actor::Thread(_))
-    }
-
-    fn require(&self, earlier: Stamp, actor: Actor, verb: &str) -> Result<()> {
-        if self.precedes(earlier, actor) {
-            Ok(())
-        } else if earlier.time < self.block_start {
-            Err(fault!(Race, "another block has {verb} it"))
-        } else {
-            Err(fault!(Race, "{} has {verb} it, with no barrier since", earlier.actor))
+        if access.stores() {
+            require(clock, read, actor, "read")?;
         }
-    }
-
-    /// A stamp that precedes only what both `earlier` and an access by `actor` precede.
-    fn join(&self, earlier: Stamp, actor: Actor) -> Stamp {
-        let actor = match actor.warp() {
-            _ if self.precedes(earlier, actor) => actor,
-            _ if earlier.time < self.block_start => return earlier,
-            Some(warp) if earlier.actor.warp() == Some(warp) => Actor::Warp(warp as u16),
-            _ => Actor::Block,
-        };
-        Stamp { time: self.now, actor }
-    }
-
-    fn apply(
-        &self,
-        Record { write, read }: Record,
-        actor: Actor,
-        access: Access,
-    ) -> Result<Record> {
-        let stamp = Stamp { time: self.now, actor };
-        let awaited = write.time != IN_FLIGHT || access == Access::Land;
-        ensure!(awaited, Race, "{} has not waited for its copy to it", write.actor);
-        let write = match access {
-            Access::Land => return Ok(Record { write: stamp, read }),
+        Ok(match access {
             Access::Read | Access::CachedRead => {
-                self.require(write, actor, "written")?;
                 let is_fresh = access == Access::Read || write.time == NEVER;
                 ensure!(is_fresh, Race, "`.nc` may miss what this launch has written to it");
-                return Ok(Record { write, read: self.join(read, actor) });
+                Self { write, read: clock.join(read, actor, actor) }
             }
-            Access::Rewrite => self.join(write, actor),
-            Access::Atomic if write.actor == Actor::Atomics && write.time < self.block_start => {
-                write
+            Access::AsyncRead(reader) => {
+                ensure!(
+                    clock.is_fenced(write, actor),
+                    Race,
+                    "{} has written it, with no `fence.proxy.async` since",
+                    write.actor
+                );
+                Self { write, read: clock.join(read, actor, reader) }
             }
-            Access::Atomic if write.actor == Actor::Atomics => Stamp { time: self.now, ..write },
-            Access::Write | Access::Issue | Access::Atomic => {
-                self.require(write, actor, "written")?;
-                match access {
-                    Access::Issue => Stamp { time: IN_FLIGHT, actor },
-                    Access::Atomic => Stamp { actor: Actor::Atomics, ..stamp },
-                    _ => stamp,
-                }
-            }
-        };
-        self.require(read, actor, "read")?;
-        Ok(Record { write, read })
+            Access::Write | Access::Land => Self { write: stamp, read },
+            Access::Rewrite => Self { write: clock.join(write, actor, actor), read },
+            Access::Atomic => Self { write: clock.join_atomics(write, actor), read },
+            Access::Issue => Self { write: Stamp { time: IN_FLIGHT, actor }, read },
+            Access::Reserve => Self { write: Stamp { time: RESERVED, actor }, read },
+            Access::AsyncWrite(writer) => Self { write: clock.stamp(writer), read },
+        })
     }
+}
+
+#[inline]
+fn require(clock: &Clock, earlier: Stamp, actor: Actor, verb: &str) -> Result<()> {
+    if clock.precedes(earlier, actor) {
+        return Ok(());
+    }
+    ensure!(!clock.is_foreign(earlier), Race, "another block has {verb} it");
+    let culprit = clock.culprit(earlier, actor);
+    if culprit.is_asynchronous() {
+        return Err(fault!(Race, "{culprit} has {verb} it, and no wait for that comes first"));
+    }
+    Err(fault!(Race, "{culprit} has {verb} it, with no barrier since"))
 }
 
 impl History {
@@ -172,28 +110,28 @@ impl History {
         }
     }
 
+    /// Replaces the records of some bytes, calling `update` once for each run of equal ones.
+    #[inline]
     pub fn record(
         &mut self,
-        offset: usize,
+        mut offset: usize,
         size: usize,
-        clock: &Clock,
-        actor: Actor,
-        access: Access,
+        mut update: impl FnMut(Record) -> Result<Record>,
     ) -> Result<()> {
-        let page = offset / PAGE;
-        let start = offset % PAGE;
-        let fitting = size.min(PAGE - start);
-        if self.0.len() <= page {
-            self.0.resize(page + 1, None);
+        let end = offset + size;
+        while offset < end {
+            let page = offset / PAGE;
+            let start = offset % PAGE;
+            let fitting = (end - offset).min(PAGE - start);
+            if self.0.len() <= page {
+                self.0.resize(page + 1, None);
+            }
+            let records = self.0[page].get_or_insert_with(|| Box::new([Record::default(); PAGE]));
+            for same in records[start..start + fitting].chunk_by_mut(|a, b| a == b) {
+                same.fill(update(same[0])?);
+            }
+            offset += fitting;
         }
-        let records = self.0[page].get_or_insert_with(|| Box::new([Record::default(); PAGE]));
-        for same in records[start..start + fitting].chunk_by_mut(|a, b| a == b) {
-            same.fill(clock.apply(same[0], actor, access)?);
-        }
-        if fitting < size {
-            self.record(offset + fitting, size - fitting, clock, actor, access)
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 }

@@ -90,6 +90,14 @@ impl DerefMut for Zeros {
 pub struct Regions(pub Vec<Region>);
 
 impl Regions {
+    /// Makes them as they were before anything was written.
+    pub fn forget(&mut self) {
+        for region in &mut self.0 {
+            region.written.fill(0);
+            region.history.forget();
+        }
+    }
+
     /// The region that holds all of some bytes, and where in it they are.
     #[inline]
     pub fn find(&self, address: u64, size: usize) -> Result<(usize, Range<usize>)> {

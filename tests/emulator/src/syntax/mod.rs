@@ -55,9 +55,21 @@ pub struct Variable<'a> {
 pub struct Entry<'a> {
     pub name: &'a str,
     pub parameters: Vec<Variable<'a>>,
+    pub bounds: Bounds,
+    pub body: Vec<Statement<'a>>,
+}
+
+/// What an entry's directives ask of a launch.
+#[derive(Clone, Copy, Default)]
+pub struct Bounds {
     pub required_threads: Option<[u32; 3]>,
     pub most_threads: Option<[u32; 3]>,
-    pub body: Vec<Statement<'a>>,
+    /// For each thread.
+    pub most_registers: Option<u32>,
+    /// On a multiprocessor.
+    pub least_blocks: Option<u32>,
+    pub cluster: Option<[u32; 3]>,
+    pub needs_cluster: bool,
 }
 
 pub enum Statement<'a> {
@@ -94,4 +106,6 @@ pub enum Operand<'a> {
     /// `a|b`.
     Pair(Box<[Operand<'a>; 2]>),
     Address(Box<Operand<'a>>, u64),
+    /// The address of a tensor map, and coordinates.
+    Tensor(Box<Operand<'a>>, Vec<Operand<'a>>),
 }

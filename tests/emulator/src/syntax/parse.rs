@@ -1,7 +1,7 @@
 //! The grammar of a module, by recursive descent.
 
 use super::tokens::Tokens;
-use super::{Entry, Instruction, Operand, Reach, Source, Statement, Target, Variable};
+use super::{Bounds, Entry, Instruction, Operand, Reach, Source, Statement, Target, Variable};
 use crate::fault::{Result, fault};
 use crate::memory::Space;
 use crate::types::Type;
@@ -50,20 +50,30 @@ fn entry<'a>(tokens: &mut Tokens<'a>) -> Result<Entry<'a>> {
     tokens.expect(".entry")?;
     let name = tokens.word()?;
     let parameters = if tokens.eat("(") { tokens.list_to(")", variable)? } else { Vec::new() };
-    let mut required_threads = None;
-    let mut most_threads = None;
+    Ok(Entry { name, parameters, bounds: bounds(tokens)?, body: body(tokens)? })
+}
+
+/// Up to the brace that opens the body.
+fn bounds(tokens: &mut Tokens) -> Result<Bounds> {
+    let mut bounds = Bounds::default();
     while !tokens.eat("{") {
-        let known = [".reqntid", ".maxntid", ".minnctapersm", ".maxnreg"];
+        if tokens.eat(".explicitcluster") {
+            bounds.needs_cluster = true;
+            continue;
+        }
+        let known = [".reqntid", ".maxntid", ".minnctapersm", ".maxnreg", ".reqnctapercluster"];
         let directive = tokens.read("`{`", |token| known.contains(&token).then_some(token))?;
         let numbers = tokens.list(integer)?;
         let extent = [0, 1, 2].map(|axis| numbers.get(axis).map_or(1, |&size| size as u32));
         match directive {
-            ".reqntid" => required_threads = Some(extent),
-            ".maxntid" => most_threads = Some(extent),
-            _ => {}
+            ".reqntid" => bounds.required_threads = Some(extent),
+            ".maxntid" => bounds.most_threads = Some(extent),
+            ".minnctapersm" => bounds.least_blocks = Some(extent[0]),
+            ".maxnreg" => bounds.most_registers = Some(extent[0]),
+            _ => bounds.cluster = Some(extent),
         }
     }
-    Ok(Entry { name, parameters, required_threads, most_threads, body: body(tokens)? })
+    Ok(bounds)
 }
 
 fn body<'a>(tokens: &mut Tokens<'a>) -> Result<Vec<Statement<'a>>> {
@@ -168,8 +178,13 @@ fn operand<'a>(tokens: &mut Tokens<'a>) -> Result<Operand<'a>> {
     if tokens.eat("[") {
         let base = Box::new(operand(tokens)?);
         let offset = if tokens.eat("+") || tokens.peek() == "-" { integer(tokens)? } else { 0 };
+        let mut address = Operand::Address(base, offset);
+        if tokens.eat(",") {
+            tokens.expect("{")?;
+            address = Operand::Tensor(Box::new(address), tokens.list_to("}", operand)?);
+        }
         tokens.expect("]")?;
-        return Ok(Operand::Address(base, offset));
+        return Ok(address);
     }
     if tokens.eat("!") {
         return tokens.word().map(Operand::Not);

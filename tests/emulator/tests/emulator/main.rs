@@ -2,7 +2,11 @@
 //! tested in `foreign/`, on what other compilers emit.
 
 mod bench;
+mod clusters;
 mod faults;
+mod mbarriers;
 mod races;
+mod tensors;
 mod traffic;
+mod warpgroups;
 mod warps;

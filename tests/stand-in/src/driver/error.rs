@@ -84,7 +84,7 @@ impl From<Fault> for Error {
             Cause::OutOfMemory => Code::OutOfMemory,
             Cause::OutOfBounds => Code::IllegalAddress,
             Cause::Misaligned => Code::MisalignedAddress,
-            Cause::Runaway => Code::LaunchTimeout,
+            Cause::Runaway | Cause::Deadlock => Code::LaunchTimeout,
             Cause::Uninitialised
             | Cause::Race
             | Cause::Divergence
