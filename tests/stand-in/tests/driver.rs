@@ -3,8 +3,10 @@
 use std::process::Command;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{CUfunction_attribute, CUresult};
-use cudarc::driver::{CudaContext, CudaFunction, DriverError, LaunchConfig, PushKernelArg};
+use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
+use cudarc::driver::{
+    CudaContext, CudaFunction, DevicePtr, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
+};
 use cudarc::nvrtc::Ptx;
 use opweld_stand_in::{Gpu, Model};
 
@@ -119,6 +121,148 @@ fn models_fail_as_their_gpus_would() -> Result<(), DriverError> {
         CUresult::CUDA_ERROR_OUT_OF_MEMORY
     );
     assert_eq!(double(&context, &function, &[1.0; 2], 2, 0)?, [2.0; 2]);
+    Ok(())
+}
+
+/// Stores a box of 4 words, which is loaded from 4 words into the tensor.
+const BOX: &str = "
+.version 8.0
+.target sm_90a
+.address_size 64
+.extern .shared .align 128 .b8 stage[];
+.visible .entry copy(.param .align 64 .b8 map[128]) {
+    .reg .pred %p;
+    .reg .b64 %map;
+    mov.u64 %map, map;
+    cvta.param.u64 %map, %map;
+    mbarrier.init.shared.b64 [stage+232440], 1;
+    mbarrier.arrive.expect_tx.shared.b64 _, [stage+232440], 16;
+    cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes
+        [stage], [%map, {4}], [stage+232440];
+again:
+    mbarrier.try_wait.parity.shared.b64 %p, [stage+232440], 0;
+    @!%p bra again;
+    cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%map, {0}], [stage];
+    cp.async.bulk.commit_group;
+    cp.async.bulk.wait_group 0;
+    ret;
+}";
+
+/// The arguments of `cuTensorMapEncodeTiled`, for words.
+#[derive(Clone, Copy)]
+struct Tiled {
+    rank: u32,
+    address: u64,
+    extents: [u64; 2],
+    stride: u64,
+    sides: [u32; 2],
+    steps: [u32; 2],
+    swizzle: sys::CUtensorMapSwizzle,
+}
+
+#[repr(transparent)]
+struct Map(sys::CUtensorMap);
+
+// SAFETY: it is plain bytes, which a kernel takes by value.
+unsafe impl DeviceRepr for Map {}
+
+impl Tiled {
+    const SOUND: Self = Self {
+        rank: 2,
+        address: 1 << 20,
+        extents: [8, 1],
+        stride: 32,
+        sides: [4, 1],
+        steps: [1, 1],
+        swizzle: sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+    };
+
+    fn encode(self) -> Result<Map, DriverError> {
+        let mut map = sys::CUtensorMap { opaque: [0; 16] };
+        // SAFETY: the arrays are long enough for each rank that is not refused.
+        let code = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                &mut map,
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                self.rank,
+                self.address as _,
+                self.extents.as_ptr(),
+                &self.stride,
+                self.sides.as_ptr(),
+                self.steps.as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                self.swizzle,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_NONE,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        code.result().map(|()| Map(map))
+    }
+}
+
+#[test]
+fn a_tensor_map_must_keep_the_rules() -> Result<(), DriverError> {
+    let _context = CudaContext::new(Gpu::new(90).ordinal())?;
+    let sound = Tiled::SOUND;
+    let swizzle = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_32B;
+    Tiled { swizzle, sides: [8, 256], ..sound }.encode()?;
+    for tiled in [
+        Tiled { rank: 0, ..sound },
+        Tiled { rank: 6, ..sound },
+        Tiled { address: sound.address + 8, ..sound },
+        Tiled { extents: [8, 0], ..sound },
+        Tiled { extents: [8, (1 << 31) + 1], ..sound },
+        Tiled { stride: 40, ..sound },
+        Tiled { stride: 1 << 40, ..sound },
+        Tiled { sides: [4, 257], ..sound },
+        Tiled { sides: [6, 1], ..sound },
+        Tiled { steps: [1, 9], ..sound },
+        Tiled { swizzle, sides: [12, 1], ..sound },
+    ] {
+        assert_eq!(tiled.encode().err(), Some(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_graph_keeps_its_own_copy_of_a_tensor_map() -> Result<(), DriverError> {
+    const SHARED: u32 = 227 << 10;
+    let context = CudaContext::new(Gpu::new(90).ordinal())?;
+    let function = context.load_module(Ptx::from_src(BOX))?.load_function("copy")?;
+    let most_shared = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    function.set_attribute(most_shared, SHARED as i32)?;
+    let stream = context.new_stream()?;
+    let words = stream.clone_htod(&[0u32, 1, 2, 3, 4, 5, 6, 7])?;
+    let address = words.device_ptr(&stream).0;
+    let mut map = Tiled { rank: 1, address, ..Tiled::SOUND }.encode()?;
+
+    stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
+    let config =
+        LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes: SHARED };
+    // SAFETY: the kernel runs in the emulator, which checks every access.
+    unsafe { stream.launch_builder(&function).arg(&map).launch(config) }?;
+    std::hint::black_box(&mut map).0.opaque.fill(0);
+    let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    stream.end_capture(flags)?.expect("it was capturing").launch()?;
+    assert_eq!(stream.clone_dtoh(&words)?, [4, 5, 6, 7, 4, 5, 6, 7]);
+    Ok(())
+}
+
+#[test]
+fn only_hopper_runs_its_own_instructions() -> Result<(), DriverError> {
+    for capability in [89, 100, 120] {
+        let context = CudaContext::new(Gpu::new(capability).ordinal())?;
+        let error = context.load_module(Ptx::from_src(BOX)).err();
+        assert_eq!(error, Some(DriverError(CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU)));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_model_says_how_many_multiprocessors_there_are() -> Result<(), DriverError> {
+    let gpu = Gpu::with(Model { multiprocessors: 132, ..Model::new(90) });
+    let count = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+    assert_eq!(CudaContext::new(gpu.ordinal())?.attribute(count)?, 132);
     Ok(())
 }
 

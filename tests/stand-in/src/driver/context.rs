@@ -47,7 +47,7 @@ fn attribute(model: &Model, attribute: c_int) -> Option<usize> {
         5..=7 => Model::GRID_LIMIT[attribute as usize - 5] as usize,  // the grid's
         8 => Model::DEFAULT_SHARED,                                   // shared memory in a block
         10 => 32,                                                     // the warp's size
-        16 => 108,                                                    // multiprocessors
+        16 => model.multiprocessors as usize,                         // multiprocessors
         75 => capability / 10,                                        // the capability's major
         76 => capability % 10,                                        // and its minor
         97 => model.shared_limit(),                                   // shared memory, opted in

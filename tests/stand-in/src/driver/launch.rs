@@ -107,7 +107,7 @@ export! {
         let mut gpu = current()?;
         let kernel = gpu.modules.get(&module).ok_or(Code::InvalidHandle)?.kernel(&name);
         let handle = new_handle();
-let kernel = kernel.ok_or(Code::NotFound)?.clone();
+        let kernel = kernel.ok_or(Code::NotFound)?.clone();
         gpu.functions.insert(handle, Function { module, kernel, allowed_shared: None });
         function.set(handle)
     }

@@ -22,6 +22,7 @@ mod event;
 mod launch;
 mod memory;
 mod stream;
+mod tensor_map;
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
