@@ -12,6 +12,8 @@ from ctypes import byref, c_char_p, c_size_t, c_uint64, c_void_p
 import numpy as np
 import pytest
 
+from tensor_map import TensorMap
+
 CAPABILITIES = [80, 89, 90, 100, 120]
 MOST_DYNAMIC_SHARED = 8
 
@@ -42,22 +44,26 @@ class Driver:
     def run(self, capability, ptx, name, output, inputs, grid, threads, shared=0):
         """Fills `output`, the kernel's first argument. Of the rest, scalars go by value."""
         device = CAPABILITIES.index(capability)
+        array = output.array if isinstance(output, TensorMap) else output
         self.call("cuCtxSetCurrent", self.make("cuDevicePrimaryCtxRetain", device))
         try:
             module = self.make("cuModuleLoadData", ptx.encode())
             kernel = self.make("cuModuleGetFunction", module, name.encode())
             self.call("cuFuncSetAttribute", kernel, MOST_DYNAMIC_SHARED, shared)
-            result = self.make("cuMemAlloc_v2", c_size_t(output.nbytes))
-            values = [result, *map(self.argument, inputs)]
+            result = self.make("cuMemAlloc_v2", c_size_t(array.nbytes))
+            first = result if output is array else output.encode(self, result)
+            values = [first, *map(self.argument, inputs)]
             pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
             shape = [*(*grid, 1, 1)[:3], threads, 1, 1]
             self.call("cuLaunchKernel", kernel, *shape, shared, None, pointers, None)
-            self.call("cuMemcpyDtoH_v2", output.ctypes, result, c_size_t(output.nbytes))
+            self.call("cuMemcpyDtoH_v2", array.ctypes, result, c_size_t(array.nbytes))
         finally:
             self.call("cuDevicePrimaryCtxRelease_v2", device)
-        return output
+        return array
 
     def argument(self, value):
+        if isinstance(value, TensorMap):
+            return value.encode(self, self.argument(value.array))
         if not isinstance(value, np.ndarray):
             return c_uint64(value)
         address = self.make("cuMemAlloc_v2", c_size_t(value.nbytes))

@@ -5,20 +5,11 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-WARPS = 4
+import triton_launch
+from triton_launch import halves
+
 TILE = tl.constexpr(64)
-TYPES = {
-    "fp32": np.float32,
-    "fp16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "fp8e4nv": ml_dtypes.float8_e4m3fn,
-    "fp8e5": ml_dtypes.float8_e5m2,
-    "u8": np.uint8,
-    "i8": np.int8,
-}
 
 
 @triton.jit
@@ -69,29 +60,8 @@ def attention(out, q, k, v, length):
     tl.store(out + tile, total / mass[:, None])
 
 
-def run(driver, capability, function, shape, inputs, constants, grid, wanted):
-    """`wanted` are instructions that the case is there to test."""
-    names = {np.dtype(dtype): f"*{name}" for name, dtype in TYPES.items()}
-    types = ["*fp32", *("i32" if isinstance(x, int) else names[x.dtype] for x in inputs)]
-    signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(types))}
-    kernel = triton.compile(
-        ASTSource(function, signature, constants, aligned),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": WARPS, "num_stages": 3, "enable_fp_fusion": True},
-    )
-    ptx, shared = kernel.asm["ptx"], kernel.metadata.shared
-    assert [instruction for instruction in wanted if instruction not in ptx] == []
-    scratch = [0, 0]
-    output = np.empty(shape, np.float32)
-    return driver.run(
-        capability, ptx, kernel.name, output, inputs + scratch, grid, 32 * WARPS, shared
-    )
-
-
-def halves(random, shape, name):
-    """Every type holds these, and f32 holds their sums, so a right answer is an exact one."""
-    return (random.integers(-8, 9, shape) / 2).astype(TYPES[name])
+def run(driver, capability, function, shape, *rest):
+    return triton_launch.run(driver, capability, function, np.empty(shape, np.float32), *rest)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
