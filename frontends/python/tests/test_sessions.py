@@ -14,8 +14,10 @@ from test_onnx_runtime import f32, i32, i64, model_of
 
 GROUPED = model_of(
     """(float[b, s, 128] qkv, float[b, 2, p, 16] past_k, float[b, 2, p, 16] past_v, int32[b] lens,
-        int32 total) => (float[b, s, 64] y, float[b, 2, ?, 16] present_k,
+        int64[b, t] mask) => (float[b, s, 64] y, float[b, 2, ?, 16] present_k,
         float[b, 2, ?, 16] present_v) {
+        length = Shape<start=1>(mask)
+        total = Cast<to=6>(length)
         y, present_k, present_v = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2,
             do_rotary=1>(qkv, "", "", past_k, past_v, lens, total, cos, sin)
     }""",
@@ -35,7 +37,8 @@ def test_grouped_queries_on_sequences_of_unequal_length(dtype, tolerance):
     keys = values = f32(2, 2, 0, 16)
     lengths = np.array([60, 41])
     for new in [60] + [1] * 7:
-        inputs = {"qkv": f32(2, new, 128), "lens": i32(lengths - 1), "total": i32(lengths[0])}
+        mask = i64(np.arange(lengths[0]) < lengths[:, None])
+        inputs = {"qkv": f32(2, new, 128), "lens": i32(lengths - 1), "mask": mask}
         expected, keys, values = oracle.run(None, {**inputs, "past_k": keys, "past_v": values})
         found = session(**inputs)
         # What follows the end of the shorter prompt has no meaning.

@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::gpu::BUFFER_ALIGNMENT;
 use super::{
-    Argument, BinaryOp, Instruction, Kernel, Operand, Pointer, Reg, Scalar, Statement, Ty, Val, Var,
+    Argument, BinaryOp, GpuOp, Instruction, Kernel, Operand, Pointer, Reg, Scalar, Statement, Ty,
+    Val, Var,
 };
 use crate::checkpoint;
 
@@ -21,6 +22,8 @@ struct State {
     /// The blocks that are open, outermost first.
     blocks: Vec<Block>,
     gpu: Option<super::Block>,
+    /// The outermost block that instructions may be hoisted to.
+    floor: usize,
 }
 
 struct Register {
@@ -56,6 +59,7 @@ impl Builder {
     pub fn new(gpu: Option<super::Block>) -> Self {
         Self(RefCell::new(State {
             gpu,
+            floor: 0,
             registers: Vec::new(),
             variables: Vec::new(),
             blocks: vec![Block::default()],
@@ -76,7 +80,7 @@ impl Builder {
     }
 
     pub fn finish(self, name: &str) -> Kernel {
-        let State { registers, variables, mut blocks, gpu } = self.0.into_inner();
+        let State { registers, variables, mut blocks, gpu, .. } = self.0.into_inner();
         let (registers, zeros) = registers.into_iter().map(|own| (own.ty, own.zeros)).unzip();
         let mut body = blocks.remove(0).statements;
         super::sink::sink(&mut body);
@@ -85,7 +89,27 @@ impl Builder {
 
     /// A size, or an end of the range of tiles.
     pub fn argument(&self, argument: Argument) -> Val<'_> {
-        self.pure(Instruction::Argument(argument), Ty { scalar: Scalar::I64, lanes: 1 }, &[])
+        let ty = Ty { scalar: Scalar::I64, lanes: 1 };
+        self.fresh(self.pure(Instruction::Argument(argument), ty, &[]))
+    }
+
+    /// What `fill` computes from sizes and the thread's number stays in this block, and is computed
+    /// each time. A GPU's long loop has more time for that than it has registers.
+    pub fn afresh<T>(&self, fill: impl FnOnce() -> T) -> T {
+        let depth = self.depth();
+        let outer = std::mem::replace(&mut self.0.borrow_mut().floor, depth);
+        let result = fill();
+        self.0.borrow_mut().floor = outer;
+        result
+    }
+
+    /// Within [`Self::afresh`], a copy that no back end sees through.
+    pub(super) fn fresh<'b>(&'b self, value: Val<'b>) -> Val<'b> {
+        let floor = self.0.borrow().floor;
+        if floor == 0 {
+            return value;
+        }
+        self.pure_at(floor, Instruction::Gpu(GpuOp::Opaque, vec![value.reg]), value.ty)
     }
 
     /// A buffer, the scratch memory or the fault word.
@@ -207,6 +231,10 @@ impl Builder {
     pub(super) fn pure(&self, instruction: Instruction, ty: Ty, operands: &[Val<'_>]) -> Val<'_> {
         let depths = operands.iter().map(|operand| self.0.borrow().registers[operand.reg.0].depth);
         let depth = depths.max().unwrap_or(0);
+        self.pure_at(depth, instruction, ty)
+    }
+
+    fn pure_at(&self, depth: usize, instruction: Instruction, ty: Ty) -> Val<'_> {
         let key = (instruction, ty);
         if let Some(&reg) = self.0.borrow().blocks[depth].known.get(&key) {
             return Val { builder: self, reg, ty };

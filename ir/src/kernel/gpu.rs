@@ -32,6 +32,8 @@ pub struct Block {
 pub enum GpuOp {
     /// The thread's number in its block.
     Thread,
+    /// The same index, but LLVM moves nothing that depends on it out of a loop.
+    Opaque,
     /// The bits of the nearest bf16.
     ToBf16,
     /// The nearest tf32, ties away from zero.
@@ -103,7 +105,7 @@ pub enum GpuEffect {
 
 impl Builder {
     pub fn thread(&self) -> Val<'_> {
-        self.gpu(GpuOp::Thread, Ty { scalar: Scalar::I64, lanes: 1 }, &[])
+        self.fresh(self.gpu(GpuOp::Thread, Ty { scalar: Scalar::I64, lanes: 1 }, &[]))
     }
 
     pub fn barrier(&self) {

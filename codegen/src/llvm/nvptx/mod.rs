@@ -46,7 +46,8 @@ impl Function<'_> {
         };
         format!(
             "@memory = external addrspace(3) global [0 x i8], align {alignment}\n\
-             define ptx_kernel void @{}({parameters}) convergent nounwind {bounds} {{\n{}ret void\n}}\n\
+             define ptx_kernel void @{}({parameters}) convergent nounwind \"no-jump-tables\"=\"true\" \
+             {bounds} {{\n{}ret void\n}}\n\
              !0 = distinct !{{!0, !1}}\n!1 = !{{!\"llvm.loop.unroll.disable\"}}\n",
             self.kernel.name, self.text
         )

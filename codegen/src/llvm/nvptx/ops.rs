@@ -24,6 +24,7 @@ impl Function<'_> {
         let results = match op {
             GpuOp::Hopper(op) => return self.hopper_op(op, operands, ty),
             GpuOp::Thread => return self.special("tid.x"),
+            GpuOp::Opaque => self.ordered_assembly(("i64", 1), "mov.b64 $0, $1;", "=l,l", &lanes),
             GpuOp::ShuffleXor => return self.exchange("bfly", &lanes, ty.scalar),
             GpuOp::ShuffleFrom => return self.exchange("idx", &lanes, ty.scalar),
             GpuOp::GreatestNumber => {

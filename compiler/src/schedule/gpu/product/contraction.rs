@@ -83,9 +83,9 @@ impl Class {
         };
         // FP8 has its sums twice, and a producer with work to do keeps its registers.
         let format = product.left.format;
-        if format.dtype.is_float() && format.bytes() == 1 || !roles.uses_only_tma() {
-            columns = columns.min(128);
-        }
+        let is_fp8 = format.dtype.is_float() && format.bytes() == 1;
+        let halvings = u32::from(is_fp8) + u32::from(roles.computes_operands());
+        columns = columns.min(256 >> halvings);
         while columns > 64 && product.n.at_most(columns / 2) == 1 {
             columns /= 2;
         }

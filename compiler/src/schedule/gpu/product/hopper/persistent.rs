@@ -64,8 +64,8 @@ impl Pipeline {
         roles.split(
             cx,
             &[&ring],
-            || b.repeat(first, cx.size(count), clusters, produce),
-            || b.repeat(first, cx.size(count), clusters, consume),
+            || b.repeat(first, cx.size(count), clusters, |number| b.afresh(|| produce(number))),
+            || b.repeat(first, cx.size(count), clusters, |number| b.afresh(|| consume(number))),
         );
     }
 }

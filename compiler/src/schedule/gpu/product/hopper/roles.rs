@@ -70,6 +70,10 @@ impl Roles {
         self.labour == Labour::Boxes
     }
 
+    pub fn computes_operands(self) -> bool {
+        self.labour == Labour::Operands
+    }
+
     pub fn consumer_threads(self) -> i64 {
         self.consumers * WARPGROUP
     }

@@ -160,16 +160,18 @@ impl<'a, 'b> Block<'a, 'b> {
         add: impl FnOnce(Sums<'b>, Vec<Vec<Entry<'_, 'b>>>, [SharedTile<'b>; 2]) -> Sums<'b>,
     ) -> Sums<'b> {
         self.adder.carry(sums, (first, end, self.gradient.step), |sums, start| {
-            let (met, [products, d_weights]) = self.meet(start);
-            let rows = products.into_iter().zip(d_weights);
-            let pairs = rows.map(|(a, b)| a.into_iter().zip(b).collect_vec()).collect();
-            let entry = |place, (product, d_weight)| self.entry(place, product, d_weight);
-            let entries = self.scorer.map_sums(pairs, [self.top, start], entry);
-            let sums = add(sums, entries, met.map(SharedTile::transposed));
-            if let Some([_, met]) = &self.rings {
-                met.release();
-            }
-            sums
+            self.cx.b.afresh(|| {
+                let (met, [products, d_weights]) = self.meet(start);
+                let rows = products.into_iter().zip(d_weights);
+                let pairs = rows.map(|(a, b)| a.into_iter().zip(b).collect_vec()).collect();
+                let entry = |place, (product, d_weight)| self.entry(place, product, d_weight);
+                let entries = self.scorer.map_sums(pairs, [self.top, start], entry);
+                let sums = add(sums, entries, met.map(SharedTile::transposed));
+                if let Some([_, met]) = &self.rings {
+                    met.release();
+                }
+                sums
+            })
         })
     }
 
