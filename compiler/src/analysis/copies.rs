@@ -1,6 +1,6 @@
 //! What has to be in memory for TMA to feed a product. It copies, and can neither round nor transpose.
 
-use opweld_ir::{DType, Graph, Node, Op, Size, Unary, Value};
+use opweld_ir::{Graph, Node, Op, Size, Unary, Value};
 use rustc_hash::FxHashSet;
 
 use super::values::widens_bytes;
@@ -36,7 +36,8 @@ fn copied(graph: &Graph, value: Value) -> Option<Value> {
     let node = graph.node(value);
     let is_transpose = |value| matches!(graph.node(value).op, Op::Transpose { .. });
     match &node.op {
-        Op::Cast { to: DType::BF16 | DType::F16 } | Op::Unary(Unary::RoundTf32) => Some(value),
+        Op::Cast { to } if to.bytes() <= 2 => Some(value),
+        Op::Unary(Unary::RoundTf32) => Some(value),
         // No other pass leaves two in a row.
         Op::Transpose { .. } if is_transpose(node.args[0]) => Some(node.args[0]),
         op if op.is_view() || only_widens(graph, node) => copied(graph, node.args[0]),

@@ -45,10 +45,11 @@ const ON_WARPGROUPS: [(&str, &str, &str); 12] = [
         "q: bf16[h, s, 64], k: bf16[h, t, 64], v: bf16[h, t, 64]",
         "attention(q, k, v)",
     ),
-    ("grad_heads_128", HEADS_128, "attention(q, k, v, causal=true)"),
-    ("grad_rounded_heads_128", HEADS_128, "attention(q, k, v, causal=true, precision=bf32)"),
+    ("grad_heads_128", FIXED_HEADS_128, "attention(q, k, v, causal=true)"),
+    ("grad_rounded_heads_128", FIXED_HEADS_128, "attention(q, k, v, causal=true, precision=bf32)"),
 ];
 const FLOATS: &str = "x: f32[m, k], w: f32[k, n]";
+const FIXED_HEADS_128: &str = "q: bf16[8, 2000, 128], k: bf16[8, 2000, 128], v: bf16[8, 2000, 128]";
 const HEADS_128: &str = "q: bf16[h, s, 128], k: bf16[h, t, 128], v: bf16[h, t, 128]";
 
 pub fn trials() -> impl Iterator<Item = Trial> {

@@ -8,7 +8,7 @@ use opweld_ir::{Size, Value};
 use super::engine::{Engine, Share, Sums, Tiling};
 use crate::schedule::emit::emitter::Emitter;
 use crate::schedule::emit::scalar;
-use crate::schedule::gpu::vectors::store_all;
+use crate::schedule::gpu::vectors::{MOST_LANES, store_all};
 
 /// What a row has to spare, so that the rows which a warp writes together are in different banks.
 const SKEW: i64 = 8;
@@ -43,7 +43,7 @@ pub(super) fn finish<'b>(
     // They take the place of the operands.
     let Engine { cx, format, tiling, .. } = *engine;
     let room = cx.reused_scratch(format.wide(), tiling.rows * (tiling.columns + SKEW));
-    let waiting = Waiting { sums: room, tiling };
+    let waiting = Waiting { sums: room, tiling, together: TOGETHER };
     cx.b.await_copies(0);
     cx.b.barrier();
     waiting.put([engine.rows, engine.columns], &sums);
@@ -64,7 +64,9 @@ fn finish_by_warps<'b>(
     let room = cx.scratch(format.wide(), tiling.rows * stride).at(rows.origin * stride);
     let height = tiling.rows * WARP / tiling.threads;
     let own = Tiling { rows: height, columns: STRIP, threads: WARP, ..tiling };
-    let waiting = Waiting { sums: room, tiling: own };
+    // The other strips are still in registers.
+    let together = if tiling.columns > 128 { MOST_LANES / cx.lanes as i64 } else { TOGETHER };
+    let waiting = Waiting { sums: room, tiling: own, together };
     let count = columns.count * STRIP / tiling.columns;
     let shares = [Share { first: rows.first - rows.origin, ..rows }, Share { count, ..columns }];
 
@@ -86,6 +88,8 @@ fn finish_by_warps<'b>(
 struct Waiting<'b> {
     sums: Pointer<'b>,
     tiling: Tiling,
+    /// The most vectors that a thread finishes at a time.
+    together: i64,
 }
 
 impl<'b> Waiting<'b> {
@@ -107,7 +111,7 @@ impl<'b> Waiting<'b> {
         let thread = cx.b.thread() & (threads - 1);
         let step = threads / across;
         let own = (thread & (across - 1)) * lanes;
-        let count = (rows / step).clamp(1, TOGETHER);
+        let count = (rows / step).clamp(1, self.together);
         let column = tile.corner[1] + own;
         let place = cx.vector(column.floor_div(lanes), tile.n);
         let height = (cx.size(tile.m) - tile.corner[0]).min(rows);
