@@ -1,5 +1,5 @@
 //! Stores the operands of tf32 and 8-bit products with the summed axis last, since a warpgroup can turn
-//! only 16-bit elements.
+//! only 16-bit elements. So too a convolution's filters, whose taps would otherwise be gathered.
 //!
 //! Such an operand is transposed twice. The first transpose is a constant, or fusion
 //! [stores it](crate::analysis::copies). The product reads through the second at no cost.
@@ -17,15 +17,33 @@ pub(crate) fn put_depth_last(source: &Graph) -> Result<Graph, GraphError> {
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);
         let mut args = args.to_vec();
-        if node.op == Op::Matmul && !has_few_rows(node) && cannot_be_turned(source, node) {
-            for (side, arg) in args.iter_mut().enumerate() {
-                let depth = graph.ty(*arg).rank() - 1 - side;
-                *arg = with_axis_last(graph, *arg, depth)?;
-            }
+        for (position, order) in wanted_orders(source, node) {
+            args[position] = in_order(graph, args[position], order)?;
         }
         Ok::<_, GraphError>(graph.copy(node, &args))
     })?;
     Ok(pruned(&deduplicated(&graph)))
+}
+
+/// For operands by their positions: their axes, as memory should have them.
+fn wanted_orders(graph: &Graph, node: &Node) -> Vec<(usize, Vec<usize>)> {
+    let axes = |position: usize| (0..graph.ty(node.args[position]).rank()).collect_vec();
+    match &node.op {
+        Op::Matmul if !has_few_rows(node) && cannot_be_turned(graph, node) => {
+            let mut right = axes(1);
+            let rank = right.len();
+            right.swap(rank - 2, rank - 1);
+            vec![(0, axes(0)), (1, right)]
+        }
+        Op::ChannelsLast(op)
+            if matches!(**op, Op::Conv { groups: 1, .. }) && !has_few_rows(node) =>
+        {
+            let mut outputs_first = axes(1);
+            outputs_first.rotate_right(1);
+            vec![(1, outputs_first)]
+        }
+        _ => Vec::new(),
+    }
 }
 
 fn cannot_be_turned(graph: &Graph, product: &Node) -> bool {
@@ -39,23 +57,21 @@ fn cannot_be_turned(graph: &Graph, product: &Node) -> bool {
     is_tf32 || product.args.iter().all(is_of_bytes)
 }
 
-/// The same value, made from elements that lie along `axis` in memory.
-fn with_axis_last(graph: &mut Graph, value: Value, axis: usize) -> Result<Value, GraphError> {
+/// The same value, made from elements that lie along the last axis of `order` in memory.
+fn in_order(graph: &mut Graph, value: Value, order: Vec<usize>) -> Result<Value, GraphError> {
     let mut node = graph.node(value).clone();
-    let last = node.ty.rank() - 1;
-    let inner_axis = match &node.op {
-        Op::Transpose { perm } => perm[axis],
-        _ if only_widens(graph, &node) => axis,
-        _ if axis == last => return Ok(value),
+    let inner_order = match &node.op {
+        Op::Transpose { perm } => order.iter().map(|&axis| perm[axis]).collect(),
+        _ if only_widens(graph, &node) => order,
+        _ if order.last() == Some(&(order.len() - 1)) => return Ok(value),
         _ => {
-            let mut perm = (0..=last).collect_vec();
-            perm.swap(axis, last);
-            let turned = graph.add(Op::Transpose { perm: perm.clone() }, &[value])?;
+            let back = (0..order.len()).sorted_by_key(|&place| order[place]).collect();
+            let turned = graph.add(Op::Transpose { perm: order }, &[value])?;
             let turned = folded(graph, turned)?;
-            return graph.add(Op::Transpose { perm }, &[turned]);
+            return graph.add(Op::Transpose { perm: back }, &[turned]);
         }
     };
-    let inner = with_axis_last(graph, node.args[0], inner_axis)?;
+    let inner = in_order(graph, node.args[0], inner_order)?;
     node.args[0] = inner;
     match (&node.op, graph.node(inner).clone()) {
         // Fusion would store the first of these too.

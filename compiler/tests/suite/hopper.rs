@@ -130,7 +130,7 @@ fn the_producers_threads_bring_what_tma_cannot() {
             padded = pad(transpose(x, perm=[0, 3, 1, 2]), pads=[[0, 0], [0, 0], [1, 1], [1, 1]])
             y = transpose(conv(padded, w), perm=[0, 2, 3, 1]) }",
     ));
-    assert_ne!(fed(&check_product(&windows, &[])), Fed::ByTma);
+    assert_eq!(fed(&check_product(&windows, &[])), Fed::Both);
 }
 
 #[test]
