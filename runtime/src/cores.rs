@@ -1,9 +1,10 @@
-//! The cores that opweld's threads may use.
+//! The cores that opweld's threads may use, and their caches.
 //!
 //! A thread inherits its parent's affinity. When OpenMP is told to bind its threads, it confines the
 //! main one to a single core as it is loaded, and only its places still say what the process has.
 
 use std::num::NonZero;
+use std::sync::LazyLock;
 use std::thread;
 
 /// How many the affinity mask and the cgroup allow. Two threads of one core share its FMA units and its
@@ -40,6 +41,17 @@ fn physical() -> Option<usize> {
 #[cfg(not(target_os = "linux"))]
 fn physical() -> Option<usize> {
     None
+}
+
+/// What one core has of a second-level cache. Where Linux does not say, it is that of most servers.
+pub(crate) fn private_cache_bytes() -> i64 {
+    const USUAL: i64 = 1 << 20;
+    static BYTES: LazyLock<Option<i64>> = LazyLock::new(|| {
+        let size =
+            std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
+        Some(size.trim().strip_suffix('K')?.parse::<i64>().ok()? << 10)
+    });
+    BYTES.unwrap_or(USUAL)
 }
 
 /// Frees a new thread from the place that OpenMP gave its parent.

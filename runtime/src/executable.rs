@@ -80,6 +80,9 @@ impl Executable {
         }
         for (index, launch) in self.program.launches.iter().enumerate() {
             let started = profile.is_some().then(Instant::now);
+            if let Some(position) = workspace.phase_at {
+                workspace.sizes[position] = launch.phase.unwrap_or(0);
+            }
             let region = |place: &Place| match *place {
                 Place::Input(index) => Region::new(input(index), workspace.input_bytes[index]),
                 Place::Output(index) => Region::new(output(index), workspace.output_bytes[index]),

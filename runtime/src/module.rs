@@ -10,7 +10,7 @@ use opweld_ir::{Cancellation, DType, RunError, Signature, Tensor};
 
 use crate::call::Call;
 use crate::executable::{Executable, Watch};
-use crate::plan::THREADS;
+use crate::plan::{PRIVATE_CACHE, THREADS};
 use crate::pool::{Pool, ThreadProvider};
 use crate::workspace::Workspace;
 use crate::{Artifact, ArtifactError, Device, GpuError, Session, Target, cores, cuda};
@@ -354,6 +354,7 @@ impl Module {
         workspace.falls_back = fallback.is_some();
         let executable = loaded.get().filter(|_| workspace.falls_back).unwrap_or(usual);
         workspace.bindings.insert(THREADS, self.split.unwrap_or(self.threads) as i64);
+        workspace.bindings.insert(PRIVATE_CACHE, crate::cores::private_cache_bytes());
         workspace.measure(self.signature(), executable, inputs)
     }
 

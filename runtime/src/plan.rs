@@ -9,6 +9,12 @@ use crate::Target;
 /// The symbol for the number of threads, which may decide how work is cut but never its result.
 pub const THREADS: &str = "opweld.threads";
 
+/// The symbol for the bytes of a core's second-level cache, of which the same is true.
+pub const PRIVATE_CACHE: &str = "opweld.cache";
+
+/// The symbol for a launch's [phase](Launch::phase), or zero.
+pub const PHASE: &str = "opweld.phase";
+
 /// The symbol that is 1 in a call whose outputs are not all aligned, and otherwise 0. A CPU's
 /// kernels stream large results in whole vectors only if they are.
 pub const UNALIGNED: &str = "opweld.unaligned";
@@ -195,6 +201,9 @@ pub struct Launch {
     /// Whether it is reported as the launch before it, whose work it does for other sizes, or finishes.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_variant: bool,
+    /// On a CPU, which part of its work a kernel that several launches share is to do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub phase: Option<i64>,
     /// On a GPU, present if a block stays to take tile after tile: the blocks in a cluster. The launch
     /// then has no more blocks than the GPU has multiprocessors.
     #[serde(default, skip_serializing_if = "Option::is_none")]

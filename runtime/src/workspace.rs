@@ -11,7 +11,7 @@ use opweld_ir::{Bindings, Buffer, DType, RunError, Signature, Size, byte_length}
 
 use crate::executable::Executable;
 use crate::flow::FlowMemory;
-use crate::plan::{CALL_NUMBER, Launch, Place, Program, UNALIGNED};
+use crate::plan::{CALL_NUMBER, Launch, PHASE, Place, Program, UNALIGNED};
 use crate::{Artifact, LaunchProfile};
 
 /// The work that pays for a thread: either takes about 2 µs, as joining a launch does.
@@ -37,6 +37,7 @@ pub(crate) struct Workspace {
     /// The positions among `sizes` of those that may change at every call.
     pub numbered_at: Option<usize>,
     pub unaligned_at: Option<usize>,
+    pub phase_at: Option<usize>,
     pub output_shapes: Vec<Vec<usize>>,
     /// The size of each input and each output.
     pub input_bytes: Vec<usize>,
@@ -179,6 +180,7 @@ impl Workspace {
             program.symbols.iter().map(|symbol| bindings.get(symbol).unwrap_or(0)).collect();
         self.numbered_at = program.symbols.iter().position(|symbol| symbol == CALL_NUMBER);
         self.unaligned_at = program.symbols.iter().position(|symbol| symbol == UNALIGNED);
+        self.phase_at = program.symbols.iter().position(|symbol| symbol == PHASE);
 
         let is_gpu = program.target.capability().is_some();
         let unit = if is_gpu { GPU_ALIGNMENT } else { 1 };

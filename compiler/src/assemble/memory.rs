@@ -26,7 +26,7 @@ impl<'a> Memory<'a> {
         Self { graph, blobs: Vec::new(), places, temporaries: Vec::new() }
     }
 
-    /// What a group's launches take: its operands, its results, and then any panels.
+    /// What a group's launches take: its operands, its results, and then any panels and shared memory.
     pub fn buffers(
         &mut self,
         group: &Group,
@@ -48,10 +48,13 @@ impl<'a> Memory<'a> {
             }
             None => {}
         }
+        let shared =
+            schedule.stages.iter().map(|stage| &stage.shared_bytes).find(|bytes| **bytes != 0);
+        let shared = shared.map(|bytes| self.temporary(bytes.clone()));
         let place = |&value: &Value| {
             panels.filter(|_| replaced.contains(&value)).unwrap_or_else(|| self.place(value))
         };
-        group.operands.iter().chain(&group.results).map(place).chain(panels).collect()
+        group.operands.iter().chain(&group.results).map(place).chain(panels).chain(shared).collect()
     }
 
     fn place(&mut self, value: Value) -> Place {

@@ -122,6 +122,7 @@ fn launch(group: &Group, stage: &Stage, entry: usize, buffers: Vec<Place>) -> La
         only_copies: stage.skeleton == Skeleton::Copy,
         threads: stage.kernel.block.map(|block| block.threads as u32),
         is_variant: stage.is_variant,
+        phase: Some(stage.phase).filter(|&phase| phase != 0),
         persistent_cluster: persistent.map(|block| block.cluster as u32),
         tensor_maps: stage.tensor_maps.clone(),
     }

@@ -17,6 +17,8 @@ pub(crate) fn stage_work(body: &Graph, stage: &Stage) -> (Size, Size) {
             let right = product.map_or(0.into(), |product| cost::bytes(body.ty(product.args[1])));
             (0.into(), right * 2 * stage.tiles.minimum(1))
         }
+        // The squares are up to four times the image, and are written and then mixed in place.
+        Skeleton::Transform => (0.into(), result_bytes() * 8 * stage.tiles.minimum(1)),
         Skeleton::Merge => (0.into(), result_bytes()),
         Skeleton::Copy => (0.into(), result_bytes() * 2),
         Skeleton::Partial => (0.into(), work(body).1 - result_bytes()),

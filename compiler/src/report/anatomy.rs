@@ -105,7 +105,7 @@ fn launches(scheduled: &Scheduled, sizes: &Bindings) -> Vec<LaunchWork> {
     for (number, variants) in scheduled.launches() {
         let group = &fused.groups[number];
         let Estimate { flops, bytes, nanoseconds, .. } =
-            Estimate::of(group, variants, sizes, &scheduled.machine.rates);
+            Estimate::of(group, variants, sizes, &scheduled.machine);
         // A group's later launches follow its earlier ones, which count as writing its results.
         let touched = group.operands.iter().chain(&group.results);
         let follows = touched.filter_map(|&value| writers.get(&base(&fused.graph, value)));

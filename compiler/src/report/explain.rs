@@ -135,7 +135,7 @@ impl Explanation {
         let launch = |(number, variants): (usize, &[Stage])| {
             let group = &fused.groups[number];
             let skeleton = variants[0].skeleton;
-            let estimate = Estimate::of(group, variants, sizes, &scheduled.machine.rates);
+            let estimate = Estimate::of(group, variants, sizes, &scheduled.machine);
             let mut report = LaunchReport {
                 kind: skeleton.name().into(),
                 within: Vec::new(),

@@ -7,11 +7,11 @@ use itertools::Itertools;
 use opweld_ir::kernel::{Dot, Kernel};
 use opweld_ir::{Graph, GraphError, Node, Op, Type, Value};
 use opweld_runtime::Target;
-use opweld_runtime::plan::{CALL_NUMBER, THREADS, UNALIGNED};
+use opweld_runtime::plan::{CALL_NUMBER, PHASE, PRIVATE_CACHE, THREADS, UNALIGNED};
 use rustc_hash::FxBuildHasher;
 
 use super::cpu::is_packable;
-use super::{Choice, FastMath, Knob, Knobs, Schedule, Stage, Task, schedule};
+use super::{Choice, FastMath, Knob, Knobs, Schedule, Skeleton, Stage, Task, schedule};
 use crate::analysis::exact::Exact;
 use crate::analysis::values::constant;
 use crate::fuse::{Frame, Fused, Group};
@@ -71,7 +71,8 @@ impl Scheduled {
         fast_math: FastMath,
         choices: &[Choice],
     ) -> Result<Self, GraphError> {
-        let own = [THREADS].into_iter().chain((!machine.is_gpu()).then_some(UNALIGNED));
+        let of_cpus = [UNALIGNED, PRIVATE_CACHE, PHASE].into_iter().filter(|_| !machine.is_gpu());
+        let own = [THREADS].into_iter().chain(of_cpus);
         let own = own.chain(fused.graph.has_op(&|op| *op == Op::CallNumber).then_some(CALL_NUMBER));
         let symbols = fused.graph.symbols().chain(own).map(String::from).collect_vec();
         let mut likenesses = IndexSet::<_, FxBuildHasher>::default();
@@ -107,6 +108,7 @@ impl Scheduled {
         self.schedules
             .iter()
             .flat_map(|schedule| &schedule.stages)
+            .filter(|stage| stage.phase == 0)
             .map(|stage| &stage.kernel)
             .collect()
     }
@@ -130,7 +132,11 @@ impl Scheduled {
 /// With each kernel named by its skeleton and the schedule's `index`, and apart from its variants.
 fn named(mut schedule: Schedule, index: usize) -> Schedule {
     let mut kinds = Vec::new();
-    for (number, Stage { skeleton, kernel, .. }) in schedule.stages.iter_mut().enumerate() {
+    for (number, Stage { skeleton, kernel, phase, .. }) in schedule.stages.iter_mut().enumerate() {
+        if *phase != 0 {
+            kernel.name = format!("{}_{index}", Skeleton::Contraction.name());
+            continue;
+        }
         let suffix = if kinds.contains(skeleton) { format!("_{number}") } else { String::new() };
         kernel.name = format!("{}_{index}{suffix}", skeleton.name());
         kinds.push(*skeleton);

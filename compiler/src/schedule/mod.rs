@@ -38,6 +38,8 @@ pub(crate) enum Skeleton {
     Attention,
     /// Lays out the right operand of the contraction that follows it.
     Pack,
+    /// Takes patches into one of Winograd's forms for the contraction after it, or back from the one before.
+    Transform,
     /// Adds up the parts of the contraction or attention before it, and runs its epilogue.
     Merge,
     /// Reduces parts of a few long rows, for the launch after it.
@@ -61,6 +63,7 @@ impl Skeleton {
             Self::Contraction => "contraction",
             Self::Attention => "attention",
             Self::Pack => "pack",
+            Self::Transform => "transform",
             Self::Merge => "merge",
             Self::Partial => "partial",
             Self::Sort => "sort",
@@ -70,7 +73,10 @@ impl Skeleton {
 
     /// Whether it only prepares or finishes another launch's work.
     pub fn is_auxiliary(self) -> bool {
-        matches!(self, Self::Pack | Self::Merge | Self::Partial | Self::Sort | Self::Copy)
+        matches!(
+            self,
+            Self::Pack | Self::Transform | Self::Merge | Self::Partial | Self::Sort | Self::Copy
+        )
     }
 }
 
@@ -99,7 +105,8 @@ pub(crate) struct Task<'a> {
     pub knobs: &'a Knobs,
 }
 
-/// The launches that compute a group. They take its operands, then its results, then `panels`.
+/// The launches that compute a group. They take its operands, then its results, then `panels`,
+/// and then any memory that they share.
 pub(crate) struct Schedule {
     pub stages: Vec<Stage>,
     pub panels: Option<PanelSource>,
@@ -112,11 +119,16 @@ pub(crate) enum PanelSource {
     Temporary(Size),
 }
 
+#[derive(Clone)]
 pub(crate) struct Stage {
     pub skeleton: Skeleton,
     pub kernel: Kernel,
     pub tiles: Size,
     pub scratch: Size,
+    /// Unless it is zero, the kernel is that of the schedule's contraction, and is told this number.
+    pub phase: i64,
+    /// The memory in which such launches pass their work on.
+    pub shared_bytes: Size,
     /// How much faster its products are than plain f32's.
     pub speedup: f64,
     /// Whether the kernel can fail the call, by one of the body's [`checks`].

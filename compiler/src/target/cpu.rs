@@ -27,7 +27,9 @@ pub(crate) struct Cpu {
     pub attention_tile: TileShape,
     /// Further tiles that fit the registers, for the tuner to try.
     pub spare_tiles: &'static [TileShape],
-    /// What a packed block of the left operand may take: a quarter of the second-level cache.
+    /// The second-level cache that most such CPUs have.
+    pub usual_cache_bytes: i64,
+    /// What a packed block of the left operand may take: a quarter of that.
     pub block_bytes: i64,
     /// How much of the inner axis such a block spans, which BLIS calls KC. A panel's part then
     /// fills most of the first-level cache.
@@ -54,6 +56,7 @@ const AVX2: Cpu = Cpu {
     narrow_tile: (12, 1),
     attention_tile: (6, 2),
     spare_tiles: &[(4, 3)],
+    usual_cache_bytes: 512 << 10,
     block_bytes: 144 << 10,
     block_depth: 384,
     streaming_bytes: LAST_LEVEL_BYTES,
@@ -69,6 +72,7 @@ const AVX512: Cpu = Cpu {
     product_tiles: &[(8, 3), (12, 2)],
     attention_tile: (12, 2),
     spare_tiles: &[(6, 4)],
+    usual_cache_bytes: 1 << 20,
     block_bytes: 256 << 10,
     block_depth: 512,
     ..AVX2

@@ -33,6 +33,10 @@ const MASKED: &str = "graph g(q: f32[s, 16], k: f32[t, 16], v: f32[t, 16], used:
 
 #[test]
 fn slots_past_the_last_shown_key_are_not_read() {
+    // Only a CPU promises it.
+    if crate::harness::is_emulated() {
+        return;
+    }
     let graph = parse(MASKED);
     for (variant, options) in variants() {
         let module = module(&graph, options);

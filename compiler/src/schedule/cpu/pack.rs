@@ -33,9 +33,13 @@ impl<'b> Matrix<'b> {
     }
 }
 
+/// Rows that are an odd number of vectors apart fall in different sets of the cache.
+pub(super) fn odd_stride(columns: &Size, lanes: i64) -> Size {
+    (columns.ceil_div(lanes).floor_div(2) * 2 + 1) * lanes
+}
+
 impl<'b> Emitter<'b> {
-    /// A matrix in scratch memory. Its rows are an odd number of vectors apart, and so fall in
-    /// different sets of the cache. There is room for one more vector after the last.
+    /// A matrix in scratch memory. There is room for one more vector after its last row.
     pub(super) fn matrix(
         &self,
         of: Scalar,
@@ -43,7 +47,7 @@ impl<'b> Emitter<'b> {
         columns: impl Into<Size>,
     ) -> Matrix<'b> {
         let lanes = self.lanes as i64;
-        let stride = (columns.into().ceil_div(lanes).floor_div(2) * 2 + 1) * lanes;
+        let stride = odd_stride(&columns.into(), lanes);
         Matrix {
             start: self.scratch(of, rows.into() * &stride + lanes),
             stride: self.size(&stride),

@@ -60,6 +60,8 @@ impl Task<'_> {
             kernel: builder.finish(skeleton.name()),
             tiles,
             scratch,
+            phase: 0,
+            shared_bytes: 0.into(),
             speedup: 1.0,
             has_checks,
             is_variant: false,
@@ -142,6 +144,12 @@ impl<'b> Emitter<'b> {
 
     pub fn panels(&self, of: Scalar) -> Pointer<'b> {
         self.b.memory(Argument::Buffer(self.body.inputs().len() + self.body.outputs().len()), of)
+    }
+
+    /// See [`Stage::shared_bytes`]. It comes after the panels.
+    pub fn shared(&self, of: Scalar) -> Pointer<'b> {
+        self.b
+            .memory(Argument::Buffer(self.body.inputs().len() + self.body.outputs().len() + 1), of)
     }
 
     fn buffer(&self, index: usize, value: Value) -> Pointer<'b> {

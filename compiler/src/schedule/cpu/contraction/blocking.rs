@@ -2,7 +2,7 @@
 
 use opweld_ir::Size;
 use opweld_ir::kernel::{Pointer, Val};
-use opweld_runtime::plan::THREADS;
+use opweld_runtime::plan::{PRIVATE_CACHE, THREADS};
 
 use super::Product;
 use crate::schedule::Task;
@@ -27,8 +27,11 @@ pub(super) struct Blocking {
     pub depth: i64,
     /// The rows of one matrix of the batch.
     pub rows: Size,
+    /// The most in a block. Blocks differ by at most one register tile.
     pub block_rows: Size,
     pub row_blocks: Size,
+    /// As many as the cache calls for, whatever the threads.
+    pub fewest_blocks: Size,
     /// 1 if the rows do not fit in one block, and otherwise 0.
     pub is_tall: Size,
     pub panels: Size,
@@ -39,6 +42,7 @@ pub(super) struct Blocking {
 
 /// How large a block may be.
 pub(super) struct Limits {
+    /// With the target's usual cache.
     pub rows: i64,
     pub depth: i64,
     pub columns: Option<i64>,
@@ -56,13 +60,27 @@ pub(super) struct Block<'b> {
 }
 
 /// The least multiple of `unit` that covers `len` when taken `parts` times.
-fn even_part(len: &Size, parts: &Size, unit: i64) -> Size {
+pub(super) fn even_part(len: &Size, parts: &Size, unit: i64) -> Size {
     len.ceil_div(parts).ceil_div(unit) * unit
 }
 
 /// The least multiple of `unit` that is at least `count`.
 fn round_up(count: &Size, unit: &Size) -> Size {
     count.ceil_div(unit) * unit
+}
+
+/// Into how many to cut each of some `parts`, for about so many tiles. A few too many would take a
+/// round of their own.
+fn sharers(wanted: &Size, parts: &Size) -> Size {
+    wanted.floor_div(parts).maximum(wanted.ceil_div(parts).minimum(2))
+}
+
+/// The `usual` rows of a block, scaled to the second-level cache of the machine that runs it.
+fn rows_in_cache(task: Task, tile: Tile, usual: i64) -> Size {
+    let scaled =
+        (Size::symbol(PRIVATE_CACHE) * usual).floor_div(task.machine.cpu().usual_cache_bytes);
+    let rows = scaled.maximum(usual / 2).minimum(usual.max(ROWS));
+    rows.floor_div(tile.rows).maximum(1) * tile.rows
 }
 
 impl Blocking {
@@ -106,25 +124,25 @@ impl Blocking {
         } else {
             Tile::for_product(task, lanes, m, n)
         };
-        Self::within(tile, [batch, m, n], Limits { rows, depth, columns, few_rows: FEW_ROWS })
+        Self::within(task, tile, [batch, m, n], Limits { rows, depth, columns, few_rows: FEW_ROWS })
     }
 
     /// Blocks as large as `limits` allow, in a number that gives each thread as many as any other.
-    pub fn within(tile: Tile, [batch, m, n]: [&Size; 3], limits: Limits) -> Self {
+    pub fn within(task: Task, tile: Tile, [batch, m, n]: [&Size; 3], limits: Limits) -> Self {
         let threads = Size::symbol(THREADS);
 
         // Rows that need several blocks anyway are cut for the threads that each matrix has. So are
         // any, where there are not two panels for each of those.
         let panels = n.ceil_div(tile.columns());
-        let most_rows = (limits.rows / tile.rows).max(1) * tile.rows;
-        let fewest_blocks = m.ceil_div(most_rows);
-        let is_tall = fewest_blocks.exceeds(1);
+        let usual_rows = (limits.rows / tile.rows).max(1) * tile.rows;
+        let is_tall = m.exceeds(usual_rows);
+        let fewest_blocks = m.ceil_div(rows_in_cache(task, tile, usual_rows));
         let threads_per_matrix = threads.ceil_div(batch.maximum(1));
-        let for_panels = (&threads_per_matrix * 2).ceil_div(panels.maximum(4));
+        let for_panels = sharers(&(&threads_per_matrix * 2), &panels.maximum(4));
         let row_sharers =
             (&is_tall * threads_per_matrix.minimum(&fewest_blocks)).maximum(for_panels).maximum(1);
-        let block_rows = even_part(m, &round_up(&fewest_blocks, &row_sharers), tile.rows);
-        let row_blocks = m.ceil_div(block_rows.maximum(1));
+        let row_blocks = round_up(&fewest_blocks, &row_sharers).minimum(m.ceil_div(tile.rows));
+        let block_rows = even_part(m, &row_blocks.maximum(1), tile.rows);
 
         // The columns are cut for the cache, and for the threads that the rows leave without work.
         let waiting_panels = limits.columns.map(|columns| columns / tile.columns());
@@ -132,9 +150,7 @@ impl Blocking {
         let tiles_per_thread = Size::from(2) - block_rows.exceeds(limits.few_rows);
         let wanted = threads * tiles_per_thread;
         let blocks = (batch * &row_blocks).maximum(1);
-        // A few tiles too many would take a round of their own.
-        let column_sharers = wanted.floor_div(&blocks).maximum(wanted.ceil_div(&blocks).minimum(2));
-        let panel_blocks = round_up(&for_cache, &column_sharers).minimum(&panels);
+        let panel_blocks = round_up(&for_cache, &sharers(&wanted, &blocks)).minimum(&panels);
 
         Self {
             tile,
@@ -142,6 +158,7 @@ impl Blocking {
             rows: m.clone(),
             block_rows,
             row_blocks,
+            fewest_blocks,
             is_tall,
             panels,
             panel_blocks,
@@ -169,18 +186,21 @@ impl Blocking {
     }
 
     pub fn block<'b>(&self, cx: &Emitter<'b>, number: Val<'b>) -> Block<'b> {
-        let Self { rows, block_rows, row_blocks, panels, panel_blocks, .. } = self;
-        let [rows, block_rows, row_blocks, panels, panel_blocks] =
-            [rows, block_rows, row_blocks, panels, panel_blocks].map(|size| cx.size(size));
+        let Self { tile, rows, row_blocks, panels, panel_blocks, .. } = self;
+        let [rows, row_blocks, panels, panel_blocks] =
+            [rows, row_blocks, panels, panel_blocks].map(|size| cx.size(size));
         let down = number.floor_div(panel_blocks);
         let across = number.floor_mod(panel_blocks);
         let batch = down.floor_div(row_blocks);
-        let top = down.floor_mod(row_blocks) * block_rows;
+        let row_tiles = rows.ceil_div(tile.rows);
+        let start = |block: Val<'b>| (block * row_tiles).floor_div(row_blocks) * tile.rows;
+        let top = start(down.floor_mod(row_blocks));
+        let bottom = start(down.floor_mod(row_blocks) + 1).min(rows);
         let boundary = |block: Val<'b>| (block * panels).floor_div(panel_blocks);
         Block {
             batch,
             first_row: batch * rows + top,
-            height: (rows - top).min(block_rows),
+            height: bottom - top,
             panels: (boundary(across), boundary(across + 1)),
         }
     }

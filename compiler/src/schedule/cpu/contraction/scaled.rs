@@ -85,7 +85,8 @@ impl<'a> Scaled<'a> {
         let rows = (cpu.block_bytes / row_bytes).clamp(FEW_ROWS, ROWS);
         let tile = Tile::least_padded(task, task.lanes(Scalar::F32), &product.m, &product.n);
         let limits = Limits { rows, depth, columns: None, few_rows: FEW_ROWS };
-        let blocking = Blocking::within(tile, [&product.batch, &product.m, &product.n], limits);
+        let blocking =
+            Blocking::within(task, tile, [&product.batch, &product.m, &product.n], limits);
         Some(Self {
             product,
             weights,

@@ -24,7 +24,7 @@ use crate::schedule::emit::point::Point;
 const STRIP: i64 = 128;
 /// The windows that are reduced together. It divides the sides of ImageNet's feature maps.
 const ABREAST: i64 = 7;
-/// The fewest lines in a band, since each band copies the lines that it shares with the next.
+/// The usual fewest lines in a band, since each band copies the lines that it shares with the next.
 const BAND: i64 = 7;
 
 /// Channels in eight cache lines, which still are read as a stream.
@@ -68,7 +68,10 @@ impl Stencil<'_> {
         let block = (part(channels, &channels.ceil_div(most)).ceil_div(16) * 16)
             .minimum(channels.ceil_div(lanes).maximum(1) * lanes);
         let for_threads = (Size::symbol(THREADS) * 2).ceil_div((images * &strips).maximum(1));
-        let band = part(height, &height.floor_div(BAND).minimum(for_threads));
+        // Thinner bands are still better than idle threads.
+        let others = images * &strips * channels.ceil_div(&block);
+        let thin = Size::symbol(THREADS).floor_div(others.maximum(1)).minimum(height.floor_div(2));
+        let band = part(height, &height.floor_div(BAND).minimum(for_threads).maximum(thin));
         let grid = [images.clone(), height.ceil_div(&band), strips, channels.ceil_div(&block)];
 
         let ring_pitch = across.span(&strip) * &block;

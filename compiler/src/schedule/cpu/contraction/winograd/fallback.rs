@@ -23,7 +23,7 @@ pub(super) struct DirectSums<'a, 'b> {
     pub cx: &'a Emitter<'b>,
     pub winograd: &'a Winograd,
     pub block: &'a Block<'b>,
-    pub guarded: &'a Guarded<'a, 'b>,
+    pub guarded: &'a Guarded<'b>,
     pub sums: Squares<'b>,
 }
 

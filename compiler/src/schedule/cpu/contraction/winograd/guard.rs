@@ -92,38 +92,26 @@ fn sum<'b>(terms: &[Val<'b>]) -> Val<'b> {
 }
 
 /// The guarded patches of a block, by their rows in it.
-pub(super) struct Guarded<'e, 'b> {
-    cx: &'e Emitter<'b>,
-    /// For each row, 1 or 0.
-    flags: Pointer<'b>,
+pub(super) struct Guarded<'b> {
     rows: Pointer<'b>,
-    count: Variable<'b>,
+    count: Val<'b>,
 }
 
-impl<'e, 'b> Guarded<'e, 'b> {
-    pub fn new(cx: &'e Emitter<'b>, block_rows: &Size) -> Self {
-        Self {
-            cx,
-            flags: cx.scratch(Scalar::I64, block_rows.clone()),
-            rows: cx.scratch(Scalar::I64, block_rows.clone()),
-            count: cx.b.variable(cx.b.index(0)),
-        }
-    }
-
-    pub fn record(&self, row: Val<'b>, is_guarded: Val<'b>) {
-        let flag = is_guarded.select(self.cx.b.index(1), 0);
-        self.flags.at(row).store(flag);
-        // The next row overwrites this one, unless it is counted.
-        self.rows.at(self.count()).store(row);
-        self.count.set(self.count() + flag);
-    }
-
-    pub fn contains(&self, row: Val<'b>) -> Val<'b> {
-        self.flags.at(row).load(1).ne(0)
+impl<'b> Guarded<'b> {
+    /// Those of the first `len` rows whose flags are one. There are never more than `most`.
+    pub fn among(cx: &Emitter<'b>, flags: Pointer<'b>, len: Val<'b>, most: &Size) -> Self {
+        let rows = cx.scratch(Scalar::I64, most.clone());
+        let count = cx.b.variable(cx.b.index(0));
+        cx.b.repeat(0, len, 1, |row| {
+            // The next row overwrites this one, unless it is counted.
+            rows.at(count.get()).store(row);
+            count.set(count.get() + flags.at(row).load(1));
+        });
+        Self { rows, count: count.get() }
     }
 
     pub fn count(&self) -> Val<'b> {
-        self.count.get()
+        self.count
     }
 
     pub fn row(&self, position: Val<'b>) -> Val<'b> {

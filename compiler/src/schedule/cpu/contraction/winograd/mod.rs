@@ -1,6 +1,7 @@
 //! The loop nest of a convolution in one of Winograd's forms.
 //!
-//! A tile of work is a block of patches by a block of panels, and keeps to its own memory.
+//! A tile of work is a block of patches by a block of panels, and keeps to its own memory. With too few
+//! patches for the threads, each step is instead a [launch of its own](phases).
 //!
 //! ```text
 //! for each patch: transform it, and see whether it is guarded
@@ -12,6 +13,7 @@
 mod fallback;
 mod filters;
 mod guard;
+mod phases;
 
 use itertools::{Itertools, chain};
 use opweld_ir::kernel::{Pointer, Scalar, Val};
@@ -26,9 +28,11 @@ use crate::schedule::cpu::pack::Matrix;
 use crate::schedule::cpu::sweep::Sweep;
 use crate::schedule::cpu::tile::{Operands, Tile};
 use crate::schedule::emit::emitter::Emitter;
+use crate::schedule::emit::index::Range;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Task};
 use fallback::DirectSums;
 use guard::{Guarded, Meter};
+use phases::{Phases, Work};
 
 /// The channels that are summed at a time. Interpolation magnifies the error of a long sum.
 const DEPTH: i64 = 128;
@@ -73,21 +77,20 @@ pub(in crate::schedule::cpu) fn schedule(
     let layout = Panels { width: blocking.tile.columns() as usize, rows: Rows::Transformed(form) };
     let winograd = Winograd { form, extent, image: node.args[0], result, blocking };
     let lanes = task.lanes(Scalar::F32);
-    let stage = task.stage(Skeleton::Contraction, lanes, |cx| winograd.emit(cx));
+    let phases = Phases::of(&winograd);
+    let stages =
+        phases.stages(task.stage(Skeleton::Contraction, lanes, |cx| winograd.emit(cx, &phases)));
     let filters = node.args[1];
     if let Op::Input(position) = task.body.node(filters).op
         && task.constants[position]
     {
-        return Schedule {
-            panels: Some(PanelSource::Constant(vec![position], layout)),
-            ..stage.into()
-        };
+        return Schedule { stages, panels: Some(PanelSource::Constant(vec![position], layout)) };
     }
-    let stages = vec![
+    let packs = [
         task.stage(Skeleton::Pack, lanes, |cx| winograd.transform_filters(cx, filters)),
         task.stage(Skeleton::Pack, lanes, |cx| winograd.find_gains(cx)),
-        stage,
     ];
+    let stages = chain(packs, stages).collect();
     Schedule { stages, panels: Some(PanelSource::Temporary(winograd.transformed_bytes())) }
 }
 
@@ -107,40 +110,38 @@ fn blocking(task: Task, form: Form, extent: &Extent) -> Blocking {
     let limits = Limits { rows, depth: DEPTH, columns: Some(COLUMNS), few_rows: 0 };
     let patches = Size::product(&grid(form, extent));
     let tile = Tile::for_product(task, task.lanes(Scalar::F32), &patches, &extent.outputs);
-    Blocking::within(tile, [&1.into(), &patches, &extent.outputs], limits)
+    Blocking::within(task, tile, [&1.into(), &patches, &extent.outputs], limits)
 }
 
 impl Winograd {
-    fn emit(&self, cx: &Emitter) -> Size {
-        let Blocking { tile, block_rows, row_blocks, panels, panel_blocks, .. } = &self.blocking;
-        let columns = panels.minimum(COLUMNS / tile.columns()) * tile.columns();
-        let [inputs, sums] = [self.extent.channels.ceil_div(tile.lanes) * tile.lanes, columns]
-            .map(|len| Squares::new(cx, self.form, block_rows, &len));
+    fn emit(&self, cx: &Emitter, phases: &Phases) -> Size {
+        let b = cx.b;
         let (first, end) = cx.tiles();
-        cx.b.repeat(first, end, 1, |number| {
-            let block = self.blocking.block(cx, number);
-            let guarded = Guarded::new(cx, block_rows);
-            cx.b.repeat(0, block.height, 1, |row| {
-                guarded.record(row, self.evaluate(cx, &block, row, inputs))
+        b.repeat(first, end, 1, |number| {
+            let work = phases.work(cx, number);
+            let Work { ref block, inputs, sums, flags, .. } = work;
+            b.repeat(0, work.transformed, 1, |row| {
+                flags.at(row).store(self.evaluate(cx, block, row, inputs).select(b.index(1), 0))
             });
-            cx.b.repeat(block.height, block.height.ceil_div(tile.rows) * tile.rows, 1, |row| {
+            b.repeat(block.height, work.padded, 1, |row| {
                 cx.clear(inputs.rows.row(row), inputs.rows.stride, Scalar::F32)
             });
-            cx.b.when(guarded.count().lt(block.height), || {
-                cx.b.repeat(0, self.form.points().pow(2), 1, |point| {
-                    cx.b.repeat(block.panels.0, block.panels.1, 1, |panel| {
-                        self.multiply(cx, &block, (point, panel), inputs, sums)
+            let guarded = Guarded::among(cx, flags, work.finished, &self.blocking.block_rows);
+            b.when(guarded.count().lt(block.height), || {
+                b.repeat(work.points.0, work.points.1, 1, |point| {
+                    b.repeat(block.panels.0, block.panels.1, 1, |panel| {
+                        self.multiply(cx, block, (point, panel), [inputs, sums], work.streamed)
                     })
                 })
             });
-            cx.b.when(guarded.count().gt(0), || {
-                DirectSums { cx, winograd: self, block: &block, guarded: &guarded, sums }.emit()
+            b.when(guarded.count().gt(0), || {
+                DirectSums { cx, winograd: self, block, guarded: &guarded, sums }.emit()
             });
-            cx.b.repeat(0, block.height, 1, |row| {
-                self.finish(cx, &block, row, sums, guarded.contains(row))
+            b.repeat(0, work.finished, 1, |row| {
+                self.finish(cx, block, row, sums, flags.at(row).load(1).ne(0))
             });
         });
-        row_blocks * panel_blocks
+        phases.product_tiles()
     }
 
     /// A patch's image, and its first row and column.
@@ -218,21 +219,22 @@ impl Winograd {
         meter.is_guarded(height, width)
     }
 
+    /// The thread goes over the `streamed` panels of each point in turn, and fetches the next.
     fn multiply<'b>(
         &self,
         cx: &Emitter<'b>,
         block: &Block<'b>,
         (point, panel): (Val<'b>, Val<'b>),
-        inputs: Squares<'b>,
-        sums: Squares<'b>,
+        [inputs, sums]: [Squares<'b>; 2],
+        streamed: Range<'b>,
     ) {
         let Blocking { tile, depth, rows, .. } = &self.blocking;
         let channels = cx.size(&self.extent.channels);
         let row_tiles = block.height.ceil_div(tile.rows);
         let packed = |point, panel, start| self.packed(cx, point, panel, start);
-        let is_within = (panel + 1).lt(block.panels.1);
+        let is_within = (panel + 1).lt(streamed.1);
         let next_point = is_within.select(point, (point + 1).floor_mod(self.form.points().pow(2)));
-        let next_panel = is_within.select(panel + 1, block.panels.0);
+        let next_panel = is_within.select(panel + 1, streamed.0);
         cx.b.repeat(0, channels, *depth, |start| {
             let len = (channels - start).min(*depth);
             let next = packed(point, panel, start + len).or_unless(
@@ -318,11 +320,6 @@ struct Squares<'b> {
 }
 
 impl<'b> Squares<'b> {
-    fn new(cx: &Emitter<'b>, form: Form, rows: &Size, len: &Size) -> Self {
-        let side = form.points();
-        Self { rows: cx.matrix(Scalar::F32, rows, len * side.pow(2)), side, len: cx.size(len) }
-    }
-
     fn at(self, row: Val<'b>, y: Val<'b>, x: Val<'b>) -> Pointer<'b> {
         self.rows.row(row).at((y * self.side + x) * self.len)
     }
