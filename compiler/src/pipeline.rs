@@ -44,7 +44,8 @@ fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
     tracing::info_span!("stage", name).in_scope(work)
 }
 
-type Pass<'a> = &'a dyn Fn(&Graph) -> Result<Graph, GraphError>;
+/// It takes the graph itself, so that folding can free the weights that it replaces.
+type Pass<'a> = &'a dyn Fn(Graph) -> Result<Graph, GraphError>;
 
 /// The stages that depend on the target. `graph` has its `policies` spelled as ops.
 pub(crate) fn lower_for(
@@ -64,25 +65,26 @@ pub(crate) fn lower_for(
     let has_bf16 =
         policies.round() || graph.values().any(|value| graph.ty(value).dtype == DType::BF16);
     let passes: &[(bool, &str, Pass)] = &[
-        (fuses, "crop", &crop_early),
-        (fuses, "layout", &|graph| fold(&choose_layouts(graph, &machine)?)),
-        (fuses, "rewrite", &|graph| rewrite(graph, &machine.rates)),
+        (fuses, "crop", &|graph| crop_early(&graph)),
+        (fuses, "layout", &|graph| choose_layouts(&graph, &machine)),
+        (fuses, "fold", &fold),
+        (fuses, "rewrite", &|graph| rewrite(&graph, &machine.rates)),
         (true, "fold", &fold),
-        (fuses, "group heads", &group_heads),
-        (fuses, "integer products", &|graph| take_out_zeros(graph, &machine)),
-        (is_gpu, "expand", &|graph| fold(&expand_unserved_attention(graph)?)),
-        (true, "expand", &|graph| expand_unserved(graph, &machine)),
-        (fuses && !is_gpu, "single rows", &sum_along_rows),
-        (fuses, "split sums", &|graph| split_sums(graph, &machine)),
-        (fuses && has_bf16, "narrow", &narrow_operands),
-        (fuses && !is_gpu, "narrow", &narrow_weights),
-        (fuses, "narrow", &narrow_bytes),
-        (fuses && machine.has_warpgroups(), "depth last", &put_depth_last),
-        (true, "split concats", &split_long_concats),
-        (true, "separate outputs", &separate_outputs),
+        (fuses, "group heads", &|graph| group_heads(&graph)),
+        (fuses, "integer products", &|graph| take_out_zeros(&graph, &machine)),
+        (is_gpu, "expand", &|graph| fold(expand_unserved_attention(&graph)?)),
+        (true, "expand", &|graph| expand_unserved(&graph, &machine)),
+        (fuses && !is_gpu, "single rows", &|graph| sum_along_rows(&graph)),
+        (fuses, "split sums", &|graph| split_sums(&graph, &machine)),
+        (fuses && has_bf16, "narrow", &|graph| narrow_operands(&graph)),
+        (fuses && !is_gpu, "narrow", &|graph| narrow_weights(&graph)),
+        (fuses, "narrow", &|graph| narrow_bytes(&graph)),
+        (fuses && machine.has_warpgroups(), "depth last", &|graph| put_depth_last(&graph)),
+        (true, "split concats", &|graph| split_long_concats(&graph)),
+        (true, "separate outputs", &|graph| separate_outputs(&graph)),
     ];
     for (_, name, pass) in passes.iter().filter(|(applies, ..)| *applies) {
-        graph = stage(name, || pass(&graph))?;
+        graph = stage(name, || pass(graph))?;
     }
     debug_assert_eq!(graph.verify(), Ok(()));
     let fused = stage("fuse", || fuse(graph, &machine, fuses));

@@ -374,6 +374,14 @@ impl Graph {
         Ok(graph)
     }
 
+    /// Lets go of the data of `value`, if it is a constant. The graph is then fit only to be rebuilt
+    /// into one that has no use for it.
+    pub fn release(&mut self, value: Value) {
+        if let Op::Constant(tensor) = &mut self.nodes[value.index()].op {
+            *tensor = Tensor::zeros(tensor.dtype(), &[0]).expect("it takes no memory");
+        }
+    }
+
     /// Adds a node of another graph, on operands of the types that it had there.
     pub fn copy(&mut self, node: &Node, args: &[Value]) -> Value {
         match node.op {

@@ -13,7 +13,7 @@ use crate::target::{Machine, Rates};
 
 fn graph(outputs: &str, body: &str) -> Graph {
     let inputs = "x: f32[512, 512], r: f32[512, 512], w: f32[512, 512], v: f32[512]";
-    fold(&format!("graph g({inputs}) -> ({outputs}) {{ {body} }}").parse().unwrap()).unwrap()
+    fold(format!("graph g({inputs}) -> ({outputs}) {{ {body} }}").parse().unwrap()).unwrap()
 }
 
 fn usual() -> Rates {

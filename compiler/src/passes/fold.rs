@@ -38,10 +38,11 @@ struct Budget {
     work: usize,
 }
 
-/// The result is canonical.
-pub(crate) fn fold(source: &Graph) -> Result<Graph, GraphError> {
-    let source = canonicalise(source)?;
-    let known = constants(&source)?;
+/// The result is canonical. A weight that nothing else holds is freed as soon as it is used up.
+pub(crate) fn fold(graph: Graph) -> Result<Graph, GraphError> {
+    let mut source = canonicalise(&graph)?;
+    drop(graph);
+    let known = constants(&mut source)?;
     canonicalise(&source.rebuild(|graph, value, args| {
         let node = source.node(value);
         Ok::<_, GraphError>(match known.get(&value).filter(|_| !is_free(&source, value)) {
@@ -62,8 +63,8 @@ fn is_free(graph: &Graph, value: Value) -> bool {
     }
 }
 
-/// The values that are known, less those that only led to others.
-fn constants(graph: &Graph) -> Result<FxHashMap<Value, Tensor>, GraphError> {
+/// The values that are known, less those that only led to others, which the graph lets go of too.
+fn constants(graph: &mut Graph) -> Result<FxHashMap<Value, Tensor>, GraphError> {
     let nodes = || graph.values().map(|value| graph.node(value));
     let given = nodes().map(|node| if let Op::Constant(own) = &node.op { own.count() } else { 0 });
     let given: usize = given.sum();
@@ -72,9 +73,10 @@ fn constants(graph: &Graph) -> Result<FxHashMap<Value, Tensor>, GraphError> {
         work: MOST_SPARE_WORK + MOST_VISITS * given,
     };
     let outputs = graph.outputs().iter().map(|(_, value)| value);
-    let mut unfolded_uses = nodes().flat_map(|node| &node.args).chain(outputs).counts();
+    let mut unfolded_uses = nodes().flat_map(|node| &node.args).chain(outputs).copied().counts();
     let mut known = FxHashMap::<Value, Tensor>::default();
-    for (value, node) in graph.values().zip(nodes()) {
+    for value in graph.values() {
+        let node = graph.node(value);
         let operands: Option<Vec<&Tensor>> = node.args.iter().map(|arg| known.get(arg)).collect();
         let Some(operands) = operands else { continue };
         if !budget.spend_on(graph, node, &operands) {
@@ -88,9 +90,11 @@ fn constants(graph: &Graph) -> Result<FxHashMap<Value, Tensor>, GraphError> {
             Err(_) => continue,
         };
         budget.elements = budget.elements.saturating_sub(tensor.count());
-        for arg in node.args.iter().filter(|_| !is_free(graph, value)) {
+        let used = if is_free(graph, value) { Vec::new() } else { node.args.clone() };
+        for arg in used {
             if *unfolded_uses.entry(arg).and_modify(|uses| *uses -= 1).or_default() == 0 {
-                budget.elements += known.remove(arg).map_or(0, |spent| spent.count());
+                budget.elements += known.remove(&arg).map_or(0, |spent| spent.count());
+                graph.release(arg);
             }
         }
         known.insert(value, tensor);

@@ -37,7 +37,7 @@ fn recognised(source: &Graph) -> Result<Option<Graph>> {
     }
     let (open, sealed) = cut_out(source, is_sealed);
     // One target's costs, so that every machine writes the same graph.
-    let rewritten = rewrite(&fold(&open)?, &Machine::of(Target::X86_64V4).rates)?;
+    let rewritten = rewrite(&fold(open.clone())?, &Machine::of(Target::X86_64V4).rates)?;
     if named_op_score(&rewritten) <= named_op_score(&open) {
         return Ok(None);
     }

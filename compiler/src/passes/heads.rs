@@ -31,7 +31,7 @@ pub(crate) fn group_heads(source: &Graph) -> Result<Graph, GraphError> {
     if !source.values().any(is_open) {
         return Ok(source.clone());
     }
-    fold(&source.rebuild(|graph, value, args| {
+    fold(source.rebuild(|graph, value, args| {
         let node = source.node(value);
         if is_open(value)
             && let Some(keys) = Shared::of(graph, args[1], &node.ty.shape)

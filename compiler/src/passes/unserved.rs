@@ -56,7 +56,7 @@ pub(crate) fn expand_unserved(source: &Graph, machine: &Machine) -> Result<Graph
         graph.add(Op::Reshape { shape: node.ty.shape.clone() }, &[result])
     })?;
     // A channels-last convolution has become one with its channels first, which is judged in turn.
-    expand_unserved(&fold(&expanded)?, machine)
+    expand_unserved(&fold(expanded)?, machine)
 }
 
 /// A convolution with its channels first, as the filters times a column for each window of each image.

@@ -69,6 +69,27 @@ fn any_image_with_ragged_channels() {
 }
 
 #[test]
+fn the_steps_give_the_same_bits_together_and_apart() {
+    // More outputs than one block has, and patches for several blocks of the products.
+    for (sizes, image) in [([17, 601], [1, 9, 23]), ([33, 47], [3, 37, 41])] {
+        let graph = layer("n, h, v", sizes, "constant", "");
+        let inputs = inputs(&graph, &image);
+        let mut module = module(&graph, Options::default());
+        let mut results = Vec::new();
+        for threads in [1, 64] {
+            module = module.with_threads(threads);
+            let mut outputs = Vec::new();
+            let launches = module.profile(&inputs.iter().collect_vec(), &mut outputs).unwrap();
+            let apart = launches.iter().filter(|own| own.kind == "transform" && own.tiles > 0);
+            assert_eq!(apart.count(), if threads == 1 { 0 } else { 2 }, "{image:?}");
+            results.push(outputs);
+        }
+        assert!(results[0] == results[1], "{image:?}");
+        compare(&graph, &[("64 threads".into(), module)], &inputs);
+    }
+}
+
+#[test]
 fn small_images_take_the_small_form() {
     for image in ["1, 7, 7", "1, 1, 41", "2, 6, 5"] {
         let graph = layer(image, [130, 100], "constant", "");

@@ -211,7 +211,7 @@ impl Target {
         let mut alone = Graph::new("");
         let copy = copy_with_operands(&self.graph, value, &mut alone);
         alone.output("", copy);
-        let folded = fold(&alone)?;
+        let folded = fold(alone)?;
         let Op::Constant(tensor) = &folded.node(folded.outputs()[0].1).op else { return Ok(None) };
         Ok(Some(tensor.to_i128()[0] as i64))
     }

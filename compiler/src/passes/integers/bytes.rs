@@ -36,7 +36,7 @@ pub(crate) fn take_out_zeros(source: &Graph, machine: &Machine) -> Result<Graph>
         Hardware::Cpu(cpu) if cpu.byte_dot == Dot::Words => None,
         _ => Some(DType::I8),
     };
-    fold(&source.rebuild(|graph, value, args| {
+    fold(source.rebuild(|graph, value, args| {
         let node = source.node(value);
         if is_integer_product(node)
             && let Some(left) = operand(graph, &node.op, 0, args[0])?

@@ -59,8 +59,8 @@ impl Contractions {
             |node: &Node| copies.get(&(&node.op, &node.args)).is_some_and(|&count| count > 1);
         let (open, sealed) = cut_out(source, |node| is_sealed(source, node) || is_repeated(node));
         // One target's costs, so that every target rounds the same graph.
-        let recognised = recognise(&fold(&open)?, &Machine::of(Target::X86_64V4).rates)?;
-        let graph = quantize_weights(put_back(source, &fold(&recognised)?, &sealed), plan)?;
+        let recognised = recognise(&fold(open)?, &Machine::of(Target::X86_64V4).rates)?;
+        let graph = quantize_weights(put_back(source, &fold(recognised)?, &sealed), plan)?;
 
         let live = graph.liveness();
         // They have the policy of their op's first result.

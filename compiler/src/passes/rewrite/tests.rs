@@ -10,9 +10,10 @@ use crate::target::Machine;
 /// The ops left after rewriting `body`, having checked that they compute the same.
 fn ops(inputs: &str, outputs: &str, body: &str) -> Vec<String> {
     let source: Graph = format!("graph g({inputs}) -> ({outputs}) {{ {body} }}").parse().unwrap();
-    let result =
-        fold(&rewrite(&fold(&source).unwrap(), &Machine::of(Target::X86_64V3).rates).unwrap())
-            .unwrap();
+    let result = fold(
+        rewrite(&fold(source.clone()).unwrap(), &Machine::of(Target::X86_64V3).rates).unwrap(),
+    )
+    .unwrap();
     let mut rng = fastrand::Rng::with_seed(3);
     let tensors = source.inputs().iter().map(|&input| source.ty(input)).map(|ty| {
         let shape = ty.static_shape().unwrap();
