@@ -77,7 +77,7 @@ pub(crate) fn lower_for(
         (fuses && !is_gpu, "single rows", &|graph| sum_along_rows(&graph)),
         (fuses, "split sums", &|graph| split_sums(&graph, &machine)),
         (fuses && has_bf16, "narrow", &|graph| narrow_operands(&graph)),
-        (fuses && !is_gpu, "narrow", &|graph| narrow_weights(&graph)),
+        (fuses && !is_gpu, "narrow", &narrow_weights),
         (fuses, "narrow", &|graph| narrow_bytes(&graph)),
         (fuses && machine.has_warpgroups(), "depth last", &|graph| put_depth_last(&graph)),
         (true, "split concats", &|graph| split_long_concats(&graph)),

@@ -24,23 +24,51 @@ pub(crate) fn only_widens(graph: &Graph, node: &Node) -> bool {
     }
 }
 
-/// The operands that no product is to compute itself: those that are rounded, and those that have been
-/// [turned](crate::passes::depth_last) for it.
-pub(crate) fn to_be_copied(graph: &Graph) -> FxHashSet<Value> {
-    let nodes = graph.values().map(|value| graph.node(value));
-    let products = nodes.filter(|node| node.op.is_contraction() && !has_few_rows(node));
-    products.flat_map(|node| &node.args).filter_map(|&operand| copied(graph, operand)).collect()
+/// What fusion has no choice about, on the way from memory to the products.
+#[derive(Default)]
+pub(crate) struct Copies {
+    /// What is rounded, or has been [turned](crate::passes::depth_last) for a product.
+    pub stored: FxHashSet<Value>,
+    /// The transposes and widenings after that, which the tensor cores make at no cost.
+    pub inlined: FxHashSet<Value>,
 }
 
-fn copied(graph: &Graph, value: Value) -> Option<Value> {
-    let node = graph.node(value);
-    let is_transpose = |value| matches!(graph.node(value).op, Op::Transpose { .. });
-    match &node.op {
-        Op::Cast { to } if to.bytes() <= 2 => Some(value),
-        Op::Unary(Unary::RoundTf32) => Some(value),
-        // No other pass leaves two in a row.
-        Op::Transpose { .. } if is_transpose(node.args[0]) => Some(node.args[0]),
-        op if op.is_view() || only_widens(graph, node) => copied(graph, node.args[0]),
-        _ => None,
+impl Copies {
+    pub fn of(graph: &Graph) -> Self {
+        let mut copies = Self::default();
+        let nodes = graph.values().map(|value| graph.node(value));
+        for product in nodes.filter(|node| node.op.is_contraction() && !has_few_rows(node)) {
+            for &operand in &product.args {
+                copies.trace(graph, operand);
+            }
+        }
+        copies
+    }
+
+    fn trace(&mut self, graph: &Graph, mut value: Value) {
+        loop {
+            let node = graph.node(value);
+            match &node.op {
+                Op::Cast { to } if to.bytes() <= 2 => break,
+                Op::Unary(Unary::RoundTf32) => break,
+                // No other pass leaves two in a row.
+                Op::Transpose { .. } if let Op::Transpose { .. } = graph.node(node.args[0]).op => {
+                    self.inlined.insert(value);
+                    value = node.args[0];
+                    break;
+                }
+                // The lines in memory are still rows or columns of its matrices.
+                Op::Transpose { perm }
+                    if perm.iter().rev().take(2).any(|&axis| axis + 1 == perm.len()) =>
+                {
+                    self.inlined.insert(value);
+                }
+                _ if only_widens(graph, node) => _ = self.inlined.insert(value),
+                op if op.is_view() => {}
+                _ => return,
+            }
+            value = node.args[0];
+        }
+        self.stored.insert(value);
     }
 }

@@ -230,6 +230,12 @@ fn packed(ty: &Type, evaluations: f64, rates: &Rates) -> Evaluated {
     (evaluations, Reading::Apart(Directions::turnable(ty, 1, rates).by_lines(ty, rates)))
 }
 
+/// A warpgroup's stage lies as the matrix does, so nothing is turned.
+fn staged(ty: &Type, evaluations: f64, rates: &Rates) -> Evaluated {
+    let directions = Directions::either(ty, Access::along(&ty.shape, ty.rank() - 2));
+    (evaluations, Reading::Apart(directions.by_lines(ty, rates)))
+}
+
 fn matmul(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Evaluated>) {
     let [left, right] = [0, 1].map(|position| graph.ty(node.args[position]));
     let rows = Size::product(&node.ty.shape[..node.ty.rank() - 1]).expected();
@@ -243,14 +249,18 @@ fn matmul(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Eva
     let widening = node.ty.dtype.widened().bytes() as f64 / size_of::<f32>() as f64;
     let arithmetic = product::arithmetic(machine, [rows, depth, columns], unpacked) * widening;
     let rates = &machine.rates;
-    let mut packings = [product::packings_of(rows, columns, rates), 1.0];
     // Codes reach the tensor cores as they are.
     let has_codes = node.args.iter().any(|&operand| is_decoded(graph, operand));
     if machine.has_warpgroups() && !has_few_rows(node) && !has_codes {
-        packings = [columns, rows * depth * columns / entries.max(1.0)].map(product::stagings);
+        let rows_of_each = rows * depth * columns / entries.max(1.0);
+        let left = staged(left, rows * depth * product::stagings(columns), rates);
+        return (
+            arithmetic,
+            vec![left, staged(right, entries * product::stagings(rows_of_each), rates)],
+        );
     }
-    let left = packed(left, rows * depth * packings[0], rates);
-    (arithmetic, vec![left, packed(right, entries * packings[1], rates)])
+    let left = packed(left, rows * depth * product::packings_of(rows, columns, rates), rates);
+    (arithmetic, vec![left, packed(right, entries, rates)])
 }
 
 fn attention(graph: &Graph, node: &Node, machine: &Machine) -> (Arithmetic, Vec<Evaluated>) {

@@ -47,9 +47,9 @@ impl Footprint {
 pub(super) struct Classes<'e> {
     egraph: &'e EGraph,
     uses: Vec<Vec<Id>>,
-    /// The uses that widen a product's bytes. Only by those does its kernel see that a dot product serves,
-    /// so they are always inlined, and no move has them.
-    widenings: Vec<Id>,
+    /// The uses that are always inlined, and that no move has. Only by those that widen its bytes does a
+    /// product's kernel see that a dot product serves. The others lie between TMA and a product.
+    fixed: Vec<Id>,
 }
 
 impl<'e> Classes<'e> {
@@ -68,10 +68,11 @@ impl<'e> Classes<'e> {
             .flat_map(|node| &node.args)
             .filter(|&&arg| widens_bytes(graph, graph.node(arg)));
         let is_operand = |class: &mut Id| egraph[*class].nodes[0].how == How::Load(Site::Anywhere);
-        let widenings = widened
+        let fixed = widened
+            .chain(egraph.analysis.copies.inlined.iter().sorted())
             .flat_map(|arg| uses[arg.index()].extract_if(.., is_operand).collect_vec())
             .collect();
-        Self { egraph, uses, widenings }
+        Self { egraph, uses, fixed }
     }
 
     fn graph(&self) -> &'e Graph {
@@ -107,7 +108,7 @@ impl<'e> Classes<'e> {
             .chain(outputs)
             .counts();
         let mut selection = Selection::new(self.egraph);
-        selection.apply(&self.widenings.iter().map(|&class| (class, 1)).collect_vec());
+        selection.apply(&self.fixed.iter().map(|&class| (class, 1)).collect_vec());
         let mut footprints: Vec<Footprint> = Vec::new();
         for value in graph.values() {
             let args = &graph.node(value).args;

@@ -5,9 +5,8 @@
 
 use egg::{Analysis, DidMerge, Id, Language};
 use opweld_ir::{Graph, Op, Value};
-use rustc_hash::FxHashSet;
 
-use crate::analysis::copies::to_be_copied;
+use crate::analysis::copies::Copies;
 use crate::analysis::sites::{Site, hosts, operand_sites, own_site};
 use crate::analysis::values::further_results;
 use crate::search::{Proposal, Rule, saturate};
@@ -66,30 +65,30 @@ pub(super) struct Program {
     pub stored: Vec<Id>,
     pub further_results: Vec<Vec<Value>>,
     hosts: Vec<[Option<Site>; 2]>,
-    /// The values that products copy from memory.
-    copied: FxHashSet<Value>,
+    /// Empty unless TMA feeds the products.
+    pub copies: Copies,
 }
 
 impl Default for Program {
     fn default() -> Self {
-        Self::of(&Graph::new(""), FxHashSet::default())
+        Self::of(&Graph::new(""), Copies::default())
     }
 }
 
 impl Program {
-    fn of(graph: &Graph, copied: FxHashSet<Value>) -> Self {
+    fn of(graph: &Graph, copies: Copies) -> Self {
         Self {
             graph: graph.clone(),
             stored: Vec::new(),
             further_results: further_results(graph),
             hosts: hosts(graph),
-            copied,
+            copies,
         }
     }
 
     /// Why `value` cannot be computed at `site`, if it cannot.
     pub fn obstacle(&self, value: Value, site: &Site) -> Option<&'static str> {
-        if *site == Site::Anywhere && self.copied.contains(&value) {
+        if *site == Site::Anywhere && self.copies.stored.contains(&value) {
             return Some("TMA copies it to the product, and can neither round nor transpose");
         }
         operand_sites(&self.graph, value, site).err()
@@ -161,8 +160,8 @@ fn add(egraph: &mut EGraph, value: Value, how: How) -> Option<Id> {
 
 /// With `fuse` off, each class has one node: the program with a kernel for each op.
 pub(super) fn space(graph: &Graph, machine: &Machine, fuse: bool) -> EGraph {
-    let copied = if machine.has_warpgroups() { to_be_copied(graph) } else { FxHashSet::default() };
-    let mut egraph = EGraph::new(Program::of(graph, copied));
+    let copies = if machine.has_warpgroups() { Copies::of(graph) } else { Copies::default() };
+    let mut egraph = EGraph::new(Program::of(graph, copies));
     for value in graph.values() {
         let how = match graph.node(value).op {
             Op::Input(_) | Op::Constant(_) => How::Given,

@@ -110,7 +110,7 @@ fn filters_that_are_inputs_take_winograds_forms_and_their_guard() {
     for (target, options) in every_cpu() {
         let launches = opweld::explain(&graph, &options).unwrap().launches;
         let kinds: Vec<_> = launches.iter().map(|launch| &launch.kind).collect();
-        assert_eq!(kinds, ["pack", "pack", "contraction"], "{target}");
+        assert_eq!(kinds, ["pack", "pack", "transform", "contraction", "transform"], "{target}");
     }
     let compiled = modules(&graph);
     let plain = inputs(&graph, &[]);

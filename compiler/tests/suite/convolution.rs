@@ -22,8 +22,11 @@ fn frozen(text: &str, sizes: &[usize]) -> Graph {
     harness::frozen(text, sizes).0
 }
 
+/// With the phases of Winograd's forms as one.
 fn launches(graph: &Graph, options: &Options) -> Vec<LaunchReport> {
-    explain(graph, options).unwrap().launches
+    let mut launches = explain(graph, options).unwrap().launches;
+    launches.retain(|launch| launch.kind != "transform");
+    launches
 }
 
 /// The ops of each kernel, as text.
@@ -247,7 +250,9 @@ fn a_graph_that_has_its_channels_last_needs_no_transposes() {
     };
     for (mode, (groups, kind)) in iproduct!(MODES, [(1, "contraction"), (32, "stencil")]) {
         let graph = frozen(&text(mode, groups), &[32, 32]);
-        assert_eq!(kinds(&graph), [kind], "{mode}");
+        let mut kinds = kinds(&graph);
+        kinds.retain(|kind| kind != "transform");
+        assert_eq!(kinds, [kind], "{mode}");
         assert!(has_channels_last(&graph));
     }
     check(&text("constant", 1), &[[1, 1], [7, 17]]);

@@ -1,7 +1,9 @@
 //! The kernels of sm_90a, on the emulator: over more tiles than blocks and more steps than stages, with
 //! every axis ending inside a tile.
 
-use opweld::{DType, Device, Graph, Module, Options, Target, Tuning, compile, explain, interpret};
+use opweld::{
+    DType, Device, Graph, Module, Options, Stage, Target, Tuning, compile, emit, explain, interpret,
+};
 use opweld_stand_in::{Gpu, Traffic};
 
 use crate::gpu_tiles::{PLAIN, Subject, product, tolerance};
@@ -120,13 +122,35 @@ fn a_norm_rounds_what_it_gives_to_a_product() {
 }
 
 #[test]
+fn large_operands_are_stored_once_and_then_copied() {
+    let turned = "matmul(x, transpose(w, perm=[1, 0]), precision=tf32)";
+    for (dtype, result, launches) in [
+        ("f32", "matmul(x, w, precision=tf32)", 3),
+        ("f32", turned, 3),
+        ("f32", "matmul(x, w, precision=mxfp8)", 4),
+        ("bf16", "matmul(x, transpose(w, perm=[1, 0]))", 1),
+        ("i8", "matmul(cast(x, to=i32), cast(w, to=i32))", 2),
+    ] {
+        let graph = product(
+            dtype,
+            &format!("(x: T[8192, 4096], w: T[4096, 4096]) -> (y) {{ y = {result} }}"),
+        );
+        let ptx = emit(&graph, &options(), Stage::Ptx).unwrap();
+        let has = |text| ptx.contains(text);
+        assert!(has("wgmma") && has("cp.async.bulk") && !has("mma.sync"), "{result}");
+        // The two roundings of like operands may share one.
+        assert!(explain(&graph, &options()).unwrap().launches.len() <= launches, "{result}");
+    }
+}
+
+#[test]
 fn the_producers_threads_bring_what_tma_cannot() {
     let prologue = subject(product("bf16", &PLAIN.replace("(x, w)", "(abs(x), w)")));
     assert_eq!(fed(&check_product(&prologue, &[136, 584, 264])), Fed::Both);
 
     let windows = subject(product(
         "bf16",
-        "(x: T[2, 13, 11, 64], w: T[72, 64, 3, 3]) -> (y) {
+        "(x: T[1, 23, 11, 64], w: T[72, 64, 3, 3]) -> (y) {
             padded = pad(transpose(x, perm=[0, 3, 1, 2]), pads=[[0, 0], [0, 0], [1, 1], [1, 1]])
             y = transpose(conv(padded, w), perm=[0, 2, 3, 1]) }",
     ));

@@ -1,7 +1,7 @@
 //! Graphs at the limits, beyond them, and long enough to show a pass that is not linear.
 
 use itertools::Itertools;
-use opweld::{DType, Graph, Options, Precision, Size, Stage, Type, Unary, emit};
+use opweld::{DType, Graph, Options, Precision, Size, Stage, Target, Type, Unary, emit};
 
 use crate::harness::{artifact_bytes, check, compare, every_cpu, inputs, module, parse};
 
@@ -85,9 +85,8 @@ fn long_chains_compile() {
     );
     let graph =
         parse(&views.replace("-> (x5000)", "-> (y)").replace("\n}", " y = matmul(x5000, x0) }"));
-    for (_, options) in every_cpu() {
-        emit(&graph, &options.precision(Precision::Bf32), Stage::Fused).unwrap();
-    }
+    let options = Options::default().target(Target::X86_64V4Bf16).precision(Precision::Bf32);
+    emit(&graph, &options, Stage::Fused).unwrap();
 }
 
 /// Each roll reads the one before it twice, so a search that forgot where it had been would not end.

@@ -151,3 +151,18 @@ fn bad_pairs_are_refused() {
     let error = module(&parse(plain), Options::default()).session().err().unwrap();
     assert!(error.to_string().contains("--state"));
 }
+
+#[test]
+fn a_cache_that_is_first_joined_to_an_empty_one_still_grows() {
+    let joined = "concat(concat(slice(x, axis=1, len=0), past_keys, axis=1), ";
+    let text = DECODER.replace("concat(past_keys, ", joined);
+    let graph =
+        parse(&text.replace("concat(past_values, ", "concat(concat(past_values, axis=1), "));
+    let module = module(&graph, Options::default().state(State::Auto));
+    let mut session = module.session().unwrap();
+    let mut by_hand = ByHand::decoder(&graph, 2);
+    for count in [5, 1, 1] {
+        by_hand.follow(&mut session, &tokens(2, count, count as u64), "joined");
+    }
+    assert_eq!(session.len(), 7);
+}

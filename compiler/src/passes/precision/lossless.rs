@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use opweld_codegen::in_parallel;
-use opweld_ir::{DType, Graph, GraphError, Op, Size, Value};
+use opweld_ir::{DType, Graph, GraphError, Op, Size, Tensor, Value};
 use rustc_hash::FxHashMap;
 
 use super::narrow::narrowed;
@@ -14,26 +14,22 @@ const LEAST_BYTES: usize = 64 << 10;
 /// A product that is known to have more rows waits for its arithmetic, which widening adds to.
 const MOST_ROWS: i64 = 48;
 
+/// So many weights are copied side by side, and so are held twice.
+const TOGETHER: usize = 8;
+
 /// The graph must be canonical and folded, and stays canonical.
-pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
-    let source = &narrow_scales(source)?;
-    let weights = source.values().filter_map(|user| {
-        weight_position(source, user).map(|position| source.node(user).args[position])
-    });
-    let weights = weights.unique().collect_vec();
-    let narrow = in_parallel(&weights, |&weight| match &source.node(weight).op {
-        Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => narrowed(tensor),
-        _ => None,
-    });
-    if narrow.iter().all(Option::is_none) {
-        return Ok(source.clone());
+pub(crate) fn narrow_weights(graph: Graph) -> Result<Graph, GraphError> {
+    let mut source = narrow_scales(graph)?;
+    let narrow = narrow_copies(&mut source);
+    if narrow.is_empty() {
+        return Ok(source);
     }
-    let narrow: FxHashMap<_, _> = weights.into_iter().zip(narrow).collect();
+    let source = &source;
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);
         let mut args = args.to_vec();
         let found = weight_position(source, value)
-            .and_then(|position| Some((position, narrow[&node.args[position]].clone()?)));
+            .and_then(|position| Some((position, narrow.get(&node.args[position])?.clone())));
         let Some((position, tensor)) = found else { return Ok(graph.copy(node, &args)) };
         let widen = Op::Cast { to: DType::F32 };
         args[position] = graph.constant(tensor);
@@ -47,11 +43,37 @@ pub(crate) fn narrow_weights(source: &Graph) -> Result<Graph, GraphError> {
     Ok(pruned(&graph))
 }
 
+/// The graph lets go of each weight that has a copy, and no other use.
+fn narrow_copies(graph: &mut Graph) -> FxHashMap<Value, Tensor> {
+    let as_weight =
+        |user| weight_position(graph, user).map(|position| graph.node(user).args[position]);
+    let uses_as_weights = graph.values().filter_map(as_weight).counts();
+    let outputs = graph.outputs().iter().map(|(_, value)| value);
+    let uses =
+        graph.values().flat_map(|user| &graph.node(user).args).chain(outputs).copied().counts();
+
+    let mut copies = FxHashMap::default();
+    for weights in uses_as_weights.keys().copied().sorted().collect_vec().chunks(TOGETHER) {
+        let narrow = in_parallel(weights, |&weight| match &graph.node(weight).op {
+            Op::Constant(tensor) if tensor.bytes().len() >= LEAST_BYTES => narrowed(tensor),
+            _ => None,
+        });
+        for (weight, copy) in weights.iter().zip(narrow) {
+            let Some(copy) = copy else { continue };
+            copies.insert(*weight, copy);
+            if uses[weight] == uses_as_weights[weight] {
+                graph.release(*weight);
+            }
+        }
+    }
+    copies
+}
+
 /// Those of blocks of integers, which are an eighth of the bytes or more.
-fn narrow_scales(source: &Graph) -> Result<Graph, GraphError> {
+fn narrow_scales(source: Graph) -> Result<Graph, GraphError> {
     let has_scales = |op: &Op| matches!(op, Op::Dequantize { format, .. } if format.is_symmetric());
     if !source.has_op(&has_scales) {
-        return Ok(source.clone());
+        return Ok(source);
     }
     let graph = source.rebuild(|graph, value, args| {
         let node = source.node(value);

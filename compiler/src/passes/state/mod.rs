@@ -165,7 +165,7 @@ fn appended(
 ) -> Option<Appended> {
     let Node { op, args, ty, .. } = graph.node(pair.present);
     let is_past =
-        |value: Value| base(graph, value) == pair.past && graph.ty(value) == graph.ty(pair.past);
+        |value| origin(graph, value) == pair.past && graph.ty(value) == graph.ty(pair.past);
     let axis = match *op {
         Op::Concat { axis } if args.len() == 2 && is_past(args[0]) => axis,
         Op::Splice { axis } => {
@@ -194,6 +194,18 @@ fn appended(
     }
     let (_, capacity) = capacities.iter().find(|(own, _)| *own == sizes)?;
     Some(Appended { axis, before, after: ty.shape[axis].clone(), capacity: capacity.clone() })
+}
+
+/// The value whose elements `value` has, in order. Exports join a cache to an empty one before they use it.
+fn origin(graph: &Graph, mut value: Value) -> Value {
+    loop {
+        value = base(graph, value);
+        let Node { op, args, .. } = graph.node(value);
+        match (op, args.iter().filter(|&&part| graph.ty(part).count() != 0).exactly_one()) {
+            (Op::Concat { .. }, Ok(&part)) => value = part,
+            _ => return value,
+        }
+    }
 }
 
 /// A cache that grows gets a further input, which has no elements and passes its length.

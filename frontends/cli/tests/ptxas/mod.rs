@@ -30,7 +30,7 @@ const CROWDED: [(&str, &str, &str); 13] = [
 ];
 
 /// Those for each kernel of sm_90a.
-const ON_WARPGROUPS: [(&str, &str, &str); 12] = [
+const ON_WARPGROUPS: [(&str, &str, &str); 13] = [
     ("tf32", FLOATS, "matmul(x, w, precision=tf32)"),
     ("fp8", FLOATS, "gelu(matmul(x, w, precision=fp8))"),
     ("mxfp8", FLOATS, "matmul(x, w, precision=mxfp8)"),
@@ -45,6 +45,11 @@ const ON_WARPGROUPS: [(&str, &str, &str); 12] = [
         "q: bf16[h, s, 64], k: bf16[h, t, 64], v: bf16[h, t, 64]",
         "attention(q, k, v)",
     ),
+    (
+        "masked_gradient",
+        "q: bf16[999, 64], k: bf16[999, 64], mask: bf16[999, 999], keep: bool[999, 999]",
+        "attention_gradient(q, q, k, k, mask, keep)",
+    ),
     ("grad_heads_128", FIXED_HEADS_128, "attention(q, k, v, causal=true)"),
     ("grad_rounded_heads_128", FIXED_HEADS_128, "attention(q, k, v, causal=true, precision=bf32)"),
 ];
@@ -58,8 +63,11 @@ pub fn trials() -> impl Iterator<Item = Trial> {
     iproduct!(CROWDED, targets).chain(iproduct!(ON_WARPGROUPS, hopper)).map(
         |((name, inputs, result), &target)| {
             let run = move || {
+                let has_several = result.starts_with("attention_gradient");
+                let outputs = if has_several { "dq, dk, dv, ds" } else { "y" };
                 let mut graph: Graph =
-                    format!("graph {name}({inputs}) -> (y) {{ y = {result} }}").parse()?;
+                    format!("graph {name}({inputs}) -> ({outputs}) {{ {outputs} = {result} }}")
+                        .parse()?;
                 if name.starts_with("grad_") {
                     let signature = graph.signature();
                     let names = Vec::from_iter(signature.inputs().iter().map(|port| &*port.name));

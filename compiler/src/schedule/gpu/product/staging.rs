@@ -82,7 +82,9 @@ impl Operand {
             })
         };
         let usual = self.is_depth_last;
-        if scattering(!usual) < scattering(usual) { !usual } else { usual }
+        // Windows take divisions either way, but their channels may still be whole vectors.
+        let is_copied = || self.clone().source_along(task, usual).is_copied;
+        if scattering(!usual) < scattering(usual) && !is_copied() { !usual } else { usual }
     }
 
     /// The axis that it is best read along, and what that had better be a multiple of.

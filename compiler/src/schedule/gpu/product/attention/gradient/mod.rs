@@ -126,7 +126,10 @@ impl<'a> Gradient<'a> {
             threads: roles.consumer_threads(),
             warp_columns: 1,
         };
-        Some(Self { tiling, roles: Some(roles), ..self })
+        // Each entry of a mask takes registers for its address.
+        let has_masks = self.scores.mask.is_some() || self.scores.keep.is_some();
+        let step = if has_masks { self.step / 2 } else { self.step };
+        Some(Self { tiling, step, roles: Some(roles), ..self })
     }
 
     fn stage(&self, task: Task, emit: fn(&Gradient, &Emitter) -> Size) -> Stage {
