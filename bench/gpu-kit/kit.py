@@ -51,7 +51,7 @@ class Settings:
         import torch
 
         major, minor = torch.cuda.get_device_capability()
-        return 10 * major + minor
+        return int(10 * major + minor)
 
     def has_hopper(self) -> bool:
         return self.capability() == 90

@@ -32,7 +32,7 @@ def swiglu(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
 def workloads(shrink: int) -> dict[str, Workload]:
     side = 4096 // shrink
     square, wide = (side, side), (3 * side, side)
-    heads = [(1, 16, side, 128)] * 3
+    heads: list[tuple[int, ...]] = [(1, 16, side, 128)] * 3
     return {
         "matmul-bf16": Workload(torch.matmul, [square, square]),
         "attention": Workload(attention, heads),

@@ -74,12 +74,17 @@ impl Size {
         match (self.as_constant(), divisor.as_constant()) {
             (_, Some(..=1)) | (Some(0), _) => self.clone(),
             (Some(a), Some(b)) => a.div_euclid(b).into(),
-            (_, Some(_)) => match self.div_rem(&divisor) {
-                (quotient, rest) if rest.as_constant().is_some() => {
-                    quotient + rest.floor_div(divisor)
+            (_, Some(known)) => {
+                // The constant under the division is kept in `0..known`. So a strided window's
+                // `(n - 1) / 2 + 1` is `(n + 1) / 2`: one factor, and plainly never negative.
+                let constant = self.constant_term();
+                let (quotient, rest) = (self - constant).div_rem(&divisor);
+                let quotient = quotient + constant.div_euclid(known);
+                if rest == 0 {
+                    return quotient;
                 }
-                (quotient, rest) => quotient + Size::from(Atom::Div(rest, divisor)),
-            },
+                quotient + Size::from(Atom::Div(rest + constant.rem_euclid(known), divisor))
+            }
             _ => Atom::Div(self.clone(), divisor).into(),
         }
     }
@@ -147,6 +152,11 @@ impl Size {
 
     pub fn terms(&self) -> &[Term] {
         &self.0
+    }
+
+    /// The term that has no symbol.
+    pub fn constant_term(&self) -> i64 {
+        self.0.iter().find(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient)
     }
 
     pub fn product<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> Size {

@@ -31,6 +31,7 @@ mod gradients;
 mod harness;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod hopper;
+mod indices;
 mod instructions;
 mod integer_products;
 mod integers;

@@ -12,7 +12,6 @@ use opweld_ir::{Size, Value};
 
 use super::sweep::Sweep;
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::emit::index::Spread;
 use crate::schedule::emit::scalar;
 use crate::schedule::{Skeleton, Stage, Task};
 
@@ -69,7 +68,7 @@ impl Scan {
             cx.b.repeat(0, vectors, 1, |number| {
                 let start = if self.reverse { vectors - 1 - number } else { number } * lanes as i64;
                 let tail = cx.first_lanes(len - start);
-                let column = cx.name(Spread::Consecutive(start), &self.len.maximum(2));
+                let column = cx.consecutive(start, &self.len);
                 self.step(cx, &(&origin + column), Some(tail), |terms| {
                     let sums = (0..lanes.ilog2()).map(|round| 1 << round).fold(
                         tail.select(terms, zero),

@@ -178,8 +178,7 @@ impl Sweep {
         visit: impl FnOnce(&dyn Fn(Val<'b>, Option<Val<'b>>) -> Step<'b>, Range<'b>),
     ) {
         let one = |before: Size, skipped: Val<'b>, range| {
-            // A run of one has no index to spread, so its other lanes are masked off like any tail.
-            let index = |first| &before + cx.name(Spread::Consecutive(first), &self.run.maximum(2));
+            let index = |first| &before + cx.consecutive(first, &self.run);
             visit(
                 &|first, tail| Step { index: index(first), first: skipped + first, tail, slot: 0 },
                 range,

@@ -14,7 +14,6 @@ use opweld_ir::kernel::{Pointer, Val};
 
 use super::sweep::{Step, Sweep};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::emit::index::Spread;
 use crate::schedule::emit::scalar;
 use crate::schedule::emit::transpose::Turned;
 
@@ -39,7 +38,7 @@ impl Turned {
         let penalty = cx.rehearse(|cx| {
             let any = cx.tiles().0;
             let mut point = cx.point(None);
-            let line = cx.name(Spread::Consecutive(any), &self.lines.maximum(2));
+            let line = cx.consecutive(any, &self.lines);
             let offset =
                 self.offset(&cx.uniform(any, &self.outer), &line, &cx.uniform(any, &self.width));
             for position in 0..cx.body.outputs().len() {

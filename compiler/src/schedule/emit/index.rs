@@ -76,6 +76,27 @@ fn stride(term: &Term) -> Size {
     steady.fold(Size::from(term.coefficient), |product, atom| product * Size::from(atom.clone()))
 }
 
+/// The terms of `index`, gathered by their factors that have variables: each stride, and those factors.
+fn strides(index: &Size) -> Vec<(Size, Vec<Atom>)> {
+    let mut strides: Vec<(Size, Vec<Atom>)> = Vec::new();
+    for term in index.terms() {
+        let variables = term.factors.iter().filter(|atom| has_variable(atom)).cloned().collect();
+        match strides.iter_mut().find(|(_, own)| *own == variables) {
+            Some((sum, _)) => *sum = &*sum + stride(term),
+            None => strides.push((stride(term), variables)),
+        }
+    }
+    strides
+}
+
+/// Whether `stride` is never negative, given that `positives` are positive.
+fn is_made_of(stride: &Size, positives: &[Size]) -> bool {
+    stride.is_never_negative()
+        || positives.iter().any(|factor| {
+            stride.exact_div(factor).is_some_and(|quotient| is_made_of(&quotient, positives))
+        })
+}
+
 /// A factor other than one of both `divisor` and the stride of `term`.
 fn common_factor(term: &Term, divisor: &Size) -> Option<Size> {
     let number =
@@ -119,6 +140,13 @@ impl<'b> Emitter<'b> {
         self.name(Spread::Uniform(value), bound)
     }
 
+    /// The indices from `first` on, one for each lane. Those from `bound` on have to be masked off. So it
+    /// is with a bound of one too, where [`Self::name`] would give a single index.
+    pub fn consecutive(&self, first: Val<'b>, bound: &Size) -> Size {
+        let bound = if *bound == 1 { 2.into() } else { bound.clone() };
+        self.name(Spread::Consecutive(first), &bound)
+    }
+
     /// The index of the element at `offset` in a row-major array.
     pub fn unflatten(&self, offset: &Size, shape: &[Size]) -> Vec<Size> {
         let mut index = vec![Size::default(); shape.len()];
@@ -135,6 +163,25 @@ impl<'b> Emitter<'b> {
         }
         index[first] = rest;
         index
+    }
+
+    /// The index in `to` of the element at `index` in `from`, which has the same elements in the same
+    /// order. Each run of axes is converted by itself, so no other has a division to cancel.
+    pub fn reshape(&self, index: &[Size], from: &[Size], to: &[Size]) -> Vec<Size> {
+        let mut converted = Vec::new();
+        let mut start = 0;
+        for end in 1..from.len() {
+            let count = Size::product(&from[start..end]);
+            let rest = &to[converted.len()..];
+            if let Some(len) = (0..=rest.len()).find(|&len| Size::product(&rest[..len]) == count) {
+                let offset = flatten(&index[start..end], &from[start..end]);
+                converted.extend(self.unflatten(&offset, &rest[..len]));
+                start = end;
+            }
+        }
+        let offset = flatten(&index[start..], &from[start..]);
+        converted.extend(self.unflatten(&offset, &to[converted.len()..]));
+        converted
     }
 
     /// Rounds down. The divisor is an axis of a tensor that has elements, so it is positive.
@@ -158,10 +205,34 @@ impl<'b> Emitter<'b> {
 
     /// True only if the index is sure to be in `0..limit`.
     pub fn lies_below(&self, index: &Size, limit: &Size) -> bool {
-        index.is_never_negative()
+        self.is_never_negative(index)
             && self
                 .greatest(index)
                 .is_some_and(|greatest| (limit - greatest - 1).is_never_negative())
+    }
+
+    /// It proves more than a size alone can. An axis such as `n - 2` has no sign of its own, but it is
+    /// positive wherever a variable runs over it, and so is a stride that is made of such axes.
+    fn is_never_negative(&self, index: &Size) -> bool {
+        if index.is_never_negative() {
+            return true;
+        }
+        let bounds = self.bounds_in(index);
+        let is_counter = |atom: &Atom| match atom {
+            Atom::Div(dividend, _) => self.is_never_negative(dividend),
+            _ => Size::from(atom.clone()).is_never_negative(),
+        };
+        strides(index).iter().all(|(stride, variables)| {
+            is_made_of(stride, &bounds) && variables.iter().all(is_counter)
+        })
+    }
+
+    /// The symbolic bounds of the variables that `index` mentions.
+    fn bounds_in(&self, index: &Size) -> Vec<Size> {
+        let variables = self.variables.borrow();
+        let numbers = index.symbols().into_iter().filter_map(variable_number).unique();
+        let bounds = numbers.map(|number| variables[number].bound.clone());
+        bounds.filter(|bound| bound.as_constant().is_none()).collect()
     }
 
     /// For an index that is consecutive across the lanes: true only if it starts at a multiple of them.
@@ -171,23 +242,27 @@ impl<'b> Emitter<'b> {
 
     fn greatest(&self, index: &Size) -> Option<Size> {
         let of_atom = |atom: &Atom| match atom {
-            _ if !has_variable(atom) => Some(atom.clone().into()),
             Atom::Symbol(symbol) => {
                 Some(&self.variables.borrow()[variable_number(symbol)?].bound - 1)
             }
-            Atom::Div(a, b) if a.is_never_negative() => Some(self.greatest(a)?.floor_div(b)),
+            Atom::Div(a, b) if self.is_never_negative(a) => {
+                let greatest = self.greatest(a)?;
+                // Below `n * b`, a quotient is below `n`, which a symbolic `b` would hide.
+                let count = (&greatest + 1).exact_div(b);
+                Some(count.map_or_else(|| greatest.floor_div(b), |count| count - 1))
+            }
             _ => None,
         };
-        index.terms().iter().try_fold(
-            Size::default(),
-            |sum, term @ Term { factors, coefficient }| {
-                let rises = !factors.iter().any(has_variable) || stride(term).is_never_negative();
-                let product = factors.iter().try_fold(Size::from(*coefficient), |product, atom| {
-                    Some(product * of_atom(atom)?)
-                });
-                Some(sum + product.filter(|_| rises)?)
-            },
-        )
+        let bounds = self.bounds_in(index);
+        let mut greatest = Size::default();
+        for (stride, variables) in strides(index) {
+            if !variables.is_empty() && !is_made_of(&stride, &bounds) {
+                return None;
+            }
+            let mut factors = variables.iter().map(of_atom);
+            greatest = greatest + factors.try_fold(stride, |product, own| Some(product * own?))?;
+        }
+        Some(greatest)
     }
 
     /// The value of a size, or of an index that is the same in all lanes.
@@ -275,20 +350,13 @@ impl<'b> Emitter<'b> {
     /// The terms, each as a stride and the factors that it multiplies. A GPU has no stack to keep a
     /// stride for each, so there the terms with the same variables share one.
     fn products(&self, index: &Size) -> Vec<(Size, Vec<Atom>)> {
-        let mut products: Vec<(Size, Vec<Atom>)> = Vec::new();
-        for term in index.terms() {
-            if !self.b.is_for_gpu() || !term.factors.iter().any(has_variable) {
-                products.push((term.coefficient.into(), term.factors.clone()));
-                continue;
-            }
-            let variables =
-                term.factors.iter().filter(|atom| has_variable(atom)).cloned().collect_vec();
-            match products.iter_mut().find(|(_, factors)| *factors == variables) {
-                Some((sum, _)) => *sum = &*sum + stride(term),
-                None => products.push((stride(term), variables)),
-            }
+        let plain = |term: &Term| (term.coefficient.into(), term.factors.clone());
+        if !self.b.is_for_gpu() {
+            return index.terms().iter().map(plain).collect();
         }
-        products
+        let steady = index.terms().iter().filter(|term| !term.factors.iter().any(has_variable));
+        let varying = strides(index).into_iter().filter(|(_, variables)| !variables.is_empty());
+        steady.map(plain).chain(varying).collect()
     }
 
     fn spread_of_atom(&self, atom: &Atom) -> Spread<'b> {
@@ -303,7 +371,8 @@ impl<'b> Emitter<'b> {
                 }
             },
             Atom::Div(a, b) => {
-                let divide = if a.is_never_negative() { Val::unsigned_div } else { Val::floor_div };
+                let divide =
+                    if self.is_never_negative(a) { Val::unsigned_div } else { Val::floor_div };
                 let quotient = self.combine(self.spread(a), self.spread(b), divide);
                 self.penalty.update(|penalty| {
                     penalty + 4 * u32::from(matches!(quotient, Spread::Scattered(_)))

@@ -59,10 +59,7 @@ impl<'b> Emitter<'b> {
                 let entry = index.remove(index.len() - 1);
                 index[*axis] = &index[*axis] * *stride + entry * *dilation;
             }
-            _ => {
-                index = self
-                    .unflatten(&flatten(&index, &view.ty.shape), &self.body.ty(view.args[0]).shape)
-            }
+            _ => return self.reshape(&index, &view.ty.shape, &self.body.ty(view.args[0]).shape),
         }
         index
     }

@@ -116,10 +116,11 @@ fn splits_axes(shape: &[Size], count: &Size) -> bool {
     let mut dividends = Size::from(1);
     let mut divisors = Size::from(1);
     for size in shape {
-        if let [term] = size.terms()
+        let constant = size.constant_term();
+        if let [term] = (size - constant).terms()
             && let [Atom::Div(dividend, divisor)] = &term.factors[..]
         {
-            dividends = dividends * dividend * term.coefficient;
+            dividends = dividends * (dividend * term.coefficient + divisor * constant);
             divisors = divisors * divisor;
         } else {
             dividends = dividends * size;

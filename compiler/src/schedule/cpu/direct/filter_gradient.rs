@@ -26,7 +26,7 @@ use crate::schedule::cpu::axis::{each_place, known};
 use crate::schedule::cpu::pack::Matrix;
 use crate::schedule::cpu::tile::{Run, Tile};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::emit::index::{Range, Spread};
+use crate::schedule::emit::index::Range;
 use crate::schedule::emit::scalar;
 use crate::schedule::{PanelSource, Schedule, Skeleton, Task};
 
@@ -149,7 +149,7 @@ impl Gradient<'_> {
         [group, panel]: [Val<'b>; 2],
     ) {
         let Direct { filters: dy, outputs, tile, axes, windows, .. } = &self.direct;
-        let all_outputs = (&windows.groups * *outputs).maximum(2);
+        let all_outputs = &windows.groups * *outputs;
         each_place(cx, places, Vec::new(), &|place| {
             let offsets = izip!(place, places).map(|(&own, range)| own - range.0).collect_vec();
             let to = self.row_of(cx, to, &offsets);
@@ -157,7 +157,7 @@ impl Gradient<'_> {
             let before = chain([image.clone()], place).collect_vec();
             for within in (0..tile.columns()).step_by(cx.lanes) {
                 let column = panel * tile.columns() + within;
-                let output = cx.name(Spread::Consecutive(group * *outputs + column), &all_outputs);
+                let output = cx.consecutive(group * *outputs + column, &all_outputs);
                 let index = [&before[..], &[output]].concat();
                 if outputs % tile.columns() == 0 {
                     to.at(within).store(cx.point(None).at(*dy, index).splat(cx.lanes));
@@ -249,7 +249,7 @@ impl Gradient<'_> {
             cx.b.repeat(0, (cx.b.index(*outputs) - output).min(lanes), 1, |row| {
                 let filter =
                     cx.uniform(group * *outputs + output + row, &(&windows.groups * *outputs));
-                let entries = cx.name(Spread::Consecutive(entry), &self.entries.max(2).into());
+                let entries = cx.consecutive(entry, &self.entries.into());
                 let mut point = cx.point(Some(cx.first_lanes(count)));
                 point.give(*result, scalar::round(square.row(row).load(cx.lanes), windows.dtype));
                 point.store_all(&(filter * self.entries + entries));

@@ -28,7 +28,7 @@ use super::sweep::Sweep;
 use super::tile::{Run, Tile};
 use crate::analysis::windows::{Kind, Windows};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::emit::index::{Range, Spread, flatten};
+use crate::schedule::emit::index::{Range, flatten};
 use crate::schedule::{Schedule, Skeleton, Task};
 use band::Band;
 
@@ -222,8 +222,7 @@ impl<'a> Direct<'a> {
             cx.b.repeat(0, columns, cx.lanes as i64, |within| {
                 let column = panel * columns + within;
                 let is_wanted = cx.first_lanes(cx.b.index(self.outputs) - column);
-                let output =
-                    cx.name(Spread::Consecutive(first_output + column), &all_outputs.maximum(2));
+                let output = cx.consecutive(first_output + column, &all_outputs);
                 let to = work.filters.at((panel - work.panels.0) * self.panel_len() + within);
                 cx.b.repeat(0, known(&self.windows.taps()), 1, |tap| {
                     let place = cx.unflatten(&cx.uniform(tap, &self.windows.taps()), taps);

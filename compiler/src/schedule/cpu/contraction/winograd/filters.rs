@@ -15,7 +15,6 @@ use opweld_ir::{Size, Value};
 use super::{Winograd, weighted_sum};
 use crate::analysis::winograd::{GAIN_SCALE, LEAST_GAIN, TAPS};
 use crate::schedule::emit::emitter::Emitter;
-use crate::schedule::emit::index::Spread;
 
 impl Winograd {
     fn padded_outputs(&self) -> Size {
@@ -80,7 +79,7 @@ impl Winograd {
         let is_wanted = cx.first_lanes(cx.size(outputs) - output);
         let mut point = cx.point(None).only_where(is_wanted);
         let channel = cx.uniform(channel, &self.extent.channels);
-        let output = cx.name(Spread::Consecutive(output), &outputs.maximum(2));
+        let output = cx.consecutive(output, outputs);
         let tap = |(y, x): (i64, i64)| {
             let index = vec![y.into(), x.into(), channel.clone(), output.clone()];
             is_wanted.select(point.at(filters, index), 0.0)
