@@ -25,6 +25,10 @@ impl Symbol {
         Self { name: name.into(), hint: None }
     }
 
+    pub fn is_hinted(&self) -> bool {
+        self.hint.is_some()
+    }
+
     pub(crate) fn expected(&self) -> i64 {
         self.hint.unwrap_or(USUAL_HINT)
     }

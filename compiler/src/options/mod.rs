@@ -6,6 +6,7 @@ use opweld_codegen::Backend;
 use opweld_ir::{DType, Graph, GraphError, Tensor};
 use opweld_runtime::{Target, plan};
 
+use crate::analysis::sizes::guess_image_sizes;
 use crate::assemble::cache::Cache;
 use crate::passes::precision::{PrecisionPlan, WeightFormat};
 use crate::passes::state::{State, with_state};
@@ -147,11 +148,11 @@ impl Options {
         Ok(Some((step, options, state)))
     }
 
+    /// The graph with these hints, and with guesses for the sizes of its images that have none.
     pub(crate) fn hinted(&self, graph: Graph) -> Graph {
-        if self.hints.is_empty() {
-            return graph;
-        }
-        graph.with_hints(&Vec::from_iter(self.hints.iter().map(|(name, size)| (&**name, *size))))
+        let graph = with_hints(graph, &self.hints);
+        let guesses = guess_image_sizes(&graph);
+        with_hints(graph, &guesses)
     }
 
     /// Those for one of a graph's `count` parts, with what the tuner's inputs give that part.
@@ -169,4 +170,11 @@ impl Options {
     pub(crate) fn targets(&self) -> Vec<Target> {
         if self.targets.is_empty() { vec![Target::host()] } else { self.targets.clone() }
     }
+}
+
+fn with_hints(graph: Graph, hints: &[(String, usize)]) -> Graph {
+    if hints.is_empty() {
+        return graph;
+    }
+    graph.with_hints(&Vec::from_iter(hints.iter().map(|(name, size)| (&**name, *size))))
 }
