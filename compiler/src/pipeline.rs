@@ -18,6 +18,7 @@ use crate::passes::concat::split_long_concats;
 use crate::passes::control::{Part, outlined, parts, settled};
 use crate::passes::crop::crop_early;
 use crate::passes::depth_last::put_depth_last;
+use crate::passes::few_filters::split_filters;
 use crate::passes::fold::fold;
 use crate::passes::gemv::sum_along_rows;
 use crate::passes::heads::group_heads;
@@ -66,6 +67,7 @@ pub(crate) fn lower_for(
         policies.round() || graph.values().any(|value| graph.ty(value).dtype == DType::BF16);
     let passes: &[(bool, &str, Pass)] = &[
         (fuses, "crop", &|graph| crop_early(&graph)),
+        (fuses && !is_gpu, "few filters", &|graph| split_filters(&graph, &machine)),
         (fuses, "layout", &|graph| choose_layouts(&graph, &machine)),
         (fuses, "fold", &fold),
         (fuses, "rewrite", &|graph| rewrite(&graph, &machine.rates)),

@@ -409,7 +409,9 @@ impl fmt::Display for Size {
 impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let operand = |size: &Size| {
-            if size.as_symbol().is_some() || size.as_constant().is_some() {
+            let is_atom =
+                matches!(size.terms(), [Term { factors, coefficient: 1 }] if factors.len() == 1);
+            if is_atom || size.as_constant().is_some() {
                 size.to_string()
             } else {
                 format!("({size})")

@@ -44,7 +44,11 @@ pub(crate) fn guess_image_sizes(graph: &Graph) -> Vec<(String, usize)> {
 
     let has_enough_places = |windows: &Windows, side: i64| {
         let value = |name: &str| {
-            if sides.iter().any(|own| own == name) { Some(side) } else { expected.get(name).copied() }
+            if sides.iter().any(|own| own == name) {
+                Some(side)
+            } else {
+                expected.get(name).copied()
+            }
         };
         let outputs = || windows.slides.iter().map(|slide| &slide.output);
         let lens = outputs().map(|len| len.evaluate(&value).unwrap_or(i64::MAX).max(0));

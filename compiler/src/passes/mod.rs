@@ -5,6 +5,7 @@ pub(crate) mod concat;
 pub(crate) mod control;
 pub(crate) mod crop;
 pub(crate) mod depth_last;
+pub(crate) mod few_filters;
 pub(crate) mod fold;
 pub(crate) mod gemv;
 pub(crate) mod gradient;

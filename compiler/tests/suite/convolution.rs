@@ -79,8 +79,13 @@ fn one_and_three_dimensions() {
     let line = "graph g(x: f32[n, c, v], w1: f32[o, c, 4], w2: f32[32, o, 2]) -> (y) {
         y = conv(gelu(conv(x, w1, strides=[3])), w2, strides=[2], dilations=[2])
     }";
-    assert!(has_channels_last(&parse(line)));
-    check(line, &[[0, 1, 10, 1], [1, 0, 10, 2], [1, 2, 11, 0], [2, 15, 64, 17], [1, 129, 31, 64]]);
+    // Turning the filters pays only for a batch.
+    let line = parse(line).with_hints(&[("n", 64)]);
+    assert!(has_channels_last(&line));
+    let modules = harness::modules(&line);
+    for sizes in [[0, 1, 10, 1], [1, 0, 10, 2], [1, 2, 11, 0], [2, 15, 64, 17], [1, 129, 31, 64]] {
+        harness::compare(&line, &modules, &harness::inputs(&line, &sizes));
+    }
     let volume =
         "graph g(x: f32[n, 2, d, h, v], w1: f32[31, 2, 2, 3, 3], w2: f32[32, 31, 3, 1, 2]) -> (y) {
         first = conv(x, w1, strides=[1, 2, 2])

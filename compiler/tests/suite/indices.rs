@@ -51,3 +51,13 @@ fn feature_maps_are_flattened_and_joined() {
     }";
     check_without_divisions(text, &[[1, 1, 1, 1, 1], [2, 6, 7, 3, 4], [2, 0, 5, 9, 9]]);
 }
+
+#[test]
+fn a_cache_is_lengthened_and_then_written_to() {
+    let text = "graph g(past: f32[n, 3, t, 16], new: f32[n, 3, 1, 16]) -> (y) {
+        longer = pad(past, pads=[[0, 0], [0, 0], [0, 1], [0, 0]])
+        lines = reshape(longer, shape=[3 * n * (t + 1), 16])
+        y = scatter(lines, iota(len=3 * n), reshape(new, shape=[3 * n, 16]))
+    }";
+    check_without_divisions(text, &[[1, 0], [2, 5], [1, 40]]);
+}

@@ -14,6 +14,7 @@ mod decoding;
 mod devices;
 mod faults;
 mod fences;
+mod few_filters;
 mod functions;
 #[cfg(all(feature = "llvm", feature = "cuda"))]
 mod gpu_formats;

@@ -133,7 +133,11 @@ pub(super) fn schedule(task: Task, value: Value, axis: usize, update: Update) ->
                 Some(operand) => cx.operand(operand).is(cx.result(0)).select(top, bottom),
                 None => bottom,
             };
-            Sweep::ragged(&matrix).over(cx, top * stride, copied * stride, |step| {
+            let (sweep, _) = Sweep::fitted(cx, &matrix, |cx, offset| {
+                let number = cx.uniform(cx.tiles().0, outer);
+                scatter.initial(cx.point(None), &(number * &matrix + offset));
+            });
+            sweep.in_any_part().over(cx, top * stride, copied * stride, |step| {
                 let old = scatter.initial(cx.point(step.tail), &(&number * &matrix + &step.index));
                 result.at(step.first).store_masked(old.splat(cx.lanes), step.tail);
             });

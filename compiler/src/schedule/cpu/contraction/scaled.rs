@@ -40,7 +40,7 @@ const SCALED_SUM: i64 = 10;
 const CHUNK_WORDS: i64 = 12;
 
 /// How many bytes ahead the weights are asked for: what memory serves during one miss, with a margin.
-const AHEAD: i64 = 1024;
+const AHEAD: i64 = 4096;
 
 pub(super) struct Scaled<'a> {
     product: &'a Product<'a>,
