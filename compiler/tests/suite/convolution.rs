@@ -79,6 +79,7 @@ fn one_and_three_dimensions() {
     let line = "graph g(x: f32[n, c, v], w1: f32[o, c, 4], w2: f32[32, o, 2]) -> (y) {
         y = conv(gelu(conv(x, w1, strides=[3])), w2, strides=[2], dilations=[2])
     }";
+    check_static(line, [1, 129, 31, 64]);
     // Turning the filters pays only for a batch.
     let line = parse(line).with_hints(&[("n", 64)]);
     assert!(has_channels_last(&line));
