@@ -28,7 +28,7 @@ pub enum ArtifactError {
     #[non_exhaustive]
     Unsupported { targets: String, missing: String },
     #[error(
-        "expected a target (cpu, cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16, cpu:aarch64, cpu:aarch64-dotprod, or cuda:sm_80, sm_89, sm_90, sm_90a, sm_100 or sm_120), but found `{0}`"
+        "expected a target (cpu, cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16, cpu:aarch64, cpu:aarch64-dotprod, cpu:aarch64-i8mm, or cuda:sm_80, sm_89, sm_90, sm_90a, sm_100 or sm_120), but found `{0}`"
     )]
     UnknownTarget(String),
     #[error("cannot map the artifact's code as executable: {0}")]

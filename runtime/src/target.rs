@@ -29,6 +29,9 @@ pub enum Target {
     /// Armv8-A with the dot product of bytes.
     #[serde(rename = "cpu:aarch64-dotprod")]
     Aarch64Dotprod,
+    /// The same, with the product of small matrices of bytes.
+    #[serde(rename = "cpu:aarch64-i8mm")]
+    Aarch64I8mm,
     /// NVIDIA's A100, and every later GPU.
     #[serde(rename = "cuda:sm_80")]
     Sm80,
@@ -59,6 +62,16 @@ macro_rules! missing {
     };
 }
 
+#[cfg(target_arch = "aarch64")]
+macro_rules! missing {
+    ($($feature:tt),*) => {
+        [$((!std::arch::is_aarch64_feature_detected!($feature)).then_some($feature)),*]
+            .into_iter()
+            .flatten()
+            .collect()
+    };
+}
+
 impl Target {
     /// Every CPU target, the fastest of each architecture first. Any machine can compile for all.
     pub const ALL: &[Target] = &[
@@ -66,6 +79,7 @@ impl Target {
         Self::X86_64V4Vnni,
         Self::X86_64V4,
         Self::X86_64V3,
+        Self::Aarch64I8mm,
         Self::Aarch64Dotprod,
         Self::Aarch64,
     ];
@@ -111,7 +125,7 @@ impl Target {
     pub fn plain(self) -> Self {
         match self {
             Self::X86_64V4Bf16 | Self::X86_64V4Vnni => Self::X86_64V4,
-            Self::Aarch64Dotprod => Self::Aarch64,
+            Self::Aarch64I8mm | Self::Aarch64Dotprod => Self::Aarch64,
             _ => self,
         }
     }
@@ -132,13 +146,17 @@ impl Target {
 
     pub(crate) fn missing_features(self) -> Vec<&'static str> {
         match self {
-            #[cfg(target_arch = "aarch64")]
-            Self::Aarch64Dotprod if !std::arch::is_aarch64_feature_detected!("dotprod") => {
-                vec!["dotprod"]
+            #[cfg(not(target_arch = "aarch64"))]
+            Self::Aarch64 | Self::Aarch64Dotprod | Self::Aarch64I8mm => {
+                vec!["the AArch64 instruction set"]
             }
             // Rust's own code needs NEON there, so there is nothing to detect.
-            Self::Aarch64 | Self::Aarch64Dotprod if self.is_native() => vec![],
-            Self::Aarch64 | Self::Aarch64Dotprod => vec!["the AArch64 instruction set"],
+            #[cfg(target_arch = "aarch64")]
+            Self::Aarch64 => vec![],
+            #[cfg(target_arch = "aarch64")]
+            Self::Aarch64Dotprod => missing!("dotprod"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Aarch64I8mm => missing!("dotprod", "i8mm"),
             #[cfg(not(target_arch = "x86_64"))]
             Self::X86_64V3 | Self::X86_64V4 | Self::X86_64V4Vnni | Self::X86_64V4Bf16 => {
                 vec!["the x86-64 instruction set"]
@@ -173,6 +191,7 @@ impl fmt::Display for Target {
             Self::X86_64V4Vnni => "cpu:x86-64-v4-vnni",
             Self::Aarch64 => "cpu:aarch64",
             Self::Aarch64Dotprod => "cpu:aarch64-dotprod",
+            Self::Aarch64I8mm => "cpu:aarch64-i8mm",
             Self::Sm80 => "cuda:sm_80",
             Self::Sm89 => "cuda:sm_89",
             Self::Sm90 => "cuda:sm_90",

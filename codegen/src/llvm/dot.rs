@@ -9,8 +9,12 @@ use crate::Processor;
 
 /// An attribute, if the kernel needs more than its processor's level has.
 pub(super) fn features(kernel: &Kernel) -> String {
-    let all =
-        [(Dot::Pairs, "+avx512bf16"), (Dot::Bytes, "+avx512vnni"), (Dot::SignedBytes, "+dotprod")];
+    let all = [
+        (Dot::Pairs, "+avx512bf16"),
+        (Dot::Bytes, "+avx512vnni"),
+        (Dot::SignedBytes, "+dotprod"),
+        (Dot::ByteMatrices, "+i8mm"),
+    ];
     let needed =
         all.iter().filter(|(kind, _)| kernel.has_dot(*kind)).map(|(_, name)| name).join(",");
     if needed.is_empty() { needed } else { format!(r#" "target-features"="{needed}""#) }
@@ -38,6 +42,7 @@ impl Function<'_> {
                 format!("call {result} @llvm.x86.avx512.vpdpbusd.{bits}({sum}, {a}, {b})")
             }
             Dot::SignedBytes => format!("call {result} @llvm.aarch64.neon.sdot({sum}, {a}, {b})"),
+            Dot::ByteMatrices => format!("call {result} @llvm.aarch64.neon.smmla({sum}, {a}, {b})"),
             Dot::Words if self.processor == Processor::Aarch64 => {
                 format!("add {sum}, {}", self.adjacent_products([a, b], lanes))
             }

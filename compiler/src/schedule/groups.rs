@@ -151,7 +151,8 @@ fn least_for(schedules: &[Schedule], target: Target) -> Target {
     match target {
         _ if target == target.plain() => target,
         Target::X86_64V4Bf16 if has(Dot::Pairs) => target,
-        Target::Aarch64Dotprod if has(Dot::SignedBytes) => target,
+        _ if has(Dot::ByteMatrices) => Target::Aarch64I8mm,
+        _ if has(Dot::SignedBytes) => Target::Aarch64Dotprod,
         _ if has(Dot::Bytes) => Target::X86_64V4Vnni,
         _ => target.plain(),
     }

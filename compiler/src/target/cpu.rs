@@ -42,6 +42,8 @@ pub(crate) struct Cpu {
     pub byte_dot: Dot,
     /// What multiplies bytes by codes of four bits, if that beats decoding them to f32.
     pub nibble_dot: Option<Dot>,
+    /// If it has [`Dot::ByteMatrices`], a tile that leaves registers to interleave its factors in.
+    pub matrix_tile: Option<TileShape>,
     /// Whether dot products are spelled in plain arithmetic, as when a schedule is another CPU's.
     pub emulates_dots: bool,
 }
@@ -63,6 +65,7 @@ const AVX2: Cpu = Cpu {
     dots_pairs: false,
     byte_dot: Dot::Words,
     nibble_dot: Some(Dot::BytesToWords),
+    matrix_tile: None,
     emulates_dots: false,
 };
 
@@ -111,6 +114,7 @@ pub(super) fn machine(target: Target) -> Machine {
         Target::X86_64V4 => (Processor::X86_64V4, AVX512),
         Target::X86_64V4Bf16 => (Processor::X86_64V4, Cpu { dots_pairs: true, ..VNNI }),
         Target::X86_64V4Vnni => (Processor::X86_64V4, VNNI),
+        Target::Aarch64I8mm => (Processor::Aarch64, Cpu { matrix_tile: Some((8, 2)), ..DOTPROD }),
         Target::Aarch64Dotprod => (Processor::Aarch64, DOTPROD),
         Target::Aarch64 => (Processor::Aarch64, NEON),
         _ => (Processor::X86_64V3, AVX2),
@@ -150,6 +154,7 @@ pub(super) fn through_cranelift(machine: Machine, cpu: Cpu) -> Machine {
         dots_pairs: false,
         byte_dot: Dot::Words,
         nibble_dot: None,
+        matrix_tile: None,
         emulates_dots: true,
         ..cpu
     };

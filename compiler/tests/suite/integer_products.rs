@@ -12,7 +12,13 @@ use crate::harness::{artifact_bytes, compare, frozen, inputs, kinds, module, par
 /// Every dot product: those of this machine, and the schedules of the others.
 fn everywhere(graph: &Graph, change: impl Fn(Options) -> Options) -> Vec<(String, Module)> {
     let mut all = with_gpu();
-    let others = [Target::X86_64V4Vnni, Target::X86_64V4, Target::Aarch64Dotprod, Target::Aarch64];
+    let others = [
+        Target::X86_64V4Vnni,
+        Target::X86_64V4,
+        Target::Aarch64I8mm,
+        Target::Aarch64Dotprod,
+        Target::Aarch64,
+    ];
     for target in others.into_iter().filter(|target| !target.runs_here()) {
         all.push((format!("the schedules of {target}"), Options::default().schedules_of(target)));
     }
@@ -123,6 +129,7 @@ fn each_target_takes_its_own_instruction() {
         (Target::X86_64V4, "vpmaddwd"),
         (Target::X86_64V3, "vpmaddwd"),
         (Target::Aarch64Dotprod, "sdot"),
+        (Target::Aarch64I8mm, "smmla"),
     ] {
         let text = emit(&graph, &Options::default().target(target), Stage::Assembly).unwrap();
         assert!(text.contains(instruction), "{target}");

@@ -189,8 +189,8 @@ pub struct Build {
     #[arg(long = "hint", value_name = "NAME=N", value_parser = size)]
     pub hints: Vec<(String, usize)>,
     /// cpu (this machine), cpu:x86-64-v3, cpu:x86-64-v4, cpu:x86-64-v4-vnni, cpu:x86-64-v4-bf16,
-    /// cpu:aarch64, cpu:aarch64-dotprod, or cuda:sm_80, sm_89, sm_90, sm_90a, sm_100 or sm_120; repeat
-    /// it for several [default: cpu]
+    /// cpu:aarch64, cpu:aarch64-dotprod, cpu:aarch64-i8mm, or cuda:sm_80, sm_89, sm_90, sm_90a, sm_100
+    /// or sm_120; repeat it for several [default: cpu]
     #[arg(long = "target", value_name = "TARGET")]
     pub targets: Vec<Target>,
     /// What runs the graph [default: llvm, or cranelift in a build without it]

@@ -207,6 +207,9 @@ pub enum Dot {
     SignedBytes,
     /// As `Bytes`, but each half of a lane has an i16 sum of its own, which must not overflow.
     BytesToWords,
+    /// Across four lanes. Each factor is two rows of eight i8, and the sums are those of each row of
+    /// the first with each row of the second.
+    ByteMatrices,
 }
 
 /// Of floats.

@@ -281,8 +281,8 @@ impl<'b> Val<'b> {
         }
     }
 
-    pub fn shuffle(self, other: Self, lanes: impl Iterator<Item = usize>) -> Self {
-        let lanes: Vec<_> = lanes.collect();
+    pub fn shuffle(self, other: Self, lanes: impl IntoIterator<Item = usize>) -> Self {
+        let lanes: Vec<_> = lanes.into_iter().collect();
         let ty = Ty { lanes: lanes.len(), ..self.ty };
         self.builder.pure(Instruction::Shuffle(self.reg, other.reg, lanes), ty, &[self, other])
     }

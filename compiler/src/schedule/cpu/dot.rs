@@ -88,6 +88,11 @@ fn emulated<'b>(kind: Dot, [a, b]: [Val<'b>; 2], sum: Val<'b>) -> Val<'b> {
         Dot::Words => sum + signed(0, 16) + signed(1, 16),
         Dot::Bytes => (0..4).fold(sum, |sum, place| sum + mixed(place)),
         Dot::SignedBytes => (0..4).fold(sum, |sum, place| sum + signed(place, 8)),
+        Dot::ByteMatrices => (0..2).fold(sum, |sum, half| {
+            let rows = a.shuffle(a, [0, 0, 2, 2].map(|lane| lane + half));
+            let columns = b.shuffle(b, [0, 2, 0, 2].map(|lane| lane + half));
+            emulated(Dot::SignedBytes, [rows, columns], sum)
+        }),
         Dot::BytesToWords => {
             joined(&[0, 1].map(|half| field(sum, half, 16) + mixed(2 * half) + mixed(2 * half + 1)))
         }

@@ -174,6 +174,9 @@ impl Tile {
         let panels = [right];
         let factors = operands.with(&panels);
         let line = (Buffer::ALIGNMENT / right_dtype.bytes()) as i64;
+        let in_squares = operands.dot == Some(Dot::SignedBytes)
+            && cx.task.machine.cpu().matrix_tile.is_some()
+            && height % 2 == 0;
         let fetching = |lines: i64, start: Val<'b>, end: Val<'b>| {
             cx.b.repeat(start, end, UNROLL, |k| {
                 if let Some((panel, len)) = ahead.and_then(|ahead| ahead.panel) {
@@ -182,7 +185,11 @@ impl Tile {
                         first.at(number * line).prefetch();
                     }
                 }
-                sums.advance(factors, k, UNROLL);
+                if in_squares {
+                    sums.advance_squares(operands, k);
+                } else {
+                    sums.advance(factors, k, UNROLL);
+                }
             });
         };
         let whole = depth.floor_div(UNROLL) * UNROLL;
@@ -205,6 +212,9 @@ impl Tile {
                     );
                 })
             }
+        }
+        if in_squares {
+            sums.squares_to_rows();
         }
         cx.b.repeat(whole, depth, 1, |k| sums.advance(factors, k, 1));
         for (row, column, sum) in sums.each() {
@@ -293,6 +303,46 @@ impl<'a, 'b> Sums<'a, 'b> {
                 for (sum, &vector) in sums.iter().zip(&vectors) {
                     sum.set(cx.add_product(sum.get(), [factor, vector], factors.dot));
                 }
+            }
+        }
+    }
+
+    /// Adds [`UNROLL`] steps from `k` on by [`Dot::ByteMatrices`], which takes two steps of two rows and
+    /// two columns. Meanwhile the two variables that a pair of rows has for four columns hold a square each.
+    fn advance_squares(&self, operands: Operands<'_, 'b>, k: Val<'b>) {
+        let Self { cx, tile, .. } = *self;
+        for step in (0..UNROLL).step_by(2) {
+            let two_rows = |row: i64| {
+                let [upper, lower] =
+                    [row, row + 1].map(|row| operands.left.row(row).at(k).at(step).load(2));
+                upper.shuffle(lower, 0..4)
+            };
+            let pairs = (0..self.rows.len() as i64).step_by(2).map(two_rows).collect_vec();
+            for vector in 0..tile.vectors {
+                let first = operands.right.at(k * tile.columns()).at(vector * tile.lanes);
+                let [early, late] =
+                    [step, step + 1].map(|step| first.at(step * tile.columns()).load(cx.lanes));
+                let halves = [[0, 4, 1, 5], [2, 6, 3, 7]].map(|lanes| early.shuffle(late, lanes));
+                for (&rows, squares) in pairs.iter().zip(self.rows.chunks(2)) {
+                    for (&columns, squares) in halves.iter().zip(squares) {
+                        let sum = squares[vector as usize];
+                        sum.set(cx.add_product(
+                            sum.get(),
+                            [rows, columns],
+                            Some(Dot::ByteMatrices),
+                        ));
+                    }
+                }
+            }
+        }
+    }
+
+    fn squares_to_rows(&self) {
+        for (upper, lower) in self.rows.iter().tuples() {
+            for (upper, lower) in upper.iter().zip(lower) {
+                let [left, right] = [upper.get(), lower.get()];
+                upper.set(left.shuffle(right, [0, 1, 4, 5]));
+                lower.set(left.shuffle(right, [2, 3, 6, 7]));
             }
         }
     }

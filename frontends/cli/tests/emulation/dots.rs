@@ -1,4 +1,4 @@
-//! Arm's products of bytes, with `sdot` and without, against the interpreter.
+//! Arm's products of bytes, with `smmla`, with `sdot` and with neither, against the interpreter.
 
 use anyhow::{Result, ensure};
 use itertools::iproduct;
@@ -19,7 +19,8 @@ const GRAPH: &str =
 }";
 
 pub fn trials() -> impl Iterator<Item = Trial> {
-    iproduct!([Target::Aarch64Dotprod, Target::Aarch64], [1, 13]).map(|(target, rows)| {
+    let targets = [Target::Aarch64I8mm, Target::Aarch64Dotprod, Target::Aarch64];
+    iproduct!(targets, [1, 13, 16]).map(|(target, rows)| {
         Trial::ignorable_test(format!("dots::{target}::{rows}"), move || {
             if let Some(reason) = aarch64_obstacle() {
                 return Ok(Completion::ignored_with(reason));

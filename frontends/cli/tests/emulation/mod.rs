@@ -18,6 +18,7 @@ const QEMU: &str = "qemu-aarch64";
 /// Plain Armv8.0, so that any later instruction would show.
 const PLAIN_CPU: &str = "cortex-a53";
 const CPU_WITH_DOTS: &str = "neoverse-n1";
+const CPU_WITH_MATRICES: &str = "max";
 
 /// Why `program` cannot be used, if it cannot.
 fn absent(program: &str) -> Option<String> {
@@ -55,8 +56,11 @@ pub fn run_on_aarch64(artifact: &Artifact, inputs: &[&Tensor]) -> Result<Vec<Ten
     artifact.save(&path)?;
     let inputs = inputs.iter().map(|tensor| (tensor.dtype(), tensor.shape(), tensor.bytes()));
     fs::write(&call, serde_json::to_vec(&inputs.collect_vec())?)?;
-    let needs_dots = artifact.targets().eq([Target::Aarch64Dotprod]);
-    let cpu = if needs_dots { CPU_WITH_DOTS } else { PLAIN_CPU };
+    let cpu = match artifact.targets().collect_vec()[..] {
+        [Target::Aarch64I8mm] => CPU_WITH_MATRICES,
+        [Target::Aarch64Dotprod] => CPU_WITH_DOTS,
+        _ => PLAIN_CPU,
+    };
     let mut qemu = Command::new(QEMU);
     let reply = stdout_of(qemu.args(["-cpu", cpu]).arg(runner).arg(path).stdin(File::open(call)?))?;
 

@@ -1,7 +1,7 @@
 //! How a product is cut up: the schedule's parameters, as plain data.
 
 use opweld_ir::Size;
-use opweld_ir::kernel::{Pointer, Val};
+use opweld_ir::kernel::{Dot, Pointer, Val};
 use opweld_runtime::plan::{PRIVATE_CACHE, THREADS};
 
 use super::Product;
@@ -121,6 +121,8 @@ impl Blocking {
         // Codes are decoded a whole panel at a time, which a narrow tile would not fill.
         let tile = if product.coded.is_some() {
             Tile::least_padded(task, lanes, m, n)
+        } else if let (Some(Dot::SignedBytes), Some(shape)) = (product.dot, cpu.matrix_tile) {
+            Tile::new(shape, lanes)
         } else {
             Tile::for_product(task, lanes, m, n)
         };
