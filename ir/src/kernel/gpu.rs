@@ -187,7 +187,7 @@ impl<'b> Val<'b> {
     pub fn vector(parts: &[Self]) -> Self {
         match parts {
             [only] => *only,
-            [a, b] if a.lanes() == 1 => a.splat(2).shuffle(b.splat(2), [0, 2].into_iter()),
+            [a, b] if a.lanes() == 1 => a.splat(2).shuffle(b.splat(2), [0, 2]),
             _ => {
                 let (front, back) = parts.split_at(parts.len() / 2);
                 let front = Self::vector(front);

@@ -222,7 +222,7 @@ impl<'a> Direct<'a> {
             cx.b.repeat(0, columns, cx.lanes as i64, |within| {
                 let column = panel * columns + within;
                 let is_wanted = cx.first_lanes(cx.b.index(self.outputs) - column);
-                let output = cx.consecutive(first_output + column, &all_outputs);
+                let output = cx.consecutive(first_output + column, all_outputs);
                 let to = work.filters.at((panel - work.panels.0) * self.panel_len() + within);
                 cx.b.repeat(0, known(&self.windows.taps()), 1, |tap| {
                     let place = cx.unflatten(&cx.uniform(tap, &self.windows.taps()), taps);
