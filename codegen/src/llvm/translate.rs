@@ -26,6 +26,9 @@ const HOT_ASSIGNMENTS: usize = 24;
 /// A GPU's loop with this many statements is not to be unrolled.
 const LONG_GPU_LOOP: usize = 128;
 
+/// Nor is one with this many stores, which its schedule has unrolled as far as the registers allow.
+const UNROLLED_STORES: usize = 4;
+
 pub(super) fn module(kernel: &Kernel, processor: Processor) -> String {
     let operands = (0..kernel.registers.len()).map(|reg| format!("%r{reg}")).collect();
     let facts = kernel.block.map_or_else(Facts::default, |_| Facts::of(kernel));
@@ -169,9 +172,11 @@ impl Function<'_> {
         let more = self.value(format!("icmp slt i64 %next{id}, {end}"));
         let assignments =
             body.iter().filter(|statement| matches!(statement, Statement::Assign(..)));
+        let stores = body.iter().filter(|statement| matches!(statement, Statement::Store { .. }));
+        let is_unrolled = body.len() >= LONG_GPU_LOOP || stores.count() >= UNROLLED_STORES;
         let notes = match self.kernel.block {
             // ptxas would unroll by its own lights, and spill.
-            Some(_) if body.len() >= LONG_GPU_LOOP => ", !llvm.loop !0",
+            Some(_) if is_unrolled => ", !llvm.loop !0",
             None if assignments.count() >= HOT_ASSIGNMENTS => ", !prof !1",
             _ => "",
         };
