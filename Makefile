@@ -115,7 +115,7 @@ torch-race: install-python
 # NVIDIA's assembler on every golden, for every GPU.
 test-ptxas: llvm cuda-tools
 	OPWELD_PTXAS=$$(find $(CUDA_TOOLS) -path '*/nvidia/cu*/bin/ptxas') \
-		cargo test --workspace --test golden -- --quiet ::ptxas::$(ARGS)
+		cargo test --workspace --test golden -- --quiet $(ARGS) ::ptxas::
 
 # The tests past 2^31 and 2^32 elements. They take 9 GB of memory and a few minutes.
 test-large: llvm
