@@ -20,6 +20,9 @@ const FETCHES_PER_TRANSFORMED: f64 = 3.0;
 /// A direct convolution copies its filters at each call of its kernel, of which a thread makes a few.
 const FILTER_COPIES: f64 = 4.0;
 
+/// Waiting for a line of the result. Fitted to the first layers of mobile networks.
+const SCATTERED_LINE: f64 = 8.0;
+
 /// Integer products are priced as the dot products that they are with the channels last. Those take
 /// four terms at a time, and a plain multiplication of integers takes two instructions.
 const WITHOUT_DOTS: f64 = 8.0;
@@ -53,16 +56,29 @@ impl Pricing<'_> {
             _ => self.packing(self.count, 1),
         };
         // Filters that no core's cache holds are fetched again for each image.
-        let bytes = number(&self.windows.weights()) * size_of::<f32>() as f64;
-        let are_kept = self.machine.rates.private_cache.is_none_or(|cache| bytes <= cache.bytes);
+        let are_kept = self.fits_cache(number(&self.windows.weights()));
         let uses = if are_kept { self.count } else { self.count / self.images };
         let fmas = self.machine.fmas_per_entry(self.count) * self.with_fetching(uses);
         let slowdown = if self.windows.dtype.is_integer() { WITHOUT_DOTS } else { 1.0 };
         let products = self.groups * self.outputs * self.channels * self.taps * fmas * slowdown;
-        let rest = self.entries() * packing * blocks + self.copying_filters() * self.images;
+        let rest = self.entries() * packing * blocks
+            + self.copying_filters() * self.images
+            + self.scattering_planes();
         let demand =
             [blocks * self.taps * self.count / self.places, self.images * packings(self.count)];
         Plan { method: Method::Im2col, arithmetic: Arithmetic { products, rest }, demand }
+    }
+
+    fn fits_cache(&self, entries: f64) -> bool {
+        let bytes = entries * size_of::<f32>() as f64;
+        self.machine.rates.private_cache.is_none_or(|cache| bytes <= cache.bytes)
+    }
+
+    /// With the channels first, a panel writes a few lines of every plane. Where those have left the
+    /// cache, they are too many streams for it to fetch ahead.
+    fn scattering_planes(&self) -> f64 {
+        let results = self.count * self.groups * self.outputs;
+        if self.fits_cache(results) { 0.0 } else { self.vectors(results) * SCATTERED_LINE }
     }
 
     /// The same for all images at once, which has enough columns where each image has few. It takes
