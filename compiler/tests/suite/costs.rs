@@ -74,6 +74,17 @@ fn a_hint_changes_the_plan_and_not_what_it_serves() {
 }
 
 #[test]
+fn long_filters_on_a_single_channel_are_packed_when_compiling() {
+    let text = "graph g(x: f32[1, 1, 16512], basis: f32[192, 1, 256]) -> (y) {
+        y = transpose(conv(x, basis, strides=[128]), perm=[0, 2, 1])
+    }";
+    let (graph, _) = frozen(text, &[]);
+    assert!(on_every_cpu(|options| {
+        emit(&graph, &options, Stage::Fused).unwrap().contains("channels_last")
+    }));
+}
+
+#[test]
 fn an_estimate_follows_the_work_and_the_tiles() {
     let softmax = parse("graph g(x: f32[m, n]) -> (y) { y = softmax(x) }");
     let launch = |m, n| {

@@ -115,9 +115,16 @@ impl Pricing<'_> {
     fn windows_as_rows(&self) -> Plan {
         let fmas = self.machine.fmas_per_entry(self.outputs) * self.with_fetching(self.count);
         let filters = if self.operands.has_constant_filters { 0.0 } else { self.copying_filters() };
+        // With a single channel, a window's runs are its lines.
+        let packing = match self.across() {
+            Some(across) if self.channels == 1.0 => {
+                self.packing(number(&across.taps), across.dilation)
+            }
+            _ => self.packing(self.channels, 1),
+        };
         let arithmetic = Arithmetic {
             products: self.entries() * fmas,
-            rest: self.entries() * self.packing(self.channels, 1) + filters,
+            rest: self.entries() * packing + filters,
         };
         Plan {
             method: Method::Im2col,
