@@ -41,6 +41,8 @@ class Result:
             return "Whole steps under autocast"
         if self.workload in STEPS:
             return "Whole steps" if self.workload in WHOLE_STEPS else "Norms, forward and backward"
+        if self.workload.startswith("other-"):
+            return "Other models"
         return "The published MiniLM" if self.workload in PUBLISHED else "Inference"
 
     def cell(self, name: str) -> str:

@@ -202,7 +202,7 @@ WORKLOADS: dict[str, Callable[[], Case]] = {
     "distilgpt2-128": lambda: language_model("distilbert/distilgpt2", 128),
     "smollm2-128": lambda: language_model("HuggingFaceTB/SmolLM2-135M-Instruct", 128),
     "resnet18-1x224": lambda: image_model("resnet18.a1_in1k", 224),
-    # No choice of the compiler's was fitted to these.
+    # Models of other kinds, at batches of 1 and 8 and at odd lengths.
     "other-bert-1x128": lambda: bert(1, 128),
     "other-bert-8x77": lambda: bert(8, 77),
     "other-dinov2-1x224": lambda: dinov2(1, 224),
