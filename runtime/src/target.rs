@@ -1,5 +1,9 @@
 //! The kinds of machine that code is generated for.
 
+#[cfg(target_arch = "aarch64")]
+use std::arch::is_aarch64_feature_detected as has_feature;
+#[cfg(target_arch = "x86_64")]
+use std::arch::is_x86_feature_detected as has_feature;
 use std::fmt;
 use std::str::FromStr;
 
@@ -52,20 +56,10 @@ pub enum Target {
     Sm90a,
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! missing {
     ($($feature:tt),*) => {
-        [$((!std::arch::is_x86_feature_detected!($feature)).then_some($feature)),*]
-            .into_iter()
-            .flatten()
-            .collect()
-    };
-}
-
-#[cfg(target_arch = "aarch64")]
-macro_rules! missing {
-    ($($feature:tt),*) => {
-        [$((!std::arch::is_aarch64_feature_detected!($feature)).then_some($feature)),*]
+        [$((!has_feature!($feature)).then_some($feature)),*]
             .into_iter()
             .flatten()
             .collect()
